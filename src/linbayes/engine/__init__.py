@@ -1,1 +1,1 @@
-"""Where parts of the data live and how work is spread over them. It knows no statistics."""
+"""This package holds the parts of the data and spreads work over them. It knows no statistics."""

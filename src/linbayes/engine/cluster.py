@@ -1,4 +1,4 @@
-"""Parts that live on Dask workers. Only summaries come back."""
+"""These parts live on Dask workers, and only their summaries come back."""
 
 from __future__ import annotations
 
@@ -8,28 +8,34 @@ from dataclasses import dataclass
 from functools import partial
 from importlib import import_module
 from itertools import accumulate
-from typing import Any, TypeVar
+from types import ModuleType
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError
 
+if TYPE_CHECKING:
+    from dask.delayed import Delayed
+
 T = TypeVar("T")
 U = TypeVar("U")
 
-_FAN_IN = 8
+_FAN_IN = 8  # how many summaries one task merges
 
 
 def is_dask(value: object) -> bool:
+    """Say whether a value is a Dask collection, without importing Dask."""
     return "dask" in sys.modules and hasattr(value, "__dask_graph__")
 
 
 def has_cluster() -> bool:
-    """Whether a `distributed` client is the current scheduler."""
+    """Say whether a `distributed` client is the current scheduler."""
     dask = sys.modules.get("dask")
     return dask is not None and dask.config.get("scheduler", None) == "dask.distributed"
 
 
-def import_dask(module: str = "dask") -> Any:
+def import_dask(module: str = "dask") -> ModuleType:
+    """Import Dask or one of its modules, or raise an error that says how to install it."""
     try:
         return import_module(module)
     except ImportError as error:
@@ -38,18 +44,20 @@ def import_dask(module: str = "dask") -> Any:
         ) from error
 
 
-def task(function: Callable[..., Any], *arguments: Any) -> Any:
-    """A lazy call. The function is hidden from Dask, which would search and hash its contents."""
+def task(function: Callable[..., object], *arguments: object) -> Delayed:
+    """Make a lazy call. The function is hidden from Dask, which would search and hash it."""
     return import_dask().delayed(_Opaque(function), pure=False, traverse=False)(*arguments)
 
 
 class _Opaque:
+    """This wraps a function, so that Dask can't look into the arguments bound to it."""
+
     __name__ = "linbayes"
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., object]) -> None:
         self.function = function
 
-    def __call__(self, *arguments: Any) -> Any:
+    def __call__(self, *arguments: object) -> object:
         return self.function(*arguments)
 
 
@@ -58,56 +66,69 @@ def _merge_group(merge: Callable[[U, U], U], *summaries: U | None) -> U | None:
 
 
 Pieces = Callable[[Any], Iterable[T]]
+"""A function that turns the result of one task, which may be anything, into parts."""
 
 
-def _alone(part: T | None) -> list[T]:
-    """An earlier task may have dropped its part, and left None."""
+def _as_list(part: T | None) -> list[T]:
+    """Return a list of this one part, or an empty one if an earlier task has dropped it."""
     return [] if part is None else [part]
 
 
-def _each_split(before: Pieces[T], pieces: Callable[[T], Iterable[U]], value: Any) -> Iterator[U]:
-    for part in before(value):
+def _each_split(
+    parts_of: Pieces[T], pieces: Callable[[T], Iterable[U]], value: object
+) -> Iterator[U]:
+    """Yield the pieces of each part of a task's result."""
+    for part in parts_of(value):
         yield from pieces(part)
 
 
 def _changed(change: Callable[[T], U | None], part: T) -> list[U]:
-    return _alone(change(part))
+    return _as_list(change(part))
 
 
 def _placed(
-    before: Pieces[T], size: Callable[[T], int], place: Callable[[T, int], U], pair: tuple[Any, int]
+    parts_of: Pieces[T],
+    size: Callable[[T], int],
+    place: Callable[[T, int], U],
+    pair: tuple[object, int],
 ) -> Iterator[U]:
+    """Yield `place(part, start)` for each part of a task's result.
+
+    `pair` holds that result, and the total size of the parts of all earlier tasks.
+    """
     value, start = pair
-    for part in before(value):
+    for part in parts_of(value):
         yield place(part, start)
         start += size(part)
 
 
-def _paired(value: Any, start: int) -> tuple[Any, int]:
+def _paired(value: object, start: int) -> tuple[object, int]:
     return value, start
 
 
-def _reduced(pieces: Pieces[T], reduce: Callable[[Iterable[T]], U], value: Any) -> U:
+def _reduced(pieces: Pieces[T], reduce: Callable[[Iterable[T]], U], value: object) -> U:
     return reduce(pieces(value))
 
 
 @dataclass(frozen=True)
 class DaskParts(Parts[T]):
-    """Delayed values, each of which a task turns into parts, one at a time.
+    """These parts come from delayed values, each of which a task turns into parts, one at a time.
 
     Tasks are pure, so a lost worker's share is simply made again.
     """
 
-    delayed: Sequence[Any]
-    pieces: Pieces[T] = _alone
+    delayed: Sequence[Delayed]
+    pieces: Pieces[T] = _as_list
 
-    def _tasks(self, reduce: Callable[[Iterable[T]], Any]) -> list[Any]:
+    def _tasks(self, reduce: Callable[[Iterable[T]], object]) -> list[Delayed]:
+        """Make one task for each delayed value, which applies `reduce` to its parts."""
         return [task(partial(_reduced, self.pieces, reduce), value) for value in self.delayed]
 
     def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
+        """Summarise the parts on the workers, and merge the summaries there in a tree."""
         level = self.map(summarise)._tasks(partial(merge_all, merge))
         while len(level) > 1:
-            groups = (level[at : at + _FAN_IN] for at in range(0, len(level), _FAN_IN))
+            groups = (level[start : start + _FAN_IN] for start in range(0, len(level), _FAN_IN))
             level = [task(partial(_merge_group, merge), *group) for group in groups]
         return level[0].compute() if level else None
 

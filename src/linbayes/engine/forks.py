@@ -1,4 +1,4 @@
-"""Whether polars can run in this process, which may have been forked from another.
+"""This module tells whether polars can run in this process, which may be a fork of another.
 
 Polars starts its threads on its first real work. A fork copies none of them, so a child would then
 wait for them for ever. Our own threads are started anew in a child, and so are OpenBLAS's.
@@ -20,8 +20,10 @@ _WORKER_NAME = re.compile(r"polars-\d+")
 
 @dataclass
 class _PolarsThreads:
+    """This records whether polars has started its threads, and whether a fork has lost them."""
+
     started: bool = False
-    lost: bool = False  # in a fork
+    lost: bool = False
 
 
 _polars = _PolarsThreads()
@@ -40,10 +42,12 @@ def require_polars() -> None:
 
 
 def _before_fork() -> None:
-    """The program may have used polars by itself, which its threads' names show."""
-    for name in () if _polars.started else _THREADS.glob("*/comm"):
+    """Note whether the program has used polars by itself, which its threads' names show."""
+    if _polars.started:
+        return
+    for name_file in _THREADS.glob("*/comm"):
         with suppress(OSError):  # the thread has just ended
-            _polars.started |= bool(_WORKER_NAME.match(name.read_text(errors="replace")))
+            _polars.started |= bool(_WORKER_NAME.match(name_file.read_text(errors="replace")))
 
 
 def _in_child() -> None:

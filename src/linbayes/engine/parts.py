@@ -1,4 +1,4 @@
-"""Data in parts, and the one operation that models ask of it: the fold."""
+"""Data comes in parts, and models ask one operation of it: the fold, or map-reduce."""
 
 from __future__ import annotations
 
@@ -11,19 +11,20 @@ from typing import Any, Generic, TypeVar
 from linbayes.engine.spill import Spill
 from linbayes.engine.threads import ordered_map, threaded_pass
 
+S = TypeVar("S")
 T = TypeVar("T")
 U = TypeVar("U")
 
 
 class Parts(ABC, Generic[T]):
-    """An ordered collection that may be too large, or too far away, to look at.
+    """Parts are an ordered collection that may be too large, or too far away, to look at.
 
     A function that returns None for a part drops that part.
     """
 
     @abstractmethod
     def fold(self, summarise: Callable[[T], U | None], merge: Callable[[U, U], U]) -> U | None:
-        """Summarise each part and merge the summaries, in order. None if there are none."""
+        """Summarise each part and merge the summaries in order. Return None if there are none."""
 
     @abstractmethod
     def map(self, change: Callable[[T], U | None]) -> Parts[U]:
@@ -31,23 +32,25 @@ class Parts(ABC, Generic[T]):
 
     @abstractmethod
     def numbered(self, size: Callable[[T], int], place: Callable[[T, int], U]) -> Parts[U]:
-        """Tell each part the total size of those before it."""
+        """Replace each part by `place(part, start)`, where `start` is the size of those before."""
 
     @abstractmethod
     def kept(self) -> Parts[T]:
-        """The same parts, made once however many passes follow."""
+        """Return the same parts, cached so that they are made once however many passes follow."""
 
     @abstractmethod
     def split(self, pieces: Callable[[T], Iterable[T]]) -> Parts[T]:
         """Put any number of parts in the place of each, lazily."""
 
 
-def then(first: Callable[[Any], T | None], second: Callable[[T], U], part: Any) -> U | None:
+def then(first: Callable[[S], T | None], second: Callable[[T], U], part: S) -> U | None:
+    """Apply `first` and then `second` to a part, unless `first` drops it by returning None."""
     changed = first(part)
     return None if changed is None else second(changed)
 
 
 def merge_all(merge: Callable[[U, U], U], summaries: Iterable[U | None]) -> U | None:
+    """Merge in order the summaries that aren't None. Return None if there are none."""
     merged = None
     for summary in summaries:
         if summary is not None:
@@ -61,7 +64,11 @@ def unchanged(part: T) -> T:
 
 @dataclass(frozen=True)
 class LocalParts(Parts[T]):
-    """Parts that this process reads in order and works on in threads."""
+    """This process reads these parts in order, and works on them in threads.
+
+    `read` starts a pass over the raw items, which may be of any type, and `change` turns each into
+    a part.
+    """
 
     read: Callable[[], Iterable[Any]]
     change: Callable[[Any], T | None] = unchanged
@@ -69,6 +76,7 @@ class LocalParts(Parts[T]):
 
     @staticmethod
     def of(parts: Sequence[U]) -> LocalParts[U]:
+        """Hold a sequence that is in memory as parts."""
         return LocalParts(lambda: parts, in_memory=True)
 
     def __iter__(self) -> Iterator[T]:

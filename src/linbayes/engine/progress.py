@@ -1,4 +1,4 @@
-"""A way for whoever started the work to hear how it is going."""
+"""Whoever started the work can hear through these callbacks how it is going."""
 
 from __future__ import annotations
 
@@ -6,12 +6,12 @@ from collections.abc import Callable
 from contextvars import ContextVar
 
 watcher: ContextVar[Callable[[str, float], None] | None] = ContextVar("watcher", default=None)
-"""It hears a file's name, and the share of it that has been read."""
+"""This callback is given a file's name, and the share of it that has been read."""
 
 step_watcher: ContextVar[Callable[[str, float | None], None] | None] = ContextVar(
     "step_watcher", default=None
 )
-"""It hears what a fit is doing and, where that is known, the share of it that is done."""
+"""This callback is given what a fit is doing and, if it is known, the share that is done."""
 
 
 def report_progress(name: str, share: float) -> None:

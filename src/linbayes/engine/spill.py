@@ -1,4 +1,4 @@
-"""Parts that were costly to make, kept in a temporary file for later passes."""
+"""Parts that were costly to make are kept in a temporary file for later passes."""
 
 from __future__ import annotations
 
@@ -14,14 +14,17 @@ T = TypeVar("T")
 
 
 def scratch_file(owner: object) -> IO[bytes]:
-    """A file with no name, so that the system removes it however the process ends."""
+    """Open a temporary file, which is closed when `owner` is collected.
+
+    It has no name, so the system removes it however the process ends.
+    """
     file = tempfile.TemporaryFile(prefix="linbayes-")  # noqa: SIM115
     weakref.finalize(owner, file.close)
     return file
 
 
 class Spill(Generic[T]):
-    """Yields the parts as they are made on the first pass, and from disk after that."""
+    """A spill yields parts as they are made on the first whole pass, and from disk after that."""
 
     def __init__(self, parts: Iterable[T]) -> None:
         self._parts: Iterable[T] | None = parts
@@ -33,7 +36,10 @@ class Spill(Generic[T]):
         return self._replay() if self._parts is None else self._record(self._parts)
 
     def _record(self, parts: Iterable[T]) -> Iterator[T]:
-        self._first, self._file, self._n_spilled = [], None, 0
+        """Yield the parts and store each. A pass that is left unfinished starts again next time."""
+        self._first = []
+        self._file = None
+        self._n_spilled = 0
         for part in parts:
             if self._first:
                 self._write(part)
@@ -43,6 +49,7 @@ class Spill(Generic[T]):
         self._parts = None
 
     def _write(self, part: T) -> None:
+        """Append one part to the temporary file, which is made when it is first needed."""
         try:
             self._file = self._file or scratch_file(self)
             # Only this process can reach the file, so nothing foreign is ever unpickled.

@@ -1,4 +1,4 @@
-"""One thread a core over parts, with BLAS held to one thread meanwhile."""
+"""Parts are worked on in one thread for each core, with BLAS held to one thread meanwhile."""
 
 from __future__ import annotations
 
@@ -10,10 +10,10 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import cache
 from itertools import chain, islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import scipy.linalg  # noqa: F401  (its BLAS must be loaded before the libraries are listed)
-from threadpoolctl import ThreadpoolController
+from threadpoolctl import LibController, ThreadpoolController
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -24,28 +24,32 @@ _holds: dict[int, int] = {}  # by thread: the count that BLAS had before it was 
 
 
 @cache
-def _libraries() -> list[Any]:
+def _libraries() -> list[LibController]:
+    """List the controllers of the BLAS libraries that are loaded."""
     return list(ThreadpoolController().select(user_api="blas").lib_controllers)
 
 
 @cache
 def _lock(process: int) -> threading.Lock:
-    """A fork gets its own, since it may have been made while another thread held this one."""
+    """Return this process's lock. A fork gets its own, as another thread may have held the old."""
     return threading.Lock()
 
 
 def _stated_limits() -> list[int]:
-    """For a BLAS that threadpoolctl can't ask, such as Accelerate on macOS."""
+    """List the number of cores, and the limits on threads that the environment sets.
+
+    These serve for a BLAS that threadpoolctl can't ask, such as Accelerate on macOS.
+    """
     names = "VECLIB_MAXIMUM_THREADS", "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"
     texts = (os.environ.get(name, "").partition(",")[0].strip() for name in names)
     return [os.cpu_count() or 1, *(int(text) for text in texts if text.isdecimal() and int(text))]
 
 
 def thread_count() -> int:
-    """As many threads as the caller allows BLAS, so the usual limits apply to us too."""
+    """Return how many threads the caller allows BLAS, so that the usual limits apply to us too."""
     with _lock(os.getpid()):
-        now = min([library.num_threads for library in _libraries()] or _stated_limits())
-        return _holds.get(threading.get_ident()) or max([now, *_holds.values()])
+        current_limit = min([library.num_threads for library in _libraries()] or _stated_limits())
+        return _holds.get(threading.get_ident()) or max([current_limit, *_holds.values()])
 
 
 @contextmanager
@@ -55,7 +59,8 @@ def serial_blas() -> Iterator[None]:
     That is right whether the limit is the process's, as in OpenBLAS, or each thread's, as in MKL
     and OpenMP. And threadpoolctl may ignore any other thread while the first owns the limit.
     """
-    me, changed = threading.get_ident(), []
+    this_thread = threading.get_ident()
+    changed = []
     with _lock(os.getpid()):
         for library in _libraries():
             if (before := library.num_threads) > 1:
@@ -63,23 +68,25 @@ def serial_blas() -> Iterator[None]:
                 if library.num_threads == 1:
                     changed.append((library, before))
         if changed:
-            _holds[me] = min(before for _, before in changed)
+            _holds[this_thread] = min(before for _, before in changed)
     try:
         yield
     finally:
         with _lock(os.getpid()) if changed else nullcontext():
             for library, before in changed:
                 library.set_num_threads(before)
-                _holds.pop(me, None)
+                _holds.pop(this_thread, None)
             for library, _ in changed:  # or the user's own limits in other threads would be ignored
-                getattr(library, "clear_controlling_thread", int)()
+                if hasattr(library, "clear_controlling_thread"):
+                    library.clear_controlling_thread()
 
 
 @contextmanager
 def threaded_pass() -> Iterator[None]:
-    """Work that goes to threads within this holds BLAS until its end.
+    """Keep BLAS held to one thread until the block ends, once work within it goes to threads.
 
-    A generator can't hold it, as it may be left unfinished, and collected by another thread.
+    The generator that runs the work can't hold it, as it may be left unfinished, and collected by
+    another thread.
     """
     outer = getattr(_local, "stack", None)
     with ExitStack() as _local.stack:
@@ -96,7 +103,10 @@ def _serially(work: Callable[[T], U], item: T) -> U:
 
 @cache
 def _pool(threads: int, process: int) -> ThreadPoolExecutor:
-    """Kept, since new threads take milliseconds to spread over the cores. A fork gets its own."""
+    """Return a pool of threads, one for each size and process, so that a fork gets its own.
+
+    It is kept, since new threads take milliseconds to spread over the cores.
+    """
     return ThreadPoolExecutor(threads, _WORKER_NAME)
 
 
@@ -110,6 +120,10 @@ def ordered_map(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
 
 
 def _threaded(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
+    """Yield the results of `work` in order, with at most one more item in hand than threads.
+
+    If there is only one item or one thread, the work is done in the calling thread.
+    """
     remaining = iter(items)
     head = deque(islice(remaining, 2))
     threads = thread_count() if len(head) == 2 else 1

@@ -1,4 +1,4 @@
-"""Compressed files and zip archives, unpacked as they are read and within a limit."""
+"""Compressed files and zip archives are unpacked as they are read, up to a limit on their size."""
 
 from __future__ import annotations
 
@@ -12,9 +12,12 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import PurePosixPath
-from typing import IO, Any
+from typing import IO, TYPE_CHECKING, cast
 
 from linbayes.errors import InputError, listing, quoted
+
+if TYPE_CHECKING:
+    from _typeshed import WriteableBuffer
 
 # Tables shrink to between a half and a fiftieth of their size, and gzip can't pass a thousandth.
 MOST_BYTES, MOST_RATIO = 200 * 10**6, 200
@@ -30,7 +33,7 @@ def require_bounded(name: str, unpacked: int, packed: float) -> None:
         )
 
 
-def _only_member(name: str, file: IO[bytes]) -> IO[bytes]:
+def _only_member(name: str, file: IO[bytes]) -> io.BufferedIOBase:
     """Open the one file of a zip archive, passing over those that macOS adds."""
     archive = zipfile.ZipFile(file)
     members = [
@@ -46,12 +49,12 @@ def _only_member(name: str, file: IO[bytes]) -> IO[bytes]:
             f"{name} is a zip archive that holds {names}, and only one of a single table is read. "
             "Unpack it, and name a file, a pattern or a folder."
         )
-    if members[0].flag_bits & 1:
+    if members[0].flag_bits & 1:  # the bit that marks encryption
         raise InputError(f"{name} is a zip archive with a password. Unpack it first.")
-    return archive.open(members[0])
+    return cast(io.BufferedIOBase, archive.open(members[0]))
 
 
-UNPACKERS: dict[str, Callable[[str, IO[bytes]], Any]] = {
+UNPACKERS: dict[str, Callable[[str, IO[bytes]], io.BufferedIOBase]] = {
     "gzip": lambda _, file: gzip.open(file),  # noqa: SIM115
     "bz2": lambda _, file: bz2.open(file),  # noqa: SIM115
     "xz": lambda _, file: lzma.open(file),  # noqa: SIM115
@@ -60,16 +63,18 @@ UNPACKERS: dict[str, Callable[[str, IO[bytes]], Any]] = {
 
 
 class _Counted(io.RawIOBase):
-    """A stream that tells a callback how many bytes it has given so far."""
+    """This stream passes on another's bytes, and tells `check` how many it has given so far."""
 
-    def __init__(self, stream: Any, check: Callable[[int], None]) -> None:
-        self._stream, self._check, self._total = stream, check, 0
+    def __init__(self, stream: io.BufferedIOBase, check: Callable[[int], None]) -> None:
+        self._stream = stream
+        self._check = check
+        self._total = 0
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        count: int = self._stream.readinto(buffer)
+    def readinto(self, buffer: WriteableBuffer) -> int:
+        count = self._stream.readinto(buffer)
         self._total += count
         self._check(self._total)
         return count
@@ -77,7 +82,7 @@ class _Counted(io.RawIOBase):
 
 @dataclass(frozen=True)
 class Content:
-    """The bytes of a file, which can be read from their start any number of times."""
+    """A file's content, as bytes that can be read from their start any number of times."""
 
     name: str
     opener: Callable[[], IO[bytes]]
@@ -109,7 +114,11 @@ class Content:
                 ) from error
 
     def head(self) -> bytes:
-        """Return the first bytes. A file that starts by passing the limit is refused at once."""
+        """Return the first 512 unpacked bytes.
+
+        A packed file is read a little further, so that one that passes the limit on size from its
+        start is refused at once.
+        """
         with self.open() as (file, stream):
             head = stream.read(512)
             while self.packing and file.tell() < _PROBED_BYTES and stream.read(2**18):

@@ -1,4 +1,4 @@
-"""From raw cells to the kind of column that was asked for. A cell that doesn't fit is an error."""
+"""Raw cells are converted to the kind of column asked for. A cell that doesn't fit is an error."""
 
 from __future__ import annotations
 
@@ -27,23 +27,27 @@ _TRUTH |= dict.fromkeys([*FALSE_WORDS, *NO_WORDS, "0", "0.0"], 0.0)
 
 @dataclass(frozen=True)
 class Converter:
-    wanted: Mapping[str, tuple[str, Kind]]  # by the name to give: the name here, and the kind
-    keep: Sequence[str]
+    """A converter turns frames of one source's raw cells into chunks of typed columns."""
+
+    wanted: Mapping[str, tuple[str, Kind]]  # the model's name -> the source's name, and the kind
+    keep: Sequence[str]  # columns that pass through to the output
     schema: Schema
     reading: Reading
-    where: str = ""
+    where: str = ""  # follows a row's number in messages, as in " of sales.csv"
 
     @property
     def columns(self) -> list[str]:
+        """List the source's columns that have to be read."""
         return list(dict.fromkeys([*(name for name, _ in self.wanted.values()), *self.keep]))
 
     @property
     def plain_numbers(self) -> set[str]:
-        """The columns that a CSV parser may read as floats without any misreading."""
+        """Return the columns that a CSV parser may read as floats without any misreading."""
         wanted = {name for name, kind in self.wanted.values() if kind in ("number", *OPEN_SIDES)}
         return {name for name in wanted - set(self.keep) if self._mark(name, ".") == "."}
 
     def chunk(self, raw: pl.DataFrame, before: int) -> Chunk:
+        """Convert a frame of raw cells, which has `before` rows ahead of it in its source."""
         rows = Chunk({}, np.arange(before + 1, before + raw.height + 1), self.where)
         cells = {values.name: values for values in raw.get_columns()}
         for name in self.schema.casts.keys() & cells.keys():
@@ -51,9 +55,12 @@ class Converter:
                 cells[name] = unnamed(cells[name]).cast(self.schema.casts[name]).alias(name)
         columns = {
             name: self._column(
-                here, unnamed(cells[here]), "number" if kind in OPEN_SIDES else kind, rows
+                source_name,
+                unnamed(cells[source_name]),
+                "number" if kind in OPEN_SIDES else kind,
+                rows,
             )
-            for name, (here, kind) in self.wanted.items()
+            for name, (source_name, kind) in self.wanted.items()
         }
         return Chunk(
             columns | self._bounds(columns),
@@ -73,27 +80,32 @@ class Converter:
         ]
 
     def _kept(self, values: pl.Series) -> pl.Series:
+        """Return a column that passes through, with labels for its codes if they are levels."""
         labels = self.schema.value_labels.get(values.name)
         if labels is None or not labels.are_levels:
             return values
         return labels.levels(unnamed(values)).alias(values.name)
 
     def _bounds(self, columns: Mapping[str, Column]) -> dict[str, Column]:
-        """An empty one is open, unless both sides are: that row says nothing, and is incomplete."""
+        """Return the columns of bounds, with an infinity for each empty cell.
+
+        A row that is open on both sides says nothing, so its bounds are missing instead.
+        """
         sides = {
             name: OPEN_SIDES[kind] for name, (_, kind) in self.wanted.items() if kind in OPEN_SIDES
         }
         values = {name: np.asarray(columns[name]) for name in sides}
-        found = {
+        bounds = {
             name: np.where(np.isnan(values[name]), side, values[name])
             for name, side in sides.items()
         }
         if len(set(sides.values())) < 2:
-            return {**found}
-        both = np.all([found[name] == side for name, side in sides.items()], axis=0)
-        return {name: np.where(both, np.nan, own) for name, own in found.items()}
+            return {**bounds}
+        both_open = np.all([bounds[name] == side for name, side in sides.items()], axis=0)
+        return {name: np.where(both_open, np.nan, bound) for name, bound in bounds.items()}
 
     def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
+        """Convert one column of any stored type to `kind`. `rows` numbers the rows for errors."""
         values = without_marks(values, self.reading.marks)
         if (labels := self.schema.value_labels.get(name)) and kind == "text":
             values = without_marks(labels.levels(values), self.reading.marks)
@@ -101,10 +113,8 @@ class Converter:
             values = labels.numbers(name, values, self.reading.marks)
         dtype = values.dtype
         if kind == "date" and dtype.is_numeric() and self._date_formats(name):
-            values, dtype = (
-                as_text(values.fill_nan(None) if dtype.is_float() else values),
-                pl.String(),
-            )
+            values = as_text(values.fill_nan(None) if dtype.is_float() else values)
+            dtype = pl.String()
         if dtype.is_float() and kind == "number":
             return values.cast(pl.Float64).to_numpy()
         if dtype.is_nested() or dtype in (pl.Binary, pl.Object):
@@ -123,57 +133,79 @@ class Converter:
         return numbers.to_numpy()
 
     def _parse(self, name: str, text: pl.Series, kind: Kind, rows: Chunk) -> Vector:
+        """Parse text as numbers, booleans or dates, and refuse the first cell that doesn't read."""
         if kind == "number" and self._mark(name, ".") == ".":
             plain = text.cast(pl.Float64, strict=False)
             if plain.null_count() == text.null_count():
                 return plain.to_numpy()
         text = text.set(is_missing(text), None)
         if kind == "number":
-            found = self._numbers(name, text, rows)
+            parsed = self._numbers(name, text, rows)
         elif kind == "boolean":
-            found = (
+            parsed = (
                 text.str.strip_chars()
                 .str.to_lowercase()
                 .replace_strict(_TRUTH, default=None, return_dtype=pl.Float64)
             )
         else:
             formats = self._date_formats(name)
-            found = parse_dates(name, text, formats if len(formats) == 1 else day_formats(text))
-        self._reject(name, text, found.is_null() & text.is_not_null(), kind, rows)
-        return found.to_numpy()
+            parsed = parse_dates(name, text, formats if len(formats) == 1 else day_formats(text))
+        self._reject(name, text, parsed.is_null() & text.is_not_null(), kind, rows)
+        return parsed.to_numpy()
 
-    def _own_name(self, name: str) -> str:
-        return next(own for own, (here, _) in self.wanted.items() if here == name)
+    def _model_name(self, name: str) -> str:
+        """Return the model's name for a column of the source, which may differ in case."""
+        return next(
+            model_name
+            for model_name, (source_name, _) in self.wanted.items()
+            if source_name == name
+        )
 
     def _date_formats(self, name: str) -> list[str]:
-        found = self.schema.date_formats.get(name, [])
+        """List the formats that a column's dates may have.
+
+        Where the first rows leave the order of day and month open, the format of the model's
+        training data settles it.
+        """
+        inferred = self.schema.date_formats.get(name, [])
         if self.reading.date_format:  # which may be meant for another column
-            return found or [self.reading.date_format]
-        known = self.reading.habits.date_formats.get(self._own_name(name))
-        if known is None or len(found) == 1 or (found and known.startswith("%Y")):
-            return found
-        return [each for each in found if day_first(each) == day_first(known)] or [known]
+            return inferred or [self.reading.date_format]
+        in_training = self.reading.habits.date_formats.get(self._model_name(name))
+        if in_training is None or len(inferred) == 1 or (inferred and in_training.startswith("%Y")):
+            return inferred
+        return [
+            candidate for candidate in inferred if day_first(candidate) == day_first(in_training)
+        ] or [in_training]
 
     def _mark(self, name: str, likely: str | None) -> str | None:
-        """The decimal mark, if the first rows settle it. `likely` is a cell's only mark."""
+        """Return a column's decimal mark, or None if nothing settles it.
+
+        The evidence, strongest first, is the user's option, the column's first rows, the other
+        columns, and the training data. `likely` is the mark that the ambiguous cells hold.
+        """
         schema = self.schema
         if stated := self.reading.decimal or schema.marks.get(name):
             return stated
         elsewhere = self._marks_elsewhere
-        if elsewhere == {"."} or (
-            elsewhere == {","} and not (schema.separator == "," and likely == ".")
-        ):
+        point_in_comma_file = schema.separator == "," and likely == "."
+        if elsewhere == {"."} or (elsewhere == {","} and not point_in_comma_file):
             return next(iter(elsewhere))
+        if elsewhere:
+            return None
         habit = self.reading.habits.decimal
-        if habit and not elsewhere and not (schema.separator == "," and likely == "."):
+        if habit and not point_in_comma_file:
             return habit
-        return "." if likely == "." and not elsewhere and schema.separator != ";" else None
+        return "." if likely == "." and schema.separator != ";" else None
 
     @cached_property
     def _marks_elsewhere(self) -> set[str]:
         return set(self.schema.marks.values())
 
     def _numbers(self, name: str, text: pl.Series, rows: Chunk | None) -> pl.Series:
+        """Parse numbers as people write them, with null where a cell doesn't read.
+
+        A cell such as 1,234 whose mark nothing settles is an error, unless `rows` is None.
+        """
         spelling = Spelling.of(text)
         doubtful = text.filter(spelling.ambiguous)
         likely = "," if doubtful.str.contains(",").any() else "."
@@ -189,15 +221,24 @@ class Converter:
         return spelling.values(mark or likely)
 
     def _categories(self, name: str, values: pl.Series, kind: Kind) -> Categories:
+        """Convert a column to labels and their codes.
+
+        For the kind "code", spellings of one number such as 2 and 2.0 become one level, unless the
+        column is known to tell its codes apart by their spelling.
+        """
         values = values.fill_nan(None) if values.dtype.is_float() else values
         if values.dtype == pl.Float32:
             values = values.cast(pl.String).cast(pl.Float64)
         distinct = values.unique(maintain_order=True).drop_nulls().sort()
         if values.dtype.is_decimal():  # a long identifier keeps every digit
-            labels = [label_of(int(v) if v == int(v) else float(v)) for v in distinct]
+            labels = [
+                label_of(int(exact) if exact == int(exact) else float(exact)) for exact in distinct
+            ]
         else:
             labels = [label_of(value) for value in distinct]
-        spelled = name in self.schema.spelled or self._own_name(name) in self.reading.habits.spelled
+        spelled = (
+            name in self.schema.spelled or self._model_name(name) in self.reading.habits.spelled
+        )
         if kind == "code" and values.dtype == pl.String and spelled:
             marked = zip(labels, is_missing(distinct), strict=True)
             labels = ["" if missing else label for label, missing in marked]
@@ -215,25 +256,28 @@ class Converter:
                 "" if missing else label if number is None or label.isdigit() else label_of(number)
                 for label, number, missing in cells
             ]
-        places = {label: at for at, label in enumerate(dict.fromkeys(filter(None, labels)))}
-        numbers = pl.Series([places.get(label, -1) for label in labels], dtype=pl.Int64)
+        code_of = {label: code for code, label in enumerate(dict.fromkeys(filter(None, labels)))}
+        distinct_codes = pl.Series([code_of.get(label, -1) for label in labels], dtype=pl.Int64)
         if not labels:
             return Categories(np.full(len(values), -1), ())
-        codes = values.replace_strict(distinct, numbers, default=-1, return_dtype=pl.Int64)
-        return Categories(codes.to_numpy().astype(np.intp), tuple(places))
+        codes = values.replace_strict(distinct, distinct_codes, default=-1, return_dtype=pl.Int64)
+        return Categories(codes.to_numpy().astype(np.intp), tuple(code_of))
 
     def _reject(
         self, name: str, values: pl.Series, unfit: pl.Series, kind: Kind, rows: Chunk
     ) -> None:
+        """Raise an error for the first cell that `unfit` marks, if it marks any."""
         if unfit.any():
-            at = int(unfit.arg_true()[0])
-            _stray(name, values[at], rows.row(at), kind)
+            position = int(unfit.arg_true()[0])
+            _refuse_cell(name, values[position], rows.row(position), kind)
 
 
+# A limit of detection, such as "<0.5".
 _LIMIT = re.compile(r"[<>≤≥]=?\s*[-+]?[\d.,]+(e[-+]?\d+)?", re.IGNORECASE)
 
 
-def _stray(name: str, value: object, row: str, kind: Kind) -> NoReturn:
+def _refuse_cell(name: str, value: object, row: str, kind: Kind) -> NoReturn:
+    """Raise the error for a cell that is not of its column's kind, with a remedy."""
     written = name if name.replace(".", "_").isidentifier() else f"`{name}`"
     if kind == "number" and _LIMIT.fullmatch(str(value).strip()):
         raise InputError(

@@ -1,4 +1,4 @@
-"""Dates and times, as days since 1970-01-01 (in UTC, if they have a time zone)."""
+"""Dates and times are read as days since 1970-01-01, in UTC if they have a time zone."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ DATE_PATTERN = rf"^(?:{_DAY}){_TIME}$"
 _TIMES = (" %H:%M:%S%.f", " %H:%M", " %H:%M:%S%.f%#z", " %I:%M:%S %p", " %I:%M %p", "")
 _DIGITS_IN = {"%Y%m": 6, "%G%V": 6, "%Y0%q": 6, "%Y%m%d": 8}
 _BIRTH = re.compile(r"birth|born|dob\b|bday|gebur|naiss|nacim|nasc|出生|生日|生年", re.IGNORECASE)
-_YEARS_AHEAD = 5  # that a year of two digits may be, so that the dates of a forecast read
+_YEARS_AHEAD = 5  # how far ahead a year of two digits may lie, as in a forecast
 
 
 def from_days(days: pl.Series) -> pl.Series:
@@ -36,11 +36,12 @@ def from_seconds(seconds: pl.Series) -> pl.Series:
 
 def from_months(months: pl.Series) -> pl.Series:
     """Convert months since January 1970 to their first days."""
-    whole = pl.lit(months.floor().cast(pl.Int32, strict=False))
-    return pl.select(pl.date(1970 + whole // 12, whole % 12 + 1, 1)).to_series()
+    whole_months = pl.lit(months.floor().cast(pl.Int32, strict=False))
+    return pl.select(pl.date(1970 + whole_months // 12, whole_months % 12 + 1, 1)).to_series()
 
 
 def days(values: pl.Series) -> pl.Series:
+    """Convert dates and datetimes to days since 1970, and durations and times of day to days."""
     if values.dtype == pl.Date:
         return values.cast(pl.Int32).cast(pl.Float64)
     if values.dtype == pl.Duration:
@@ -51,9 +52,12 @@ def days(values: pl.Series) -> pl.Series:
 
 
 def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) -> pl.Series:
-    if "%f" in day_format.replace(
-        ".%f", ""
-    ):  # polars counts nanoseconds where Python has a fraction
+    """Parse text as days since 1970, with null where a cell doesn't read.
+
+    Each format in `times` is tried after `day_format`, until every cell has been read.
+    """
+    # Polars takes a bare %f for a count of nanoseconds, where Python takes it for a fraction.
+    if "%f" in day_format.replace(".%f", ""):
         distinct = text.drop_nulls().unique()
         moments = pl.Series(
             [_moment(cell, day_format) for cell in distinct], dtype=pl.Datetime("us", "UTC")
@@ -67,37 +71,40 @@ def _parse(text: pl.Series, day_format: str, times: tuple[str, ...] = _TIMES) ->
         text = text.set((text.str.len_bytes() != _DIGITS_IN[day_format]).fill_null(False), None)
     if "%q" in day_format:
         quarters = (
-            _parse(f"{3 * n - 2}|" + text, "%m|" + day_format.replace("%q", str(n)), ("",))
-            for n in range(1, 5)
+            _parse(
+                f"{3 * quarter - 2}|" + text, "%m|" + day_format.replace("%q", str(quarter)), ("",)
+            )
+            for quarter in range(1, 5)
         )
         return pl.select(pl.coalesce(quarters)).to_series()
     if re.search("%[VW]", day_format) and not re.search("%[uaAw]", day_format):  # from Monday
         text, day_format = "1|" + text, "%u|" + day_format
     elif not re.search("%[djeFDsVWU]", day_format):  # a month stands for its first day
         text, day_format = "1|" + text, "%d|" + day_format
-    found = pl.Series([None] * len(text), dtype=pl.Float64)
+    day_numbers = pl.Series([None] * len(text), dtype=pl.Float64)
     for time in times:
-        if found.null_count() > text.null_count():
+        if day_numbers.null_count() > text.null_count():
             try:
                 parsed = text.str.to_datetime(day_format + time, strict=False, time_unit="us")
             except pl.exceptions.PolarsError as error:
                 raise InputError(f"The date format {quoted(day_format)} can't be used.") from error
-            found = found.zip_with(found.is_not_null(), days(parsed))
-    return found
+            day_numbers = day_numbers.zip_with(day_numbers.is_not_null(), days(parsed))
+    return day_numbers
 
 
 def _moment(cell: str, date_format: str) -> datetime | None:
+    """Parse one cell with Python's strptime, as a time in UTC. Return None if it doesn't read."""
     if "%V" in date_format and not re.search("%[uaAw]", date_format):  # Python needs a weekday
         cell, date_format = f"1|{cell.strip()}", f"%u|{date_format}"
     try:
-        found = datetime.strptime(cell.strip(), date_format)
+        moment = datetime.strptime(cell.strip(), date_format)
     except (ValueError, re.error):
         return None
-    return found.astimezone(UTC) if found.tzinfo else found.replace(tzinfo=UTC)
+    return moment.astimezone(UTC) if moment.tzinfo else moment.replace(tzinfo=UTC)
 
 
 def as_text(values: pl.Series) -> pl.Series:
-    """Numbers such as 20211230, as they were typed."""
+    """Spell numbers such as 20211230 as they were typed, with no trailing .0 on them."""
     return values.cast(pl.String).str.replace(r"^(\d+)\.0$", "${1}")
 
 
@@ -107,25 +114,31 @@ def _split_century(date_format: str) -> tuple[str, int | None]:
     return (stated[1], int(stated[2])) if stated else (date_format, None)
 
 
-def _from_year(read: pl.Series, first_year: int) -> pl.Series:
+def _from_year(day_numbers: pl.Series, first_year: int) -> pl.Series:
     """Move days by whole centuries, into the hundred years that start with `first_year`."""
-    dates = from_days(read)
+    dates = from_days(day_numbers)
     shift = -((dates.dt.year() - first_year) // 100) * 100
-    return read + days(dates.dt.offset_by(shift.cast(pl.String) + "y")) - days(dates)
+    return day_numbers + days(dates.dt.offset_by(shift.cast(pl.String) + "y")) - days(dates)
 
 
 def has_format(values: pl.Series, date_format: str | None) -> bool:
-    """A format of digits alone must give them back, or any number would pass for a date."""
+    """Say whether a column's first 200 cells look like dates in the user's format.
+
+    Any one date is enough, but where the cells are digits alone over 90% must read, and be spelled
+    the same when written back. Otherwise any number would pass for a date.
+    """
     if not date_format:
         return False
     date_format = _split_century(date_format)[0]
     text = as_text(values.head(200))
     cells = text.filter(~is_missing(text)).str.strip_chars().to_list()
     moments = [(cell, _moment(cell, date_format)) for cell in cells]
-    read = [
-        m for cell, m in moments if m and (not cell.isdecimal() or f"{m:{date_format}}" == cell)
+    readable = [
+        moment
+        for cell, moment in moments
+        if moment and (not cell.isdecimal() or f"{moment:{date_format}}" == cell)
     ]
-    return len(read) > (0.9 if cells and cells[0].isdecimal() else 0.0) * len(cells)
+    return len(readable) > (0.9 if cells and cells[0].isdecimal() else 0.0) * len(cells)
 
 
 def day_first(date_format: str) -> bool:
@@ -133,11 +146,12 @@ def day_first(date_format: str) -> bool:
 
 
 def _tidy(text: pl.Series) -> pl.Series:
+    """Strip the cells, and put a space for the T between an ISO date and its time."""
     return text.str.strip_chars().str.replace(r"(\d)T(\d)", "${1} ${2}")
 
 
 def day_formats(text: pl.Series) -> list[str]:
-    """The formats that read the most of these cells: two, if day and month could swap."""
+    """List the formats that read the most of these cells: two, if day and month could swap."""
     text = _tidy(text).drop_nulls()
     if period := period_format(text):
         return [period]
@@ -155,21 +169,29 @@ def day_formats(text: pl.Series) -> list[str]:
         return ["%d%B%Y"]
     shape = re.match(r"\d+(.)(\w+).(\d+)", first)
     assert shape is not None
-    mark, year = shape[1], "%Y" if len(shape[3]) == 4 else "%y"
+    mark = shape[1]
+    year = "%Y" if len(shape[3]) == 4 else "%y"
     if shape[2].isalpha():
         return [mark.join(["%d", "%B", year])]
     orders = [["%d", "%m", year]]
     if mark != ".":  # nobody writes the month first with points
         orders.append(["%m", "%d", year])
-    read = {mark.join(order): _parse(text, mark.join(order)) for order in orders}
-    fewest = min(values.null_count() for values in read.values())
-    return [name for name, values in read.items() if values.null_count() == fewest]
+    parsed_by_format = {mark.join(order): _parse(text, mark.join(order)) for order in orders}
+    fewest_unread = min(values.null_count() for values in parsed_by_format.values())
+    return [
+        day_format
+        for day_format, values in parsed_by_format.items()
+        if values.null_count() == fewest_unread
+    ]
 
 
 def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
-    """Null where a cell doesn't read."""
+    """Parse the column `name` as days since 1970, with null where a cell doesn't read.
+
+    If there are two formats, a cell that they read as different days is an error.
+    """
     first_year = _split_century(formats[0])[1]
-    formats = [_split_century(each)[0] for each in formats]
+    formats = [_split_century(date_format)[0] for date_format in formats]
     text = text if "T" in formats[0] else _tidy(text)
     if formats[0].endswith("/"):  # a week of pandas, from one date to another
         text = text.str.replace(r"/[-0-9]+$", "/")
@@ -191,11 +213,15 @@ def parse_dates(name: str, text: pl.Series, formats: list[str]) -> pl.Series:
     return first
 
 
-def _require_century(name: str, text: pl.Series, read: pl.Series, date_format: str) -> None:
-    """Years up to 68 are read in this century. One that then lies ahead may be of the last."""
-    ahead = 0 if _BIRTH.search(name) else _YEARS_AHEAD * 365
-    if (late := read > (date.today() - date(1970, 1, 1)).days + 1 + ahead).any():
-        year = from_days(read.filter(late)).dt.year()[0]
+def _require_century(name: str, text: pl.Series, day_numbers: pl.Series, date_format: str) -> None:
+    """Refuse a year of two digits that was read as lying too far in the future.
+
+    Years up to 68 are read in this century, so such a date may belong to the last. A date of birth
+    may not lie ahead at all.
+    """
+    days_allowed = 0 if _BIRTH.search(name) else _YEARS_AHEAD * 365
+    if (late := day_numbers > (date.today() - date(1970, 1, 1)).days + 1 + days_allowed).any():
+        year = from_days(day_numbers.filter(late)).dt.year()[0]
         raise InputError(
             f"{name} has the date {quoted(text.filter(late)[0])}, whose year could be "
             f"{year - 100} or {year}. Give --date-format (date_format in Python) with the "

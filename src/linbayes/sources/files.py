@@ -1,4 +1,4 @@
-"""Finding files, and opening each with the reader of its format."""
+"""This module finds the files that a user names, and opens each with the reader of its format."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ import os
 import re
 import shutil
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import IO, Any
+from typing import IO, TypeGuard, cast
 
 from linbayes.engine.spill import scratch_file
 from linbayes.errors import InputError, suggestion
@@ -30,6 +30,7 @@ from linbayes.sources.text import TextFile
 from linbayes.sources.whole import WholeFile
 
 Reader = DelimitedFile | ColumnarFile | WholeFile
+Paths = str | os.PathLike[str] | Sequence["Paths"]
 
 _COLUMNAR: dict[str, type[ColumnarFile]] = {
     "parquet": ParquetFile,
@@ -39,17 +40,22 @@ _COLUMNAR: dict[str, type[ColumnarFile]] = {
 _MOST_LAYERS = 2  # a zip archive of an RDS file, which R compresses
 
 
-def is_path(data: object) -> bool:
+def is_path(data: object) -> TypeGuard[Paths]:
+    """Say whether the data is a path, or a list or tuple of paths that isn't empty."""
     if isinstance(data, list | tuple):
         return bool(data) and all(map(is_path, data))
     return isinstance(data, str | os.PathLike)
 
 
-def find_files(data: Any) -> list[str]:
-    """A path, "-" for standard input, a glob, a folder of Parquet files, or a list of those."""
+def find_files(data: Paths) -> list[str]:
+    """List the files that the data names.
+
+    It may be a path, "-" for standard input, a glob pattern, a folder of Parquet files, or a list
+    of those.
+    """
     if isinstance(data, list | tuple):
         return [path for item in data for path in find_files(item)]
-    name = os.path.expanduser(os.fspath(data))
+    name = os.path.expanduser(os.fspath(cast("str | os.PathLike[str]", data)))
     if os.path.isdir(name):
         return parquet_files(name)
     if name == "-" or os.path.exists(name):
@@ -65,7 +71,7 @@ def find_files(data: Any) -> list[str]:
 
 
 class Copy:
-    """A pipe's or an archive's bytes, kept aside so that they can be read more than once."""
+    """A temporary copy of a pipe's or an archive's bytes. Calling it opens them from the start."""
 
     def __init__(self, stream: IO[bytes]) -> None:
         self._copy = scratch_file(self)
@@ -81,21 +87,24 @@ class Copy:
 
 @dataclass(frozen=True)
 class Stamp:
-    """What a file was like when it was opened."""
+    """A stamp records a file's size and time of change, to detect a change during the reading."""
 
     path: str
-    marks: tuple[int, ...] | None
+    marks: tuple[int, ...] | None  # the size and the time, or None for a pipe
 
     @staticmethod
     def of(path: str) -> Stamp:
         if path == "-" or not os.path.isfile(path):
             return Stamp(path, None)
-        found = os.stat(path)
-        return Stamp(os.path.abspath(path), (found.st_size, found.st_mtime_ns))
+        status = os.stat(path)
+        return Stamp(os.path.abspath(path), (status.st_size, status.st_mtime_ns))
 
     @contextmanager
     def unchanged(self) -> Iterator[None]:
-        """A change is the cause to name, whatever else it has broken."""
+        """Raise an error after the block if the file has changed.
+
+        That error replaces any error of reading within the block, since the change is its cause.
+        """
         try:
             yield
         except (InputError, OSError):
@@ -109,6 +118,7 @@ class Stamp:
 
 
 def open_file(path: str, reading: Reading) -> Reader:
+    """Open a file with the reader of its format, which its first bytes tell."""
     name = "standard input" if path == "-" else path
     try:
         content, kind = _unpacked(_content(path, name))
@@ -122,8 +132,7 @@ def open_file(path: str, reading: Reading) -> Reader:
         if kind == "workbook":
             from linbayes.sources.workbook import read_sheet
 
-            frame, notices = read_sheet(name, content.read(), reading)
-            return WholeFile(frame, ("sheet", "skip_rows", "names"), notices, typed=False)
+            return read_sheet(name, content.read(), reading)
         if kind == "r":
             return read_r_file(content, reading)
         return read_stat_file(content, kind, reading)
@@ -132,6 +141,7 @@ def open_file(path: str, reading: Reading) -> Reader:
 
 
 def _content(path: str, name: str) -> Content:
+    """Return a file's content. A pipe is copied first, so that it can be read again."""
     if path != "-" and os.path.isfile(path):
         return Content(name, lambda: open(path, "rb"), path=os.path.abspath(path))
     with open(sys.stdin.fileno() if path == "-" else path, "rb", closefd=path != "-") as stream:
@@ -149,7 +159,8 @@ def _unpacked(content: Content) -> tuple[Content, str]:
             with content.open() as (file, stream):
                 copy = Copy(stream)
                 shrinkage = content.shrinkage * file.tell() / copy.size
-            kind = format_of(content := Content(content.name, copy, shrinkage=shrinkage))
+            content = Content(content.name, copy, shrinkage=shrinkage)
+            kind = format_of(content)
     if kind in UNPACKERS:
         raise InputError(f"{content.name} has archives within archives. Unpack it first.")
     return content, kind

@@ -1,4 +1,4 @@
-"""A folder of Parquet files as one table, with the columns that its partitions' names give."""
+"""A folder of Parquet files is one table, with the columns that its partitions' names give."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ _LOGS = {"_delta_log": "Delta Lake", ".hoodie": "Hudi"}
 
 
 class Partition(str):
-    """A path, with the values that folders such as year=2024 give its rows."""
+    """A file's path, with the values that folders such as year=2024 give its rows."""
 
     keys: dict[str, pl.Series]
 
@@ -31,8 +31,9 @@ def parquet_files(folder: str) -> list[str]:
         raise InputError(f"{error.filename} can't be read: {error.strerror}.") from error
     names = listing((f'"{os.path.relpath(path, folder)}"' for path in others), most=5)
     if len(others) == len(paths):
+        held = f", only {names}" if names else ""
         raise InputError(
-            f'"{visible(folder)}" is a folder with no Parquet files{names and f", only {names}"}. '
+            f'"{visible(folder)}" is a folder with no Parquet files{held}. '
             f'Name a file, or a pattern such as "{visible(folder)}/*.csv".'
         )
     if others:
@@ -55,7 +56,10 @@ def _visible_files(folder: str, visited: set[str]) -> Iterator[str]:
         # As in Spark, a partition's column may start with an underscore.
         if name.startswith(".") or (name.startswith("_") and not (is_folder and "=" in name)):
             continue
-        yield from _visible_files(path, visited) if is_folder else [path]
+        if is_folder:
+            yield from _visible_files(path, visited)
+        else:
+            yield path
 
 
 def _is_parquet(path: str) -> bool:
@@ -66,7 +70,10 @@ def _is_parquet(path: str) -> bool:
 
 
 def refuse_logged_table(paths: list[str]) -> None:
-    """Such a folder keeps the files of deleted rows, and only its log tells which those are."""
+    """Refuse Parquet files that belong to a Delta Lake or Hudi table.
+
+    Such a folder keeps the files of deleted rows, and only its log tells which those are.
+    """
     for folder in {parent for path in paths for parent in Path(os.path.abspath(path)).parents}:
         for log, kind in _LOGS.items():
             if os.path.isdir(folder / log) and any(map(_is_parquet, paths)):
@@ -77,18 +84,26 @@ def refuse_logged_table(paths: list[str]) -> None:
 
 
 def with_partitions(paths: list[str], top: str) -> list[str]:
+    """Attach to each path the keys of the folders such as year=2024 between `top` and the file.
+
+    If no path has such a folder, the paths are returned as they are.
+    """
     folders = (Path(os.path.relpath(path, top or ".")).parts[:-1] for path in paths)
     keys = [
-        {unquote(p.partition("=")[0]): unquote(p.partition("=")[2]) for p in parts if "=" in p}
+        {
+            unquote(folder.partition("=")[0]): unquote(folder.partition("=")[2])
+            for folder in parts
+            if "=" in folder
+        }
         for parts in folders
     ]
     if not any(keys):
         return paths
-    names = dict.fromkeys(name for each in keys for name in each)
-    columns = [_typed([each.get(name) for each in keys]).alias(name) for name in names]
+    names = dict.fromkeys(name for file_keys in keys for name in file_keys)
+    columns = [_typed([file_keys.get(name) for file_keys in keys]).alias(name) for name in names]
     parts = [Partition(path) for path in paths]
-    for at, part in enumerate(parts):
-        part.keys = {values.name: values[at : at + 1] for values in columns}
+    for position, partition in enumerate(parts):
+        partition.keys = {values.name: values[position : position + 1] for values in columns}
     return list(parts)
 
 
@@ -103,5 +118,8 @@ def _typed(keys: list[str | None]) -> pl.Series:
     if numbers.null_count() or numbers.n_unique() < len(distinct):
         # These are labels, though a file that sees only its own would take it for a number.
         return text.cast(pl.Enum(sorted_labels(distinct)))
-    plain = all(key in (repr(n), label_of(n)) for key, n in zip(distinct, numbers, strict=True))
-    return text.cast(dtype) if plain else text
+    spelled_plainly = all(
+        key in (repr(number), label_of(number))
+        for key, number in zip(distinct, numbers, strict=True)
+    )
+    return text.cast(dtype) if spelled_plainly else text

@@ -1,4 +1,4 @@
-"""Telling formats apart by their first bytes, and naming those that aren't read or written."""
+"""Formats are told apart by their first bytes. Those that aren't read or written are refused."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import zipfile
 from contextlib import suppress
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from types import ModuleType
 
 from linbayes.errors import InputError
 from linbayes.sources.archives import Content
@@ -30,6 +30,7 @@ _SIGNATURES = {
     "r": rb"X\n\0\0\0|B\n[\2\3]\0\0\0|A\r?\n[23]\r?\n\d{6}\r?\n|RD[XAB][23]\n",
 }
 _UNPACK, _EXPORT = "Unpack it first.", "Save the table as CSV or Parquet."
+# The formats that aren't read, each as its signature, its name and a remedy.
 _FOREIGN = (
     (rb"FEA1", "a Feather file of version 1", "Save it again with a current Arrow."),
     (rb"\0{12}\xc2\xea\x81\x63", "a SAS catalog of formats", "Name the .sas7bdat file beside it."),
@@ -52,7 +53,7 @@ PARQUET_SUFFIXES = (".parquet", ".pq")
 
 
 def format_of(content: Content) -> str:
-    """Return a key of the signatures, or "text"."""
+    """Return the content's format, as a key of `_SIGNATURES` or "text"."""
     head = content.head()
     for signature, kind, remedy in _FOREIGN:
         if re.match(signature, head, re.DOTALL):
@@ -63,13 +64,14 @@ def format_of(content: Content) -> str:
 
 
 def _is_workbook(content: Content) -> bool:
+    """Say whether a zip archive is an Excel or OpenDocument workbook."""
     with content.open() as (file, _), suppress(zipfile.BadZipFile, NotImplementedError):
         parts = zipfile.ZipFile(file).namelist()
         return any(part.startswith("xl/") or part == "content.xml" for part in parts)
     return not content.name.lower().endswith(".zip")  # its name decides which damage to report
 
 
-def import_reader(module: str, name: str, kind: str) -> Any:
+def import_reader(module: str, name: str, kind: str) -> ModuleType:
     """Import a library of the "formats" extra, for the file of this name and kind."""
     try:
         return import_module(module)
@@ -81,6 +83,7 @@ def import_reader(module: str, name: str, kind: str) -> Any:
 
 
 def require_writable(output: str | os.PathLike[str]) -> None:
+    """Refuse an output whose extension promises a format that isn't written."""
     name = Path(output).name.lower()
     inner = Path(name.removesuffix(".gz")).suffix
     if inner in _NOT_CSV or (inner in (*PARQUET_SUFFIXES, ".xlsx") and name.endswith(".gz")):

@@ -1,11 +1,11 @@
-"""Other libraries' frames to polars and back, with no need for Arrow."""
+"""Other libraries' frames are converted to polars and back, with no need for pyarrow."""
 
 from __future__ import annotations
 
 import os
 import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -14,12 +14,15 @@ import numpy as np
 import polars as pl
 
 from linbayes.core.common.labels import label_of
+from linbayes.core.linalg.arrays import Indices
 from linbayes.errors import InputError
 from linbayes.sources.header import require_distinct
 from linbayes.sources.kinds import SAMPLE_ROWS as SAMPLE_ROWS
 from linbayes.sources.periods import from_ordinals
 
 if TYPE_CHECKING:
+    import pandas as pd
+    import pyarrow as pa
     from pandas import DataFrame as PandasFrame
 else:
 
@@ -33,12 +36,13 @@ Data: TypeAlias = object
 """A path, a pattern or a list of them; a dict of columns; a polars, pandas, Arrow or Dask frame."""
 
 
-_ZONE_CHECK, _zone_lock = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR", threading.RLock()
+_ZONE_CHECK = "POLARS_IGNORE_TIMEZONE_PARSE_ERROR"
+_zone_lock = threading.RLock()
 
 
 @contextmanager
 def any_time_zone() -> Iterator[None]:
-    """Arrow allows an offset such as +05:30 for a zone, and polars must be told to let it pass."""
+    """Make polars accept, within the block, a zone such as +05:30, which Arrow allows."""
     with _zone_lock:
         unset = _ZONE_CHECK not in os.environ
         os.environ.setdefault(_ZONE_CHECK, "1")
@@ -56,7 +60,11 @@ def period_fields(pandas_notes: Mapping[str, Any]) -> dict[str, str]:
 
 
 def with_plain_types(frame: pl.DataFrame, periods: Mapping[str, str]) -> pl.DataFrame:
-    """Replace periods, other extension types, and zones that are offsets, which count in UTC."""
+    """Replace the types of column that the rest of the reading doesn't know.
+
+    Periods are spelled as pandas spells them, other extension types become their storage, and times
+    whose zone is an offset are put in UTC. `periods` gives each such column's frequency.
+    """
     changed = []
     for values in frame:
         dtype = values.dtype
@@ -70,21 +78,21 @@ def with_plain_types(frame: pl.DataFrame, periods: Mapping[str, str]) -> pl.Data
     return frame.with_columns(changed) if changed else frame
 
 
-def index_columns(data: Any) -> list[pl.Series]:
+def index_columns(data: pd.DataFrame) -> list[pl.Series]:
     """Return a pandas index of dates or periods as columns, with any named levels beside it."""
-    levels = [data.index.get_level_values(at) for at in range(data.index.nlevels)]
+    levels = [data.index.get_level_values(depth) for depth in range(data.index.nlevels)]
     dated = [level.dtype.kind == "M" or level.dtype.name.startswith("period") for level in levels]
-    columns, taken = [], set(map(label_of, data.columns))
+    columns, used_names = [], set(map(label_of, data.columns))
     for level, is_dated in zip(levels, dated, strict=True):
         name = "index" if level.name is None else label_of(level.name)
-        if any(dated) and (is_dated or level.name is not None) and name not in taken:
+        if any(dated) and (is_dated or level.name is not None) and name not in used_names:
             columns.append(_from_pandas(name, level.to_series()))
-            taken.add(name)
+            used_names.add(name)
     return columns
 
 
-def as_one_row(data: Any) -> Any:
-    """A pandas Series, as a frame. Anything else stays as it is."""
+def as_one_row(data: Data) -> Data:
+    """Turn a pandas Series into a frame of one row, and return anything else as it is."""
     pandas = sys.modules.get("pandas")
     return pandas.DataFrame([data]) if pandas and isinstance(data, pandas.Series) else data
 
@@ -94,6 +102,7 @@ def is_pandas(data: object) -> bool:
 
 
 def to_polars(data: Any) -> pl.DataFrame:
+    """Convert a frame, an Arrow table, a dict of columns or a list of records to polars."""
     if is_pandas(data := as_one_row(data)):
         names = [label_of(name) for name in data.columns]
         require_distinct(names)
@@ -103,9 +112,11 @@ def to_polars(data: Any) -> pl.DataFrame:
                 for name, (_, values) in zip(names, data.items(), strict=True)
             ]
         )
-    records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
+    is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     if not (
-        isinstance(data, pl.DataFrame | Mapping) or records or hasattr(data, "__arrow_c_stream__")
+        isinstance(data, pl.DataFrame | Mapping)
+        or is_records
+        or hasattr(data, "__arrow_c_stream__")
     ):
         raise InputError(
             "Data must be a path, a frame (polars, pandas, Arrow or Dask) or a dict of columns, "
@@ -122,35 +133,41 @@ def to_polars(data: Any) -> pl.DataFrame:
     return with_tidy_names(frame)
 
 
-def ordered_fields(schema: Any) -> list[str]:
-    """Of an Arrow schema: the dictionaries whose levels have an order, which polars drops."""
+def ordered_fields(schema: pa.Schema) -> list[str]:
+    """List an Arrow schema's dictionaries whose levels have an order, which polars drops."""
     return [
         field.name for field in schema if getattr(getattr(field, "type", None), "ordered", False)
     ]
 
 
 def _from_arrow(data: Any) -> pl.DataFrame:
-    arrow, columns, periods = sys.modules.get("pyarrow"), [], {}
+    """Convert any object that offers an Arrow stream, keeping periods and ordered categories."""
+    arrow = sys.modules.get("pyarrow")
+    ordered_columns = []
+    periods = {}
     if arrow and isinstance(schema := getattr(data, "schema", None), arrow.Schema):
         periods = period_fields(schema.pandas_metadata or {})
         data = arrow.table(data) if ordered_fields(schema) else data
         for name in ordered_fields(schema):
             values = data[name].combine_chunks()
             codes = values.indices.cast("int64").fill_null(-1).to_numpy()
-            columns.append(in_order(name, values.dictionary.to_pylist(), codes))
+            ordered_columns.append(in_order(name, values.dictionary.to_pylist(), codes))
     with any_time_zone():
-        return with_plain_types(pl.DataFrame(data), periods).with_columns(columns)
+        return with_plain_types(pl.DataFrame(data), periods).with_columns(ordered_columns)
 
 
-def in_order(name: str, levels: Any, codes: Any) -> pl.Series:
-    """A code of -1 is missing."""
+def in_order(name: str, levels: Iterable[object], codes: Indices) -> pl.Series:
+    """Make an Enum column from its levels, in order, and each row's code, with -1 for missing."""
     labels = [None if level is None else label_of(level) for level in levels]
     dtype = pl.Enum([label for label in dict.fromkeys(labels) if label is not None])
     return pl.Series(name, [*labels, None], dtype=dtype).gather(codes % (len(labels) + 1))
 
 
 def _plain_cells(data: Any) -> Any:
-    """Polars gives a column the type of its first NumPy scalar, which would truncate the rest."""
+    """Replace the NumPy scalars in nested lists and dicts by Python's, and tidy the Decimals.
+
+    Polars gives a column the type of its first NumPy scalar, which would truncate the rest.
+    """
     if isinstance(data, Mapping):
         return {name: _plain_cells(values) for name, values in data.items()}
     if isinstance(data, list | tuple) or (isinstance(data, np.ndarray) and data.dtype == object):
@@ -162,16 +179,15 @@ def _plain_cells(data: Any) -> Any:
         return cells
     if isinstance(data, Decimal):
         # Whole ones may be identifiers, which keep every digit. Polars holds 38, and no NaN.
-        whole = data.is_finite() and data.adjusted() < 38 and data == data.to_integral_value()
-        return Decimal(int(data)) if whole else float(data)
-    return (
-        data.item()
-        if isinstance(data, np.number | np.bool_ | np.str_) and data.dtype.kind != "m"
-        else data
-    )
+        is_integer = data.is_finite() and data.adjusted() < 38 and data == data.to_integral_value()
+        return Decimal(int(data)) if is_integer else float(data)
+    if isinstance(data, np.number | np.bool_ | np.str_) and data.dtype.kind != "m":
+        return data.item()
+    return data
 
 
 def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
+    """Spell the columns' names as labels are spelled, and refuse two that are then alike."""
     names = [label_of(name) for name in frame.columns]
     require_distinct(names)
     if names != frame.columns:
@@ -180,7 +196,8 @@ def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
     return frame
 
 
-def _from_pandas(name: str, values: Any) -> pl.Series:
+def _from_pandas(name: str, values: pd.Series) -> pl.Series:
+    """Convert one pandas column. Categories keep their order, and mixed types become text."""
     dtype = values.dtype
     if dtype.name == "category":
         return in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
@@ -215,11 +232,17 @@ def _from_pandas(name: str, values: Any) -> pl.Series:
     )
 
 
-def to_pandas(frame: pl.DataFrame, index: Any = None, *, nullable: bool = False) -> Any:
-    """With `nullable`, columns get the types that allow nulls even if they have none."""
+def to_pandas(
+    frame: pl.DataFrame, index: pd.Index | None = None, *, nullable: bool = False
+) -> pd.DataFrame:
+    """Convert a polars frame to pandas.
+
+    With `nullable`, columns of integers, booleans and text get pandas' types that allow nulls, even
+    if they have none.
+    """
     import pandas as pd
 
-    def column(values: pl.Series) -> Any:
+    def column(values: pl.Series) -> np.ndarray | pd.api.extensions.ExtensionArray:
         if (nullable or values.null_count()) and (
             values.dtype.is_integer() or values.dtype == pl.Boolean
         ):

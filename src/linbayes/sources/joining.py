@@ -1,4 +1,4 @@
-"""One schema for several typed files, whose types and categories may differ."""
+"""Several typed files are given one schema, though their types and categories may differ."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from linbayes.sources.kinds import Schema
 
 
 def join(joint: Schema, files: Mapping[str, Schema]) -> None:
-    """Make the first file's schema that of all. What can't be joined is an error only if used."""
+    """Change `joint`, the first file's schema, so that it describes all the files.
+
+    A column that can't be joined is recorded as a conflict, and is an error only if it is used.
+    """
     for name in joint.kinds:
         holders = {
             path: schema
@@ -32,6 +35,7 @@ def join(joint: Schema, files: Mapping[str, Schema]) -> None:
 
 
 def _family(name: str, schema: Schema) -> str:
+    """Name the family of a column's stored type, within which files may differ freely."""
     dtype, labels = schema.dtypes[name], schema.value_labels.get(name)
     if labels and labels.are_levels:
         return "labels"
@@ -44,10 +48,14 @@ def _family(name: str, schema: Schema) -> str:
     if dtype in (pl.String, pl.Categorical, pl.Enum):
         return "text"
     names = {pl.Time: "times of day", pl.Duration: "durations", pl.Boolean: "booleans"}
-    return next((word for each, word in names.items() if dtype == each), str(dtype))
+    return next((word for stored, word in names.items() if dtype == stored), str(dtype))
 
 
 def _join_types(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str | None:
+    """Settle a column's type in `joint`. Return a message if its files conflict, or else None.
+
+    `holders` has the schema of each file that has values in the column, by path.
+    """
     dtypes = {schema.dtypes[name] for schema in holders.values()}
     families = {_family(name, schema): path for path, schema in reversed(list(holders.items()))}
     if len(families) == 1:
@@ -73,18 +81,30 @@ def _join_types(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str 
 
 
 def _join_orders(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str | None:
+    """Settle the order of a column's levels in `joint`. Return a message if its files conflict."""
     listed = {path: schema for path, schema in holders.items() if name in schema.orders}
     if not listed:
         return None
     if all(name in schema.value_labels for schema in listed.values()):
-        codes = {k: v for s in listed.values() for k, v in s.value_labels[name].present.items()}
-        joint.orders[name] = sorted(codes, key=lambda k: (isinstance(codes[k], str), codes[k]))
+        codes = {
+            label: code
+            for file in listed.values()
+            for label, code in file.value_labels[name].present.items()
+        }
+        joint.orders[name] = sorted(
+            codes, key=lambda label: (isinstance(codes[label], str), codes[label])
+        )
         return None
-    ordered = {path: s.orders[name] for path, s in listed.items() if name not in s.unordered}
+    ordered = {
+        path: file.orders[name] for path, file in listed.items() if name not in file.unordered
+    }
     orders = list(ordered.values()) or [schema.orders[name] for schema in listed.values()]
     merged = merged_order(orders, strict=bool(ordered))
     joint.orders[name] = merged or sorted_labels({level for order in orders for level in order})
-    joint.unordered = joint.unordered - {name} if ordered else joint.unordered | {name}
+    if ordered:
+        joint.unordered = joint.unordered - {name}
+    else:
+        joint.unordered = joint.unordered | {name}
     if merged is not None or not ordered:
         return None
     distinct = {tuple(order): path for path, order in ordered.items()}
@@ -96,7 +116,11 @@ def _join_orders(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str
 
 
 def merged_order(orders: Sequence[Sequence[str]], *, strict: bool) -> list[str] | None:
-    """Return the order that agrees with each one, or None. Unless `strict`, ties are sorted."""
+    """Return an order of all the levels that agrees with each of `orders`, or None if none does.
+
+    This is a topological sort. Levels whose order is left open are sorted, or with `strict` make
+    the result None.
+    """
     distinct = set(map(tuple, orders))
     if len(distinct) == 1:
         return list(distinct.pop())
@@ -108,7 +132,8 @@ def merged_order(orders: Sequence[Sequence[str]], *, strict: bool) -> list[str] 
         sorter.prepare()
     except CycleError:
         return None
-    merged, ready = list[str](), list[str]()
+    merged: list[str] = []
+    ready: list[str] = []
     while ready := sorted_labels([*ready, *sorter.get_ready()]):
         if strict and len(ready) > 1:
             return None

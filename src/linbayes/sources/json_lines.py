@@ -1,4 +1,4 @@
-"""JSON lines: one object for each row."""
+"""A file of JSON lines has one object for each row."""
 
 from __future__ import annotations
 
@@ -19,10 +19,12 @@ _NOT_FINITE = re.compile(rb'("(?:[^"\\]|\\.)*")|(NaN)|(-?Infinity)')
 
 
 def is_json(text: TextFile) -> bool:
+    """Say whether the text starts with a JSON object, or with an array of them."""
     return bool(_START.match("".join(text.lines[:20])))
 
 
 def read_json_lines(text: TextFile) -> WholeFile:
+    """Read a whole file of JSON lines. A key that a row lacks is a missing value."""
     frames: list[pl.DataFrame] = []
     try:
         for _, run, _ in text.runs(0, _RUN_BYTES):
@@ -31,14 +33,22 @@ def read_json_lines(text: TextFile) -> WholeFile:
         frame = pl.concat(frames, how="diagonal_relaxed")
     except pl.exceptions.PolarsError as error:
         raise InputError(f"{text.name} can't be read as JSON lines: {error}.") from error
-    return WholeFile(with_tidy_names(frame), ("encoding",), list(text.notices))
+    hints = tuple(notice.text for notice in text.notices)
+    return WholeFile(with_tidy_names(frame), ("encoding",), list(text.notices), hints=hints)
+
+
+def _as_json(match: re.Match[bytes]) -> bytes:
+    """Rewrite a match of `_NOT_FINITE`: a string stays, Infinity is quoted, and NaN is null."""
+    string, _, infinity = match.groups()
+    if string:
+        return string
+    return b'"%s"' % infinity if infinity else b"null"
 
 
 def _rows(name: str, run: bytes, before: int) -> pl.DataFrame:
+    """Parse a run of whole lines, which has `before` rows ahead of it in the file."""
     if b"NaN" in run or b"Infinity" in run:
-        run = _NOT_FINITE.sub(
-            lambda word: word[1] or (b'"%s"' % word[3] if word[3] else b"null"), run
-        )
+        run = _NOT_FINITE.sub(_as_json, run)
     lines = [line for line in run.split(b"\n") if line.strip()]
     try:
         frame = pl.read_ndjson(run, infer_schema_length=None)
@@ -51,7 +61,7 @@ def _rows(name: str, run: bytes, before: int) -> pl.DataFrame:
 
 
 def _require_objects(name: str, lines: list[bytes], before: int) -> None:
-    """Name the row at fault, which polars doesn't."""
+    """Raise an error that names the first row that is no JSON object, which polars doesn't."""
     for number, line in enumerate(lines, before + 1):
         try:
             is_object = isinstance(json.loads(line), dict)

@@ -1,11 +1,10 @@
-"""What kind of values each column holds, judged from the first rows."""
+"""The kind of values that each column holds is inferred from the first rows."""
 
 from __future__ import annotations
 
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import numpy as np
 import polars as pl
@@ -36,20 +35,22 @@ from linbayes.sources.value_labels import ValueLabels
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
 _IDENTIFIER = re.compile(r"(?i:(^|[_. ])(id|index|row|no|nr)\.?$|^unnamed)|[a-z]I[Dd]$|编号|序号")
 _WORD_START = r"^[a-hj-mo-zA-HJ-MO-Z]"  # no number starts so, though "inf" and "nan" do
-SAMPLE_ROWS = 20_000
+SAMPLE_ROWS = 20_000  # how many rows the kinds are inferred from
 _MOST_CODES = 12  # "10mg", "20mg" are levels; many such values are numbers with a unit
 
 
 @dataclass
 class Schema:
+    """A schema holds what is known of a table's columns, with each field keyed by their names."""
+
     kinds: dict[str, Kind] = field(default_factory=dict)
-    empty: set[str] = field(default_factory=set)
-    orders: dict[str, list[str]] = field(default_factory=dict)  # as a frame declares them
-    unordered: set[str] = field(default_factory=set)  # those of them that only list the levels
-    marks: dict[str, str] = field(default_factory=dict)
+    empty: set[str] = field(default_factory=set)  # columns whose sampled cells are all empty
+    orders: dict[str, list[str]] = field(default_factory=dict)  # levels, as a frame declares them
+    unordered: set[str] = field(default_factory=set)  # columns whose `orders` imply no ranking
+    marks: dict[str, str] = field(default_factory=dict)  # decimal marks
     date_formats: dict[str, list[str]] = field(default_factory=dict)
     row_numbers: set[str] = field(default_factory=set)  # columns that count the rows
-    digits_as_text: set[str] = field(default_factory=set)
+    digits_as_text: set[str] = field(default_factory=set)  # integers stored as text on purpose
     maybe_dates: set[str] = field(default_factory=set)  # which only all the rows can settle
     row_labels: set[str] = field(default_factory=set)  # an index, which "." leaves out
     spelled: set[str] = field(default_factory=set)  # columns with codes such as 2.1 and 2.10
@@ -63,7 +64,7 @@ class Schema:
     conflicts: dict[str, str] = field(default_factory=dict)  # why a column's files can't be joined
 
     def adopt(self, name: str, other: Schema) -> None:
-        """Describe a column as the schema of other rows does, which have values in it."""
+        """Copy a column's description from the schema of other rows, which have values in it."""
         self.undecided.discard(name)
         self.empty.discard(name)
         if name in self.value_labels or self.kinds[name] == "code":  # the file has said what it is
@@ -80,7 +81,7 @@ class Schema:
 
 @dataclass(frozen=True)
 class _Column:
-    """What the first rows say of one column."""
+    """This holds what the first rows say of one column."""
 
     kind: Kind
     date_formats: list[str] | None = None
@@ -94,10 +95,15 @@ class _Column:
 def infer_schema(
     sample: pl.DataFrame, reading: Reading, *, typed: bool, separator: str | None = None
 ) -> Schema:
-    """`typed` is for a source that has number types, and so could have used one."""
+    """Infer each column's kind, and how it is written, from a table's first rows.
+
+    `typed` says that the source has types for numbers, so that digits stored as text were meant as
+    text.
+    """
     schema = Schema(separator=separator)
     for values in sample.get_columns():
-        name, dtype = values.name, values.dtype
+        name = values.name
+        dtype = values.dtype
         values = without_marks(unnamed(values), reading.marks)
         is_null = values.null_count() == len(values)
         column = _judge(name, dtype, values, reading, typed)
@@ -134,6 +140,7 @@ def infer_schema(
 
 
 def _could_be_dates(values: pl.Series) -> bool:
+    """Say whether a column's values, or its first 200 if text, all look like 202312 or Jan-19."""
     if values.dtype != pl.String:
         return values.dtype.is_numeric() and could_be_dates(values)
     first = values.drop_nulls().head(200).str.strip_chars()
@@ -150,7 +157,9 @@ def _is_nan(floats: pl.Series) -> bool:
 
 def awaited(schema: Schema) -> list[str]:
     """List the columns whose first values lie past the sample, if they have any."""
-    return [n for n in schema.kinds if n in schema.undecided and not n.startswith(UNNAMED)]
+    return [
+        name for name in schema.kinds if name in schema.undecided and not name.startswith(UNNAMED)
+    ]
 
 
 def judge_late_columns(
@@ -174,7 +183,10 @@ def judge_late_columns(
 
 
 def _is_row_names(first: pl.Series, schema: Schema) -> bool:
-    """As R's write.csv and pandas' to_csv leave them, and as pandas and polars read those back."""
+    """Say whether the first column is an unnamed index, as R's write.csv and pandas' to_csv leave.
+
+    It must hold whole numbers, or else values that are all distinct.
+    """
     if first.name not in (f"{UNNAMED}1", "Unnamed: 0", ""):
         return False
     values = unnamed(first)
@@ -186,6 +198,7 @@ def _is_row_names(first: pl.Series, schema: Schema) -> bool:
 def _judge(
     name: str, dtype: pl.DataType, values: pl.Series, reading: Reading, typed: bool
 ) -> _Column:
+    """Infer the kind of one column of any stored type."""
     if (dtype == pl.String or dtype.is_numeric()) and has_format(values, reading.date_format):
         return _Column("date", date_formats=[str(reading.date_format)])
     if dtype == pl.String:
@@ -204,17 +217,20 @@ def _judge(
 
 
 def _digits_format(name: str, values: pl.Series) -> str | None:
+    """Return the format of dates such as 20231201, unless the name is that of an identifier."""
     date_format = digits_format(name, values)
     return None if date_format is None or _IDENTIFIER.search(name) else date_format
 
 
 def _judge_numbers(name: str, numbers: pl.Series, decimal_mark: str | None = None) -> _Column:
+    """Describe a column of numbers, which may be dates in digits or may count the rows."""
     if date_format := _digits_format(name, numbers):
         return _Column("date", date_formats=[date_format])
     return _Column("number", decimal_mark=decimal_mark, counts_rows=_counts_rows(name, numbers))
 
 
-def _is_words(row: Sequence[Any], schema: Schema) -> bool:
+def _is_words(row: Sequence[object], schema: Schema) -> bool:
+    """Say whether a row has words in all the columns of numbers, as a header would."""
     cells = [
         cell for cell, kind in zip(row, schema.kinds.values(), strict=True) if kind == "number"
     ]
@@ -224,7 +240,7 @@ def _is_words(row: Sequence[Any], schema: Schema) -> bool:
 
 
 def alike_codes(text: pl.Series) -> list[str]:
-    """Two spellings of one number that may be two codes, as 2.1 and 2.10 are."""
+    """Return two spellings of one number that may be two codes, such as 2.1 and 2.10, if any."""
     padded = (
         text.filter(text.str.contains(r"^\s*\d+\.\d*[1-9]0+\s*$")).str.strip_chars().unique().sort()
     )
@@ -235,26 +251,34 @@ def alike_codes(text: pl.Series) -> list[str]:
 
 
 def _counts_rows(name: str, values: pl.Series) -> bool:
-    """Distinct whole numbers under a name like "id", or the row numbers under any name."""
+    """Say whether a column only numbers the rows.
+
+    It does if it has distinct whole numbers under a name like "id", or under any other name counts
+    up from 0 or 1 through at least 30 rows.
+    """
     if len(values) < 5:
         return False
     numbers = values.cast(pl.Float64).to_numpy()
     if _IDENTIFIER.search(name):
-        whole = np.isfinite(numbers).all() and not (numbers % 1).any()
-        return bool(whole and values.n_unique() == len(values))
+        are_integers = np.isfinite(numbers).all() and not (numbers % 1).any()
+        return bool(are_integers and values.n_unique() == len(values))
     return bool(len(numbers) >= 30 and numbers[0] in (0, 1) and (np.diff(numbers) == 1).all())
 
 
 def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _Column:
+    """Infer whether a column of text holds numbers, dates, booleans or labels.
+
+    Most of the cells decide. A stray cell is then an error in the conversion, which names its row.
+    """
     if typed and text.is_empty():
         return _Column("text")
     plain = text.cast(pl.Float64, strict=False)
-    clean = plain.null_count() == text.null_count() < len(text)
-    if clean and (date_format := dotted_months(text)):
+    all_numbers = plain.null_count() == text.null_count() < len(text)
+    if all_numbers and (date_format := dotted_months(text)):
         return _Column("date", date_formats=[date_format])
-    if clean and typed and not text.str.contains(r"[^-0-9]").any():
+    if all_numbers and typed and not text.str.contains(r"[^-0-9]").any():
         return _Column("text", digits_as_text=True)
-    if clean and _is_point_decimal(text):
+    if all_numbers and _is_point_decimal(text):
         mark = "." if text.str.contains(".", literal=True).any() else None
         return _judge_numbers(name, plain, mark)
     filled = text.filter(~is_missing(text)).str.strip_chars()
@@ -272,8 +296,8 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
         spelling = Spelling.of(unlike_words)
         # One word, such as "ND", may fill most of a column whose other values are all numbers.
         distinct_numbers = unlike_words.filter(spelling.readable).n_unique()
-        mostly = 2 * spelling.readable.sum() >= len(filled)
-        if mostly or 2 * distinct_numbers > max(filled.n_unique(), 6):
+        mostly_numbers = 2 * spelling.readable.sum() >= len(filled)
+        if mostly_numbers or 2 * distinct_numbers > max(filled.n_unique(), 6):
             return _Column("number", decimal_mark=spelling.evidence())
     if 2 * filled.str.contains(_WITH_UNIT).sum() > len(filled) and filled.n_unique() > _MOST_CODES:
         return _Column("number")
@@ -281,12 +305,13 @@ def _judge_text(name: str, text: pl.Series, reading: Reading, typed: bool) -> _C
 
 
 def _is_point_decimal(numbers: pl.Series) -> bool:
-    """Say that no cell could be in thousands, as 1.234 could, or that another cell settles it."""
+    """Say whether a point must be decimal: no cell is like 1.234, or another cell settles it."""
     doubtful = numbers.str.contains(r"^[-+]?[1-9][0-9]{0,2}\.[0-9]{3}$").sum()
     return not doubtful or numbers.str.contains(r"^[-+]?[0-9]+\.[0-9]+$").sum() > doubtful
 
 
 def _is_boolean(filled: pl.Series) -> bool:
+    """Say whether cells, none of them missing, are spellings of true and false."""
     spellings = set(filled.unique().head(40))
     words = {word.casefold() for word in spellings}
     if words <= {*TRUE_WORDS, *FALSE_WORDS}:

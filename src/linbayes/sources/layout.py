@@ -1,4 +1,4 @@
-"""From the first lines of a text file to its dialect: the separator, comments and the header."""
+"""A text file's first lines give its dialect: the separator, any comments, and the header."""
 
 from __future__ import annotations
 
@@ -20,28 +20,32 @@ from linbayes.sources.reading import Reading
 from linbayes.sources.text import TextFile
 
 _SEPARATORS = "\t;,|"
+# The only words that R's write.csv leaves unquoted. "e" is that of an exponent.
 _BARE_IN_R = {"NA", "NaN", "Inf", "TRUE", "FALSE", "e", "E"}
 
 
 def lay_out(file: TextFile, reading: Reading) -> tuple[Dialect, list[Notice]]:
-    lines, dialect = file.lines, Dialect(file.name, comment=reading.comment)
+    """Work out a file's dialect. Return it with the notices of a guessed encoding or header."""
+    lines = file.lines
+    dialect = Dialect(file.name, comment=reading.comment)
     stated = re.fullmatch(r'"?sep=([ -~\t])"?\s*', lines[0]) if lines else None
-    skipped = reading.skip_rows
-    if skipped is None:
-        skipped = 1 if stated or "".join(lines[:1]).startswith("```") else 0
-        comments = len(list(takewhile(lambda line: line.startswith("#"), lines)))
-        if 0 < comments < len(lines) and _is_prose(lines[:comments]):
+    n_skipped = reading.skip_rows
+    if n_skipped is None:
+        n_skipped = 1 if stated or "".join(lines[:1]).startswith("```") else 0
+        n_comments = len(list(takewhile(lambda line: line.startswith("#"), lines)))
+        if 0 < n_comments < len(lines) and _is_prose(lines[:n_comments]):
             # The last line of an opening comment may be the header, which the search below decides.
-            skipped += comments - 1 if reading.names is None else comments
-    kept = [
-        (at, line)
-        for at, line in enumerate(lines[skipped:], skipped)
+            n_skipped += n_comments - 1 if reading.names is None else n_comments
+    numbered_lines = [
+        (number, line)
+        for number, line in enumerate(lines[n_skipped:], n_skipped)
         if not (reading.comment and line.lstrip(" ").startswith(reading.comment))
     ]
-    text = "".join(line for _, line in kept)
+    text = "".join(line for _, line in numbered_lines)
     try:
-        separator = reading.separator or (stated and stated[1]) or _separator(dialect, text)
-        reader = (dialect := replace(dialect, separator=separator)).records(text)
+        separator = reading.separator or (stated[1] if stated else _separator(dialect, text))
+        dialect = replace(dialect, separator=separator)
+        reader = dialect.records(text)
         top = [(row, reader.line_num) for row in islice(reader, TOP_ROWS)]
     except csv.Error as error:
         raise InputError(f"{file.name} is not a table.") from error
@@ -49,36 +53,50 @@ def lay_out(file: TextFile, reading: Reading) -> tuple[Dialect, list[Notice]]:
     if reading.names is None and _has_row_names(rows, text, separator):
         rows[0] = [ROW_NAMES, *rows[0]]
     header = read_header(rows, reading, file.name)
+    # A quoted value can make one row span several lines.
     n_lines = top[header.n_rows - 1][1] if header.n_rows else 0
-    if n_lines - (top[header.n_rows - 2][1] if header.n_rows > 1 else 0) > 1:
-        dialect.check_joined([line for _, line in kept[:n_lines]], 0)
-    bare = set(re.findall(r"[^\W\d_]+", re.sub(r'"[^"]*"', "", text[:100_000].rpartition("\n")[0])))
-    return replace(
+    n_title_lines = top[header.n_rows - 2][1] if header.n_rows > 1 else 0
+    if n_lines - n_title_lines > 1:
+        dialect.check_joined([line for _, line in numbered_lines[:n_lines]], 0)
+    unquoted = re.sub(r'"[^"]*"', "", text[:100_000].rpartition("\n")[0])
+    bare_words = set(re.findall(r"[^\W\d_]+", unquoted))
+    dialect = replace(
         dialect,
-        n_lines_above=kept[n_lines - 1][0] + 1 if n_lines else skipped,
+        n_lines_above=numbered_lines[n_lines - 1][0] + 1 if n_lines else n_skipped,
         columns=tuple(header.names),
         spaced_quotes=separator != " " and bool(re.search(re.escape(separator) + ' +"', text)),
-        quotes_text=text.startswith('"') and bare <= _BARE_IN_R,
-    ), [*file.notices, *header.notices]
+        quotes_text=text.startswith('"') and bare_words <= _BARE_IN_R,
+    )
+    return dialect, [*file.notices, *header.notices]
 
 
 def _is_prose(lines: list[str]) -> bool:
-    """And not a header and rows whose first cells, such as "#" and "#1", start with the mark."""
+    """Say whether lines that start with # are comments, and not rows such as "#,x" and "#1,2"."""
     return not any(re.match(r"#\w*[,;|\t]", line) for line in lines[:1])
 
 
 def _has_row_names(rows: list[list[str]], text: str, separator: str) -> bool:
-    """R's header is one cell short. With bare commas, so is that of a file with decimal commas."""
+    """Say whether the rows start with R's row names, for which the header has no cell.
+
+    A header is also one cell short where commas both separate and mark decimals, so a file with
+    commas must start with a quote.
+    """
     body = [row for row in rows[1:] if row]
     longer = bool(body) and all(len(row) == len(rows[0]) + 1 for row in body)
     if not longer or not any(row[-1].strip() for row in body) or any(map(is_value, rows[0])):
         return False
-    named = len({row[0] for row in body}) == len(body) > 1 and any(is_value(c) for c in body[0])
+    named = len({row[0] for row in body}) == len(body) > 1 and any(
+        is_value(cell) for cell in body[0]
+    )
     return named and (text.startswith('"') or separator != ",")
 
 
 def _separator(dialect: Dialect, text: str) -> str:
-    """The one that gives most rows the same number of fields, with words in one of those rows."""
+    """Choose the separator that gives the most rows the same number of fields.
+
+    Of those that do nearly as well as the best, the first in `_SEPARATORS` wins. A space is the
+    last resort.
+    """
 
     def split(separator: str) -> list[list[str]]:
         rows = islice(replace(dialect, separator=separator).records(text), TOP_ROWS)
@@ -100,11 +118,13 @@ def _separator(dialect: Dialect, text: str) -> str:
     if regularity(" ") >= 0.6 and _is_spaced_table(split(" ")):
         return " "
     # One column may hold decimal commas, so it is read with a separator that it lacks.
-    return next((s for s in "\t|;" if s not in text), ",") if not scores[","] else ","
+    if scores[","]:
+        return ","
+    return next((separator for separator in "\t|;" if separator not in text), ",")
 
 
 def _is_spaced_table(rows: list[list[str]]) -> bool:
-    """And not one column whose values hold spaces, as dates, units and thousands do."""
-    lines, last = pl.Series([" ".join(row) for row in rows[1:]], dtype=pl.String), rows[-1]
-    whole = lines.str.contains(DATE_PATTERN) | Spelling.of(lines).readable
-    return len(rows[0]) > 1 and any(map(is_value, last)) and not whole.all()
+    """Say whether spaces separate columns, and don't just fall within dates or thousands."""
+    lines = pl.Series([" ".join(row) for row in rows[1:]], dtype=pl.String)
+    is_one_value = lines.str.contains(DATE_PATTERN) | Spelling.of(lines).readable
+    return len(rows[0]) > 1 and any(map(is_value, rows[-1])) and not is_one_value.all()

@@ -1,7 +1,8 @@
-"""A loss table from a file: true classes down the first column, actions across the header."""
+"""A loss table's file has true classes down its first column, and actions across its header."""
 
 from __future__ import annotations
 
+import math
 import os
 import re
 from dataclasses import replace
@@ -33,24 +34,29 @@ _MOST_SHOWN = 6
 
 
 def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
+    """Read a loss table, and refuse one whose headings say that it is transposed."""
     require_polars()
     # The data's sheet, layout and encoding say nothing about this file, but its locale may.
     table = FileTable(find_files(path)[:1], Reading(decimal=reading.decimal))
     frames = list(table.first.frames(list(table.schema.kinds), set()))
     raw = pl.concat(frames) if frames else table.first.sample
     raw = raw.filter(~empty_rows(raw))
-    used = [v for v in raw if not (v.name.startswith(UNNAMED) and v.null_count() == len(v))]
-    if len(used) < 2 or not raw.height:
+    table_columns = [
+        column
+        for column in raw
+        if not (column.name.startswith(UNNAMED) and column.null_count() == len(column))
+    ]
+    if len(table_columns) < 2 or not raw.height:
         raise InputError(
             f"{path} is not a loss table. It needs the true classes down its first column, and a "
             "column of costs for each action."
         )
-    first, *columns = used
+    first, *columns = table_columns
     if _rows_are_actions(first.name, [values.name for values in columns]):
         raise InputError(
             f"The heading of {path} says that its rows are predictions or actions. A loss table "
             "has the true classes down its first column, and the actions across its header:\n"
-            f"{_turned(first, columns)}\n"
+            f"{_transposed(first, columns)}\n"
             'If its rows are the true classes already, head the first column "true".'
         )
     classes = table.converter({first.name: "text"}, ()).chunk(raw, 0).columns[first.name]
@@ -66,13 +72,14 @@ def read_loss(path: str | os.PathLike[str], reading: Reading) -> Loss:
     costs = {values.name: _costs(table, values) for values in columns}
     return Loss(
         {
-            label: {action: cells[at] for action, cells in costs.items()}
-            for at, label in enumerate(labels)
+            label: {action: cells[row] for action, cells in costs.items()}
+            for row, label in enumerate(labels)
         }
     )
 
 
 def _words(heading: str) -> list[str]:
+    """Split a heading into lower-case words, at punctuation and at the capitals of camelCase."""
     spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", heading)
     return re.findall(r"[^\W_]+", spaced.casefold())
 
@@ -86,7 +93,10 @@ def _is_about_actions(heading: str) -> bool | None:
 
 
 def _rows_are_actions(corner: str, headings: list[str]) -> bool:
-    """Read the corner cell as "rows / columns", unless it says which way a part runs."""
+    """Say whether the headings show that the rows are actions, and not true classes.
+
+    The corner cell is read as "rows / columns", unless it says which way one of its parts runs.
+    """
     for part in re.split(r"[\\/|,;]", corner):
         about_actions = _is_about_actions(part)
         if about_actions and re.match(r"\s*(cost|loss)\w* (of|per|by|for) ", part, re.I):
@@ -97,28 +107,30 @@ def _rows_are_actions(corner: str, headings: list[str]) -> bool:
     return all(len(_words(name)) > 1 and _is_about_actions(name) is False for name in headings)
 
 
-def _turned(first: pl.Series, columns: list[pl.Series]) -> str:
+def _transposed(first: pl.Series, columns: list[pl.Series]) -> str:
     """Write the start of the table as it should be, with its rows and columns exchanged."""
     lines = [["true", *first], *([values.name, *values] for values in columns)]
-    shown = [line[:_MOST_SHOWN] + ["..."] * (len(line) > _MOST_SHOWN) for line in lines]
-    shown = shown[:_MOST_SHOWN] + [["..."]] * (len(lines) > _MOST_SHOWN)
+    shown = [
+        [*line[:_MOST_SHOWN], "..."] if len(line) > _MOST_SHOWN else line
+        for line in lines[:_MOST_SHOWN]
+    ]
+    if len(lines) > _MOST_SHOWN:
+        shown.append(["..."])
     cells = (("" if cell is None else visible(label_of(cell)) for cell in line) for line in shown)
     return "\n".join(f"  {','.join(line)}" for line in cells)
 
 
 def _costs(table: FileTable, values: pl.Series) -> list[Cost]:
-    """Numbers, names of columns, and "" where a cell is empty."""
+    """Read one action's costs: each a number, the name of a column, or "" for an empty cell."""
     names: list[str | None] = [None] * len(values)
     if values.dtype == pl.String:
         named = ~Spelling.of(values).readable & ~is_missing(values)
-        names, values = (
-            values.str.strip_chars().set(~named, None).to_list(),
-            values.set(named, None),
-        )
+        names = values.str.strip_chars().set(~named, None).to_list()
+        values = values.set(named, None)
     converter = replace(table.converter({values.name: "number"}, ()), where=f" of {table.paths[0]}")
     numbers = converter.chunk(values.to_frame(), 0).columns[values.name]
     assert not isinstance(numbers, Categories)
     return [
-        name or ("" if cost != cost else cost)
+        name or ("" if math.isnan(cost) else cost)
         for name, cost in zip(names, numbers.tolist(), strict=True)
     ]

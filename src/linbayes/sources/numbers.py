@@ -1,4 +1,4 @@
-"""Numbers as people write them: either decimal mark, thousands separators, signs and symbols."""
+"""Numbers are read as people write them, with either decimal mark, grouping, signs and symbols."""
 
 from __future__ import annotations
 
@@ -37,6 +37,7 @@ _EITHER = rf"^(?:[0-9]+|[0-9]*\.?[0-9]+{_EXPONENT}|(?i:inf|infinity))$"
 
 
 def _written_with(mark: str, group: str) -> str:
+    """Return the pattern of a number with this decimal mark, and `group` between its thousands."""
     thousands = rf"[1-9][0-9]{{0,2}}(?:[{group}][0-9]{{3}})+"
     lakhs = rf"[1-9][0-9]?(?:[{group}][0-9]{{2}})+[{group}][0-9]{{3}}"
     plain = rf"(?:[0-9]+[{mark}][0-9]*|[{mark}][0-9]+){_EXPONENT}?"
@@ -47,11 +48,12 @@ _PATTERNS = {".": _written_with(".", ","), ",": _written_with(",", ".")}
 
 
 def unnamed(values: pl.Series) -> pl.Series:
-    """Polars reads a name such as "*" or "^x$" as a pattern, even in a method of the series."""
+    """Drop a series' name, since polars reads one such as "*" or "^x$" as a pattern."""
     return values.alias("")
 
 
 def is_missing(text: pl.Series) -> pl.Series:
+    """Mark the cells of text that are null, or hold a usual word for a missing value."""
     return text.to_frame("cell").select(_missing_cells()).to_series().alias(text.name)
 
 
@@ -62,13 +64,13 @@ def _missing_cells() -> pl.Expr:
 
 
 def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
-    """Null at the user's marks for missing values. A number matches however it is written."""
+    """Put null for the user's marks of missing values. A number matches however it is written."""
     if not marks:
         return values
     numbers = [number for number in map(as_number, marks) if number is not None]
     if values.dtype.is_numeric():
-        exact = pl.Float32 if values.dtype == pl.Float32 else pl.Float64
-        marked = values.cast(exact).is_in(pl.Series(numbers, dtype=exact).implode())
+        float_type = pl.Float32 if values.dtype == pl.Float32 else pl.Float64
+        marked = values.cast(float_type).is_in(pl.Series(numbers, dtype=float_type).implode())
     elif values.dtype in (pl.String, pl.Categorical, pl.Enum):
         text = values.cast(pl.String).str.strip_chars()
         plain = text.str.replace(r",(\d{1,2}|0+)$", ".${1}").cast(pl.Float64, strict=False)
@@ -82,17 +84,18 @@ def without_marks(values: pl.Series, marks: Sequence[str]) -> pl.Series:
 
 @dataclass(frozen=True)
 class Spelling:
-    """Each cell less its sign, symbols and spacing, and the marks under which it reads."""
+    """A spelling takes cells of text apart, so that they can be read under either decimal mark."""
 
-    digits: pl.Series
+    digits: pl.Series  # each cell without its sign, symbols and spacing
     factor: pl.Series  # -1, or 1
-    percent: pl.Series
-    either: pl.Series
-    point: pl.Series
-    comma: pl.Series
+    percent: pl.Series  # whether it ends in %
+    either: pl.Series  # whether it reads without a choice of mark, as 12 does
+    point: pl.Series  # whether it otherwise reads with a decimal point
+    comma: pl.Series  # whether it otherwise reads with a decimal comma
 
     @staticmethod
     def of(text: pl.Series) -> Spelling:
+        """Take apart cells such as "$1,234.50", "(12)", "1 234,5" and "7%"."""
         body = text.fill_null("").str.replace_all(r"\p{No}", "?")  # or 10² would become 102
         body = body.str.normalize("NFKC").str.replace_all("[−–]", "-")
         body = body.str.replace("∞", "inf").str.replace(r"\p{Sc}", "").str.strip_chars()
@@ -112,20 +115,22 @@ class Spelling:
 
     @property
     def ambiguous(self) -> pl.Series:
-        """Such as 1,234."""
+        """Mark the cells, such as 1,234, that read as different numbers under the two marks."""
         return self.point & self.comma
 
     def evidence(self) -> str | None:
-        """The decimal mark that most of the unambiguous cells use."""
+        """Return the decimal mark that most unambiguous cells use, or None if none shows one."""
         points, commas = (self.point & ~self.comma).sum(), (self.comma & ~self.point).sum()
-        return None if not (points or commas) else "." if points >= commas else ","
+        if not (points or commas):
+            return None
+        return "." if points >= commas else ","
 
     def values(self, mark: str) -> pl.Series:
-        """Null where a cell doesn't read under this mark."""
+        """Return the numbers under this decimal mark, with null where a cell doesn't read."""
         fits, group = (self.point, ",") if mark == "." else (self.comma, ".")
         plain = self.digits.str.replace_all(group, "", literal=True).str.replace(
             ",", ".", literal=True
         )
         plain = plain.zip_with(fits, self.digits.set(~self.either, None))
-        found = plain.cast(pl.Float64, strict=False) * self.factor
-        return (found / 100).zip_with(self.percent, found)
+        numbers = plain.cast(pl.Float64, strict=False) * self.factor
+        return (numbers / 100).zip_with(self.percent, numbers)

@@ -1,9 +1,8 @@
-"""Whatever a user passes as data, opened as a table."""
+"""Whatever a user passes as data is opened as a table."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any, cast
 
 import polars as pl
 
@@ -11,8 +10,8 @@ from linbayes.core.common.labels import label_of
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.forks import require_polars
 from linbayes.errors import InputError, listing
-from linbayes.sources.files import find_files, is_path
-from linbayes.sources.frames import as_one_row, index_columns, is_pandas, to_polars
+from linbayes.sources.files import Paths, find_files, is_path
+from linbayes.sources.frames import Data, as_one_row, index_columns, is_pandas, to_polars
 from linbayes.sources.reading import Reading
 from linbayes.sources.remote import ClusterFiles, DaskTable
 from linbayes.sources.tables import FileTable, FrameTable, LazyTable, Table
@@ -22,23 +21,23 @@ _FOR_SOME_FORMATS = ("sheet", "skip_rows", "names", "encoding", "separator", "co
 
 @dataclass(frozen=True)
 class OnCluster:
-    """Files for the workers of the current Dask cluster to read."""
+    """This marks files for the workers of the current Dask cluster to read."""
 
-    files: Any
+    files: Paths
 
 
-def open_table(data: Any, reading: Reading) -> Table:
+def open_table(data: Data, reading: Reading) -> Table:
+    """Open any data as a table, and refuse an option of reading that can have no effect on it."""
     if isinstance(data, Table):
         return data
     require_polars()
     table = _open(data, reading)
-    if hasattr(dtypes := getattr(data, "dtypes", None), "items"):  # pandas, or Dask's
-        lists = (
-            name for name, own in cast(Any, dtypes).items() if not getattr(own, "ordered", True)
-        )
-        table.schema.unordered = set(map(label_of, lists))
-    taken = table.first.options if isinstance(table, FileTable) else ()
-    applying = {name: name in taken for name in _FOR_SOME_FORMATS}
+    dtypes = getattr(data, "dtypes", None)
+    if dtypes is not None and hasattr(dtypes, "items"):  # a frame of pandas or Dask
+        unordered = (name for name, dtype in dtypes.items() if not getattr(dtype, "ordered", True))
+        table.schema.unordered = set(map(label_of, unordered))
+    format_options = table.first.options if isinstance(table, FileTable) else ()
+    applying = {name: name in format_options for name in _FOR_SOME_FORMATS}
     applying["date_format"] = bool(table.schema.date_formats)
     idle = [
         name
@@ -52,7 +51,8 @@ def open_table(data: Any, reading: Reading) -> Table:
     return table
 
 
-def _open(data: Any, reading: Reading) -> Table:
+def _open(data: Data, reading: Reading) -> Table:
+    """Make the kind of table that suits the data. A pandas index of dates becomes columns."""
     if isinstance(data, OnCluster):
         return ClusterFiles(find_files(data.files), reading)
     if is_path(data):
@@ -62,7 +62,8 @@ def _open(data: Any, reading: Reading) -> Table:
     if isinstance(data, pl.LazyFrame):
         return LazyTable(data, reading)
     data = as_one_row(data)
-    frame, index = to_polars(data), index_columns(data) if is_pandas(data) else []
+    frame = to_polars(data)
+    index = index_columns(data) if is_pandas(data) else []
     table = FrameTable(pl.DataFrame([*frame, *index]) if index else frame, reading)
     table.schema.row_labels |= {values.name for values in index}
     return table

@@ -1,8 +1,9 @@
-"""Writing results: whole or not at all, and never over an input."""
+"""Results are written whole or not at all, and never over an input."""
 
 from __future__ import annotations
 
 import gzip
+import io
 import os
 import secrets
 import shutil
@@ -11,7 +12,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO, Any
+from typing import IO
 
 import polars as pl
 
@@ -24,6 +25,7 @@ _CONTROL = r"[\x00-\x1f\x7f-\x9f\u2028\u2029\u202a-\u202e\u2066-\u2069]"
 
 
 def check_output(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
+    """Refuse an output that is a folder, lies in no folder, or is one of the inputs."""
     path = Path(output).expanduser()
     if path.is_dir():
         raise InputError(f'"{output}" is a folder. Name a file to write.')
@@ -36,7 +38,7 @@ def check_output(output: str | os.PathLike[str], inputs: Iterable[str]) -> None:
 
 
 def _is_same(path: Path, name: str) -> bool:
-    """Standard input may be redirected from the very file."""
+    """Say whether the input `name` is this file. Standard input may be redirected from it."""
     try:
         return os.path.samestat(
             path.stat(), os.fstat(sys.stdin.fileno()) if name == "-" else os.stat(name)
@@ -47,7 +49,10 @@ def _is_same(path: Path, name: str) -> bool:
 
 @contextmanager
 def replacing(output: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `output` only once it is complete."""
+    """Open a temporary file that takes the place of `output` only once it is complete.
+
+    A device or a pipe is written directly.
+    """
     path = Path(output).expanduser()
     draft = None
     try:
@@ -72,28 +77,30 @@ def replacing(output: str | os.PathLike[str]) -> Iterator[IO[bytes]]:
 
 
 def _as_text(values: pl.Series) -> pl.Series:
+    """Spell a column for CSV, with control characters made visible and formulas escaped."""
     text = unnamed(values).cast(pl.String)
     if values.dtype == pl.Boolean:  # spelled as in the column names: p_True
         text = text.str.to_titlecase()
-    if (odd := text.str.contains(_CONTROL)).any():
-        distinct = text.filter(odd).unique().to_list()
+    if (has_control := text.str.contains(_CONTROL)).any():
+        distinct = text.filter(has_control).unique().to_list()
         text = text.replace(distinct, [visible(cell) for cell in distinct])
     return escaped(text).alias(values.name)
 
 
-def write_csv(frames: Iterable[pl.DataFrame], file: Any) -> None:
-    for at, frame in enumerate(frames):
+def write_csv(frames: Iterable[pl.DataFrame], file: IO[bytes] | io.BufferedIOBase) -> None:
+    """Write frames as one CSV table, under the header of the first."""
+    for position, frame in enumerate(frames):
         if unfit := [
             name
             for name, dtype in frame.schema.items()
             if dtype.is_nested() or dtype in (pl.Binary, pl.Duration)
         ]:
             raise InputError(f"CSV can't hold the column {unfit[0]}. Write a .parquet file.")
-        words = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
+        text_types = (pl.String, pl.Categorical, pl.Enum, pl.Boolean)
         safe = pl.DataFrame(
-            [_as_text(values) if values.dtype in words else values for values in frame]
+            [_as_text(values) if values.dtype in text_types else values for values in frame]
         )
-        if not at:
+        if position == 0:
             header = _as_text(pl.Series(frame.columns)).to_list()
             file.write(
                 pl.DataFrame([header], orient="row").write_csv(include_header=False).encode()
@@ -109,8 +116,8 @@ def write_table(frames: Iterable[pl.DataFrame], output: str | os.PathLike[str]) 
         if suffix in PARQUET_SUFFIXES:
             with tempfile.TemporaryDirectory(prefix="linbayes-") as folder:
                 parts = []
-                for at, frame in enumerate(frames):
-                    frame.write_ipc(part := Path(folder, f"{at}.arrow"))
+                for position, frame in enumerate(frames):
+                    frame.write_ipc(part := Path(folder, f"{position}.arrow"))
                     parts.append(pl.scan_ipc(part))
                 pl.concat(parts, how="vertical_relaxed", parallel=False).sink_parquet(file)
         elif suffix == ".xlsx":

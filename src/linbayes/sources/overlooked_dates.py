@@ -1,4 +1,4 @@
-"""Refusing a predictor that may hold dates, where neither its name nor a format says so."""
+"""A predictor that may hold dates is refused, where neither its name nor a format says so."""
 
 from __future__ import annotations
 
@@ -14,7 +14,10 @@ from linbayes.sources.tables import Table
 
 
 def require_no_overlooked_dates(table: Table, names: Iterable[str]) -> None:
-    """Judge these columns on all their rows, so that neither order nor source can matter."""
+    """Refuse any of these columns whose every value could be a month or a date.
+
+    Each is judged on all its rows, so that neither their order nor their source can matter.
+    """
     for name in sorted(table.schema.maybe_dates.intersection(names)):
         is_number = table.schema.kinds[name] == "number"
         chunks = table.chunks({name: "code" if is_number else "text"})
@@ -31,7 +34,7 @@ def require_no_overlooked_dates(table: Table, names: Iterable[str]) -> None:
 
 
 def _distinct_cells(name: str, chunk: Chunk) -> set[str] | None:
-    """Return a chunk's labels, or one that is no date in place of many that aren't all dates."""
+    """Return a chunk's labels if all could be dates, and otherwise just "", which is no date."""
     column = chunk.columns[name]
     assert isinstance(column, Categories)
     labels = set(column.labels)

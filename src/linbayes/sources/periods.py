@@ -1,4 +1,4 @@
-"""Months, quarters and weeks, and dates in digits alone: finding the format that reads them.
+"""This module finds the format of months, quarters, weeks, and dates written in digits alone.
 
 A period stands for its first day. Formats are those of strptime, with %q for the quarter.
 """
@@ -32,8 +32,8 @@ _LETTERED = (
 _NUMERIC = (rf"{_YEAR}[-/](?P<m>0[1-9]|1[0-2])", rf"{_MONTH}[-/]{_YEAR}")
 _ANY_PERIOD = re.compile(re.sub(r"\?P<\w+>", "?:", "|".join(_LETTERED + _NUMERIC)))
 _MONTH_NUMBERS = {
-    name: at + 1
-    for at, name in enumerate(re.findall("...", "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC"))
+    name: number
+    for number, name in enumerate(re.findall("...", "JANFEBMARAPRMAYJUNJULAUGSEPOCTNOVDEC"), 1)
 }
 _DOTTED = r"^(0[1-9]|1[0-2])\.(19|20)\d\d$"
 
@@ -81,10 +81,12 @@ def period_format(text: pl.Series, unit: str | None = None) -> str | None:
             return None
         if pattern in _NUMERIC and unit == "week":  # which has several numberings
             return None
+        # One cell becomes the format, as each of its parts is replaced by its directive.
         date_format = shape[0]
         for name, cell in reversed(shape.groupdict().items()):
             if cell is not None:
-                directive, (start, end) = "" if name == "until" else f"%{name}", shape.span(name)
+                directive = "" if name == "until" else f"%{name}"
+                start, end = shape.span(name)
                 date_format = date_format[:start] + directive + date_format[end:]
         if pattern == _NUMERIC[0] and unit == "quarter":
             return date_format.replace("%m", "0%q")
@@ -185,4 +187,5 @@ def from_ordinals(ordinals: pl.Series, frequency: str) -> pl.Series:
 
 
 def _as_text(days: pl.Series) -> pl.Series:
+    """Spell days since 1970 as ISO dates."""
     return days.cast(pl.Int32).cast(pl.Date).cast(pl.String)

@@ -1,4 +1,4 @@
-"""A data frame that R saved with saveRDS or save. The rdata library parses it, and runs no code."""
+"""A data frame that R has saved is parsed by the rdata library, which runs no code."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+from numpy.typing import ArrayLike
 
 from linbayes.core.common.labels import label_of
 from linbayes.errors import InputError, listing, quoted
@@ -34,11 +35,14 @@ class _Object:
 
 
 class _EveryClass(dict[str, Any]):
+    """This table of constructors makes the library build an `_Object` for every class of R."""
+
     def get(self, key: str, default: Any = None) -> Any:
         return _Object
 
 
 def read_r_file(content: Content, reading: Reading) -> WholeFile:
+    """Read the one data frame of an RDS or RData file."""
     library = import_reader("rdata", content.name, "a file of R")
     data = content.read()
     try:
@@ -59,12 +63,13 @@ def read_r_file(content: Content, reading: Reading) -> WholeFile:
         ) from error
 
 
-def _only_frame(saved: Any, name: str) -> _Object:
+def _only_frame(saved: object, name: str) -> _Object:
+    """Return the data frame among the saved objects, and refuse none or several."""
     objects = saved if isinstance(saved, dict) else {"": saved}
     frames = {
-        key: each
-        for key, each in objects.items()
-        if isinstance(each, _Object) and each.inherits("data.frame")
+        key: value
+        for key, value in objects.items()
+        if isinstance(value, _Object) and value.inherits("data.frame")
     }
     if len(frames) != 1:
         held = f"the data frames {listing(map(quoted, frames))}" if frames else "no data frame"
@@ -73,12 +78,15 @@ def _only_frame(saved: Any, name: str) -> _Object:
 
 
 def _table(frame: _Object) -> WholeFile:
+    """Convert a data frame, with its factors, its value labels and any row names that are text."""
     names = [label_of(name) for name in _cells(frame.attributes.get("names", ()))]
     require_distinct(names)
-    rows = frame.attributes["row.names"]
+    row_names = frame.attributes["row.names"]
     # R stores the row names 1 to n as NA and -n.
-    n_rows = abs(int(rows[1])) if np.ma.is_masked(rows) else len(rows)
-    columns, labels, unordered = [], {}, set()
+    n_rows = abs(int(row_names[1])) if np.ma.is_masked(row_names) else len(row_names)
+    columns = []
+    labels = {}
+    unordered = set()
     for name, saved in zip(names, frame.value.values() if names else (), strict=True):
         column = saved if isinstance(saved, _Object) else _Object(saved, {})
         columns.append(_column(column, n_rows).alias(name))
@@ -86,9 +94,9 @@ def _table(frame: _Object) -> WholeFile:
             unordered.add(name)
         if column.inherits("haven_labelled"):
             labels[name] = _labels(column.attributes.get("labels"))
-    named_rows = np.asarray(rows).dtype.kind == "U" and n_rows > 0 and ROW_NAMES not in names
+    named_rows = np.asarray(row_names).dtype.kind == "U" and n_rows > 0 and ROW_NAMES not in names
     if named_rows:
-        columns.insert(0, pl.Series(ROW_NAMES, _cells(rows)))
+        columns.insert(0, pl.Series(ROW_NAMES, _cells(row_names)))
     return WholeFile(
         pl.DataFrame(columns),
         ("encoding",),
@@ -98,7 +106,7 @@ def _table(frame: _Object) -> WholeFile:
     )
 
 
-def _cells(vector: Any) -> list[Any]:
+def _cells(vector: ArrayLike) -> list[Any]:
     """List a vector's values. The library leaves as bytes any text that it couldn't decode."""
     cells: list[Any] = np.asarray(vector).ravel().tolist()
     if any(isinstance(cell, bytes) for cell in cells):
@@ -107,6 +115,7 @@ def _cells(vector: Any) -> list[Any]:
 
 
 def _column(column: _Object, n_rows: int) -> pl.Series:
+    """Convert one vector of R by its class, with null for each missing value."""
     attributes = column.attributes
     array = np.ma.asarray(column.value).ravel() if hasattr(column.value, "dtype") else None
     if array is None or len(array) != n_rows or array.dtype.kind == "c":
@@ -139,6 +148,7 @@ def _column(column: _Object, n_rows: int) -> pl.Series:
 
 
 def _labels(named_codes: Any) -> dict[float | str, str]:
+    """Return haven's value labels by their codes, from R's vector of named codes."""
     if not hasattr(named_codes, "coords"):  # the library keeps the names of numbers alone
         return {}
     return dict(zip(_cells(named_codes), _cells(named_codes[named_codes.dims[0]]), strict=True))

@@ -1,4 +1,4 @@
-"""The options that settle how a file is read."""
+"""The options that settle how a file is read are checked and held here."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from linbayes.sources.reading_options import ReadingOptions
 
 @dataclass(frozen=True)
 class Habits:
-    """How a model's own data was written, for new files that are ambiguous alone."""
+    """Habits record how a model's training data was written, to settle ambiguous new files."""
 
     decimal: str | None = None
     date_formats: dict[str, str] = field(default_factory=dict)  # by column
@@ -24,7 +24,8 @@ class Habits:
     spelled: tuple[str, ...] = ()  # columns whose codes, such as 2.1 and 2.10, go by their spelling
 
 
-def _texts(name: str, values: Any) -> tuple[str, ...]:
+def _texts(name: str, values: object) -> tuple[str, ...]:
+    """Spell the option `name`, which is one value or a list of them, as a tuple of labels."""
     given = [values] if isinstance(values, str | Real) else values
     if not isinstance(given, Iterable) or isinstance(given, Mapping):
         raise InputError(f"{name} takes a list.")
@@ -35,7 +36,7 @@ def _texts(name: str, values: Any) -> tuple[str, ...]:
 
 @dataclass(frozen=True)
 class Reading:
-    """Whatever is left as None is worked out from the file."""
+    """These options settle how a file is read. One that is None is worked out from the file."""
 
     sheet: str | int | None = None
     encoding: str | None = None
@@ -50,7 +51,7 @@ class Reading:
 
     @property
     def marks(self) -> tuple[str, ...]:
-        """For missing values, beyond the usual words."""
+        """Return the marks for missing values, beyond the usual words."""
         return self.habits.missing if self.missing is None else self.missing
 
     def __post_init__(self) -> None:
@@ -82,10 +83,10 @@ class Reading:
 
     @staticmethod
     def split(options: Mapping[str, Any]) -> tuple[Reading, dict[str, Any]]:
-        """The reading options, and all the others."""
-        own = {name: value for name, value in options.items() if name in READING_OPTIONS}
-        others = {name: value for name, value in options.items() if name not in own}
-        return Reading(**own), others
+        """Separate the options of reading from all the others."""
+        for_reading = {name: value for name, value in options.items() if name in READING_OPTIONS}
+        others = {name: value for name, value in options.items() if name not in for_reading}
+        return Reading(**for_reading), others
 
 
 READING_OPTIONS = tuple(flags_of(ReadingOptions))

@@ -1,4 +1,4 @@
-"""The options that settle how a file is read, which every call that takes data accepts."""
+"""Every call that takes data accepts these options, which settle how a file is read."""
 
 from collections.abc import Sequence
 from typing import Annotated, TypedDict
@@ -7,6 +7,8 @@ from linbayes.core.common.flags import Flag
 
 
 class ReadingOptions(TypedDict, total=False):
+    """The options of reading, each with its type and the help for its flag."""
+
     sheet: Annotated[
         str | int | None, Flag("The sheet of a workbook, by name or by number from 1.")
     ]

@@ -1,4 +1,4 @@
-"""Files of Stata, SPSS and SAS, which pyreadstat reads. It nulls their codes for missing values."""
+"""Files of Stata, SPSS and SAS are read by pyreadstat, which nulls their missing-value codes."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ import re
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING
 
 import polars as pl
 
@@ -20,17 +20,22 @@ from linbayes.sources.frames import with_tidy_names
 from linbayes.sources.reading import Reading
 from linbayes.sources.whole import WholeFile
 
+if TYPE_CHECKING:
+    from pyreadstat import metadata_container as Metadata
+
+Cells = dict[str, list[object]]  # by column
+
 PACKAGES = {"dta": "Stata", "sav": "SPSS", "por": "SPSS", "sas7bdat": "SAS", "xport": "SAS"}
 
-_CELLS = 2**23  # at a time, since the library holds each as a Python object
-_DAY = 86_400
+_CELLS = 2**23  # how many cells are read at a time, since the library holds each as a Python object
+_DAY = 86_400  # in seconds
 _DAYS_FROM_1960, _DAYS_FROM_1582 = 3653, 141_428  # to 1970, from the packages' origins
 _MONTHS_FROM_1960 = 120
-_XPORT_RECORD = 80
+_XPORT_RECORD = 80  # bytes; a SAS transport file is a whole number of such records
 
 
 def _stata_weeks(weeks: pl.Series) -> pl.Series:
-    """Stata gives each year 52 weeks, and starts the first on 1 January."""
+    """Convert Stata's weeks since 1960 to dates. Each year has 52, starting on 1 January."""
     years = from_months(weeks // 52 * 12 - _MONTHS_FROM_1960)
     return from_days(years.to_physical() + weeks % 52 * 7)
 
@@ -71,29 +76,31 @@ _DTYPES = {"string": pl.String, "float": pl.Float32, "double": pl.Float64}
 
 
 def read_stat_file(content: Content, kind: str, reading: Reading) -> WholeFile:
-    name, package = content.name, PACKAGES[kind]
+    """Read a whole file, with its dates and its value labels. `kind` is a key of `PACKAGES`."""
+    name = content.name
+    package = PACKAGES[kind]
     library = import_reader("pyreadstat", name, f"a file of {package}")
     source = content.source()
-    options: dict[str, Any] = {"output_format": "dict"}
+    options: dict[str, str | None] = {"output_format": "dict"}
     if kind != "por":  # which is always ASCII
         options["encoding"] = reading.encoding
 
-    def read(**more: Any) -> Any:
+    def read(**limits: int) -> tuple[Cells, Metadata]:
         file = source if isinstance(source, str) else io.BytesIO(source)
         return getattr(library, f"read_{kind}")(
-            file, disable_datetime_conversion=True, **options, **more
+            file, disable_datetime_conversion=True, **options, **limits
         )
 
     try:
         if kind == "xport" and _size(source) % _XPORT_RECORD:  # it keeps no count of its rows
             raise library.ReadstatError("its last record is cut off")
-        frame, notes = _all_rows(read, package)
-        labels = notes.variable_value_labels
+        frame, metadata = _all_rows(read, package)
+        labels = metadata.variable_value_labels
         if package == "SAS" and (catalog := _catalog_beside(content.path)):
             formats = library.read_sas7bcat(catalog, **options)[1].value_labels
             labels = {
                 column: formats.get(_without_width(written), {})
-                for column, written in notes.variable_to_label.items()
+                for column, written in metadata.variable_to_label.items()
             }
     except (library.ReadstatError, library.PyreadstatError, UnicodeError) as error:
         raise InputError(
@@ -102,7 +109,9 @@ def read_stat_file(content: Content, kind: str, reading: Reading) -> WholeFile:
         ) from error
     table = WholeFile(frame, ("encoding",) if "encoding" in options else (), labels=labels)
     if kind == "dta" and not reading.encoding and _predates_unicode(content):
-        table.notices += _assumed_encoding(table, name)
+        guesses = _assumed_encoding(table, name)
+        table.notices += guesses
+        table.hints = tuple(notice.text for notice in guesses)
     return table
 
 
@@ -111,33 +120,40 @@ def _size(source: str | bytes) -> int:
 
 
 def _without_width(display_format: str) -> str:
+    """Reduce a display format such as date9. to its name, in capitals."""
     return display_format.rstrip("0123456789.").upper()
 
 
-def _all_rows(read: Callable[..., Any], package: str) -> tuple[pl.DataFrame, Any]:
-    notes = read(metadataonly=True)[1]
-    step = max(_CELLS // max(notes.number_columns, 1), 1)
-    if (notes.number_rows or 0) > step:
-        spans = [(start, step) for start in range(0, notes.number_rows, step)]
+def _all_rows(
+    read: Callable[..., tuple[Cells, Metadata]], package: str
+) -> tuple[pl.DataFrame, Metadata]:
+    """Read all the rows, a span at a time, and return them with the file's metadata."""
+    metadata = read(metadataonly=True)[1]
+    step = max(_CELLS // max(metadata.number_columns, 1), 1)
+    if (metadata.number_rows or 0) > step:
+        spans = [(start, step) for start in range(0, metadata.number_rows, step)]
     else:
         spans = [(0, 0)]  # no limit
-    typed = partial(_typed, notes=notes, package=package)
+    typed = partial(_typed, metadata=metadata, package=package)
     frames = [
         pl.DataFrame(list(map(typed, read(row_offset=start, row_limit=count)[0].items())))
         for start, count in spans
     ]
-    return with_tidy_names(pl.concat(frames)), notes
+    return with_tidy_names(pl.concat(frames)), metadata
 
 
-def _typed(column: tuple[str, Any], notes: Any, package: str) -> pl.Series:
+def _typed(column: tuple[str, list[object]], metadata: Metadata, package: str) -> pl.Series:
+    """Make a series of a column's name and cells, as dates if its display format says so."""
     name, cells = column
-    dtype = _DTYPES.get(notes.readstat_variable_types[name], pl.Int64)
+    dtype = _DTYPES.get(metadata.readstat_variable_types[name], pl.Int64)
     values = pl.Series(cells, dtype=dtype)
     if dtype == pl.String:  # these packages have no other missing text
         return values.replace("", None).alias(name)
-    shown = notes.original_variable_types[name] or ""
+    display_format = metadata.original_variable_types[name] or ""
     for pattern, convert in _CLOCKS[package].items():
-        if re.fullmatch(pattern, shown if package == "Stata" else _without_width(shown)):
+        if re.fullmatch(
+            pattern, display_format if package == "Stata" else _without_width(display_format)
+        ):
             return convert(values.cast(pl.Float64)).alias(name)
     return values.alias(name)
 
@@ -151,11 +167,15 @@ def _catalog_beside(path: str | None) -> str | None:
 
 
 def _predates_unicode(content: Content) -> bool:
+    """Say whether a Stata file is older than format 118, the first whose text is UTF-8."""
     return not re.search(rb"<release>1(1[89]|[2-9]\d)<", content.head())
 
 
 def _assumed_encoding(table: WholeFile, name: str) -> list[Notice]:
-    """Before version 14, Stata wrote text in the computer's encoding, and didn't record which."""
+    """Return a notice that the encoding was assumed, if any text is not ASCII.
+
+    Before version 14, Stata wrote text in the computer's encoding, and didn't record which.
+    """
     labels = (label for names in table.labels.values() for label in names.values())
     texts = [pl.Series([*table.frame.columns, *labels]), *table.frame.select(pl.col(pl.String))]
     if not any(text.alias("").str.contains(r"[^\x00-\x7f]").any() for text in texts):

@@ -1,4 +1,4 @@
-"""A table: its schema, and its rows in chunks of the kinds asked for."""
+"""A table has a schema, and gives its rows in chunks of the kinds of column asked for."""
 
 from __future__ import annotations
 
@@ -18,11 +18,7 @@ from linbayes.sources.columnar import ColumnarFile
 from linbayes.sources.convert import Converter
 from linbayes.sources.dates import day_formats
 from linbayes.sources.delimited import DelimitedFile
-from linbayes.sources.files import (
-    Reader,
-    Stamp,
-    open_file,
-)
+from linbayes.sources.files import Reader, Stamp, open_file
 from linbayes.sources.frames import with_tidy_names
 from linbayes.sources.joining import join
 from linbayes.sources.kinds import SAMPLE_ROWS, Schema, awaited, infer_schema, judge_late_columns
@@ -30,14 +26,17 @@ from linbayes.sources.reading import Habits, Reading
 
 
 class Table(ABC):
+    """A table is any source of rows, which can be read as typed chunks any number of times."""
+
     schema: Schema
     reading: Reading
     paths: Sequence[str] = ()
-    remote = False
+    remote = False  # whether Dask workers read the rows
     notices: Sequence[Notice] = ()  # of how it was read, each announced as it was found
+    hints: Sequence[str] = ()  # guesses at an encoding or a header, which may explain a lost column
 
     def habits(self, kinds: Mapping[str, Kind]) -> Habits:
-        """How these columns were written, as far as that was given or found."""
+        """Return how these columns were written, as far as that was given or found."""
         schema, reading = self.schema, self.reading
         marks = {schema.marks[name] for name in kinds if name in schema.marks} or set(
             schema.marks.values()
@@ -52,23 +51,24 @@ class Table(ABC):
 
     @contextmanager
     def hinting(self, schema: Schema | None = None) -> Iterator[None]:
-        """A column that isn't found may be under a title, in a file with no header, or garbled."""
+        """Add the readers' hints to an error about an unknown column within the block.
+
+        The column may be under a title, in a file with no header, or garbled by the wrong encoding.
+        """
         try:
             yield
         except UnknownColumnError as error:
-            hints = [
-                (schema or self.schema).hint,
-                *(n.text for n in self.notices if "--names" in n.text or "--encoding" in n.text),
-            ]
+            hints = [(schema or self.schema).hint, *self.hints]
             if not any(hints):
                 raise
             raise InputError(" ".join([str(error), *filter(None, hints)])) from error
 
     @abstractmethod
-    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]: ...
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        """Return the rows, with each column converted to its kind and those in `keep` untouched."""
 
     def head(self, kinds: Mapping[str, Kind]) -> Chunk | None:
-        """The first rows, if they are at hand."""
+        """Return the first rows as a chunk if they are at hand, and otherwise None."""
         return None
 
     def converter(
@@ -78,28 +78,34 @@ class Table(ABC):
         schema: Schema | None = None,
         where: str = "",
     ) -> Converter:
+        """Match the columns asked for to the table's own, and return their converter.
+
+        For one of several files, `schema` is that file's and `where` names it in messages.
+        """
         schema = schema or self.schema
         role = where.replace(" of ", " in ", 1)
         with self.hinting(schema):
             wanted = {
                 name: (resolve_name(name, schema.kinds, role), kind) for name, kind in kinds.items()
             }
-        taken: dict[str, str] = {}
-        for name, (here, _) in wanted.items():
-            if taken.setdefault(here, name) != name:
+        model_names: dict[str, str] = {}
+        for name, (source_name, _) in wanted.items():
+            if model_names.setdefault(source_name, name) != name:
                 raise InputError(
-                    f"The model needs both {taken[here]} and {name}, "
-                    f"and the data{role} has only {here}."
+                    f"The model needs both {model_names[source_name]} and {name}, "
+                    f"and the data{role} has only {source_name}."
                 )
         to_keep = (name for text in keep for name in separate_names(text, schema.kinds))
-        kept = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in to_keep))
-        for name in (*taken, *kept):
+        kept_names = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in to_keep))
+        for name in (*model_names, *kept_names):
             if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
                 raise InputError(conflict)
-        return Converter(wanted, kept, schema, self.reading, where)
+        return Converter(wanted, kept_names, schema, self.reading, where)
 
 
 class FrameTable(Table):
+    """A table over a polars frame in memory, which is converted as one chunk."""
+
     def __init__(self, frame: pl.DataFrame, reading: Reading) -> None:
         self.frame, self.reading = frame, reading
         self.schema = infer_schema(frame.head(SAMPLE_ROWS), reading, typed=True)
@@ -114,6 +120,8 @@ class FrameTable(Table):
 
 
 class LazyTable(FrameTable):
+    """A table over a lazy polars query, which is run in batches. `frame` holds its first rows."""
+
     def __init__(self, query: pl.LazyFrame, reading: Reading) -> None:
         super().__init__(with_tidy_names(query.head(SAMPLE_ROWS).collect()), reading)
         self._query = query
@@ -121,7 +129,10 @@ class LazyTable(FrameTable):
             judge_late_columns(self.schema, self._batches(names), reading, typed=True)
 
     def _batches(self, names: list[str]) -> Iterator[pl.DataFrame]:
-        query = self._query.select(pl.nth([self.frame.columns.index(n) for n in names] or [0]))
+        """Run the query for these columns, or for the first if none is named."""
+        query = self._query.select(
+            pl.nth([self.frame.columns.index(name) for name in names] or [0])
+        )
         return map(with_tidy_names, query.collect_batches())
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
@@ -134,7 +145,10 @@ class LazyTable(FrameTable):
 def _numbered(
     converter: Converter, frames: Iterator[pl.DataFrame], sample: Callable[[], pl.DataFrame]
 ) -> Iterator[Chunk]:
-    """At least one chunk, so that a table with no rows still gives a result with columns."""
+    """Convert frames to chunks, numbering their rows consecutively.
+
+    There is at least one chunk, so that a table with no rows still gives a result with columns.
+    """
     before = 0
     for raw in frames:
         if raw.height:
@@ -150,17 +164,25 @@ def _settle_day_order(reader: DelimitedFile, converter: Converter) -> None:
     for name, kind in converter.wanted.values():
         if kind == "date" and len(formats.get(name, ())) > 1:
             later = (day_formats(frame[name].alias("").unique()) for frame in reader.glance([name]))
-            settled = (each for each in later if len(each) == 1 and each[0] in formats[name])
+            settled = (
+                candidates
+                for candidates in later
+                if len(candidates) == 1 and candidates[0] in formats[name]
+            )
             formats[name] = next(settled, formats[name])
 
 
 class FileTable(Table):
-    """The first file with rows decides each column's kind. Each file has its own dialect."""
+    """A table over one or more files.
+
+    The first file with rows decides each column's kind. Each file has its own dialect.
+    """
 
     def __init__(self, paths: list[str], reading: Reading) -> None:
         self.paths, self.reading = paths, reading
         self.stamps = {path: Stamp.of(path) for path in paths}
         self.notices: list[Notice] = []
+        self.hints: list[str] = []
         self._readers: dict[str, Reader] = {}
         self._schemas: dict[str, Schema] = {}
         for path in paths:
@@ -175,6 +197,11 @@ class FileTable(Table):
                 judge_late_columns(self.schema, self._awaited(), reading, typed=self.first.typed)
 
     def _open(self, path: str) -> tuple[Reader, Schema]:
+        """Return a file's reader and schema, and take in the reader's notices and hints.
+
+        The schema is inferred once. The reader is kept only if it is small or can't be opened
+        again.
+        """
         with self.stamps[path].unchanged():
             reader = self._readers.get(path) or open_file(path, self.reading)
             if path not in self._schemas:
@@ -185,6 +212,7 @@ class FileTable(Table):
                     del reader.sample  # and what is left is small, however many files there are
                     self._readers[path] = reader
         self.note(reader.notices)
+        self.hints += [hint for hint in reader.hints if hint not in self.hints]
         return reader, self._schemas[path]
 
     def _awaited(self) -> Iterator[pl.DataFrame]:
@@ -199,6 +227,7 @@ class FileTable(Table):
                 yield from reader.frames(names, set())
 
     def note(self, notices: Sequence[Notice]) -> None:
+        """Keep and announce those of the notices that are new."""
         new = [notice for notice in dict.fromkeys(notices) if notice not in self.notices]
         self.notices += new
         announce(new)
@@ -206,6 +235,7 @@ class FileTable(Table):
     def readers(
         self, kinds: Mapping[str, Kind], keep: Sequence[str]
     ) -> Iterator[tuple[str, Reader, Converter]]:
+        """Yield each file's path, its reader, and the converter for these columns of it."""
         for path in self.paths:
             reader, schema = self._open(path)
             where = f" of {path}" if len(self.paths) > 1 else ""
@@ -217,6 +247,8 @@ class FileTable(Table):
             yield path, reader, converter
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        """Return the rows of each file in turn. Every pass over them reads the files again."""
+
         def read() -> Iterator[Chunk]:
             for path, reader, converter in self.readers(kinds, keep):
                 with self.stamps[path].unchanged():

@@ -1,4 +1,4 @@
-"""From a file's bytes to its text: the first lines, and then runs of whole rows."""
+"""A file's bytes are decoded as text: first its opening lines, and then runs of whole rows."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from linbayes.engine.progress import report_progress
 from linbayes.errors import InputError, quoted
 from linbayes.sources.archives import Content
 
-SAMPLE_BYTES = 2**20
+SAMPLE_BYTES = 2**20  # how much is read to work out the encoding and the dialect
 
 _NO_CELLS = re.compile(rb'[\s,;|"]*')
 _GIVE_ENCODING = "--encoding (encoding= in Python)"
@@ -25,6 +25,7 @@ _GIVE_ENCODING = "--encoding (encoding= in Python)"
 
 @contextmanager
 def reading_errors(name: str, encoding: str) -> Iterator[None]:
+    """Report a failure to decode within the block as an error that asks for the encoding."""
     try:
         yield
     except UnicodeError as error:
@@ -36,14 +37,18 @@ def reading_errors(name: str, encoding: str) -> Iterator[None]:
 
 def count_byte(run: bytes, byte: bytes) -> int:
     """Count one byte, several times as fast as bytes.count, in pieces that stay in the cache."""
-    codes, step = np.frombuffer(run, np.uint8), 2**17
-    pieces = (codes[at : at + step] for at in range(0, len(codes), step))
+    codes = np.frombuffer(run, np.uint8)
+    step = 2**17
+    pieces = (codes[start : start + step] for start in range(0, len(codes), step))
     return sum(int(np.count_nonzero(piece == byte[0])) for piece in pieces)
 
 
 class TextFile:
+    """A text file whose encoding is given or guessed. `lines` holds its first whole lines."""
+
     def __init__(self, content: Content, encoding: str | None) -> None:
-        self.name, self._content = content.name, content
+        self.name = content.name
+        self._content = content
         with content.open() as (_, stream):
             head = stream.read(SAMPLE_BYTES)
             while (
@@ -65,6 +70,7 @@ class TextFile:
         self.lines = io.StringIO(text, newline=None).readlines()[: None if whole else -1]
 
     def _guessed(self, text: str) -> Notice:
+        """Return the notice of a guessed encoding, with a word by which to judge the guess."""
         word = re.search(r"\w{0,20}[^\0-\x7f][\w ]{0,20}", text)
         example = f", which gives {quoted(word[0])}" if word else ""
         return Notice(
@@ -74,7 +80,11 @@ class TextFile:
         )
 
     def runs(self, n_skipped: int, run_size: int) -> Iterator[tuple[int, bytes, bool]]:
-        """Whole rows as UTF-8, their offset (if read as is), and whether they are the last."""
+        """Yield the text after `n_skipped` lines, in runs of whole rows of about `run_size` bytes.
+
+        Each comes as (offset, UTF-8 bytes, whether it is the last). The offset is a position in the
+        file only if `as_is` is true.
+        """
         with reading_errors(self.name, self.encoding), self._content.open() as (file, raw):
             size = os.fstat(file.fileno()).st_size
             stream = raw if self._is_plain else io.TextIOWrapper(raw, self.encoding)
@@ -88,7 +98,11 @@ class TextFile:
                 yield offset, run, not following
                 offset, run = offset + len(run), following
 
-    def _run(self, stream: Any, wanted: int) -> bytes:
+    def _run(self, stream: IO[Any], wanted: int) -> bytes:
+        """Read about `wanted` bytes, and on to the end of a row.
+
+        The stream gives bytes if the file is plain UTF-8, and otherwise text.
+        """
         if self.as_is:  # finding the line's end first saves copying the run
             start = stream.tell()
             stream.seek(start + wanted)

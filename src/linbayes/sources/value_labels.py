@@ -1,4 +1,4 @@
-"""Value labels, as Stata, SPSS and SAS attach them to a column's codes."""
+"""Stata, SPSS and SAS attach value labels to a column's codes."""
 
 from __future__ import annotations
 
@@ -6,7 +6,6 @@ import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import polars as pl
 
@@ -27,14 +26,23 @@ _NO_ANSWER = re.compile(rf"^\W*{_PHRASE}((\W+| or ){_PHRASE})*( \(-?\d+\))?\W*$"
 
 @dataclass(frozen=True)
 class ValueLabels:
-    """A column keeps its codes. It gives labels where a model wants levels, and else numbers."""
+    """The labels of one column's codes.
 
-    names: dict[Any, str]  # by code
-    present: dict[str, Any]  # the codes in the column, in order and by label
+    The column keeps its codes. It gives labels where a model wants levels, and otherwise numbers.
+    """
+
+    names: dict[float | str, str]  # by code
+    present: dict[str, float | str]  # the codes in the column, in order and by label
     are_levels: bool  # and not remarks on a few values of a measurement
 
     @staticmethod
-    def of(values: pl.Series, written: Mapping[Any, str], marks: Sequence[str]) -> ValueLabels:
+    def of(
+        values: pl.Series, written: Mapping[float | str, str], marks: Sequence[str]
+    ) -> ValueLabels:
+        """Match the labels that a file has `written` to the codes that occur in `values`.
+
+        They are levels if most of those codes have one, leaving aside codes that mean no answer.
+        """
         names = {code: label_of(name) for code, name in written.items() if label_of(name)}
         codes = without_marks(unnamed(values), marks).drop_nulls().unique().sort().to_list()
         codes = [code for code in codes if code == code and code != ""]
@@ -45,12 +53,16 @@ class ValueLabels:
         answers = [code for code in codes if not _NO_ANSWER.search(names.get(code, ""))]
         are_levels = 2 * sum(code in names for code in answers) > len(answers)
         shown = codes if are_levels else [code for code in codes if code in names]
-        return ValueLabels(names, {names.get(c, label_of(c)): c for c in shown}, are_levels)
+        return ValueLabels(
+            names, {names.get(code, label_of(code)): code for code in shown}, are_levels
+        )
 
     def levels(self, codes: pl.Series) -> pl.Series:
         """Replace each code by its label. One that has none stands for itself."""
         distinct = (codes.drop_nans() if codes.dtype.is_float() else codes).drop_nulls().unique()
-        labels = pl.Series([self.names.get(c, label_of(c)) for c in distinct], dtype=pl.String)
+        labels = pl.Series(
+            [self.names.get(code, label_of(code)) for code in distinct], dtype=pl.String
+        )
         return codes.replace_strict(distinct, labels, default=None, return_dtype=pl.String)
 
     def numbers(self, column: str, codes: pl.Series, marks: Sequence[str]) -> pl.Series:
@@ -72,16 +84,16 @@ class ValueLabels:
 
     def notices(self, column: str) -> list[Notice]:
         """Say which labelled codes count as they are when the column is read as numbers."""
-        kept = [
+        labelled = [
             f"{label_of(code)} ({quoted(name)})"
             for name, code in self.present.items()
             if not _NO_ANSWER.search(name)
         ]
-        if self.are_levels or not kept:
+        if self.are_levels or not labelled:
             return []
         text = (
             f"Most values of {column} have no label, so it is read as numbers, with "
-            f"{listing(kept, most=5)} among them. Give any code that means missing to "
+            f"{listing(labelled, most=5)} among them. Give any code that means missing to "
             "--missing (missing in Python)."
         )
         return [Notice("data", text)]

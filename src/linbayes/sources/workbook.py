@@ -1,4 +1,4 @@
-"""One sheet of an Excel workbook."""
+"""One sheet of an Excel workbook is read as a table."""
 
 from __future__ import annotations
 
@@ -6,8 +6,6 @@ import io
 import re
 import zipfile
 import zlib
-from functools import reduce
-from typing import Any
 from xml.etree import ElementTree
 
 import fastexcel
@@ -26,13 +24,16 @@ from linbayes.sources.header import (
     without_footer,
 )
 from linbayes.sources.reading import Reading
+from linbayes.sources.whole import WholeFile
 
 # The library knows only the error values of old versions of Excel.
 _ERROR_CELL = re.compile(rb'(t="e"[^>/]*>(?:<f[^>]*/>|<f[^>]*>[^<]*</f>)?<v>)#[^<]*')
 _MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):([A-Z]+)(\d+)"')
+_LOADED_AS: tuple[fastexcel.DType, ...] = ("string", "float", "boolean")
 
 
-def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFrame, list[Notice]]:
+def read_sheet(name: str, content: bytes, reading: Reading) -> WholeFile:
+    """Read the table on the chosen sheet, or on the only sheet that holds one."""
     try:
         content, parts = _checked(name, content)
         book = fastexcel.read_excel(content)
@@ -40,17 +41,26 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFram
         skipped = reading.skip_rows or 0
         # As text a number loses digits, and as a number a text like "1.234" is read silently.
         # Only true numbers and booleans convert to booleans, which tells the two apart.
-        loaded = [_load(book, sheet, dtype, skipped) for dtype in ("string", "float", "boolean")]
-        text, numbers, native = (each.to_polars() for each in loaded)
-        blank = next(iter((~empty_rows(text)).arg_true()), 0) if reading.skip_rows is None else 0
-        top = [[cell or "" for cell in row] for row in text.slice(blank, TOP_ROWS).rows()]
+        loaded = [_load(book, sheet, dtype, skipped) for dtype in _LOADED_AS]
+        text, numbers, booleans = (cells.to_polars() for cells in loaded)
+        n_blank_rows = (
+            next(iter((~empty_rows(text)).arg_true()), 0) if reading.skip_rows is None else 0
+        )
+        top = [[cell or "" for cell in row] for row in text.slice(n_blank_rows, TOP_ROWS).rows()]
         header = read_header(top, reading, f"the sheet {quoted(sheet)} of {name}")
-        start, columns = blank + header.n_rows, []
-        for at, label in enumerate(header.names):
-            values = _column(*(part.to_series(at).slice(start) for part in (text, numbers, native)))
-            columns.append(_lengths_of_time(book, sheet, at, skipped + start, values).alias(label))
-        left = loaded[0].selected_columns[0].absolute_index
-        columns, notices = _fill_merged(columns, _merged(parts, sheet), skipped + start, left)
+        start = n_blank_rows + header.n_rows
+        columns = []
+        for column, label in enumerate(header.names):
+            values = _column(
+                *(part.to_series(column).slice(start) for part in (text, numbers, booleans))
+            )
+            columns.append(
+                _lengths_of_time(book, sheet, column, skipped + start, values).alias(label)
+            )
+        first_column = loaded[0].selected_columns[0].absolute_index
+        columns, notices = _fill_merged(
+            columns, _merged(parts, sheet), skipped + start, first_column
+        )
     except (
         fastexcel.FastExcelError,
         pl.exceptions.PanicException,
@@ -62,11 +72,21 @@ def read_sheet(name: str, content: bytes, reading: Reading) -> tuple[pl.DataFram
     except (zipfile.BadZipFile, zlib.error, EOFError, NotImplementedError, RuntimeError) as error:
         raise InputError(f"{name} is a damaged Excel workbook: {error}.") from error
     frame, footer = without_footer(pl.DataFrame(list(map(unescaped, columns))), name)
-    return frame, [*header.notices, *notices, *footer]
+    return WholeFile(
+        frame,
+        ("sheet", "skip_rows", "names"),
+        [*header.notices, *notices, *footer],
+        typed=False,
+        hints=tuple(notice.text for notice in header.notices),
+    )
 
 
 def _checked(name: str, content: bytes) -> tuple[bytes, dict[str, bytes]]:
-    """The workbook and its parts. Reading them tests their checksums, which the library skips."""
+    """Return the workbook, with its error cells rewritten as #N/A, and its parts by path.
+
+    Reading the parts tests their checksums, which the library skips. A file that is no zip archive
+    has no parts.
+    """
     if not content.startswith(b"PK"):
         return content, {}
     with zipfile.ZipFile(io.BytesIO(content)) as archive:
@@ -83,15 +103,32 @@ def _checked(name: str, content: bytes) -> tuple[bytes, dict[str, bytes]]:
 
 
 def _load(
-    book: Any, sheet: str, dtype: str | None, skip_rows: int | None = None, **more: Any
-) -> Any:
-    return book.load_sheet(sheet, header_row=None, dtypes=dtype, skip_rows=skip_rows, **more)
+    book: fastexcel.ExcelReader,
+    sheet: str,
+    dtype: fastexcel.DType | None,
+    skip_rows: int | None = None,
+    *,
+    n_rows: int | None = None,
+    use_columns: list[int] | None = None,
+) -> fastexcel.ExcelSheet:
+    """Load a sheet's cells, with no header, all as `dtype` or else as the library infers."""
+    return book.load_sheet(
+        sheet,
+        header_row=None,
+        dtypes=dtype,
+        skip_rows=skip_rows,
+        n_rows=n_rows,
+        use_columns=use_columns,
+    )
 
 
 def _lengths_of_time(
-    book: Any, sheet: str, column: int, start: int, values: pl.Series
+    book: fastexcel.ExcelReader, sheet: str, column: int, start: int, values: pl.Series
 ) -> pl.Series:
-    """In days, where the cells are durations or times of day, which as text are dates near 1900."""
+    """Convert a column of durations or times of day to days, and return any other as it is.
+
+    Read as text, such cells look like dates near 1900.
+    """
     if (
         values.dtype != pl.String
         or not (early := values.str.contains(r"^(1899|19[0-4]\d)-\d\d-\d\d")).any()
@@ -108,45 +145,59 @@ def _lengths_of_time(
     spans = days(
         _load(book, sheet, "duration", start, use_columns=[column]).to_polars().to_series()
     )
-    return (
-        _column(values, spans, spans.is_not_null().replace(False, None))
-        if spans.null_count() > values.null_count()
-        else spans
-    )
+    if spans.null_count() > values.null_count():  # some cells hold text
+        return _column(values, spans, spans.is_not_null().replace(False, None))
+    return spans
 
 
 def _merged(parts: dict[str, bytes], sheet: str) -> list[tuple[bytes, ...]]:
+    """List a sheet's merged ranges, each as (first column, top row, last column, bottom row)."""
     if not {"xl/workbook.xml", "xl/_rels/workbook.xml.rels"} <= parts.keys():
         return []
     sheets = ElementTree.fromstring(parts["xl/workbook.xml"]).iterfind(".//{*}sheet")
     ids = [
-        v
-        for each in sheets
-        if each.get("name") == sheet
-        for k, v in each.items()
-        if k.endswith("}id")
+        value
+        for element in sheets
+        if element.get("name") == sheet
+        for attribute, value in element.items()
+        if attribute.endswith("}id")
     ]
     links = ElementTree.fromstring(parts["xl/_rels/workbook.xml.rels"])
     targets = (link.get("Target", "") for link in links if link.get("Id") in ids)
     return [
-        r for t in targets for r in _MERGED.findall(parts.get("xl/" + t.removeprefix("/xl/"), b""))
+        merged_range
+        for target in targets
+        for merged_range in _MERGED.findall(parts.get("xl/" + target.removeprefix("/xl/"), b""))
     ]
+
+
+def _column_index(letters: bytes) -> int:
+    """Convert a column's letters to its position: A is 0, and AA is 26."""
+    number = 0
+    for letter in letters:
+        number = 26 * number + letter - ord("A") + 1
+    return number - 1
 
 
 def _fill_merged(
     columns: list[pl.Series], ranges: list[tuple[bytes, ...]], start: int, left: int
 ) -> tuple[list[pl.Series], list[Notice]]:
-    """A cell merged down its column holds its value in each row. One merged across can't."""
-    down, across = list[str](), list[str]()
-    sources = [np.arange(len(values)) for values in columns]
+    """Repeat each merged cell's value down the first column of its range, with notices of it.
+
+    `start` and `left` are the sheet's row and column, from 0, of the table's first cell.
+    """
+    down: list[str] = []
+    across: list[str] = []
+    source_rows = [np.arange(len(values)) for values in columns]
     for first, top, last, bottom in ranges:
-        at = reduce(lambda total, letter: 26 * total + letter - 64, first, 0) - 1 - left
-        row, name = int(top) - 1 - start, (first + top + b":" + last + bottom).decode()
-        if row >= 0 and 0 <= at < len(columns) and row < len(sources[at]):
-            sources[at][row : int(bottom) - start] = row
+        column = _column_index(first) - left
+        row = int(top) - 1 - start
+        name = (first + top + b":" + last + bottom).decode()
+        if row >= 0 and 0 <= column < len(columns) and row < len(source_rows[column]):
+            source_rows[column][row : int(bottom) - start] = row
             (down if first == last else across).append(name)
     if down or across:
-        columns = [values.gather(rows) for values, rows in zip(columns, sources, strict=True)]
+        columns = [values.gather(rows) for values, rows in zip(columns, source_rows, strict=True)]
     texts = []
     if down:
         texts.append(
@@ -160,28 +211,35 @@ def _fill_merged(
     return columns, [Notice("data", text) for text in texts]
 
 
-def _column(text: pl.Series, numbers: pl.Series, native: pl.Series) -> pl.Series:
-    is_number = native.is_not_null() & ~text.is_in(["true", "false"]).fill_null(False)
+def _column(text: pl.Series, numbers: pl.Series, booleans: pl.Series) -> pl.Series:
+    """Combine a column's readings as text, numbers and booleans into one series.
+
+    It holds numbers if every filled cell is a true number, and otherwise text.
+    """
+    is_number = booleans.is_not_null() & ~text.is_in(["true", "false"]).fill_null(False)
     if is_number.sum() == len(text) - text.null_count():
-        whole = ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all()
-        return numbers.cast(pl.Int64) if whole and is_number.any() else numbers
+        are_integers = ((numbers % 1 == 0) & (numbers.abs() < 2**53)).all()
+        return numbers.cast(pl.Int64) if are_integers and is_number.any() else numbers
     # With an exponent, a number reads the same under either decimal mark.
     exact = numbers.cast(pl.String).str.strip_suffix(".0").str.replace(r"^(-?\d+\.\d+)$", "${1}e0")
     return exact.zip_with(is_number, text.str.strip_suffix(" 00:00:00"))
 
 
-def _choose(name: str, book: Any, sheet: str | int | None) -> str:
+def _choose(name: str, book: fastexcel.ExcelReader, sheet: str | int | None) -> str:
+    """Return the name of the sheet asked for, or else of the only one that could hold a table."""
     sheets: list[str] = book.sheet_names
     if sheet is not None:
-        fits = [s for s in sheets if s == sheet] or [
-            s for s in sheets if s.casefold() == str(sheet).casefold()
+        fits = [title for title in sheets if title == sheet] or [
+            title for title in sheets if title.casefold() == str(sheet).casefold()
         ]
         if fits:
             return fits[0]
         if str(sheet).isdecimal() and 1 <= int(sheet) <= len(sheets):
             return sheets[int(sheet) - 1]
         raise InputError(f"{name} has no sheet {quoted(sheet)}. {suggestion(str(sheet), sheets)}")
-    tables = [s for s in sheets if _holds_numbers(book, s)] if len(sheets) > 1 else sheets
+    tables = (
+        [title for title in sheets if _holds_numbers(book, title)] if len(sheets) > 1 else sheets
+    )
     if len(tables) != 1:
         raise InputError(
             f"{name} has the sheets {listing(map(quoted, tables or sheets))}. Choose one with "
@@ -190,6 +248,7 @@ def _choose(name: str, book: Any, sheet: str | int | None) -> str:
     return tables[0]
 
 
-def _holds_numbers(book: Any, sheet: str) -> bool:
+def _holds_numbers(book: fastexcel.ExcelReader, sheet: str) -> bool:
+    """Say whether some column has two or more numbers in a sheet's first 100 rows."""
     cells = _load(book, sheet, "float", n_rows=100).to_polars()
     return any(len(values) - values.null_count() > 1 for values in cells.get_columns())

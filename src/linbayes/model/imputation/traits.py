@@ -77,6 +77,7 @@ class TraitTable(Table):
     def __init__(self, table: Table, traits: Traits, known: Mapping[str, Kind]) -> None:
         self.table, self.schema, self.reading = table, table.schema, table.reading
         self.paths, self.remote, self.notices = table.paths, table.remote, table.notices
+        self.hints = table.hints
         self._known = known
         self._traits = {
             name: labels
