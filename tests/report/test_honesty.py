@@ -16,7 +16,7 @@ from matplotlib.figure import Figure
 from scipy import stats
 
 import linbayes as lb
-from linbayes.report.wording import number
+from linbayes.display.rounding import number
 from tests.support import close, table, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")

@@ -8,8 +8,9 @@ import polars as pl
 import pytest
 
 import linbayes as lb
+from linbayes.display.rounding import number
 from linbayes.report import page
-from linbayes.report.wording import number, signed_interval
+from linbayes.report.wording import signed_interval
 from tests.support import table, with_bounds
 
 

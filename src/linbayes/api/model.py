@@ -377,7 +377,7 @@ class Model(Questions):
 
         reading = Reading.split(options)[0]
         request = Request.checked(
-            self._state, None, options["loss"], options["priors"], None, reading
+            self._state, loss=options["loss"], priors=options["priors"], reading=reading
         )
         target = options["precision"], options["recall"], options["confidence"]
         if (data is None) == (request.loss is None):

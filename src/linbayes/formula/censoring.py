@@ -38,7 +38,9 @@ class Statuses:
     def among(column: str, listed: Sequence[str], labels: Sequence[str]) -> Statuses:
         """Find the listed values among a column's labels. Every other label is an event."""
         places = ((value, find_label(value, labels)) for value in listed)
-        censored = dict.fromkeys(value if at is None else labels[at] for value, at in places)
+        censored = dict.fromkeys(
+            value if place is None else labels[place] for value, place in places
+        )
         return Statuses(column, tuple(censored), tuple(x for x in labels if x not in censored))
 
 
@@ -100,7 +102,7 @@ def status_labels(values: Column, *, boolean: bool) -> Categories:
 
 
 def bound_kinds(response: Node, needed: set[str]) -> dict[str, Kind]:
-    """The columns of `between` that may be empty: those on one side, and used nowhere else."""
+    """Return the columns of `between` that may be empty: those on one side, and nowhere else."""
     if response.op != "between":
         return {}
     low, high = (set(side.columns()) for side in response.children)
@@ -133,7 +135,7 @@ def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
     known = (*statuses.censored, *statuses.events)
     boolean = bool({"True", "False"} & set(known))
     labels = status_labels(chunk.columns[statuses.column], boolean=boolean)
-    numbered = {label: at for at, label in enumerate(known)}
+    numbered = {label: place for place, label in enumerate(known)}
     places = evaluate.label_places(labels.labels, numbered)[labels.codes]
     if status.bare.op == "column":
         seen = places >= len(statuses.censored)
@@ -141,28 +143,31 @@ def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
         present, seen = has_value(status, chunk), np.zeros(len(chunk), dtype=bool)
         seen[present] = _true_or_false(status, chunk.filter(present))
     if (unknown := ~seen & (places < 0)).any():
-        at = int(unknown.argmax())
+        first = int(unknown.argmax())
         raise InputError(
-            f"{statuses.column} is {quoted(labels.labels[labels.codes[at]])} in {chunk.row(at)}, "
-            f"and the model knows only {listing(map(quoted, known))}. Correct it or, if it means "
-            "censored, fit again with it in censored (--censored)."
+            f"{statuses.column} is {quoted(labels.labels[labels.codes[first]])} in "
+            f"{chunk.row(first)}, and the model knows only {listing(map(quoted, known))}. Correct "
+            "it or, if it means censored, fit again with it in censored (--censored)."
         )
     return seen
 
 
 def _true_or_false(status: Node, chunk: Chunk) -> Mask:
+    """Evaluate a status that must be 0 or 1 in every row."""
     seen = evaluate.numbers(status, chunk, {})
     if (bad := (seen != 0) & (seen != 1)).any():
-        at, written = int(bad.argmax()), status.text if status.op == "column" else "status"
+        first = int(bad.argmax())
+        written = status.text if status.op == "column" else "status"
         raise InputError(
-            f"{status.name} is {seen[at]:g} in {evaluate.row_of(status, chunk, at)}, but an event "
-            f"is 0 or 1, or true or false. Say which value is the event, as in {written} == 2, or "
-            "list those that mean censored in censored (--censored)."
+            f"{status.name} is {seen[first]:g} in {evaluate.row_of(status, chunk, first)}, but an "
+            "event is 0 or 1, or true or false. Say which value is the event, as in "
+            f"{written} == 2, or list those that mean censored in censored (--censored)."
         )
     return seen > 0
 
 
 def _between(response: Node, chunk: Chunk) -> Bounds:
+    """Return the bounds of `between`, and refuse any that enclose nothing or everything."""
     lower, upper = response.children
     low, high = _side(lower, chunk, -np.inf), _side(upper, chunk, np.inf)
     _refuse(low > high, lower, low, chunk, f"it can't be above {upper.name}")
@@ -173,32 +178,36 @@ def _between(response: Node, chunk: Chunk) -> Bounds:
 
 
 def _side(node: Node, chunk: Chunk, open_: float) -> Vector:
+    """Evaluate one bound. It is `open_` where it is empty, or is a lower bound of log(0)."""
     if node.bare.op == "column":
         return np.asarray(chunk.columns[node.bare.value])
     cells = {name: np.asarray(chunk.columns[name]) for name in node.columns()}
     chunk = replace(chunk, columns={n: np.where(np.isinf(v), np.nan, v) for n, v in cells.items()})
-    known, found = has_value(node, chunk), np.full(len(chunk), open_)
+    known = has_value(node, chunk)
+    values = np.full(len(chunk), open_)
     if node.bare.op == "log" and open_ < 0:
         known[known] = evaluate.numbers(node.bare.children[0], chunk.filter(known), {}) != 0
-    found[known] = evaluate.numbers(node, chunk.filter(known), {})
-    return found
+    values[known] = evaluate.numbers(node, chunk.filter(known), {})
+    return values
 
 
 def require_valid(node: Node, response: Response, chunk: Chunk, statuses: Statuses | None) -> None:
-    """For a family of positive values, in which a lower bound of 0 is an open one."""
-    found, first, last = bounds(node, chunk, statuses), node.children[0], node.children[1]
+    """Refuse bounds outside a family of positive values, in which a lower bound of 0 is open."""
+    limits = bounds(node, chunk, statuses)
+    first, last = node.children[:2]
     if node.op == "Surv":
         last = node.children[-2]
-        earliest = found["entry" if len(node.children) > 2 else "low"]
+        earliest = limits["entry" if len(node.children) > 2 else "low"]
     else:
-        earliest = found["low"]
+        earliest = limits["low"]
     negative = np.isfinite(earliest) & (earliest < 0)
     _refuse(negative, first, earliest, chunk, f"a {response.noun} can't be negative")
-    _refuse(found["high"] <= response.low, last, found["high"], chunk, response.requirement)
+    _refuse(limits["high"] <= response.low, last, limits["high"], chunk, response.requirement)
 
 
 def _refuse(bad: Mask, node: Node, values: Vector, chunk: Chunk, rule: str) -> None:
+    """Raise an error that names the first bad row and the rule that it breaks, if there is one."""
     if bad.any():
-        at = int(bad.argmax())
-        where = evaluate.row_of(node, chunk, at)
-        raise InputError(f"{node.name} is {values[at]:.15g} in {where}, but {rule.rstrip('.')}.")
+        first = int(bad.argmax())
+        where = evaluate.row_of(node, chunk, first)
+        raise InputError(f"{node.name} is {values[first]:.15g} in {where}, but {rule.rstrip('.')}.")

@@ -42,3 +42,8 @@ def unlogged_response(response: Node) -> str:
         return amount.text if amount.op == "column" else f"I({amount.text})"
     parts = (_amount(own.bare)[0] if own.bare.op == "log" else own for own in response.children)
     return f"{response.op}({', '.join(part.text for part in parts)})"
+
+
+def logged_amount(response: Node) -> Node:
+    """Return y, of an uncensored response that is written as log(y + shift)."""
+    return _amount(response.bare)[0]

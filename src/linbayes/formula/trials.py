@@ -21,17 +21,17 @@ CLASS, COUNT = " class", " count"
 
 def require_counts(node: Node, values: Vector, chunk: Chunk, remedy: str = "") -> None:
     if (bad := (values < 0) | (values != np.rint(values))).any():
-        at = int(bad.argmax())
+        first = int(bad.argmax())
         raise InputError(
-            f"{node.name} is {values[at]:.15g} in {evaluate.row_of(node, chunk, at)}, but a count "
-            f"is a whole number, 0 or more.{remedy}"
+            f"{node.name} is {values[first]:.15g} in {evaluate.row_of(node, chunk, first)}, but a "
+            f"count is a whole number, 0 or more.{remedy}"
         )
 
 
 def _outcomes(
     response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
 ) -> tuple[Vector, Vector, Vector]:
-    """By row: the failures, the successes, and how many times the row counts."""
+    """Return each row's failures, its successes, and how many times the row counts."""
     if COUNT in chunk.columns:  # the rows are already split by outcome
         successes = np.asarray(chunk.columns[CLASS])
         return 1 - successes, successes, np.asarray(chunk.columns[COUNT])
@@ -44,11 +44,11 @@ def _outcomes(
         return failures, successes, weight
     share = evaluate.numbers(response, chunk, extents)
     if (bad := (share < 0) | (share > 1)).any():
-        at = int(bad.argmax())
+        first = int(bad.argmax())
         raise InputError(
-            f"{response.name} is {share[at]:g} in {evaluate.row_of(response, chunk, at)}, but a "
-            "proportion lies from 0 to 1: there can't be more successes than trials, or fewer than "
-            f"none. If its values are classes, write C({response.text})."
+            f"{response.name} is {share[first]:g} in {evaluate.row_of(response, chunk, first)}, "
+            "but a proportion lies from 0 to 1: there can't be more successes than trials, or "
+            f"fewer than none. If its values are classes, write C({response.text})."
         )
     return weight * (1 - share), weight * share, np.ones(len(chunk))
 
@@ -56,15 +56,17 @@ def _outcomes(
 def split(
     response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
 ) -> Chunk:
-    failures, successes, times = _outcomes(response, chunk, extents, weights)
-    counts = np.column_stack([failures, successes]) * times[:, None]
+    """Return a row for each outcome that a row has, with the columns `CLASS` and `COUNT`."""
+    failures, successes, copies = _outcomes(response, chunk, extents, weights)
+    counts = np.column_stack([failures, successes]) * copies[:, None]
     rows, classes = np.nonzero(counts)
-    taken = chunk.take(rows)
+    repeated = chunk.take(rows)
     added = {CLASS: classes.astype(np.float64), COUNT: counts[rows, classes]}
-    return replace(taken, columns={**taken.columns, **added})
+    return replace(repeated, columns={**repeated.columns, **added})
 
 
 def share(response: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    """Return each row's share of successes."""
     failures, successes, _ = _outcomes(response, chunk, extents, None)
     return successes / (failures + successes)
 
@@ -72,17 +74,19 @@ def share(response: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector
 def total(
     response: Node, chunk: Chunk, extents: Mapping[str, Extent], weights: str | None
 ) -> Vector:
+    """Return the number of trials in one copy of each labelled row."""
     failures, successes, _ = _outcomes(response, chunk, extents, weights)
     return failures + successes
 
 
 def weighted_total(response: Node, weights: str | None, chunk: Chunk) -> Vector:
-    failures, successes, times = _outcomes(response, chunk, {}, weights)
-    return (failures + successes) * times
+    """Return the number of trials in all copies of each labelled row."""
+    failures, successes, copies = _outcomes(response, chunk, {}, weights)
+    return (failures + successes) * copies
 
 
 def number_of(response: Node) -> Node:
-    """The trials of cbind(). In cbind(a, n - a) they are n, which rows may have without a."""
+    """Return the trials of cbind(). In cbind(a, n - a) they are n, which needs no column a."""
     successes, failures = (node.bare for node in response.children)
     if failures.op == "-" and failures.children[1].bare == successes:
         return failures.children[0]
@@ -90,7 +94,7 @@ def number_of(response: Node) -> Node:
 
 
 def row_counts(trials: Node | None, weights: str | None, chunk: Chunk) -> Vector | None:
-    """How many times each row counts in an average: its weight, times its trials."""
+    """Return how much each row counts in an average: its weight, times its trials."""
     weight = None if weights is None else np.asarray(chunk.columns[weights])
     if trials is None:
         return weight
@@ -102,17 +106,17 @@ def row_counts(trials: Node | None, weights: str | None, chunk: Chunk) -> Vector
 def tally(
     response: Node, extents: Mapping[str, Extent], weights: str | None, chunk: Chunk
 ) -> tuple[int, int, float]:
-    """The rows that splitting doubles, those with no trials, and the log count of orderings."""
-    failures, successes, times = _outcomes(response, chunk, extents, weights)
+    """Count the rows that `split` doubles and the empty ones, and sum the log of n choose k."""
+    failures, successes, copies = _outcomes(response, chunk, extents, weights)
     ways = -np.log1p(failures + successes) - betaln(failures + 1, successes + 1)
     doubled, empty = (failures > 0) & (successes > 0), failures + successes == 0
-    return int(doubled.sum()), int(empty.sum()), float(times @ ways)
+    return int(doubled.sum()), int(empty.sum()), float(copies @ ways)
 
 
 def proportion_signs(
     response: Node, weights: str | None, chunk: Chunk
 ) -> tuple[int, int, int, int]:
-    """The rows; those strictly within 0 to 1; those outside; those of no whole successes."""
+    """Count the rows; those strictly within 0 to 1; those outside; those of no whole successes."""
     share = evaluate.numbers(response, chunk, {})
     within = (share > 0) & (share < 1)
     trials = np.ones(len(chunk)) if weights is None else np.asarray(chunk.columns[weights])

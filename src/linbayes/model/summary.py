@@ -6,67 +6,77 @@ from collections import Counter
 from dataclasses import asdict
 from typing import Any
 
+from linbayes.core.fits.fit import linear
 from linbayes.core.inference.studies import pooled_and_new
 from linbayes.display.describe import describe
 from linbayes.display.results import plain, statistics
 from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing
 from linbayes.model.imputation.missing_values import fillable_names
+from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 
 
 def statistics_of(state: State) -> dict[str, Any]:
-    found = statistics(state.fit, state.layout)
-    if "event" in found:
-        found["event"] = state.classes[1]
+    """Return the fit's statistics, with those of any posterior check and of any imputation."""
+    stats = statistics(state.fit, state.layout)
+    if "event" in stats:
+        stats["event"] = state.classes[1]
     if state.check is not None:
-        found["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
+        stats["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
     if (imputation := state.imputation) is not None:
-        found["n_imputed"] = dict(Counter(imputation.n_shared) + Counter(imputation.n_filled))
+        stats["n_imputed"] = dict(Counter(imputation.n_shared) + Counter(imputation.n_filled))
         if imputation.n_imputations:
-            found["n_imputations"] = imputation.n_imputations
-            found["missing_information"] = {
-                k: plain(v) for k, v in imputation.missing_information.items()
+            stats["n_imputations"] = imputation.n_imputations
+            stats["missing_information"] = {
+                term: plain(share) for term, share in imputation.missing_information.items()
             }
-    return {"n_rows": found["n_rows"], "n_dropped": state.n_dropped, **found}
+    return {"n_rows": stats["n_rows"], "n_dropped": state.n_dropped, **stats}
 
 
 def summary_of(state: State, level: float) -> Summary:
-    found = describe(state.method, state.fit, state.layout, level, state.design.text, _notes(state))
-    sentences = list(found.sentences)
+    """Return the description of the fit, with what is known of the rows that it came from."""
+    of_fit = describe(
+        state.method, state.fit, state.layout, level, state.design.text, _notes(state)
+    )
+    sentences = list(of_fit.sentences)
     if state.check:
         sentences.append(str(state.check))
-    warnings = [*(notice.text for notice in state.notices), *found.warnings]
+    warnings = [*(notice.text for notice in state.notices), *of_fit.warnings]
     return Summary(
-        found.heading,
+        of_fit.heading,
         sentences,
-        [*found.tables, *_studies(state, level), *_imputed(state)],
+        [*of_fit.tables, *_studies(state, level), *_imputed(state)],
         warnings,
     )
 
 
 def _imputed(state: State) -> list[Table]:
+    """Tabulate the values that were imputed, and the fraction of missing information."""
     if state.imputation is None or not (counts := state.imputation.n_filled):
         return []
     shares = [count / state.fit.n_rows for count in counts.values()]
-    found = [
+    tables = [
         Table("Filled in", {"column": list(counts), "rows": list(counts.values()), "share": shares})
     ]
     if lost := state.imputation.missing_information:
         title = "The share of each coefficient's variance that is due to the missing values"
-        found.append(Table(title, {"term": list(lost), "missing information": list(lost.values())}))
-    return found
+        tables.append(
+            Table(title, {"term": list(lost), "missing information": list(lost.values())})
+        )
+    return tables
 
 
 def holes_sentence(state: State) -> list[str]:
-    """What was filled in or, where many rows were dropped, that it could be."""
+    """Say what was imputed or, where over a tenth of the rows were dropped, that it could be."""
     if (imputation := state.imputation) is None:
         fillable = fillable_names(state.design, state.row_design.columns)
         lost = min(sum(state.missing.get(name, 0) for name in fillable), state.n_dropped)
         many = lost and 10 * state.n_dropped > state.fit.n_rows + state.n_dropped
         remedy = "To keep those that lack only a predictor, give impute=True (--impute)."
         return [remedy] if many and not state.fit.no_intervals else []
-    shared, drawn, sentences = Counter(imputation.n_shared), Counter(imputation.n_filled), []
+    shared, drawn = Counter(imputation.n_shared), Counter(imputation.n_filled)
+    sentences = []
     if not (imputation.n_imputations or state.fit.densities):
         shared, drawn = shared + drawn, Counter()
     if shared:
@@ -85,31 +95,29 @@ def _by_column(counts: Counter[str]) -> str:
 
 
 def _studies(state: State, level: float) -> list[Table]:
-    fit: Any = state.fit
-    if not (fit.known_errors and state.layout.plain_groups and state.average):
+    """Tabulate a meta-analysis: the pooled estimate, and the prediction for a new study."""
+    if not (state.fit.known_errors and state.layout.plain_groups and state.average):
         return []
     where = " at their average columns" if state.layout.n_slopes else ""
     title = f"The studies{where}, with {100 * level:.6g}% intervals"
-    return [Table(title, pooled_and_new(fit, state.layout, state.average, level))]
+    return [Table(title, pooled_and_new(linear(state.fit), state.layout, state.average, level))]
 
 
 def _notes(state: State) -> list[str]:
-    design, notes, stats = state.design, [], state.fit.statistics(state.layout)[0]
+    """Return the sentences about which rows were used, and the scale of the answers."""
+    design, stats = state.design, state.fit.statistics(state.layout)[0]
+    notes = []
     if "n_subjects" in stats:
         spans, subjects = counted(stats["n_spans"], "span"), counted(stats["n_subjects"], "subject")
-        joined = (
-            ", joined where they adjoin and are alike"
-            if stats["n_spans"] > state.fit.n_rows
-            else ""
-        )
-        notes.append(f"They are {spans} of {subjects}{joined}.")
+        were_joined = stats["n_spans"] > state.fit.n_rows
+        joining = ", joined where they adjoin and are alike" if were_joined else ""
+        notes.append(f"They are {spans} of {subjects}{joining}.")
     if state.n_dropped:
         causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
         why = f" (no value for {causes})" if causes else ""
         notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
     notes += holes_sentence(state)
-    dated = design.predictors if design.censored == "Surv" else design.kinds
-    if dates := [name for name, kind in dated.items() if kind == "date"]:
+    if dates := response_of(state).dated_columns:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
     if design.logged:
         notes.append(

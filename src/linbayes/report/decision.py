@@ -10,13 +10,13 @@ import polars as pl
 
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_risk
+from linbayes.display.rounding import number
 from linbayes.errors import listing, quoted
 from linbayes.model.checking.scoring import evaluate
 from linbayes.model.predicting.prediction import Prediction, predicted_frames
 from linbayes.model.predicting.request import Request
 from linbayes.model.sampling import SampledTable
 from linbayes.report.scores import Harder
-from linbayes.report.wording import number
 
 
 def decision(

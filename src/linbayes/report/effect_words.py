@@ -8,33 +8,14 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.common.labels import label_of
+from linbayes.display.rounding import number
 from linbayes.errors import counted
 from linbayes.model.checking.findings import p_value_phrase
 from linbayes.model.predicting.request import Request
 from linbayes.report.effects import MOST_LEGS, Contrast, Effect, Row, Shape
-from linbayes.report.wording import (
-    chance_of,
-    has_interval,
-    number,
-    signed_interval,
-    time_with_unit,
-)
+from linbayes.report.wording import has_interval, signed_interval
 
-_PROBABLE = 0.85
-
-
-def _subject(request: Request, row: Row) -> str:
-    """Return what the effect is on."""
-    state, classes = request.state, request.state.design.classes
-    if request.times:
-        return f"the chance of surviving past {time_with_unit(state, request.times[0])}"
-    if (upper := request.middle_rating) is not None:
-        return chance_of(state, classes[upper]) + (" or above" if upper + 1 < len(classes) else "")
-    if classes:
-        return chance_of(state, row.get("class", classes[1]))
-    if state.design.logged and request.shift is not None:
-        return state.design.logged[0]
-    return row.get("response", state.layout.outcomes[0])
+_PROBABLE = 0.85  # the chance of an effect's sign, from which it is worth telling
 
 
 def _doubt(row: Row) -> str:
@@ -74,6 +55,7 @@ class _Teller:
         return f"{number(abs(estimate))}{unit} {way}{interval}"
 
     def usual_contrast(self) -> str:
+        """Tell the difference that the column makes between two of its values."""
         contrast = self.effect.contrast
         text = (
             f"Where {self.effect.lever.name} is {self.value(contrast.end)} rather than "
@@ -118,8 +100,8 @@ class _Teller:
 
 def effect_sentences(request: Request, effect: Effect, level: float) -> str:
     """Return the few sentences that tell one effect."""
-    is_chance = bool(request.times or request.state.design.classes)
-    teller = _Teller(effect, _subject(request, effect.contrast.row), is_chance, level)
+    subject = request.response.effect_subject(request, effect.contrast.row)
+    teller = _Teller(effect, subject, request.response.has_effects_on_chances(request), level)
     shape = effect.shape
     if shape is None:
         return teller.usual_contrast()

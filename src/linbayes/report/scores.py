@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from linbayes.core.common.columns import Categories, Kind
@@ -35,81 +36,92 @@ class Harder:
 
 
 def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
-    """Out of sample if that can be had, and a sentence that says how."""
-    state, sampled_only = request.state, table.n_read > len(table.rows)
+    """Return the scores, out of sample if that can be had, and a sentence that says how."""
+    state = request.state
+    sampled_only = table.n_read > len(table.rows)
     if not from_training(state, table):
         return evaluate(request, table), "These are not the very rows that the model learned from."
-    fixed, new_rows = fixed_parameters(state.fit), state.fit.new_rows
+    new_rows = state.fit.new_rows
+    n_fixed = fixed_parameters(state.fit)  # each flatters leave-one-out's formula by about 1 / n
     try:
         if new_rows and new_rows.new_clusters and cluster_kinds(state, table):
             folds = min(_FOLDS, state.fit.statistics(state.layout)[0]["n_clusters"])
             how = f"Each row was predicted by a fit that never saw its {state.row_design.cluster}."
             return validate(request, table, folds, None, 0), how
         filled = bool(state.imputation and state.imputation.n_filled)
-        if filled or math.isinf(fixed) or (fixed > 0.01 * state.fit.n and not sampled_only):
-            found = validate(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
-            return found, "Each row was predicted by a fit to the other nine tenths of the rows."
+        if filled or math.isinf(n_fixed) or (n_fixed > 0.01 * state.fit.n and not sampled_only):
+            scores = validate(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
+            return scores, "Each row was predicted by a fit to the other nine tenths of the rows."
         # Errors of another kind leave no leverages to go by, so that fit is made again.
-        found = validate(
+        scores = validate(
             request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
         )
     except InputError:
         how = "These rows are too few to hold any out, so new rows will score worse."
         return evaluate(request, table), how
-    return found, "Each row was predicted as if the model had never seen it."
+    return scores, "Each row was predicted as if the model had never seen it."
 
 
 def split_kinds(state: State, table: Table, by: str | None, after: str | None) -> dict[str, Kind]:
-    """The columns that were named, by the model's name for each."""
-    known = state.design.kinds
-    found = [] if by is None else [label_kind(table, by, known, "by")]
-    return dict(found + ([] if after is None else [ordered_kind(table, after, known, "after")]))
+    """Return how to read the columns that were named, under the model's name for each."""
+    kinds = []
+    if by is not None:
+        kinds.append(label_kind(table, by, state.design.kinds, "by"))
+    if after is not None:
+        kinds.append(ordered_kind(table, after, state.design.kinds, "after"))
+    return dict(kinds)
 
 
-def _own_grouping(state: State) -> str | None:
-    """The coarsest, as a new level of that brings new levels of those within it."""
-    groups = (group for group in state.design.groups if not group.is_path)
-    sizes = {
-        g.levels.node.columns()[0]: g.grouping.n_levels
-        for g in groups
-        if len(g.levels.node.columns()) == 1
-    }
+def _model_grouping(state: State) -> str | None:
+    """Return the coarsest grouping, as a new level of that brings new levels of those within it."""
+    sizes = {}
+    for group in state.design.groups:
+        columns = group.levels.node.columns()
+        if not group.is_path and len(columns) == 1:
+            sizes[columns[0]] = group.grouping.n_levels
     usable = [name for name, size in sizes.items() if size > 2 and name not in state.design.moving]
     return min(usable, key=sizes.__getitem__, default=None)
 
 
-def _own_time(state: State) -> str | None:
+def _model_time(state: State) -> str | None:
+    """Return the time of a series, or else a predictor that is a date or is named like one."""
     design = state.design
-    paths = [group.levels.node.columns()[0] for group in design.groups if group.is_path]
+    of_series = [group.levels.node.columns()[0] for group in design.groups if group.is_path]
     dates = [n for n in design.measured if design.kinds[n] == "date" or _DATED.fullmatch(n)]
-    return next(iter(paths + dates), None)
+    return next(iter(of_series + dates), None)
+
+
+def _attempted(case: str, how: str, score: Callable[[], Scores], *, was_asked: bool) -> Harder:
+    """Make a harder test. One that was asked for must succeed, and another may say why it can't."""
+    try:
+        return Harder(case, how, score())
+    except InputError as error:
+        if was_asked:
+            raise
+        text = f"{case}, expect larger misses. These rows can't say how large: {error}"
+        return Harder(case, text, None)
 
 
 def harder_scores(
     request: Request, table: SampledTable, by: str | None, after: str | None
 ) -> list[Harder]:
-    """A split that was asked for must succeed. The model's own are tried on its own rows."""
-    state, found = request.state, []
-    own_rows = from_training(state, table)
+    """Score new levels of `by` and rows later in `after`.
 
-    def scored(case: str, how: str, asked: bool, folds: int | str, **split: Any) -> None:
-        try:
-            scores = validate(request, table, folds, split.get("by"), 0, after=split.get("after"))
-        except InputError as error:
-            if asked:
-                raise
-            text = f"{case}, expect larger misses. These rows can't say how large: {error}"
-            found.append(Harder(case, text, None))
-        else:
-            found.append(Harder(case, how, scores))
-
-    if column := by or (own_rows and _own_grouping(state)):
-        name, _ = label_kind(table, column, state.design.kinds, "by")
+    On its training rows, the model's own grouping and time stand in for those that weren't given.
+    """
+    state, tests = request.state, []
+    grouping, time = by, after
+    if from_training(state, table):
+        grouping, time = by or _model_grouping(state), after or _model_time(state)
+    if grouping:
+        name, _ = label_kind(table, grouping, state.design.kinds, "by")
         values = table.rows.filter(table.rows.complete([name])).columns[name]
-        few = len(Categories.of(values, boolean=False).present()) <= _FOLDS
+        n_levels = len(Categories.of(values, boolean=False).present())
+        score = partial(validate, request, table, "loo" if n_levels <= _FOLDS else _FOLDS, name, 0)
         how = f"Each {name} was predicted by a fit that had none of its rows."
-        scored(f"For a new {name}", how, by is not None, "loo" if few else _FOLDS, by=name)
-    if column := after or (own_rows and _own_time(state)):
-        how = f"The later half of the rows, by {column}, was predicted in steps from earlier ones."
-        scored("For later rows", how, after is not None, "loo", after=column)
-    return found
+        tests.append(_attempted(f"For a new {name}", how, score, was_asked=by is not None))
+    if time:
+        score = partial(validate, request, table, "loo", None, 0, after=time)
+        how = f"The later half of the rows, by {time}, was predicted in steps from earlier ones."
+        tests.append(_attempted("For later rows", how, score, was_asked=after is not None))
+    return tests

@@ -1,38 +1,12 @@
-"""Numbers, intervals and the response, as the report's sentences say them."""
+"""Intervals, as the report's sentences say them."""
 
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Mapping
 from typing import Any
 
-from linbayes.errors import quoted
-from linbayes.model.state import State
-
-_UNIT_IN_NAME = re.compile(r"(?i)(?<![a-z])(second|minute|hour|day|week|month|year)s?(?![a-z])")
-
-
-def number(value: float) -> str:
-    return f"{value:,.0f}" if 1000 <= abs(value) < 1e12 else f"{value + 0.0:.3g}"
-
-
-def chance_of(state: State, label: str) -> str:
-    if state.design.has_trials:
-        return f"the chance of {quoted(label) if not state.design.proportion else 'a success'}"
-    return f"the chance that {state.layout.response} is {quoted(label)}"
-
-
-def time_with_unit(state: State, time: float) -> str:
-    """Write a time in days if it is a gap between dates, or else in the unit of its column."""
-    response = state.design.formula.responses[0]
-    end = response.children[-2] if response.op == "Surv" else response.children[-1]
-    columns = end.columns()
-    if end.bare.op == "-" and all(state.design.kinds[name] == "date" for name in columns):
-        return f"{time:g} days"
-    if end.bare.op == "column" and (unit := _UNIT_IN_NAME.search(end.name)):
-        return f"{time:g} {unit[1].lower()}{'' if time == 1 else 's'}"
-    return f"{time:g} (in the units of {end.name})"
+from linbayes.display.rounding import number
 
 
 def has_interval(row: Mapping[str, Any]) -> bool:

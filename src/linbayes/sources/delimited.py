@@ -260,8 +260,8 @@ class Dialect:
         for position, row in enumerate(rows):
             if len(row) > width and any(cell.strip() for cell in row[width:]):
                 raise InputError(
-                    f"In {self.name}, row {before + position + 1} has {len(row)} fields, and the header "
-                    f'has {width}. A value that holds "{self.separator}" must be in quotes. '
+                    f"In {self.name}, row {before + position + 1} has {len(row)} fields, and the "
+                    f'header has {width}. A value that holds "{self.separator}" must be in quotes. '
                     "If that is not the separator, give --separator (separator in Python)."
                 )
             row += [""] * (width - len(row))

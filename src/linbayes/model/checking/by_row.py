@@ -16,7 +16,7 @@ from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.engine.parts import merge_all
 from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import FOLD, PLACE, Clusters
-from linbayes.model.checking.held_out import HeldOut, dealt_tallies, has_unsafe_rows, ranking_scores
+from linbayes.model.checking.held_out import HeldOut, dealt_tallies, has_unsafe_rows
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -88,7 +88,7 @@ def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
         return None
     table, censored = _by_subject(np.vstack(total[0])), {}
     if (tally := merge_all(scoring.Tally.merge, total[1])) is not None:
-        ranked = ranking_scores(dealt_tallies(request, rows), censored=True)
+        ranked = scoring.ranking_scores(request, dealt_tallies(request, rows), tally)
         censored = tally.report(request) | ranked
     table = table[table[:, 0].argsort()]
     counts = np.ones(len(table)) if state.precisions else table[:, 1]

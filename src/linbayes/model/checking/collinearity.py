@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector, column_norms, or_one
+from linbayes.core.linalg.arrays import column_norms, or_one
 from linbayes.formula.terms.interaction import name_of
 from linbayes.model.checking.examination import Examination
 from linbayes.model.checking.findings import Finding
@@ -31,14 +31,6 @@ def _main_effects(one: Examination) -> dict[str, tuple[str, range]]:
     return terms
 
 
-def _linear_predictor(one: Examination) -> Vector:
-    return (
-        one.family.link(one.fitted)
-        if one.design.classes and not one.state.has_ratings
-        else one.fitted
-    )
-
-
 def collinearity(one: Examination) -> Finding | None:
     """Find a column whose variance inflation is so large that its own effect is lost.
 
@@ -61,7 +53,7 @@ def collinearity(one: Examination) -> Finding | None:
     inflation *= [len(terms[name][1]) == 1 for name in names]
     if not inflation.any():
         return None
-    z_alone = np.abs((np.sqrt(information) * _linear_predictor(one)) @ x)
+    z_alone = np.abs((np.sqrt(information) * one.response.linear_predictor(one.fitted)) @ x)
     is_lost = (inflation > _INFLATED) & (z_alone < _TOLD_APART * np.sqrt(inflation))
     worst = int(np.argmax(inflation * is_lost if is_lost.any() else inflation))
     largest = float(inflation[worst])

@@ -6,11 +6,11 @@ import operator
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
-from typing import Any, cast
+from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.core.common.columns import Chunk, Column
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.core.summaries.bounds import is_exact
@@ -26,11 +26,12 @@ PLACE, FOLD = " place", " fold"
 _DECK = 2**16  # counts, after which the deal repeats itself
 
 
-def with_column(chunk: Chunk, name: str, values: Any) -> Chunk:
-    return replace(chunk, columns={**chunk.columns, name: values})
+def with_column(chunk: Chunk, name: str, values: Column | Indices) -> Chunk:
+    return replace(chunk, columns={**chunk.columns, name: cast(Column, values)})
 
 
 def placed(chunk: Chunk, before: int) -> Chunk:
+    """Number the rows in the column `PLACE`, after those that came before."""
     return with_column(chunk, PLACE, before + np.arange(len(chunk)))
 
 
@@ -57,9 +58,9 @@ class Deck:
 
     def n_of_fold(self, fold: int, start: float, cards: Vector) -> Vector:
         """Count this fold's cards in each of some successive hands."""
-        own = np.flatnonzero(self._folds == fold)
+        of_fold = np.flatnonzero(self._folds == fold)
         rounds, places = np.divmod(start + np.append(0.0, cards.cumsum()), len(self._folds))
-        return np.diff(rounds * len(own) + np.searchsorted(own, places))
+        return np.diff(rounds * len(of_fold) + np.searchsorted(of_fold, places))
 
 
 def by_subject(deck: Deck, chunk: Chunk) -> Chunk:
@@ -81,7 +82,7 @@ class Clusters:
         if not (row_design.cluster and new_rows and new_rows.new_clusters):
             return None
         labels = rows.parts.fold(lambda c: row_design.clusters_of(c).present(), operator.or_)
-        return Clusters(row_design, {label: at for at, label in enumerate(sorted(labels or ()))})
+        return Clusters(row_design, {label: k for k, label in enumerate(sorted(labels or ()))})
 
     def __len__(self) -> int:
         return len(self.places)
@@ -96,7 +97,7 @@ class Clusters:
 
 @dataclass(frozen=True)
 class RowCounts:
-    """Says how many counts each row has, so that folds can share a row of several."""
+    """The number of counts that each row has, so that folds can share a row of several."""
 
     design: Design
     weights: str | None
@@ -109,26 +110,25 @@ class RowCounts:
             return None
         return trials.COUNT if self.design.has_trials else self.weights
 
-    def _by_outcome(self, chunk: Chunk) -> Chunk:
-        return self.design.by_outcome(chunk, self.weights) if self.design.has_trials else chunk
-
     def n_cards(self, chunk: Chunk) -> int:
         if self.name is None:
             return len(chunk)
-        return int(np.ceil(counts_of(self._by_outcome(chunk), self.name)).sum())
+        return int(np.ceil(counts_of(self.design.by_outcome(chunk, self.weights), self.name)).sum())
 
     def in_folds(self, deck: Deck, chunk: Chunk, before: int) -> Chunk:
         """Give each row its fold. One of several counts is repeated, with each fold's share."""
         if self.name is None:
             return with_column(chunk, FOLD, deck.folds_at(before + np.arange(len(chunk))))
-        chunk = self._by_outcome(chunk)
+        chunk = self.design.by_outcome(chunk, self.weights)
         counts = counts_of(chunk, self.name)
-        cards, rows, folds, shares = np.ceil(counts), [], [], []
+        cards = np.ceil(counts)
+        rows, folds, shares = [], [], []
         for fold in range(deck.n_folds):
             held = deck.n_of_fold(fold, before, cards)
-            rows.append(own := np.flatnonzero(held))
-            folds.append(np.full(len(own), fold))
-            shares.append(held[own] * (counts[own] / cards[own]))
+            in_fold = np.flatnonzero(held)
+            rows.append(in_fold)
+            folds.append(np.full(len(in_fold), fold))
+            shares.append(held[in_fold] * (counts[in_fold] / cards[in_fold]))
         order = np.argsort(places := np.concatenate(rows), kind="stable")
         chunk = with_column(chunk.take(places[order]), FOLD, np.concatenate(folds)[order])
         return with_column(chunk, self.name, np.concatenate(shares)[order])
@@ -154,7 +154,7 @@ class Deal:
     def of(
         pieces: Parts[Chunk], design: Design, row_design: RowDesign, n_folds: int, seed: int
     ) -> Deal:
-        """The pieces must know their places."""
+        """Count the cards that each piece takes. The pieces must have the column `PLACE`."""
         taken = pieces.fold(partial(_cards_taken, design, row_design), operator.or_) or {}
         ends = np.cumsum([taken[first] for first in sorted(taken)], axis=0)
         starts = {first: end - taken[first] for first, end in zip(sorted(taken), ends, strict=True)}
@@ -172,8 +172,10 @@ class Deal:
             return counts * (folds == fold)
         cards, held = _cards(self.row_design, chunk), np.zeros(len(chunk))
         for deck in np.unique(decks):
-            own, shuffled = decks == deck, Deck(self.sizes[deck], self.n_folds, self.seed)
-            held[own] = shuffled.n_of_fold(fold, self.starts[_first(chunk)][deck], cards[own])
+            in_deck = decks == deck
+            shuffled = Deck(self.sizes[deck], self.n_folds, self.seed)
+            start = self.starts[_first(chunk)][deck]
+            held[in_deck] = shuffled.n_of_fold(fold, start, cards[in_deck])
         return np.minimum(held / cards, 1.0) * counts
 
 
@@ -182,12 +184,13 @@ def _first(chunk: Chunk) -> int:
 
 
 def _decks(design: Design, chunk: Chunk) -> Indices:
+    """Return each row's deck: its class, or whether it is exact and not censored."""
     bounds = design.bounds(chunk)
     return design.response(chunk) if bounds is None else is_exact(bounds).astype(np.intp)
 
 
 def _cards(row_design: RowDesign, chunk: Chunk) -> Vector:
-    """A row takes a card for each count, or just one if its weight is of another kind."""
+    """Count each row's cards: one for each count, or just one if its weight is of another kind."""
     counts = counts_of(chunk, row_design.working_weights)
     return np.ceil(counts) if row_design.copies else np.ones(len(chunk))
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from itertools import chain
@@ -14,24 +13,19 @@ import polars as pl
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import Notice, announce, kept_notices
-from linbayes.core.families.joint import Compound
-from linbayes.core.families.scalar import OnePredictor
-from linbayes.core.fits.fit import Columns, Fit, linear, of_classes
-from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.inference.misfit import Residuals, bends
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.core.fits.fit import Columns, Fit
+from linbayes.core.inference.misfit import bends
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.posterior.posterior import Posterior
-from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.summaries.blocks import Block, one_response
+from linbayes.core.summaries.blocks import Block
 from linbayes.engine.parts import LocalParts
-from linbayes.errors import InputError, counted, quoted
-from linbayes.formula import trials
+from linbayes.errors import InputError, counted
 from linbayes.model.checking import omissions, scatter
 from linbayes.model.checking.collinearity import collinearity
 from linbayes.model.checking.completed_rows import completed
 from linbayes.model.checking.examination import MOST_COLUMNS, Examination, cluster_codes
 from linbayes.model.checking.findings import CHANCE, Finding
-from linbayes.model.checking.hazards import martingale_residuals, proportional_hazards, risk_sums
+from linbayes.model.checking.hazards import proportional_hazards
 from linbayes.model.checking.neighbours import kept_together
 from linbayes.model.checking.odds import proportional_odds
 from linbayes.model.checking.probabilities import calibration
@@ -40,6 +34,8 @@ from linbayes.model.checking.serial import serial, times_among, unused_orders
 from linbayes.model.checking.training_rows import from_training
 from linbayes.model.checking.zeros import zeros
 from linbayes.model.predicting.request import Request
+from linbayes.model.responses.kind import ScoreResiduals
+from linbayes.model.responses.registry import response_of
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import SampledTable
 from linbayes.model.state import State
@@ -50,18 +46,19 @@ MOST_ROWS = 20_000
 
 
 def unused_text(state: State, table: Table) -> dict[str, Kind]:
-    """The columns of labels that the model leaves out."""
+    """Return how to read the columns of labels that the model leaves out."""
     used = dict.fromkeys([*state.design.kinds, *state.row_design.columns])
     kinds = table.schema.kinds.items()
-    found = [
+    unused = [
         (name, kind)
         for name, kind in kinds
         if kind in ("text", "code") and not match_name(name, used)
     ]
-    return dict(found[:MOST_COLUMNS])
+    return dict(unused[:MOST_COLUMNS])
 
 
 def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None) -> SampledTable:
+    """Hold a sample of the table, with the unused columns that a check may point to."""
     if isinstance(table, SampledTable):
         return table
     state = request.state
@@ -72,104 +69,28 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     # No one asked for those columns, so one that can't be read is only passed over.
     for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:
         with suppress(InputError), kept_notices() as notices:
-            found = sample_of_subjects(state, table, tried | kinds, MOST_ROWS)
+            sample = sample_of_subjects(state, table, tried | kinds, MOST_ROWS)
             break
     else:
         return sample_of_subjects(state, table, kinds, MOST_ROWS)
     announce(notices)
-    return found
+    return sample
 
 
-def _examinations(
-    state: State, rows: Chunk, weights: str | None, own: bool
-) -> Iterator[Examination]:
-    design, fit = state.design, state.fit
-    block = design.encode(rows, weights, labelled=not design.has_trials)
-    plain = block.weight is None or state.precisions or design.proportion
-    counts = np.ones(len(rows)) if plain else np.asarray(block.weight)
-    predictors = [] if fit.no_intervals or not own or state.method.sandwiched else _predictors(fit)
+def _leverage(fit: Fit, block: Block, scores: ScoreResiduals) -> Vector | None:
+    """Return each training row's leverage: its information times the posterior variance of its η.
 
-    def leverage(at: int, sharpness: Vector) -> Vector | None:
-        if not predictors:
-            return None
-        posterior, centre = cast(Posterior, predictors[at].posterior), predictors[at].centre
-        spreads = (posterior.of_rows(piece, centre) for piece in block.pieces(width=fit.width))
-        variances = [(each.squares + each.offsets**2) @ each.weights for each in spreads]
-        return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
-
-    if design.classes:
-        priors = fit.class_weights / fit.weight if own and fit.densities else None
-        proba, n = np.exp(of_classes(fit).log_proba(block, priors)).clip(1e-9, 1 - 1e-9), None
-        if design.has_trials:
-            n = trials.total(design.formula.responses[0], rows, design.extents, weights)
-        if state.has_ratings:
-            yield _of_ordered(state, rows, block, proba, counts)
-            return
-        examined = [1] if len(design.classes) == 2 else range(len(design.classes))
-        for at in examined:
-            p, size = proba[:, at], 1.0 if n is None else n
-            seen = design.observed_share(rows) if n is not None else block.y == at
-            sharpness = np.sqrt(size * p * (1 - p))
-            residuals = Residuals(
-                size * (seen - p) / sharpness, sharpness, counts, least_variance=1.0
-            )
-            subject = f"The chance of {quoted(design.classes[at])}"
-            yield Examination(state, rows, block, subject, residuals, p, leverage(0, sharpness), n)
-        return
-    if state.method.has_baseline:
-        if (sums := risk_sums(state, block)) is not None:
-            yield Examination(
-                state, rows, block, "The hazard", martingale_residuals(sums), sums.eta, None
-            )
-        return
-    if linear(fit).n_predictors > 1:
-        residuals, fitted = _of_compound(linear(fit), one_response(block, 0), counts)
-        yield Examination(state, rows, block, state.layout.outcomes[0], residuals, fitted, None)
-        return
-    for at, predictor in enumerate(linear(fit).predictors()):
-        if fit.no_intervals or not getattr(predictor.family, "dispersion", 1.0) > 0:
-            predictor = replace(predictor, family=predictor.family.at(1.0))
-        slopes, information = predictor.row_terms(one_response(block, at))
-        sharpness = np.sqrt(information[:, 0, 0])
-        residuals = Residuals(-slopes[:, 0] / or_one(sharpness), sharpness, counts)
-        subject, fitted = state.layout.outcomes[at], predictor.eta(block)[0]
-        yield Examination(state, rows, block, subject, residuals, fitted, leverage(at, sharpness))
-
-
-def _of_ordered(
-    state: State, rows: Chunk, block: Block, proba: Matrix, counts: Vector
-) -> Examination:
-    """By the score in η: the chance of a lower class than the row's, less that of a higher one."""
-    at, sharpness = (np.arange(len(block)), block.y), np.sqrt((1 - (proba**3).sum(axis=1)) / 3)
-    score = 2 * proba.cumsum(axis=1)[at] - proba[at] - 1
-    residuals, fitted = (
-        Residuals(score / sharpness, sharpness, counts, least_variance=1.0),
-        proba @ np.arange(proba.shape[1]),
-    )
-    return Examination(state, rows, block, state.layout.response, residuals, fitted, None)
-
-
-def _of_compound(fit: RegressionFit, rows: Block, counts: Vector) -> tuple[Residuals, Vector]:
-    """Pearson's or, where the noise alone has a formula, those of each row's own family."""
-    (predictor,) = fit.predictors()
-    eta = predictor.eta(rows)
-    family = cast(Compound, fit.whole_family).with_precisions(predictor.precision(rows))
-    if fit.stacking.names == ("noise",):
-        own = family.scalar(eta)
-        slope, sharpness = (
-            cast(OnePredictor, own.for_responses(rows.y)).derivatives(rows.y, eta[0])[0],
-            np.sqrt(own.information(eta[0])),
-        )
-        return Residuals(-slope / sharpness, sharpness, counts), eta[0]
-    (mean, variance), step = family.moments(eta), 1e-4 * np.eye(len(eta), 1)
-    slope, sd = (family.moments(eta + step)[0] - mean) / 1e-4, or_one(np.sqrt(variance))
-    return Residuals((rows.y - mean) / sd, slope / sd, counts), eta[0]
-
-
-def _predictors(fit: Fit) -> list[Predictor]:
-    """Return the predictors whose leverage is known: those that stand alone for a response."""
+    It is known only for a linear predictor that stands alone for a response.
+    """
     regression = fit.regression
-    return regression.predictors() if regression and regression.n_predictors == 1 else []
+    if scores.predictor is None or regression is None or regression.n_predictors > 1:
+        return None
+    predictor = regression.predictors()[scores.predictor]
+    posterior = cast(Posterior, predictor.posterior)
+    mixtures = (posterior.of_rows(p, predictor.centre) for p in block.pieces(width=fit.width))
+    variances = [(eta.squares + eta.offsets**2) @ eta.weights for eta in mixtures]
+    sharpness, counts = scores.residuals.sharpness, scores.residuals.counts
+    return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
 
 def _of_one_response(one: Examination) -> list[Finding | None]:
@@ -218,25 +139,38 @@ def _complete_rows(request: Request, table: SampledTable) -> tuple[Chunk, Usable
     usable.pieces(design, state.method.response_family).fold(len, operator.add)
     rows = table.rows.take(np.searchsorted(table.rows.numbers, chunks[0].numbers))
     rows = replace(rows, columns={**rows.columns, **chunks[0].columns})
-    if design.has_trials:
-        sizes = trials.total(design.formula.responses[0], rows, design.extents, usable.weights)
-        rows = rows.filter(sizes > 0)
+    rows = request.response.with_a_response(rows)
     return completed(state, rows, usable.weights), usable
 
 
-def _examined(state: State, rows: Chunk, weights: str | None, own: bool) -> list[Examination]:
+def _examined(
+    state: State, rows: Chunk, weights: str | None, in_training: bool
+) -> list[Examination]:
     """Return an examination of each response or class. They share the chance of a false fault."""
-    examinations, clusters = (
-        list(_examinations(state, rows, weights, own)),
-        cluster_codes(state, rows),
-    )
+    response = response_of(state)
+    block = response.encode(rows, weights)
+    examined = response.score_residuals(rows, block, weights, in_training=in_training)
+    has_leverage = in_training and not (state.fit.no_intervals or state.method.sandwiched)
+    clusters = cluster_codes(state, rows)
     return [
-        replace(one, clusters=clusters, chance=CHANCE / len(examinations)) for one in examinations
+        Examination(
+            state,
+            rows,
+            block,
+            scores.subject,
+            scores.residuals,
+            scores.fitted,
+            leverage=_leverage(state.fit, block, scores) if has_leverage else None,
+            trials=scores.trials,
+            clusters=clusters,
+            chance=CHANCE / len(examined),
+        )
+        for scores in examined
     ]
 
 
 def _samples_of_related_rows(
-    first: Examination, table: SampledTable, dates: set[str], own: bool
+    first: Examination, table: SampledTable, dates: set[str], in_training: bool
 ) -> list[list[Examination]]:
     """Examine samples of whole groups and of runs in time, where the table is too large to hold."""
     state = first.state
@@ -250,20 +184,24 @@ def _samples_of_related_rows(
     for sample in kept_together(table, groupings, times_among(first, dates)):
         with suppress(InputError), kept_notices():  # such as a sample with no complete row
             rows, usable = _complete_rows(Request(state), sample)
-            examined.append(_examined(state, rows, usable.weights, own))
+            examined.append(_examined(state, rows, usable.weights, in_training))
     return examined
 
 
 def _of_the_whole_model(
-    examinations: list[Examination], usable: UsableRows, table: SampledTable, own: bool
+    examinations: list[Examination], usable: UsableRows, table: SampledTable, in_training: bool
 ) -> list[Finding | None]:
+    """Make the checks of what the kind of model assumes, which are not of one response."""
     first = examinations[0]
     state, rows, findings = first.state, first.rows, []
-    if state.design.classes:
-        complete, whole = usable.within(LocalParts.of([rows])), table.n_read == len(table.rows)
+    if first.response.has_classes:
+        complete = usable.within(LocalParts.of([rows]))
+        whole = table.n_read == len(table.rows)
         dispersion = _dispersion_of_trials(first)
-        findings.append(calibration(state, complete, own=own, whole=whole, dispersion=dispersion))
-    if state.design.censored and (sums := risk_sums(state, first.block)) is not None:
+        findings.append(
+            calibration(state, complete, own=in_training, whole=whole, dispersion=dispersion)
+        )
+    if (sums := first.response.risk_sums(first.block)) is not None:
         findings.append(proportional_hazards(state, rows, first.block, sums))
     if state.ordinal:
         findings.append(proportional_odds(state, first.block))
@@ -279,16 +217,16 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     if dropped := usable.census().n_dropped:
         text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
         announce([Notice("data", text)])
-    own = from_training(state, sample)
-    examinations = _examined(state, rows, usable.weights, own)
+    in_training = from_training(state, sample)
+    examinations = _examined(state, rows, usable.weights, in_training)
     if not examinations:
         return []
     dates = {name for name, kind in sample.schema.kinds.items() if kind == "date"}
     findings = [finding for one in examinations for finding in _of_one_response(one)]
-    samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, own)]
+    samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, in_training)]
     for one in chain(*samples):
         findings += _of_related_rows(replace(one, chance=one.chance / len(samples)), dates)
-    findings += _of_the_whole_model(examinations, usable, sample, own)
+    findings += _of_the_whole_model(examinations, usable, sample, in_training)
     by_check: dict[str, list[Finding]] = {}
     for finding in filter(None, findings):
         by_check.setdefault(finding.check, []).append(finding)
@@ -296,6 +234,7 @@ def findings_of(state: State, table: Table) -> list[Finding]:
 
 
 def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
+    """Return the findings as a table. With `as_flags`, remedies are for the command line."""
     rows = [
         (
             f.check,

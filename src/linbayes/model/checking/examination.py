@@ -14,11 +14,13 @@ from linbayes.core.families.family import Family
 from linbayes.core.inference.misfit import Pattern, Residuals, Test, bends, ranked
 from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense
 from linbayes.core.summaries.blocks import Block
+from linbayes.formula.describing import written_column
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import column_node
 from linbayes.model.checking.findings import CHANCE, Evidence
 from linbayes.model.checking.outcomes import determines
 from linbayes.model.checking.remedies import Remedy
+from linbayes.model.responses.kind import AnyKind
+from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 
 MOST_COLUMNS, _MOST_ADJUSTED, _MOST_NOISE_LEVELS = 50, 300, 30
@@ -53,6 +55,10 @@ class Examination:
     def design(self) -> Design:
         return self.state.design
 
+    @cached_property
+    def response(self) -> AnyKind:
+        return response_of(self.state)
+
     @property
     def family(self) -> Family:
         return self.state.method.response_family
@@ -65,7 +71,7 @@ class Examination:
     @property
     def has_plain_noise(self) -> bool:
         """Whether each row shows its noise: it is measured, with an error that must be learned."""
-        return self.in_units and not (self.design.censored or self.state.fit.known_errors)
+        return self.in_units and not (self.response.is_censored or self.state.fit.known_errors)
 
     @property
     def counts(self) -> Vector:
@@ -114,7 +120,11 @@ class Examination:
         z, sharpness = self.raw_residuals.z, self.raw_residuals.sharpness
         if self.has_several_trials:
             skew = 1 - 2 * self.fitted
-        elif self.family.response.whole and self.family.spread is None and not self.design.classes:
+        elif (
+            self.family.response.whole
+            and self.family.spread is None
+            and not self.response.has_classes
+        ):
             skew = np.ones(len(z))
         else:
             return None
@@ -183,16 +193,14 @@ class Examination:
 
     def written(self, name: str) -> str:
         """Write a column as the formula has it, where that is one number or a category."""
-        nodes = (node for node in self.design.factors if node.columns() == [name])
-        plain = next((node for node in nodes if node.op in ("C", "log", "sqrt", "scale")), None)
-        return (plain or column_node(name)).text
+        return written_column(self.design, name)
 
     def adding(self, *terms: str) -> Remedy:
         """Return the remedy of some groups, smooths or series, with a model that takes them."""
         method = self.state.method
         if method.takes_scales():
             return Remedy(terms)
-        name = "bayes-logistic" if self.design.classes else method.with_scales[-1]
+        name = "bayes-logistic" if self.response.has_classes else method.with_scales[-1]
         return Remedy(terms, options={"model": name})
 
     @cached_property
@@ -210,7 +218,7 @@ class Examination:
         return [
             name
             for name, codes in self._labels.items()
-            if determines(self.state, self.rows, codes, self.counts)
+            if determines(self.response, self.rows, codes, self.counts)
         ]
 
     @property

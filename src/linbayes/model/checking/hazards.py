@@ -1,54 +1,24 @@
-"""The check of proportional hazards, and the residuals of a hazard model."""
+"""The check of proportional hazards."""
 
 from __future__ import annotations
-
-import math
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.decision.survival_scores import product_limit
-from linbayes.core.families.weibull import Weibull
-from linbayes.core.fits.fit import linear
-from linbayes.core.inference.misfit import Residuals, chi_square_test, score_statistic
-from linbayes.core.linalg.arrays import Vector, dense, or_one
+from linbayes.core.inference.misfit import chi_square_test, score_statistic
+from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block
-from linbayes.core.summaries.bounds import is_exact, with_ties
-from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
+from linbayes.core.summaries.bounds import with_ties
+from linbayes.core.summaries.risk_sets import RiskSums
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.interaction import name_of
-from linbayes.model.checking.examination import MOST_COLUMNS
 from linbayes.model.checking.findings import CHANCE, Evidence, Finding, judged
 from linbayes.model.checking.remedies import Remedy
 from linbayes.model.state import State
 
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
-
-
-def risk_sums(state: State, block: Block) -> RiskSums | None:
-    """At the model's own hazard ratios. None if it has none, or the rows have no events."""
-    (predictor,) = linear(state.fit).predictors()
-    if state.design.censored != "Surv" or block.bounds is None or not is_exact(block.bounds).any():
-        return None
-    eta, weight = predictor.eta(block)[0], block.weighted(np.ones(len(block)))
-    if isinstance(predictor.family, Weibull) and not state.precisions:  # which vary its shape
-        eta = -eta / math.sqrt(predictor.family.dispersion)
-    elif not state.method.has_baseline:
-        return None
-    x = dense(block.x[:, : min(state.layout.n_plain, 4 * MOST_COLUMNS)])
-    x = x - weight @ x / weight.sum()
-    x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
-    sets = RiskSets.of(x, block.bounds, block.stratum, len(state.layout.strata) or 1, weight)
-    return sets.at(eta - np.median(eta))
-
-
-def martingale_residuals(sums: RiskSums) -> Residuals:
-    """Each row's events less those expected of it."""
-    counts, events = sums.sets.weight, np.zeros(len(sums.eta))
-    events[sums.sets.spans.events] = 1.0
-    expected = np.maximum(sums.expected() / counts, 1e-12)
-    return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
 
 
 def share_ended_before(block: Block, times: Vector) -> Vector:
@@ -88,7 +58,7 @@ def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
 
 def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums) -> Finding | None:
     def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
-        names = [each.about for each in faults]
+        names = [fault.about for fault in faults]
         text = (
             f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
             "only its average, and the curves are wrong early or late. With strata, ask effects "

@@ -14,9 +14,7 @@ import numpy as np
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import Notice
 from linbayes.core.decision.loss import log_of
-from linbayes.core.decision.survival_scores import concordance_within
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.inference.calibration import ranking_figures
 from linbayes.core.inference.leave_one_out import (
     LeftOut,
     fixed_parameters,
@@ -27,7 +25,6 @@ from linbayes.core.inference.leave_one_out import (
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, Source, weighted_block
-from linbayes.display.results import plain
 from linbayes.engine.parts import LocalParts, Parts, merge_all
 from linbayes.errors import InputError
 from linbayes.formula import trials
@@ -216,20 +213,6 @@ def n_held_fixed(state: State) -> float:
     return fixed_parameters(state.fit) + (
         chosen or "slope_sd" in stats or "prior_widening" in stats
     )
-
-
-def ranking_scores(
-    fits: list[scoring.Tally], *, censored: bool, level: float = 0.95
-) -> dict[str, Any]:
-    """Return the AUC or the concordance, from the pairs of rows that one and the same fit scored.
-
-    Each refit is tilted against the rows that it lacks, so pairs across refits are misordered.
-    """
-    if censored:
-        runs = [fit.censored for fit in fits if fit.censored]
-        return {"concordance": plain(concordance_within(runs)) if runs else None}
-    figures = ranking_figures([fit.classes for fit in fits if fit.classes], level)
-    return {name: plain(value) for name, value in figures.items()}
 
 
 def tally_of(

@@ -6,8 +6,7 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.linalg.arrays import Indices, Vector
-from linbayes.core.summaries.bounds import is_exact
-from linbayes.model.state import State
+from linbayes.model.responses.kind import AnyKind
 
 _SLIPS = 0.1  # of the mistakes that the commonest class alone would make
 
@@ -31,15 +30,11 @@ def _tells_ranges(codes: Indices, y: Vector) -> bool:
     return bool(len(steps) and np.median(gaps) <= max(widths.mean() / 2, 1.01 * np.median(steps)))
 
 
-def determines(state: State, rows: Chunk, codes: Indices, counts: Vector) -> bool:
-    """Whether some labels give the class, the event, the zeros or the range of the response."""
-    design = state.design
+def determines(response: AnyKind, rows: Chunk, codes: Indices, counts: Vector) -> bool:
+    """Say whether some labels give the class, the event, the zeros or the range of the response."""
     if counts.sum() < 3 * len(np.unique(codes)):  # so few rows to a level agree by chance
         return False
-    if design.has_trials:
-        return _tells_ranges(codes, design.observed_share(rows))
-    y, bounds = design.response(rows), design.bounds(rows)
-    if design.classes:
-        return _tells_classes(codes, y, counts) or (state.ordinal and _tells_ranges(codes, y))
-    marked = y[:, 0] == 0 if bounds is None else is_exact(bounds)
-    return _tells_classes(codes, marked.astype(np.intp), counts) or _tells_ranges(codes, y[:, 0])
+    categories = response.categories(rows)
+    if categories is not None and _tells_classes(codes, categories, counts):
+        return True
+    return response.is_ordered and _tells_ranges(codes, response.values(rows))

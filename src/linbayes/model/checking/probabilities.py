@@ -49,7 +49,7 @@ def calibration(
     rankings = _left_out(request, rows, whole=whole) if own and _is_flattered(state) else as_fitted
     if rankings is None and state.design.groups:
         return None  # on their own rows, group effects make a model look more timid than it is
-    tests = _tests(state, rankings or as_fitted)
+    tests = _tests(request.classes, rankings or as_fitted)
 
     def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
@@ -59,7 +59,7 @@ def calibration(
         )
         flattered = rankings is not as_fitted and not any(
             each.is_large and each.test.p_value * each.n_tried < CHANCE
-            for each in _evidence(_tests(state, as_fitted), dispersion)
+            for each in _evidence(_tests(request.classes, as_fitted), dispersion)
         )
         by_prior = flattered or not tests[worst.about].too_sure
         return text, _remedy(state, own=own, by_prior=by_prior)
@@ -76,8 +76,8 @@ def _rankings(
     if log_proba.shape[1] == 2:
         return (scoring.ranked_events(block, log_proba),)
     proba, weight = np.exp(log_proba), block.weighted(np.ones(len(block)))
-    each = [Ranking.of(own, block.y == at, weight) for at, own in enumerate(proba.T)]
-    return *each, Ranking.of(proba.max(axis=1), block.y == proba.argmax(axis=1), weight)
+    by_class = [Ranking.of(chance, block.y == k, weight) for k, chance in enumerate(proba.T)]
+    return *by_class, Ranking.of(proba.max(axis=1), block.y == proba.argmax(axis=1), weight)
 
 
 def _is_flattered(state: State) -> bool:
@@ -90,7 +90,7 @@ def _is_flattered(state: State) -> bool:
 
 def _left_out(request: Request, rows: UsableRows, *, whole: bool) -> tuple[Ranking, ...] | None:
     state, held = request.state, HeldOut(request, rows, _rankings, add_each)
-    binary = len(state.design.classes) == 2
+    binary = len(request.classes) == 2
     by_formula = math.isfinite(fixed_parameters(state.fit)) and not state.method.sandwiched
     if by_formula and ((binary and state.bayesian) or not whole):
         held.one_by_one(refits=False)
@@ -99,9 +99,8 @@ def _left_out(request: Request, rows: UsableRows, *, whole: bool) -> tuple[Ranki
     return held.total
 
 
-def _tests(state: State, rankings: tuple[Ranking, ...]) -> dict[str, Miscalibration]:
+def _tests(classes: tuple[str, ...], rankings: tuple[Ranking, ...]) -> dict[str, Miscalibration]:
     """Test each ranking, under the name of the chance that it ranks by."""
-    classes = state.design.classes
     names = [f"the chance of {quoted(label)}" for label in classes]
     names = names[1:] if len(classes) == 2 else [*names, _PREDICTED]
     return dict(zip(names, map(miscalibration, rankings), strict=True))

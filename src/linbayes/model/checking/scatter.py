@@ -33,7 +33,7 @@ _ROBUST, _STUDENT = Remedy.setting(errors="robust"), Remedy.setting(model="bayes
 def needs_log(one: Examination) -> Finding | None:
     """Make Box and Cox's comparison of y and log y, by least squares within any groups."""
     design, counts, block = one.design, one.counts, one.block
-    if design.classes or design.logged or not one.has_plain_noise:
+    if not one.response.is_exact_number or design.logged or not one.has_plain_noise:
         return None
     y = block.y[:, one.which]
     if y.min() <= 0 or block.offset is not None or block.x.shape[1] > _MOST_LOG_COLUMNS:
@@ -227,7 +227,7 @@ def studies(one: Examination) -> Finding | None:
 def influence(one: Examination) -> Finding | None:
     """Find the rows whose Cook's distance is over 1. The statistic is the largest distance."""
     # A series follows every row, and that moves nothing else.
-    if one.leverage is None or one.design.censored or one.state.layout.paths:
+    if one.leverage is None or one.response.is_censored or one.state.layout.paths:
         return None
     leverage, z = np.minimum(one.leverage, 0.999), one.studentised
     cook = z**2 * leverage / (1 - leverage) / max(one.counts @ leverage, 1.0)

@@ -14,9 +14,10 @@ from scipy.special import ndtri
 from linbayes.core.common.columns import resolve_name
 from linbayes.core.linalg.arrays import Vector, dense
 from linbayes.errors import InputError
-from linbayes.model.checking.hazards import drifts, risk_sums, share_ended_before
+from linbayes.model.checking.hazards import drifts, share_ended_before
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
+from linbayes.model.responses.registry import response_of
 from linbayes.model.sampling import sample_rows
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
@@ -58,7 +59,8 @@ def schoenfeld_residuals(state: State, table: Table, term: str | None) -> Schoen
     if sample is None:
         raise usable.none_left()
     block = state.design.encode(sample[0], usable.weights, labelled=True)
-    if (sums := risk_sums(state, block)) is None or not (tests := drifts(state, block, sums)):
+    sums = response_of(state).risk_sums(block)
+    if sums is None or not (tests := drifts(state, block, sums)):
         raise InputError("These rows have no events, so they have no Schoenfeld residuals.")
     sets, names = sums.sets, state.layout.names[: len(sums.sets.columns) - 1]
     if term is None:

@@ -1,9 +1,9 @@
-"""Scoring a model on labelled rows, in one pass."""
+"""`evaluate`: scoring a model on labelled rows, in one pass."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from typing import Any, TypeVar
@@ -12,30 +12,28 @@ import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind, match_name
 from linbayes.core.common.notices import announce
-from linbayes.core.decision.amounts import best_amount, realised_cost
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.decision.regression_scores import score_report, score_sums
-from linbayes.core.decision.scores import ClassScores, prior_factors
-from linbayes.core.decision.survival_scores import CensoredScores
+from linbayes.core.decision.scores import Report, prior_factors
 from linbayes.core.fits.fit import Fit
 from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.core.summaries.blocks import Block, add_each, weighted_sum
+from linbayes.core.summaries.blocks import Block
 from linbayes.display.evaluation import Scores
-from linbayes.display.results import by_response, plain
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
-from linbayes.formula.evaluate import numbers
 from linbayes.model.checking.dealing import counts_of
-from linbayes.model.predicting.costs import unit_costs
 from linbayes.model.predicting.outside import new_groups
 from linbayes.model.predicting.request import Request
+from linbayes.model.responses.kind import Mergeable, tile_spans
 from linbayes.model.rows import UsableRows, label_kind, no_trials
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import subject_kinds
-from linbayes.model.subjects.spans import follow_up, joined
+from linbayes.model.subjects.spans import joined
 from linbayes.sources.tables import Table
 
 S = TypeVar("S")
+
+Forecast = Any
+"""Some rows' predictive distribution, in a form that only their kind of response knows."""
 
 
 def labelled_rows(
@@ -46,23 +44,23 @@ def labelled_rows(
     holes: bool = False,
     effective: bool = False,
 ) -> UsableRows:
-    """Weighted as in the fit, if the table has that column. They may have `holes` that it fills."""
-    state = request.state
-    weights = request.weights_in(table)
-    if state.fit.known_errors and weights is None:
-        raise InputError(f"These rows need their standard errors, in {state.weights}.")
-    if state.design.proportion and weights is None:
-        raise InputError(f"These rows need the column of trials, {state.weights}.")
-    kinds = request.present(state.labelled_kinds(weights), table)
-    others = {**(also or {}), **request.cost_kinds(table)}
-    optional = [name for name in state.design.predictors if name in state.fillable and holes]
-    kinds = subject_kinds(state, table) | others | kinds
+    """Return the rows that can be scored, weighted as in the fit if the table has that column.
+
+    They must `also` have those columns. With `holes`, they may lack what the model can impute.
+    With `effective`, sampling weights add up to the number of rows that intervals rest on.
+    """
+    state, weights = request.state, request.weights_in(table)
+    request.response.require_weights(weights)
+    of_model = request.present(state.labelled_kinds(weights), table)
+    required = {**(also or {}), **request.cost_kinds(table)}
+    imputed = set(state.fillable) - required.keys() if holes else set()
+    kinds = subject_kinds(state, table) | required | of_model
     rows = UsableRows(
         table,
         kinds,
         state.row_design.within(kinds),
-        optional=[n for n in optional if n not in others],
-        nullable=state.design.nullable.without(others),
+        optional=[name for name in state.design.predictors if name in imputed],
+        nullable=state.design.nullable.without(required),
         effective=effective,
     )
     return joined(state.design, rows)
@@ -83,33 +81,33 @@ def fold_labelled(
     summarise: Callable[[Chunk, Block], S],
     merge: Callable[[S, S], S],
 ) -> tuple[int, S]:
-    design, weights = request.state.design, rows.weights
+    """Summarise each piece of the rows with its block, and return their count and merged sums."""
+    state, weights = request.state, rows.weights
 
     def of_chunk(chunk: Chunk) -> tuple[int, S]:
-        return len(chunk), summarise(chunk, request.state.encode(chunk, weights, labelled=True))
+        return len(chunk), summarise(chunk, state.encode(chunk, weights, labelled=True))
 
-    found = rows.pieces(design, request.state.method.response_family).fold(
-        of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1]))
-    )
-    if found is None:
+    pieces = rows.pieces(state.design, state.method.response_family)
+    total = pieces.fold(of_chunk, lambda a, b: (a[0] + b[0], merge(a[1], b[1])))
+    if total is None:
         raise rows.none_left()
-    return found
+    return total
 
 
 def with_row_factors(request: Request, rows: UsableRows) -> Request:
     """Return the request with what reweights these rows to its priors, if it has any."""
     if request.priors is None:
         return request
-    state = request.state
+    state, classes = request.state, request.classes
     pieces = rows.pieces(state.design, state.method.response_family)
-    totals = pieces.fold(partial(_class_totals, state.design, rows.weights), operator.add)
-    if totals is None:
+    count = partial(_class_totals, state.design, len(classes), rows.weights)
+    if (totals := pieces.fold(count, operator.add)) is None:
         raise rows.none_left()
-    return replace(request, row_factors=prior_factors(request.priors, totals, state.design.classes))
+    return replace(request, row_factors=prior_factors(request.priors, totals, classes))
 
 
-def _class_totals(design: Design, weights: str | None, chunk: Chunk) -> Vector:
-    totals = np.bincount(design.response(chunk), counts_of(chunk, weights), len(design.classes))
+def _class_totals(design: Design, n_classes: int, weights: str | None, chunk: Chunk) -> Vector:
+    totals = np.bincount(design.response(chunk), counts_of(chunk, weights), n_classes)
     return totals.astype(np.float64)
 
 
@@ -121,156 +119,74 @@ def row_weights(request: Request, block: Block) -> Vector:
 
 @dataclass(frozen=True)
 class Tally:
-    """Sums over scored rows: of a number's errors, of its costs, and of classes or ranges."""
+    """A count of scored rows, and the sums that their kind of response keeps of them."""
 
     n_rows: int
-    errors: tuple[Any, ...] = ()
-    costs: tuple[Any, ...] = ()
-    classes: ClassScores | None = None
-    censored: CensoredScores | None = None
+    sums: Mergeable
 
     @staticmethod
-    def of(request: Request, chunk: Chunk, block: Block, forecast: Any) -> Tally:
-        """`forecast` is a law for each response, or the log probabilities."""
-        counts = None if request.state.fit.precisions else block.weight
-        if request.state.design.classes:
-            how = request.cost_table(chunk), request.threshold, request.row_factors
-            return Tally(len(block), classes=ClassScores.of(forecast, block.y, counts, *how))
-        if block.bounds is not None:
-            (law,) = forecast
-            risk = law.eta if request.state.method.has_baseline else -law.eta
-            unlogged = request.shift is not None
-            block = replace(block, weight=counts)
-            scores = CensoredScores.of(
-                law, risk, block, request.times, follow_up(chunk), unlogged=unlogged
-            )
-            return Tally(len(block), censored=scores)
-        laws, y, classes = request.in_units(forecast), block.y, None
-        costs: tuple[Any, ...] = ()
-        if request.shift is not None:
-            y = _original(request, chunk)
-        if request.unit_loss is not None:
-            prices = unit_costs(request.unit_loss, chunk)
-            amount, risk = best_amount(laws[0], *prices)
-            spent = (realised_cost(each, y[:, 0], *prices) for each in (amount, laws[0].mean))
-            costs = tuple(weighted_sum(each, counts) for each in (*spent, risk))
-        if request.ranges is not None:
-            logs = np.log(np.maximum(request.ranges.probabilities(laws[0]), 1e-300))
-            classes = ClassScores.of(
-                logs, request.ranges.of_values(y[:, 0]), counts, request.cost_table(chunk)
-            )
-        return Tally(len(block), score_sums(laws, y, counts, request.level or 0.95), costs, classes)
+    def of(request: Request, chunk: Chunk, block: Block, forecast: Forecast) -> Tally:
+        return Tally(len(block), request.response.score_sums(request, chunk, block, forecast))
 
     def merge(self, other: Tally) -> Tally:
-        return Tally(
-            self.n_rows + other.n_rows,
-            add_each(self.errors, other.errors),
-            add_each(self.costs, other.costs),
-            self.classes and other.classes and self.classes.merge(other.classes),
-            self.censored and other.censored and self.censored.merge(other.censored),
-        )
+        return Tally(self.n_rows + other.n_rows, self.sums.merge(other.sums))
 
-    def report(self, request: Request) -> dict[str, Any]:
-        state, scores = request.state, {}
-        if self.errors:
-            scores = by_response(score_report(*self.errors), state.layout.outcomes)
-            scores["level"] = request.level
-        if self.censored is not None:
-            found = self.censored.report(request.times, events=state.design.censored == "Surv")
-            scores = {name: plain(value) for name, value in found.items()}
-        if self.classes is not None:
-            scores |= self.classes.report(
-                state.classes or request.classes,
-                request.loss,
-                request.level or 0.95,
-                ordered=state.ordinal,
-            )
-        names = ("loss", "loss_at_mean", "risk")
-        scores |= {
-            name: plain(total / self.errors[0])
-            for name, total in zip(names, self.costs, strict=False)
-        }
-        if request.priors is not None:
-            scores["priors"] = dict(zip(state.classes, request.priors.tolist(), strict=True))
-        if request.threshold is not None:
-            # One that was found for a target is a float that says what it rests on.
-            is_float = isinstance(request.threshold, float)
-            scores["threshold"] = request.threshold if is_float else float(request.threshold)
-        return scores
+    def report(self, request: Request) -> Report:
+        return request.response.scores(request, self.sums)
 
 
-def _original(request: Request, chunk: Chunk) -> Matrix:
-    """From the column itself, so that a value on a cut stays on it."""
-    design = request.state.design
-    inner = design.formula.responses[0].bare.children[0]
-    if request.shift:
-        inner = next(part for part in inner.bare.children if part.bare.op != "number")
-    return numbers(inner, chunk, design.extents)[:, None]
+def ranking_scores(request: Request, by_fit: Sequence[Tally], total: Tally) -> Report:
+    """Return the AUC or the concordance, from the pairs of rows that the same fit scored."""
+    return request.response.ranking_scores(request, [tally.sums for tally in by_fit], total.sums)
 
 
 def tiles(fit: Fit, chunk: Chunk, block: Block) -> Iterator[tuple[Chunk, Block]]:
-    if block.incomplete is not None:
-        return ((chunk.take(span), block.piece(span)) for span in block.spans(width=2**11))
-    spans = (
-        block.spans(width=fit.width) if block.y.ndim > 1 else block.spans(2**20, width=fit.width)
-    )
-    return ((chunk.take(span), block.piece(span)) for span in spans)
+    """Split rows and their block alike, into pieces that are small enough to forecast at once."""
+    return ((chunk.take(span), block.piece(span)) for span in tile_spans(fit, block))
 
 
-def forecast(request: Request, block: Block) -> Any:
-    return (
-        request.log_proba(block)
-        if request.state.design.classes
-        else replace(request, shift=None).laws(block)
-    )
+def forecast(request: Request, block: Block) -> Forecast:
+    return request.response.forecast(request, block)
 
 
 def _tally(request: Request, chunk: Chunk, block: Block) -> Tally:
-    parts: Iterator[tuple[Chunk, Block]]
-    if n_classes := len(request.state.design.classes):
-        spans = block.spans(2**21, width=n_classes)
-        parts = ((chunk.take(span), block.piece(span)) for span in spans)
-    else:
-        parts = tiles(request.state.fit, chunk, block)
-    return reduce(Tally.merge, (Tally.of(request, c, b, forecast(request, b)) for c, b in parts))
+    def of_span(span: slice) -> Tally:
+        piece = block.piece(span)
+        return Tally.of(request, chunk.take(span), piece, forecast(request, piece))
+
+    return reduce(Tally.merge, map(of_span, request.response.scoring_spans(block)))
 
 
 def require_one_to_decide(request: Request) -> None:
-    if request.state.design.censored and (request.unit_loss or request.ranges):
-        raise InputError(
-            "What a decision would have cost is unknown for a censored row, so it can't be scored. "
-            "To score the chance of lasting, give times."
-        )
-    if request.times and not request.state.design.censored:
-        raise InputError("times scores a censored response. For this one, give cuts.")
-    if (request.unit_loss or request.ranges) and len(request.state.design.formula.responses) > 1:
-        raise InputError("Scoring a decision needs a model of one response.")
+    """Refuse options whose answers can't be scored, such as a decision about a censored row."""
+    request.response.require_scorable(request)
 
 
-def finished(request: Request, rows: UsableRows, tally: Tally, **more: Any) -> Scores:
-    doubled, empty, _ = rows.trials(request.state.design)
-    announce(no_trials(empty))
+def finished(request: Request, rows: UsableRows, tally: Tally, further: Report) -> Scores:
+    """Return the counts of rows, the tally's scores and some further ones. Give any warnings."""
+    n_split, n_empty, _ = rows.trials(request.state.design)
+    announce(no_trials(n_empty))
     if rows.weights is None:
         announce(request.assumed_weight())
-    counts = {"n_rows": tally.n_rows - doubled, "n_dropped": rows.census().n_dropped}
-    if rows.row_design.subject and tally.censored:
-        counts["n_subjects"] = tally.censored.n_subjects
-    return Scores(counts | tally.report(request) | more)
+    counts = {"n_rows": tally.n_rows - n_split, "n_dropped": rows.census().n_dropped}
+    if rows.row_design.subject and (n := request.response.n_subjects(tally.sums)) is not None:
+        counts["n_subjects"] = n
+    return Scores(counts | tally.report(request) | further)
 
 
 def evaluate(request: Request, table: Table) -> Scores:
+    """Score the model as it stands on a table's labelled rows."""
     require_one_to_decide(request)
     rows = labelled_rows(request, table, holes=True, effective=True)
     design = request.state.design
     announce(new_groups(design.new_groups(rows.new_levels(design))))
     request = with_row_factors(request, rows)
-    return finished(
-        request, rows, fold_labelled(request, rows, partial(_tally, request), Tally.merge)[1]
-    )
+    _, tally = fold_labelled(request, rows, partial(_tally, request), Tally.merge)
+    return finished(request, rows, tally, {})
 
 
 def require_two_classes(request: Request) -> None:
-    if len(request.state.design.classes) != 2:
+    if len(request.response.outcomes) != 2:
         raise InputError("A threshold needs a classifier with two classes.")
 
 
@@ -285,6 +201,5 @@ def event_ranking(request: Request, table: Table) -> Ranking:
     def rank(_: Chunk, block: Block) -> Ranking:
         return ranked_events(block, request.log_proba(block))
 
-    return fold_labelled(
-        request, labelled_rows(request, table, holes=True, effective=True), rank, operator.add
-    )[1]
+    rows = labelled_rows(request, table, holes=True, effective=True)
+    return fold_labelled(request, rows, rank, operator.add)[1]

@@ -174,17 +174,16 @@ def serial(one: Examination, dates: set[str]) -> Finding | None:
 
 
 def _scores(one: Examination) -> Vector:
-    state, design = one.state, one.design
-    if state.fit.no_intervals or (len(design.classes) > 2 and not state.ordinal):
+    state = one.state
+    if state.fit.no_intervals or not one.response.has_quantiles:
         return one.residuals.z
     return np.nan_to_num(spans_of(state, one.rows, one.which).mean_scores())
 
 
 def _sorted_by_response(one: Examination, known: Mask, times: Vector, series: Indices) -> bool:
     """Then a column that numbers the rows follows from the response."""
-    design, rows = one.design, one.rows
-    y = design.observed_share(rows) if design.has_trials else design.response(rows)
-    y, order = y.reshape(len(rows), -1)[known, 0], np.argsort(times, kind="stable")
+    y = one.response.values(one.rows)[known]
+    order = np.argsort(times, kind="stable")
     by_class = np.count_nonzero(np.diff(y[order])) < len(np.unique(y)) < len(y) / 3
     return bool(by_class) or _runs_one_way(y[order], series[order])
 

@@ -25,7 +25,7 @@ def threshold(
     recall: float | None,
     confidence: float | None,
 ) -> Threshold:
-    """The model's own training rows are scored as if each were left out."""
+    """Find the threshold for a target. Training rows are scored as if each were left out."""
     scoring.require_two_classes(request)
     clusters = scoring.cluster_kinds(request.state, table)
     rows = scoring.labelled_rows(request, table, clusters, holes=True, effective=True)

@@ -17,7 +17,7 @@ from linbayes.sources.tables import Table
 
 
 def from_training(state: State, table: Table) -> bool:
-    """A sample can't show it, so for one the count of rows has to do."""
+    """Say whether the table has the training rows' average. For a sample, their count has to do."""
     if isinstance(table, SampledTable) and table.n_read > len(table.rows):
         allowed = 0 if state.weights is None else table.n_read / 2
         n_fitted = state.fit.statistics(state.layout)[0].get("n_spans", state.fit.n_rows)

@@ -47,7 +47,7 @@ def remedy_for_amounts(one: Examination) -> Remedy:
 def _chances_of_zero(one: Examination) -> Vector | None:
     """Return each row's chance of a zero. The result is None where zeros are not in question."""
     state, design = one.state, one.design
-    if design.classes or design.censored or design.logged or state.fit.no_intervals:
+    if not one.response.is_exact_number or design.logged or state.fit.no_intervals:
         return None
     y = one.block.y[:, one.which]
     if y.min() != 0 or one.family.response.high < math.inf or state.fit.known_errors:

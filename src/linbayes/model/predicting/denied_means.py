@@ -13,6 +13,7 @@ from linbayes.core.linalg.arrays import Mask
 from linbayes.errors import InputError, quoted
 from linbayes.formula.expressions import column_node
 from linbayes.formula.logs import unlogged_response
+from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 
 _FIFTHS = 4  # a number with this many cells has values enough for a smooth
@@ -28,7 +29,8 @@ def denial_of_mean(
     """
     if (own_means := state.own_means) is None:
         return None
-    names, compared = own_means.columns if columns is None else ["", *columns], set(effects_of)
+    names = own_means.columns if columns is None else ["", *columns]  # "" is all rows together
+    compared = set(effects_of)
     denials = (own_means.denial(name, of_effect=name in compared) for name in names)
     if (denial := max(filter(None, denials), key=lambda d: bool(d.column), default=None)) is None:
         return None
@@ -68,11 +70,15 @@ def denied_rows(state: State, rows: Chunk) -> Mask:
 
 
 def _where(columns: dict[str, Cells], denial: Denial) -> str:
-    cells, at = columns[denial.column], denial.cell
+    """Describe the training rows whose mean is unlike the model's."""
+    cells, cell = columns[denial.column], denial.cell
     if cells.labels:
-        return f"where {denial.column} is {quoted(cells.labels[at])}"
-    ends = [f"at least {cells.edges[at - 1]:.4g}"] if at else []
-    ends += [f"under {cells.edges[at]:.4g}"] if at < len(cells.edges) else []
+        return f"where {denial.column} is {quoted(cells.labels[cell])}"
+    ends = []
+    if cell > 0:
+        ends.append(f"at least {cells.edges[cell - 1]:.4g}")
+    if cell < len(cells.edges):
+        ends.append(f"under {cells.edges[cell]:.4g}")
     return f"where {denial.column} is {' and '.join(ends)}" if ends else "over all of them"
 
 
@@ -80,26 +86,29 @@ def _remedy(state: State, response: str) -> str:
     """Return a call that fits the mean itself, with the same terms and the same rows."""
     own_means, design, row_design = state.own_means, state.design, state.row_design
     assert own_means is not None
+    is_censored = response_of(state).is_censored
     denied = [name for name in design.predictors if own_means.denial(name, of_effect=True)]
     smoothed = {name for term in design.smooths for name in term.node.columns()}
-    bent = [
+    smooths = [
         f" + s({column_node(name).text})"
         for name in denied
         if len(own_means.columns[name].edges) + 1 >= _FIFTHS and name not in smoothed
     ]
     terms = design.text.partition("~")[2].strip()
-    terms += "" if state.method.sandwiched else "".join(bent)
+    if not state.method.sandwiched:
+        terms += "".join(smooths)
     options: dict[str, object] = dict(design.further)
-    if design.censored and denied:  # what a bound hides is then filled in by the right spread
+    if is_censored and denied:  # what a bound hides is then filled in with the right variance
         options.setdefault("noise", " + ".join(column_node(name).text for name in denied))
     if row_design.weights is not None:
         options |= {"weights": row_design.weights, "weight_type": row_design.weight_type}
     options |= row_design.label_columns
     model = "bayes-gamma"
     if own_means.least <= 0:
-        model = "bayes-linear" if own_means.least < 0 or design.censored else "bayes-tweedie"
+        model = "bayes-linear" if own_means.least < 0 or is_censored else "bayes-tweedie"
     given = [f"{name}={_literal(value)}" for name, value in options.items()]
-    given += ["impute=True"] if state.imputation else []
+    if state.imputation:
+        given.append("impute=True")
     arguments = [_literal(f"{response} ~ {terms}"), "data", _literal(model), *given]
     return f"lb.fit({', '.join(arguments)})"
 

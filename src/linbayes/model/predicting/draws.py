@@ -1,11 +1,10 @@
-"""`sample` for rows: draws of their means, and of their responses."""
+"""`sample` for rows: posterior draws of their means, and posterior predictive responses."""
 
 from __future__ import annotations
 
 from typing import cast
 
 import numpy as np
-import polars as pl
 
 from linbayes.core.common.columns import Chunk
 from linbayes.core.common.notices import announce
@@ -13,11 +12,10 @@ from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.linalg.arrays import Array, Vector, runs
 from linbayes.errors import InputError
-from linbayes.formula import evaluate, trials
 from linbayes.formula.design import Design
 from linbayes.model.predicting.outside import Outside
-from linbayes.model.predicting.prediction import gathered
 from linbayes.model.predicting.request import Request
+from linbayes.model.responses.registry import response_of
 from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
@@ -27,13 +25,8 @@ _PIECE_CELLS, _PIECE_ROWS = 2**20, 4096  # that are simulated at once
 
 
 def trials_of(state: State, rows: Chunk) -> Vector | None:
-    """Where the response counts successes."""
-    design = state.design
-    if design.proportion:
-        return np.asarray(rows.columns[cast(str, state.weights)])
-    if not design.has_trials:
-        return None
-    return evaluate.numbers(trials.number_of(design.formula.responses[0]), rows, {})
+    """Return each row's number of trials, if the response counts successes."""
+    return response_of(state).trials(rows)
 
 
 def simulation_for(
@@ -46,37 +39,34 @@ def simulation_for(
         raise InputError(
             f"Simulating needs a model of one response, with intervals. {reason}".strip()
         )
-    design, room = state.design.foreseeing(state.design.new_levels(rows))
+    design, new_levels = state.design.foreseeing(state.design.new_levels(rows))
     levels = [
         np.arange(group.grouping.n_levels)
         if every_group and not group.is_path
         else group.levels.codes(rows)[0]
         for group in design.groups
     ]
-    return design, Simulation.of(predictor.expecting(room, levels, n), n, rng)
+    return design, Simulation.of(predictor.expecting(new_levels, levels, n), n, rng)
 
 
 def simulated(
     state: State, design: Design, simulation: Simulation, rows: Chunk, rng: np.random.Generator
 ) -> Array:
-    """Return what `Simulation.responses` gives, for complete rows. A share stays a share.
+    """Return draws of complete rows' typical values and of their responses: (2, rows, draws).
 
     The rows take their random numbers in an order that their values decide.
     """
-    n = simulation.offsets.shape[1]
-    typical, drawn = both = np.empty((2, len(rows), n))
-    for at in runs(in_own_order(rows), min(_PIECE_CELLS // n, _PIECE_ROWS)):
-        piece = rows.take(at)
+    response, n = response_of(state), simulation.offsets.shape[1]
+    draws = np.empty((2, len(rows), n))
+    for places in runs(in_own_order(rows), min(_PIECE_CELLS // n, _PIECE_ROWS)):
+        piece = rows.take(places)
         block = state.with_precisions(design.encode(piece), piece)
-        counts = trials_of(state, piece)
-        typical[at], drawn[at] = simulation.responses(state.fit, block, rng, counts)
-        if design.proportion and counts is not None:
-            drawn[at] /= np.maximum(np.rint(counts), 1.0)[:, None]
-    return both
+        draws[0, places], draws[1, places] = response.simulated(simulation, piece, block, rng)
+    return draws
 
 
-def _drawn(state: State, rows: Chunk, n: int, entropy: int, *, responses: bool) -> Array:
-    """Return the means, and any responses, of complete rows: shape (1 or 2, rows, draws)."""
+def _of_complete_rows(state: State, rows: Chunk, n: int, entropy: int, *, responses: bool) -> Array:
+    """Return draws of the means, and of any responses: (1 or 2, rows, draws)."""
     rng = np.random.default_rng(entropy)
     if responses:
         design, simulation = simulation_for(state, rows, n, rng)
@@ -87,19 +77,22 @@ def _drawn(state: State, rows: Chunk, n: int, entropy: int, *, responses: bool) 
     return means[None]
 
 
-def _further_columns(request: Request, table: Table) -> list[str]:
-    """That a response's law depends on."""
-    state, response = request.state, request.state.design.formula.responses[0]
-    if state.design.has_trials:
-        return (
-            [cast(str, state.weights)]
-            if state.design.proportion
-            else trials.number_of(response).columns()
-        )
-    if state.precisions and (weights := request.weights_in(table)):
+def _of_rows(state: State, rows: Chunk, n: int, entropy: int, *, responses: bool) -> Array:
+    """Return the same for rows that may be incomplete. Each draw takes one imputation of those."""
+    if not (state.imputation and state.imputation.incomplete(rows).any()):
+        return _of_complete_rows(state, rows, n, entropy, responses=responses)
+    versions, shares = state.imputation.fillings(state.design, rows)
+    chosen = shares.drawn(np.random.default_rng([entropy, 2]), n)
+    by_version = _of_complete_rows(state, versions, n, entropy, responses=responses)
+    return np.take_along_axis(by_version, chosen[None], axis=1)
+
+
+def _columns_of_noise(request: Request, table: Table) -> list[str]:
+    """List the columns of trials or of precisions, which a response needs and a mean doesn't."""
+    if request.state.precisions and (weights := request.weights_in(table)):
         return [weights]
     announce(request.assumed_weight())
-    return []
+    return request.response.trial_columns
 
 
 def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, responses: bool) -> Columns:
@@ -108,33 +101,20 @@ def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, response
     entropy = cast(int, np.random.SeedSequence(seed).entropy)
     kinds = request.present(design.predictors, table)
     if responses:
-        kinds |= {name: design.kinds[name] for name in _further_columns(request, table)}
+        kinds |= {name: design.kinds[name] for name in _columns_of_noise(request, table)}
     purpose = f"With {n:,} draws, sample"
-    every = all_rows(table.chunks(kinds), _MOST_CELLS // n, purpose, may_be_empty=True)
-    places = in_own_order(every)
-    needed = every.columns.keys() - set(state.fillable)
-    places = places[design.nullable.complete(every, needed)[places]]
-    rows, whole = every.take(places), np.full((1 + responses, len(every), n), np.nan)
-    if state.imputation and state.imputation.incomplete(rows).any():
-        filled, shares = state.imputation.fillings(design, rows)
-        chosen = shares.drawn(np.random.default_rng([entropy, 2]), n)
-        versions = _drawn(state, filled, n, entropy, responses=responses)
-        whole[:, places] = np.take_along_axis(versions, chosen[None], axis=1)
-    else:
-        whole[:, places] = _drawn(state, rows, n, entropy, responses=responses)
+    every_row = all_rows(table.chunks(kinds), _MOST_CELLS // n, purpose, may_be_empty=True)
+    usable = design.nullable.complete(every_row, every_row.columns.keys() - set(state.fillable))
+    places = in_own_order(every_row)
+    places = places[usable[places]]
+    rows = every_row.take(places)
+    draws = np.full((2 if responses else 1, len(every_row), n), np.nan)
+    draws[:, places] = _of_rows(state, rows, n, entropy, responses=responses)
     announce(Outside.of(state, state.standing_in(rows)).notices(state))
-    typical, *drawn = whole.swapaxes(1, 2)
-    found: Columns = dict(
-        zip(("draw", "row"), np.indices(typical.shape).reshape(2, -1), strict=True)
-    )
-    if len(design.classes) <= 2:
-        found["median" if state.method.has_baseline else "mean"] = typical.ravel()
+    draw_numbers, row_numbers = np.indices((n, len(every_row))).reshape(2, -1)
+    columns: Columns = {"draw": draw_numbers, "row": row_numbers}
+    if typical := request.response.typical_name:
+        columns[typical] = draws[0].T.ravel()
     if responses:
-        found["response"] = _typed(state, drawn[0].ravel())
-    return found
-
-
-def _typed(state: State, values: Vector) -> pl.Series:
-    if state.design.classes and not state.design.has_trials:
-        return gathered(state.classes, values)
-    return pl.Series(values, nan_to_null=True)
+        columns["response"] = request.response.typed(draws[1].T.ravel())
+    return columns

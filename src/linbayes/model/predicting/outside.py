@@ -18,15 +18,17 @@ from linbayes.model.rows import merge_levels
 from linbayes.model.state import State
 
 _CHANCE = 3.0  # far rows that a long tail may bring, for each training set's worth of new rows
-_VERY_FAR = 4.0
+_VERY_FAR = 4.0  # the `Reach.excess` at which even one row is worth a warning
 
 
 @dataclass(frozen=True)
 class Outside:
+    """A summary, which merges, of the ways in which some new rows are unlike the training rows."""
+
     n_rows: int = 0
     n_far: int = 0
-    worst: float = 0.0
-    columns: frozenset[str] = frozenset()
+    worst: float = 0.0  # the largest `Reach.excess` of any row
+    columns: frozenset[str] = frozenset()  # those in which a row is far
     new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
 
     @staticmethod
@@ -36,21 +38,24 @@ class Outside:
 
     @staticmethod
     def far(state: State, rows: Chunk) -> Outside:
-        """By their numbers alone."""
-        excess, columns = np.zeros(len(rows)), frozenset[str]()
-        far, smoothed = np.zeros(len(rows), dtype=bool), state.design.smoothed
-        for name, reach in state.reach.items() if len(rows) else ():
+        """Summarise the rows by their numbers alone, with no look at their groups."""
+        if not len(rows):
+            return Outside()
+        excess, far = np.zeros(len(rows)), np.zeros(len(rows), dtype=bool)
+        columns = frozenset[str]()
+        for name, reach in state.reach.items():
             values = np.asarray(rows.columns[name])
-            # A smooth knows nothing at all beyond its range.
-            low, high = (
-                (reach.low, reach.high) if name in smoothed else (reach.far_below, reach.far_above)
-            )
+            low, high = reach.far_below, reach.far_above
+            if name in state.design.smoothed:  # a smooth knows nothing at all beyond its range
+                low, high = reach.low, reach.high
             if np.fmin.reduce(values) < low or np.fmax.reduce(values) > high:
-                excess, columns = np.fmax(excess, reach.excess(values)), columns | {name}
+                excess = np.fmax(excess, reach.excess(values))
+                columns |= {name}
                 far |= (values < low) | (values > high)
         return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns)
 
     def merge(self, other: Outside) -> Outside:
+        """Return the summary of both sets of rows."""
         return Outside(
             self.n_rows + other.n_rows,
             self.n_far + other.n_far,
@@ -63,11 +68,11 @@ class Outside:
         return [*self._far(state), *new_groups(self.new)]
 
     def _far(self, state: State) -> list[Notice]:
-        """Many new rows reach further into a tail than the training rows did, which is no fault."""
+        """Warn of far rows, unless so many new rows would reach that far into a tail by chance."""
         ratio = self.n_rows / (state.fit.n_rows + 1)
         smoothed = state.design.smoothed
-        chance = self.n_far <= _CHANCE * ratio * (math.sqrt(len(state.reach)) + 2 * len(smoothed))
-        if chance and self.worst <= _VERY_FAR * math.sqrt(max(ratio, 1.0)):
+        by_chance = _CHANCE * ratio * (math.sqrt(len(state.reach)) + 2 * len(smoothed))
+        if self.n_far <= by_chance and self.worst <= _VERY_FAR * math.sqrt(max(ratio, 1.0)):
             return []
 
         def shown(name: str, value: float) -> str:
@@ -91,7 +96,10 @@ class Outside:
 
 
 def new_groups(new: Mapping[str, frozenset[str]]) -> list[Notice]:
+    """Name each grouping's levels that the model never saw."""
+
     def finding(name: str, levels: frozenset[str]) -> str:
+        """Tell new levels apart from the rows' lacking the grouping's column."""
         if ABSENT in levels:
             return f"These rows have no column for {name}, so they are taken as one new group"
         if min(levels).startswith(ABSENT):

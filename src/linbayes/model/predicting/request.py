@@ -1,9 +1,8 @@
-"""A model, and what was asked of it: a level, a loss, class priors, ranges or units."""
+"""A `Request` is a fitted model and what was asked of it: a level, a loss, priors or units."""
 
 from __future__ import annotations
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
@@ -14,10 +13,10 @@ from scipy.special import expit, logit
 
 from linbayes.core.common import checks
 from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
-from linbayes.core.common.notices import Notice, announce
+from linbayes.core.common.notices import Notice
 from linbayes.core.decision import loss as losses
-from linbayes.core.decision.amounts import Ranges, UnitLoss, number_list
-from linbayes.core.decision.loss import ClassPriors, Loss, reweight
+from linbayes.core.decision.amounts import Ranges, UnitLoss
+from linbayes.core.decision.loss import Loss, reweight
 from linbayes.core.families.links import Log
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
@@ -27,7 +26,7 @@ from linbayes.core.predictive.exponential import ExponentialLaw, SmearedLaw
 from linbayes.core.predictive.mixed import MixedLaw, Shares
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
-from linbayes.errors import InputError, listing
+from linbayes.errors import InputError
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.denied_means import (
     denial_of_mean,
@@ -35,16 +34,21 @@ from linbayes.model.predicting.denied_means import (
     denies_all_rows,
     require_mean,
 )
+from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
+from linbayes.model.responses.options import LossTable, Options
+from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
-from linbayes.sources.loss_file import read_loss
-from linbayes.sources.reading import Reading
 from linbayes.sources.tables import Table
 
-LossLike = Loss | UnitLoss | Mapping[Any, Mapping[Any, losses.Cost]] | str | os.PathLike[str]
+LossLike = LossTable | UnitLoss
+
+_LEAST_CLASS_WEIGHT = 0.1  # of a class with no training rows, so that a prior can be divided by it
 
 
 @dataclass(frozen=True)
 class Request:
+    """A model with checked options. It gives the predictive distributions that those imply."""
+
     state: State
     level: float | None = None
     loss: Loss | None = None
@@ -61,127 +65,68 @@ class Request:
 
     @staticmethod
     def checked(
-        state: State,
-        level: float | None = None,
-        loss: LossLike | None = None,
-        priors: ClassPriors | None = None,
-        threshold: float | None = None,
-        reading: Reading | None = None,
-        worth: Any = None,
-        **of_numbers: Any,
+        state: State, level: float | None = None, *, worth: object = None, **options: Any
     ) -> Request:
-        if worth is not None:
-            found = Request.checked(state, level, loss, priors, threshold, reading, **of_numbers)
-            return replace(found, worth=_measurable(found, worth))
-        classes = state.design.classes
-        level = None if level is None else checks.interval_level(level)
-        given = [name for name, value in of_numbers.items() if value is not None]
-        if not classes:
-            if not (priors is None and threshold is None):
-                raise InputError(
-                    "Class priors and a threshold are for classifiers, and this is a regression."
-                )
-            return Request(state, level or 0.95)._about_a_number(loss, reading, **of_numbers)
-        if isinstance(loss, UnitLoss):
-            given.append("a UnitLoss")
-        if given:
-            raise InputError(f"This model is a classifier, so it can't take {listing(given)}.")
-        if loss is not None and threshold is not None:
-            raise InputError("A loss implies its own threshold. Give one or the other.")
-        losses.predicted_class(np.zeros((0, len(classes))), threshold)
-        shares = None if priors is None else losses.class_priors(priors, classes)
-        return Request(state, level, _loss_over(classes, loss, reading), shares, threshold)
+        """Check a user's options, which are those of `Options`, against the kind of response."""
+        request = Request(state, None if level is None else checks.interval_level(level))
+        request = request.response.accept(request, Options(**options))
+        if request.unit_loss is not None and denies_all_rows(state):
+            request.require_mean()
+        return request if worth is None else replace(request, worth=_measurable(request, worth))
 
-    def _about_a_number(
-        self,
-        loss: LossLike | None,
-        reading: Reading | None,
-        quantiles: Any = None,
-        cuts: Any = None,
-        labels: Sequence[Any] | None = None,
-        units: str | None = None,
-        times: Any = None,
-        since: str | None = None,
-    ) -> Request:
-        found, fit = self, self.state.fit
-        if times is not None or since is not None:
-            require_times(self.state, "times" if since is None else "since")
-            wanted = [] if times is None else number_list("times", times).tolist()
-            checked = (checks.number("Each time", time, strict=True) for time in wanted)
-            if since is not None and not isinstance(since, str):
-                raise InputError("since must be the name of one column.")
-            found = replace(found, times=tuple(dict.fromkeys(checked)), since=since)
-        if fit.no_intervals and not (
-            loss is None and quantiles is None and cuts is None and units is None
-        ):
-            raise InputError(
-                f"That needs the law of a new row, and this fit has none. {fit.no_intervals}"
-            )
-        if quantiles is not None:
-            values = number_list("quantiles", quantiles).tolist()
-            each = (checks.number("Each quantile", q, high=1.0, strict=True) for q in values)
-            found = replace(found, quantiles=tuple(dict.fromkeys(each)))
-        if cuts is not None:
-            found = replace(found, ranges=Ranges.of(cuts, labels))
-        elif labels is not None:
-            raise InputError("labels name the ranges between cuts, and no cuts were given.")
-        if units is not None:
-            checks.choice("units", units, ("original",))
-            if (logged := self.state.design.logged) is None:
-                raise InputError(
-                    'units="original" is for one response written as log(y) or log(y + 1).'
-                )
-            found = replace(found, shift=logged[1])
-        if isinstance(loss, UnitLoss):
-            if (logged := self.state.design.logged) is not None and units is None:
-                text = (
-                    f"The amount and its costs are on the log scale, and not in units of "
-                    f'{logged[0]}. For those, give units="original" (--units original).'
-                )
-                announce([Notice("data", text)])
-            if denies_all_rows(self.state):
-                found.require_mean()
-            return replace(found, unit_loss=loss)
-        if loss is not None and cuts is None:
-            raise InputError(
-                "A table of losses is for classifiers, or for the ranges between cuts. To choose "
-                "an amount, give a UnitLoss."
-            )
-        return replace(found, loss=_loss_over(found.classes, loss, reading))
+    @cached_property
+    def response(self) -> AnyKind:
+        return response_of(self.state)
 
     @property
     def classes(self) -> tuple[str, ...]:
-        """The model's, or the ranges of a number."""
-        return self.ranges.labels if self.ranges else self.state.design.classes
+        """The labels that a loss table is over: the model's classes, or the ranges of a number."""
+        return self.ranges.labels if self.ranges else self.response.outcomes
+
+    @property
+    def class_weights(self) -> Vector:
+        """Each class's weight in training. One that had no rows still has a little."""
+        return np.maximum(self.state.fit.class_weights, _LEAST_CLASS_WEIGHT)
+
+    @property
+    def middle_rating(self) -> int | None:
+        """The rating that, with those above it, splits the training rows most evenly."""
+        return self.response.middle_rating(self.class_weights)
+
+    # Units
 
     @property
     def units(self) -> str | None:
         return None if self.shift is None else "original"
 
     def as_response(self, fitted: Vector) -> Vector:
-        """From values of the response as the formula writes it, to those that answers are of."""
+        """Convert values of the response as the formula writes it to the units of the answers."""
         return fitted if self.shift is None else Log(self.shift).inverse(fitted)
 
     def in_units(self, laws: list[Law]) -> list[Law]:
+        """Convert the distribution of log(y + shift) to that of y, if that was asked for."""
         if self.shift is None:
             return laws
-        known = self.state.method.known_sigma or not self.state.fit.n
-        if isinstance(mixed := laws[0], MixedLaw):
-            return [replace(mixed, each=self.in_units([mixed.each])[0])]
-        law = laws[0], self.shift, math.inf if known else self.state.fit.n
-        if (own := self.state.own_means) is None or own.smeared_noise is None:
+        state, (law,) = self.state, laws
+        if isinstance(law, MixedLaw):
+            return [replace(law, each=self.in_units([law.each])[0])]
+        n = math.inf if state.method.known_sigma or not state.fit.n else state.fit.n
+        if (means := state.own_means) is None or means.smeared_noise is None:
             # The few degrees of freedom of clustered errors say nothing of the noise.
-            return [ExponentialLaw(*law, plug_in=own is not None and self.state.method.sandwiched)]
-        change = own.smeared_variance - own.level_variance
-        return [SmearedLaw(*law, residuals=own.smeared_noise, level_change=change)]
+            plug_in = means is not None and state.method.sandwiched
+            return [ExponentialLaw(law, self.shift, n, plug_in=plug_in)]
+        change = means.smeared_variance - means.level_variance
+        return [SmearedLaw(law, self.shift, n, residuals=means.smeared_noise, level_change=change)]
 
     @property
     def smearing(self) -> Smearing | None:
-        """What averages the answers over the residuals' own distribution, if they need that."""
+        """Duan's average over the residuals' own distribution, if the answers need that."""
         return None if self.shift is None else Smearing.of(self.state.own_means, self.state.average)
 
     def smeared(self, mean: MeanResponse) -> MeanResponse:
         return mean if (smearing := self.smearing) is None else smearing.applied(mean)
+
+    # Means that the training rows deny
 
     @property
     def _means_come_from_logs(self) -> bool:
@@ -210,79 +155,121 @@ class Request:
         if self._means_come_from_logs:
             require_mean(self.state, columns, effects_of=effects_of)
 
-    def _filled(self, rows: Block) -> tuple[Block, Shares]:
+    # Predictive distributions
+
+    def _imputed(self, rows: Block) -> tuple[Block, Shares]:
+        """Return several completed versions of each incomplete row, and their probabilities."""
         state = self.state
         assert state.imputation is not None and rows.incomplete is not None
-        filled, shares = state.imputation.fillings(state.design, rows.incomplete)
+        versions, shares = state.imputation.fillings(state.design, rows.incomplete)
         weight = None if rows.weight is None else rows.weight[shares.owners]
-        return replace(state.design.encode(filled), weight=weight), shares
+        return replace(state.design.encode(versions), weight=weight), shares
 
     def laws(self, rows: Block) -> list[Law]:
-        """For each response, in the units that were asked for, and over what the rows lack."""
-        fit, method = of_numbers(self.state.fit), self.state.method
+        """Return each response's distribution, in the answers' units, mixed over missing values."""
+        fit = of_numbers(self.state.fit)
         if rows.incomplete is None:
             return self.in_units(fit.laws(rows))
-        filled, shares = self._filled(rows)
-        whole = method.response_family.response.whole
-        each: Any = self.in_units(fit.laws(filled))
+        versions, shares = self._imputed(rows)
+        is_integer = self.state.method.response_family.response.whole
         return [
-            MixedLaw(law, shares, whole, law.last if method.has_baseline else None) for law in each
+            MixedLaw(law, shares, is_integer, self.response.last_times(law))
+            for law in self.in_units(fit.laws(versions))
         ]
 
     def log_proba(self, rows: Block) -> Matrix:
-        fit = self.state.fit
+        """Return the classes' log probabilities under any priors, mixed over missing values."""
+        fit = of_classes(self.state.fit)
         if rows.incomplete is None:
-            return of_classes(fit).log_proba(rows, self.priors)
+            return fit.log_proba(rows, self.priors)
         if fit.densities is not None:
-            return fit.densities.log_proba_without(
-                dense(rows.x), self.lacking(rows.incomplete), self.priors
-            )
+            lacking = self.lacking(rows.incomplete)
+            return fit.densities.log_proba_without(dense(rows.x), lacking, self.priors)
         if self.priors is not None:  # they reweight each row's average, and not its versions
-            own = replace(self, priors=None).log_proba(rows)
-            return reweight(own, self.priors, self.class_weights)
-        each = map(self._filled, rows.pieces(width=2**11))
-        return np.vstack([shares.log_mean(of_classes(fit).log_proba(own)) for own, shares in each])
-
-    @property
-    def class_weights(self) -> Vector:
-        """In training. A class that had no rows still has a little."""
-        return np.maximum(self.state.fit.class_weights, 0.1)
-
-    @property
-    def middle_rating(self) -> int | None:
-        """The rating that splits the training rows most evenly, with those above it."""
-        if not self.state.has_ratings:
-            return None
-        shares = self.class_weights.cumsum()[:-1] / self.class_weights.sum()
-        return int(np.abs(shares - 0.5).argmin()) + 1
+            as_trained = replace(self, priors=None).log_proba(rows)
+            return reweight(as_trained, self.priors, self.class_weights)
+        pieces = map(self._imputed, rows.pieces(width=FILLED_WIDTH))
+        return np.vstack([shares.log_mean(fit.log_proba(versions)) for versions, shares in pieces])
 
     def lacking(self, rows: Chunk) -> Mask:
-        """By row and column of the design."""
+        """Mark the entries of the design matrix that rest on a missing value: (rows, columns)."""
         return np.column_stack([~rows.complete(names) for names in self.state.design.sources()])
 
     def proba_interval(self, rows: Block, level: float) -> Array:
+        """Return the ends of each probability's interval: (rows, classes, 2).
+
+        The versions of an incomplete row are pooled on the scale of the log odds.
+        """
         fit = with_proba_intervals(self.state.fit)
         if rows.incomplete is None:
             return fit.proba_interval(rows, level, self.priors)
-        filled, shares = self._filled(rows)
-        by_class = logit(np.clip(fit.proba_interval(filled, level, self.priors), 1e-300, 1 - 1e-16))
-        ends = [shares.interval((own[:, 0], own[:, 1]), level) for own in by_class.swapaxes(0, 1)]
-        return expit(np.transpose(ends, (2, 0, 1)))
+        versions, shares = self._imputed(rows)
+        by_version = fit.proba_interval(versions, level, self.priors)
+        by_class = logit(np.clip(by_version, 1e-300, 1 - 1e-16)).swapaxes(0, 1)
+        pooled = [shares.interval((ends[:, 0], ends[:, 1]), level) for ends in by_class]
+        return expit(np.transpose(pooled, (2, 0, 1)))
+
+    # Columns that the options read
+
+    def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
+        """Leave out the columns that the table lacks, of those that a row can do without."""
+        optional = self.state.design.dispensable | set(self.worth)
+        return {
+            name: kind
+            for name, kind in kinds.items()
+            if name not in optional or match_name(name, table.schema.kinds)
+        }
 
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
+        """Return how to read the columns that costs come from."""
         loss = self.loss or self.unit_loss
         return costs.cost_kinds(losses.cost_columns(loss), self.state.design, table) if loss else {}
 
-    def cost_table(self, chunk: Chunk) -> Any:
+    def has_costs(self, rows: Chunk) -> Mask:
+        """Mark the rows that have every column that the loss takes a cost from."""
+        loss = self.loss or self.unit_loss
+        return np.ones(len(rows), dtype=bool) if loss is None else costs.has_costs(loss, rows)
+
+    def cost_table(self, rows: Chunk) -> Array:
+        """Return the costs, (classes, actions), with the rows first if they differ by row."""
         loss = self.loss or losses.zero_one(self.classes)
-        return losses.cost_table(loss, self.classes, partial(costs.cost_values, chunk=chunk))
+        return losses.cost_table(loss, self.classes, partial(costs.cost_values, chunk=rows))
+
+    def unit_costs(self, rows: Chunk) -> Matrix | None:
+        """Return the costs of a unit too little and of one too much, if any: (2, rows)."""
+        return None if self.unit_loss is None else costs.unit_costs(self.unit_loss, rows)
+
+    def times_lasted(self, rows: Chunk) -> Vector | None:
+        """Return the checked values of the column `since`, if one was named."""
+        if self.since is None:
+            return None
+        name = match_name(self.since, rows.columns)[0]
+        since = np.asarray(rows.columns[name])
+        if (bad := (since < 0) | np.isinf(since)).any():
+            first = int(bad.argmax())
+            raise InputError(
+                f"{name} is {since[first]:g} in {rows.row(first)}, but a time is finite and not "
+                "negative."
+            )
+        return since
 
     def weights_in(self, table: Table) -> str | None:
+        """Return the name of the model's column of weights, if the table has it."""
         name = self.state.weights
         return name if name and match_name(name, table.schema.kinds) else None
 
+    def with_precisions(self, block: Block, rows: Chunk) -> Block:
+        """Give the block of some new rows their precisions.
+
+        A row with no precision, or none above zero, has a mean but no interval of its own.
+        """
+        if (weight := self.state.precisions_of(rows)) is None:
+            return block
+        if_unknown = np.inf if self.state.fit.known_errors else np.nan
+        return replace(block, weight=np.where(weight > 0, weight, if_unknown))
+
     def assumed_weight(self) -> list[Notice]:
-        """For rows that lack the column of precisions."""
+        """Say what is assumed of rows that lack the column of precisions."""
         if not self.state.precisions or self.state.fit.no_intervals or self.state.fit.known_errors:
             return []
         text = (
@@ -291,42 +278,20 @@ class Request:
         )
         return [Notice("data", text)]
 
-    def present(self, kinds: Mapping[str, Kind], table: Table) -> dict[str, Kind]:
-        """Without the columns of groups that the table lacks."""
-        optional = self.state.design.dispensable | set(self.worth)
-        return {
-            k: v for k, v in kinds.items() if k not in optional or match_name(k, table.schema.kinds)
-        }
 
-
-def _measurable(request: Request, worth: Any) -> tuple[str, ...]:
-    names, state = [worth] if isinstance(worth, str) else worth, request.state
-    if not (isinstance(names, list | tuple) and all(isinstance(name, str) for name in names)):
+def _measurable(request: Request, worth: object) -> tuple[str, ...]:
+    """Return the predictors that `worth` names, which must be ones that the model can impute."""
+    state = request.state
+    names: Sequence[str]
+    if isinstance(worth, str):
+        names = [worth]
+    elif isinstance(worth, list | tuple) and all(isinstance(name, str) for name in worth):
+        names = worth
+    else:
         raise InputError('worth takes the names of predictors, as in worth=["marker"].')
     if not (request.loss or request.unit_loss):
         raise InputError("worth is a fall in the risk of a decision, so it needs a loss.")
     if state.imputation is None:
         raise InputError("worth needs the law of the predictors. Fit with impute=True (--impute).")
-    known = dict.fromkeys(state.fillable)
-    return tuple(
-        dict.fromkeys(resolve_name(n, known, " among those that the model fills in") for n in names)
-    )
-
-
-def _loss_over(classes: Sequence[str], loss: Any, reading: Reading | None) -> Loss | None:
-    if loss is None:
-        return None
-    what = "The loss"
-    if isinstance(loss, str | os.PathLike):
-        loss, what = read_loss(loss, reading or Reading()), "The first column of the loss table"
-    found = losses.as_loss(loss)
-    losses.match_classes(what, found.classes, classes)
-    return found
-
-
-def require_times(state: State, option: str) -> None:
-    if not state.method.response_family.of_times:
-        raise InputError(
-            f"{option} is for a model of times: bayes-hazard, cox, weibull or lognormal. This is "
-            f"{state.name}."
-        )
+    role = " among those that the model fills in"
+    return tuple(dict.fromkeys(resolve_name(name, state.fillable, role) for name in names))

@@ -21,10 +21,11 @@ from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing
-from linbayes.model.predicting.request import Request, require_times
+from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
 from linbayes.model.questions.settings import MOST_SETTINGS, FocalVariable, Setting
+from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
 from linbayes.sources.tables import Table
 

@@ -21,7 +21,8 @@ from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact, with_tie
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.model.checking.scoring import labelled_rows
-from linbayes.model.predicting.request import Request, require_times
+from linbayes.model.predicting.request import Request
+from linbayes.model.responses.options import require_times
 from linbayes.model.rows import label_kind
 from linbayes.model.sampling import sample_rows
 from linbayes.model.state import State

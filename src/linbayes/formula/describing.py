@@ -1,0 +1,57 @@
+"""What the parts of a formula are, for code that should not know how expressions are built."""
+
+from __future__ import annotations
+
+import re
+from typing import NamedTuple
+
+from linbayes.formula.design import Design
+from linbayes.formula.expressions import STANDARDISERS, Node, column_node
+from linbayes.formula.terms.kinds import TERMS
+
+_UNIT_IN_NAME = re.compile(r"(?i)(?<![a-z])(second|minute|hour|day|week|month|year)s?(?![a-z])")
+
+
+class JointSmooth(NamedTuple):
+    """A smooth of two columns: a surface, or a slope of the second that varies with the first."""
+
+    first: str
+    second: str
+    is_surface: bool
+
+
+def joint_smooths(design: Design) -> list[JointSmooth]:
+    nodes = (term.node for term in design.smooths if term.node.op != "s")
+    return [JointSmooth(n.children[0].name, n.children[1].name, n.op == "te") for n in nodes]
+
+
+def curved_columns(design: Design) -> list[str]:
+    """List, once each, the columns or expressions that have a smooth curve of their own."""
+    nodes = (term.node for term in design.smooths if term.node.op == "s")
+    return list(dict.fromkeys(node.children[0].name for node in nodes))
+
+
+def written_column(design: Design, name: str) -> str:
+    """Write a column as the formula has it, where that is one number or a category."""
+    for node in design.factors:
+        if node.columns() == [name] and node.op in ("C", "log", "sqrt", "scale"):
+            return node.text
+    return column_node(name).text
+
+
+def is_row_arithmetic(node: Node) -> bool:
+    """Say whether an expression is a number that each row's own values decide."""
+    if node.op == "text":
+        return False
+    return not any(part.op in (*STANDARDISERS, *TERMS) for part in node.walk())
+
+
+def time_with_unit(design: Design, time: float) -> str:
+    """Write a censored time in days if it is a gap between dates, or else in its column's unit."""
+    response = design.formula.responses[0]
+    end = response.children[-2] if response.op == "Surv" else response.children[-1]
+    if end.bare.op == "-" and all(design.kinds[name] == "date" for name in end.columns()):
+        return f"{time:g} days"
+    if end.bare.op == "column" and (unit := _UNIT_IN_NAME.search(end.name)):
+        return f"{time:g} {unit[1].lower()}{'' if time == 1 else 's'}"
+    return f"{time:g} (in the units of {end.name})"
