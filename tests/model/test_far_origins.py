@@ -36,7 +36,7 @@ def test_moving_the_origins_changes_no_answer(response, model, terms, monkeypatc
         return design
 
     monkeypatch.setattr(origins, "_FAR", 1.0)
-    monkeypatch.setattr("linbayes.model.fitting.fit.with_near_origins", watched)
+    monkeypatch.setattr("linbayes.model.fitting.learning.with_near_origins", watched)
     moved = lb.fit(formula, DATA, model)
     assert len(moved_factors) == 2
     same_tables(moved.coefficients(), raw.coefficients(), 1e-4)

@@ -7,7 +7,8 @@ from typing import Any
 
 from linbayes.core.methods.registry import check_name
 from linbayes.errors import InputError
-from linbayes.model.checking.comparison import comparison
+from linbayes.model.checking.comparison import comparison, specs_to_compare
+from linbayes.model.spec import require_known_options
 from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
@@ -43,12 +44,16 @@ def compare(
     """
     pairs = _paired(formulas, model)
     reading, options = Reading.split(options)
+    require_known_options(options, [name for _, name in pairs], ["times"])
+    times = options.pop("times", None)
+    specs = specs_to_compare(pairs, weights, options)
     table = open_table(data, reading)
-    frame = comparison(pairs, table, weights, options, name_models=not isinstance(model, str))
+    frame = comparison(specs, table, times, name_models=not isinstance(model, str))
     return to_pandas(frame) if is_pandas(data) else frame
 
 
 def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[str, str]]:
+    """Pair each formula with a model's name. One of either serves for all of the other."""
     names: list[Any] = list(model) if isinstance(model, list | tuple) and model else [model]
     for name in names:
         check_name(name)
@@ -61,4 +66,4 @@ def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[s
             f"There are {len(names)} models for {len(formulas)} formulas. Give one model, one "
             "formula, or a model for each formula."
         )
-    return [(formulas[at % len(formulas)], names[at % len(names)]) for at in range(count)]
+    return [(formulas[row % len(formulas)], names[row % len(names)]) for row in range(count)]

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from dataclasses import is_dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from linbayes.api.model import Model
 from linbayes.core.common.notices import announce
 from linbayes.core.methods.registry import check_name
 from linbayes.display.progress import progress_bar
-from linbayes.model.fitting.fit import fit_plan, plan_for
-from linbayes.model.fitting.no_rows import blank_table, from_prior, has_no_rows
+from linbayes.model.fitting.fit import fit_table
+from linbayes.model.fitting.no_rows import blank_table
+from linbayes.model.spec import Spec
 from linbayes.sources.frames import Data, is_pandas
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Reading
@@ -63,16 +64,14 @@ def fit(
     if data is None:
         data = blank_table(formula, options)
     reading, options = Reading.split(options)
+    spec = Spec.of(formula, model, weights, options)
     table = open_table(data, reading)
-    plan = plan_for(formula, table, weights, options)
-    if is_dataclass(options.get("prior")) and has_no_rows(table):
-        state = from_prior(plan, model, options)
-    else:
-        with progress_bar(files=False):
-            state = fit_plan(plan, model, options)
-        if options.get("loo"):
-            from linbayes.model.checking.by_row import with_refitted_leave_one_out
+    with progress_bar(files=False):
+        state = fit_table(spec, table)
+    if spec.loo:
+        from linbayes.model.checking.by_row import with_refitted_leave_one_out
 
-            state = with_refitted_leave_one_out(state, table)
+        state = with_refitted_leave_one_out(state, table)
+    # The table announced its own notices as it was read.
     announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
     return Model(replace(state, fitted_on_pandas=is_pandas(data)), inputs=table.paths)

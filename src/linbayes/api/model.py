@@ -32,7 +32,6 @@ from linbayes.display.summary import Summary
 from linbayes.engine.cluster import is_dask
 from linbayes.engine.threads import threaded_pass
 from linbayes.errors import InputError, quoted
-from linbayes.model.fitting.updating import updated
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
@@ -408,6 +407,8 @@ class Model(Questions):
 
         Only groups may have new levels, and series new times.
         """
+        from linbayes.model.fitting.updating import updated
+
         state, rows = self._state, self._rows(data, reading)
         inputs = [*self._inputs, *rows.table.paths]
         return Model(

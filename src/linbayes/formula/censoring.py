@@ -60,8 +60,17 @@ def status_column(response: Node, kinds: Mapping[str, Kind]) -> str | None:
     return None
 
 
+def labels_listed(censored: Iterable[object] | str | None) -> tuple[str, ...] | None:
+    """Return the labels that the option `censored` gives, as a list or as one value."""
+    if censored is None:
+        return None
+    values = censored if np.iterable(censored) and not isinstance(censored, str) else [censored]
+    # None and NaN both stand for an empty cell.
+    return tuple(EMPTY if x is None or x != x else label_of(x) for x in values)
+
+
 def listed_statuses(
-    response: Node, kinds: Mapping[str, Kind], censored: Iterable[object] | str | None
+    response: Node, kinds: Mapping[str, Kind], censored: tuple[str, ...] | None
 ) -> Statuses | None:
     """Return what the option `censored` says. Without it, a status of words is refused."""
     column = status_column(response, kinds)
@@ -78,10 +87,7 @@ def listed_statuses(
             "censored lists the values of a status that mean censored, so it needs a response "
             "such as Surv(time, status)."
         )
-    values = censored if np.iterable(censored) and not isinstance(censored, str) else [censored]
-    # None and NaN both stand for an empty cell.
-    labels = tuple(EMPTY if x is None or x != x else label_of(x) for x in values)
-    return Statuses(column, labels)
+    return Statuses(column, censored)
 
 
 def nullable(nodes: Iterable[Node], statuses: Statuses | None) -> Nullable:

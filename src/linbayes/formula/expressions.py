@@ -42,6 +42,11 @@ class Node:
         return self.children[0].bare if self.op in ("I", "()") else self
 
     @property
+    def labelled_part(self) -> Node:
+        """What a category takes its labels from, which is x in C(x) and in strata(x)."""
+        return (self.children[0] if self.op in LABELLERS else self).bare
+
+    @property
     def is_column(self) -> bool:
         return self.op == "column"
 
@@ -113,6 +118,11 @@ class Node:
     def is_trials(self) -> bool:
         """Whether it is the response cbind(successes, failures)."""
         return self.op == "cbind"
+
+    @property
+    def is_censored(self) -> bool:
+        """Whether it is a response that may give only bounds, as Surv() and between() do."""
+        return self.op in CENSORED
 
     @property
     def is_survival(self) -> bool:

@@ -31,7 +31,8 @@ def as_numbers(column: Column) -> Vector:
 
 def row_hashes(chunk: Chunk, names: Sequence[str]) -> Hashes:
     """Hash each row's values in these columns."""
-    columns, salts = [as_numbers(chunk.columns[name]) for name in names], column_salts(len(names))
+    columns = [as_numbers(chunk.columns[name]) for name in names]
+    salts = column_salts(len(names))
     hashes, buffer = np.ones(len(chunk), np.uint64), np.empty(_TILE_ROWS, np.uint64)
     for start in range(0, len(chunk), _TILE_ROWS):
         tile = hashes[rows := slice(start, start + _TILE_ROWS)]
@@ -77,7 +78,7 @@ def _made_up(first: Trace) -> Indices:
 
 @dataclass(frozen=True)
 class Batches:
-    """The first fit's rows, and then each update's."""
+    """The size and the checksum of the first fit's rows, and then of each update's."""
 
     sizes: tuple[int, ...] = ()
     checksums: tuple[int, ...] = ()
@@ -91,10 +92,12 @@ class Batches:
 
     def runs_of(self, size: int) -> list[int]:
         """Return the checksum of each run of successive batches that has this many rows."""
-        totals, runs = {0: 0}, []
+        totals = {0: 0}  # the sum of the first checksums, by their number of rows
+        runs = []
         n_rows = total = 0
         for count, checksum in zip(self.sizes, self.checksums, strict=True):
-            n_rows, total = n_rows + count, total + checksum
+            n_rows += count
+            total += checksum
             totals[n_rows] = total
             if n_rows - size in totals:
                 runs.append((total - totals[n_rows - size]) % HASH_RANGE)
@@ -115,6 +118,7 @@ class Batches:
         sizes = [*self.sizes, rows.n_rows]
         checksums = [*self.checksums, rows.checksum if rows.n_rows >= _FEWEST_SUMMED else 0]
         if len(sizes) > _MOST_BATCHES:
-            sizes[1:3], checksums[1:3] = [sum(sizes[1:3])], [sum(checksums[1:3]) % HASH_RANGE]
+            sizes[1:3] = [sum(sizes[1:3])]
+            checksums[1:3] = [sum(checksums[1:3]) % HASH_RANGE]
         sketch = rows.sketch + (_made_up(rows) if self.sketch is None else self.sketch)
         return Batches(tuple(sizes), tuple(checksums), n_beyond, drift, sketch)

@@ -14,7 +14,7 @@ class Fitted:
 
 
 def state_of(model: object) -> State:
-    """For the plots, the report and the command line."""
+    """Return a model's state, for the plots, the report and the command line."""
     if not isinstance(model, Fitted):
         raise InputError("This needs a model from linbayes.fit or linbayes.load.")
     return model._state

@@ -31,6 +31,7 @@ from linbayes.model.batches import Batches
 from linbayes.model.imputation.missing_values import COARSE, Imputation
 from linbayes.model.imputation.traits import TraitTable
 from linbayes.model.sampling import SampledTable
+from linbayes.model.spec import Spec
 from linbayes.sources.opening import open_table
 from linbayes.sources.reading import Habits, Reading
 from linbayes.sources.tables import Table
@@ -38,12 +39,15 @@ from linbayes.sources.tables import Table
 
 @dataclass(frozen=True)
 class State:
+    """A specification, the design and the fit that it led to, and a record of the training rows."""
+
+    spec: Spec
     design: Design
     method: Method[Any]
     fit: Fit
-    n_dropped: int
-    notices: tuple[Notice, ...]
-    check: PosteriorCheck | None
+    n_dropped: int = 0
+    notices: tuple[Notice, ...] = ()  # besides the fit's own
+    check: PosteriorCheck | None = None
     missing: dict[str, int] = field(default_factory=dict)  # dropped rows, by the empty column
     reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
     average: Average | None = None  # of the training rows, if known
@@ -53,7 +57,7 @@ class State:
     own_means: OwnMeans | None = None  # of the training rows, where means come from logs
     fitted_on_pandas: bool = False  # a call without data then answers in pandas too
 
-    def table(self, data: Any, reading: Reading | None = None) -> Table:
+    def table(self, data: object, reading: Reading | None = None) -> Table:
         """Open new data, read as the model's own was, with its groups' traits filled in."""
         table = open_table(data, replace(reading or Reading(), habits=self.habits))
         traits = self.imputation.traits if self.imputation else {}
@@ -67,16 +71,17 @@ class State:
         return self.imputation.fillables.names if self.imputation else []
 
     def standing_in(self, rows: Chunk) -> Chunk:
-        """With a likely value in each hole."""
+        """Return the rows with a likely value in each hole."""
         if self.imputation is None or not self.imputation.incomplete(rows).any():
             return rows
         filled, shares = self.imputation.fillings(self.design, rows, COARSE)
         return filled.take(np.lexsort((-shares.weights, shares.owners))[shares.starts])
 
     def encode(self, rows: Chunk, weights: str | None = None, *, labelled: bool = False) -> Block:
-        """The rows may have holes."""
-        block = self.design.encode(whole := self.standing_in(rows), weights, labelled=labelled)
-        return block if whole is rows else replace(block, incomplete=rows)
+        """Encode rows that may have holes. The block then keeps them as they were, too."""
+        filled = self.standing_in(rows)
+        block = self.design.encode(filled, weights, labelled=labelled)
+        return block if filled is rows else replace(block, incomplete=rows)
 
     @property
     def row_design(self) -> RowDesign:
@@ -111,7 +116,7 @@ class State:
 
     @property
     def has_ratings(self) -> bool:
-        """Ordered classes, of which there are over two: two are the same as unordered ones."""
+        """Whether it has over two ordered classes. Two are the same as unordered ones."""
         return self.ordinal and len(self.design.classes) > 2
 
     @property
@@ -120,6 +125,7 @@ class State:
 
     @property
     def options(self) -> dict[str, Any]:
+        """Every option of the method as it was fitted, with the defaults that `spec` lacks."""
         return registry.options_of(self.method)
 
     @property
@@ -146,10 +152,10 @@ class State:
         shown = [
             name for name in ("response", "class", "term", "estimate", "std_error") if name in table
         ]
-        return [{name: table[name][at] for name in shown} for at in range(len(table["term"]))]
+        return [{name: table[name][row] for name in shown} for row in range(len(table["term"]))]
 
     def typed(self, labels: Sequence[str]) -> list[Any]:
-        """Class labels in the type that the response had."""
+        """Return class labels in the type that the response had."""
         by_label = dict(zip(self.design.classes, self.classes, strict=True))
         return [by_label[label] for label in labels]
 
@@ -170,25 +176,25 @@ class State:
             return [label == "True" for label in labels]
         numbers = [as_number(label) for label in labels]
         if (
-            response.op == "cbind"
+            response.is_trials
             or "text" in map(design.kinds.get, response.columns())
             or None in numbers
         ):
             return labels
         if all(label.removeprefix("-").isdecimal() and len(label) < 19 for label in labels):
-            whole = [int(label) for label in labels]
-            return whole if list(map(str, whole)) == labels else labels
+            integers = [int(label) for label in labels]
+            return integers if list(map(str, integers)) == labels else labels
         return numbers
 
     def labelled_kinds(self, weights: str | None) -> dict[str, Kind]:
-        """What fitting or scoring reads: the predictors, the responses and these weights."""
+        """Return how to read the predictors, the responses and these weights."""
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}
 
 
 def contiguous(value: Any) -> Any:
-    """Every array in C order, as after loading, so that BLAS rounds alike before and after."""
+    """Put every array within a value in C order, as loading does, so that BLAS rounds alike."""
     if isinstance(value, np.ndarray):
         return np.ascontiguousarray(value)
     if isinstance(value, tuple):

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal
 
 from linbayes.errors import ConvergenceWarning, DataWarning, RankWarning, listing
@@ -28,6 +28,8 @@ class Notice:
 
     kind: Literal["data", "rank", "convergence"]
     text: str
+    # What it is about, where a later step of the same fit must know. A model file doesn't keep it.
+    topic: Literal["small weights"] | None = field(default=None, compare=False)
 
 
 _collector: ContextVar[list[Notice] | None] = ContextVar("notices", default=None)

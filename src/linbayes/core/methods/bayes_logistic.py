@@ -232,7 +232,7 @@ class BayesLogistic(NominalRegression):
                 f"Weights are counts, and these total {counted(weights.sum(), 'row')}, so the "
                 "posterior is little more than the prior."
             )
-            notices.append(Notice("data", text))
+            notices.append(Notice("data", text, "small weights"))
         outcome = unordered_classes(
             family.coding,
             class_weights=weights,

@@ -255,7 +255,7 @@ def _weight_notices(weight: float, n_classes: int, n_rows: int) -> list[Notice]:
     if not weight <= n_classes < n_rows:
         return []
     text = f"Weights are counts, and these total {counted(weight, 'row')}: too few for inference."
-    return [Notice("data", text)]
+    return [Notice("data", text, "small weights")]
 
 
 def _stacked_factors(covariances: list[Scatter]) -> tuple[Array, Matrix | None]:

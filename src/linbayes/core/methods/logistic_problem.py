@@ -273,7 +273,7 @@ class LogisticProblem:
                 f"Weights are counts, and these total {counted(weight, 'row')}: too few for "
                 "inference. Scale them to add up to the number of observations."
             )
-            notices.append(Notice("data", no_intervals))
+            notices.append(Notice("data", no_intervals, "small weights"))
         outcome = unordered_classes(
             self.family.coding,
             class_weights=self.tally.weights,

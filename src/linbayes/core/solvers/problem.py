@@ -183,11 +183,11 @@ class Problem:
                 "for inference. If they are relative precisions, set "
                 'weight_type="precision" (--weight-type precision).'
             )
-        else:
-            text = (
-                f"{counted(self.n, 'row')} for {counted(n_terms, 'coefficient')} is too few to "
-                "estimate the noise, so there are no standard errors or intervals."
-            )
+            return Notice("data", text, "small weights")
+        text = (
+            f"{counted(self.n, 'row')} for {counted(n_terms, 'coefficient')} is too few to "
+            "estimate the noise, so there are no standard errors or intervals."
+        )
         return Notice("data", text)
 
 

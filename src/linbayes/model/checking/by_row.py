@@ -16,7 +16,7 @@ from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.engine.parts import merge_all
 from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import FOLD, PLACE, Clusters
-from linbayes.model.checking.held_out import HeldOut, dealt_tallies, has_unsafe_rows
+from linbayes.model.checking.held_out import Forecast, HeldOut, dealt_tallies, has_unsafe_rows
 from linbayes.model.checking.refitting import refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
@@ -46,9 +46,15 @@ class RowScores:
 
 
 def _by_row(
-    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
+    request: Request, chunk: Chunk, block: Block, forecast: Forecast, logs: Matrix | None
 ) -> tuple[list[Matrix], list[scoring.Tally]]:
-    squares, tallies = np.full((len(block), 1), np.nan), []
+    """Return a table of the rows' scores and, for a censored response, their tally.
+
+    Its columns are the row's place or subject, its weight, each response's log score, each one's
+    squared error, the row's batch, and whether it is its subject's first.
+    """
+    squares = np.full((len(block), 1), np.nan)
+    tallies = []
     if request.state.design.classes:
         logs = forecast[np.arange(len(block)), block.y, None]
     elif block.bounds is not None:
@@ -66,7 +72,8 @@ def _by_row(
 
 def _by_subject(table: Matrix) -> Matrix:
     """Add up each subject's log scores, over the weight of its first span."""
-    first, table = table[:, -1] > 0, table[:, :-1]
+    first = table[:, -1] > 0
+    table = table[:, :-1]
     if not first.all():
         subjects = table[:, 0].astype(np.intp)
         sums = summed_by_subject(subjects, table[:, 1:2] * table[:, 2:-1])
@@ -75,26 +82,32 @@ def _by_subject(table: Matrix) -> Matrix:
 
 
 def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
-    """Return None if any row lacks a score."""
+    """Score each row by a fit without it. Return None if any row then lacks a score."""
     state = request.state
     if state.fit.no_intervals and not state.design.classes:
         return None
     if math.isinf(fixed_parameters(state.fit)) and state.fit.n_rows > 20_000:
         return None  # it would take many times the fit itself
-    request = replace(request, state=refitted(state, rows)) if state.method.sandwiched else request
+    if state.method.sandwiched:  # the formulas for leaving a row out need the model's own errors
+        request = replace(request, state=refitted(state, rows))
     held: HeldOut[Any] = HeldOut(request, rows, _by_row, add_each)
     held.one_by_one()
     if (total := held.total) is None or held.n_unpredicted:
         return None
-    table, censored = _by_subject(np.vstack(total[0])), {}
-    if (tally := merge_all(scoring.Tally.merge, total[1])) is not None:
+    tables, tallies = total
+    table = _by_subject(np.vstack(tables))
+    censored = {}
+    if (tally := merge_all(scoring.Tally.merge, tallies)) is not None:
         ranked = scoring.ranking_scores(request, dealt_tallies(request, rows), tally)
         censored = tally.report(request) | ranked
     table = table[table[:, 0].argsort()]
     counts = np.ones(len(table)) if state.precisions else table[:, 1]
     logs, squares = np.split(table[:, 2:-1], 2, axis=1)
-    units = table[:, 0] if state.row_design.sampled else None
-    units = table[:, -1] if Clusters.of(state, rows) else units
+    units = None
+    if Clusters.of(state, rows):
+        units = table[:, -1]
+    elif state.row_design.sampled:
+        units = table[:, 0]
     return RowScores(counts, table[:, 1], logs, squares, censored, units)
 
 
@@ -107,8 +120,8 @@ def with_refitted_leave_one_out(state: State, table: Table) -> State:
     unknown = np.full(len(state.layout.outcomes), np.nan)
     scores = scores_by_row(request, rows)
     logs, squares = (scores.mean_logs, scores.mean_squares) if scores else (unknown, unknown)
-    each = [
+    by_response = [
         {"press": square * state.fit.weight, "loo_rmse": math.sqrt(square), "loo_log_score": log}
         for log, square in zip(logs.tolist(), squares.tolist(), strict=True)
     ]
-    return replace(state, fit=linear(state.fit).with_statistics(each))
+    return replace(state, fit=linear(state.fit).with_statistics(by_response))

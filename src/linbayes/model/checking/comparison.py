@@ -4,104 +4,82 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.core.common.columns import Chunk
 from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import announce
 from linbayes.core.linalg.arrays import Matrix, Vector, dense, log_softmax
 from linbayes.core.methods import registry
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.summaries.blocks import add_each, weighted_sum
+from linbayes.errors import InputError
 from linbayes.formula.jacobian import slope
-from linbayes.formula.nulls import Nullable
 from linbayes.model.checking.by_row import RowScores, scores_by_row
 from linbayes.model.checking.nested import Likelihood, likelihood_of, p_values
 from linbayes.model.checking.scoring import require_one_to_decide
-from linbayes.model.fitting.fit import fit_plan, plan_for
+from linbayes.model.fitting.binding import bind_together
+from linbayes.model.fitting.first_fit import open_rows
+from linbayes.model.fitting.fit import fit
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
+from linbayes.model.spec import Options, Spec
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import subject_kinds
 from linbayes.model.subjects.spans import joined
 from linbayes.sources.tables import Table
 
 
-def comparison(
-    pairs: Sequence[tuple[str, str]],
-    table: Table,
-    weights: str | None,
-    options: Mapping[str, Any],
-    *,
-    name_models: bool,
-) -> pl.DataFrame:
-    """One row for each pair of a formula and a model's name."""
-    names, options = [name for _, name in pairs], dict(options)
-    times = options.pop("times", None)
-    given = [_options_for(name, names, options) for name in names]
-    plans = [
-        plan_for(text, table, weights, own) for (text, _), own in zip(pairs, given, strict=True)
-    ]
-    needed: dict[str, Kind] = {name: kind for plan in plans for name, kind in plan.needed.items()}
-    nullable = Nullable.shared([(plan.nullable, plan.needed) for plan in plans])
-    for plan in plans:
-        plan.nullable = nullable
-    states = [fit_plan(*each, needed) for each in zip(plans, names, given, strict=True)]
-    announce(
-        dict.fromkeys(
-            notice for state in states for notice in state.notices if notice not in table.notices
-        )
-    )
-    for state in states:
-        announce(
-            replace(notice, text=f"{state.design.text}: {notice.text}")
-            for notice in state.fit.notices
-        )
+def specs_to_compare(
+    pairs: Sequence[tuple[str, str]], weights: str | None, options: Options
+) -> list[Spec]:
+    """Return a specification for each pair of a formula and a model's name.
 
-    rows = UsableRows(table, needed, plans[0].row_design, nullable=nullable)
-    rows.keep()
-    by_row, unlike = _jacobians(states, rows)
+    An option goes to the models that take it. One that none takes goes to all, to be refused.
+    """
+    models = {model for _, model in pairs}
+    takers = {name: models.intersection(registry.owners(name)) or models for name in options}
+    specs = []
+    for formula, model in pairs:
+        taken = {name: value for name, value in options.items() if model in takers[name]}
+        specs.append(Spec.of(formula, model, weights, taken))
+    if any(spec.impute for spec in specs):
+        raise InputError(
+            "compare needs the same complete rows for each formula. With impute, use validate."
+        )
+    return specs
+
+
+def comparison(
+    specs: Sequence[Spec], table: Table, times: object, *, name_models: bool
+) -> pl.DataFrame:
+    """Fit each specification to the rows that are complete for all, and give each a row."""
+    states, rows = _fitted_together(specs, table)
+    log_jacobians, unlike = _jacobians(states, rows)
     requests = [Request.checked(state, times=times) for state in states]
     require_one_to_decide(requests[0])
     for state in {state.design.formula.responses: state for state in states}.values():
         subject_kinds(state, table)  # refuses spans whose subjects are unknown
-    each = [scores_by_row(request, joined(request.state.design, rows)) for request in requests]
-    weight, name = None, rows.weights
-    if name is not None and len(by_row) > 1 and not states[0].precisions:
-        weight = np.concatenate(
-            rows.parts.fold(lambda c: [dense(c.columns[name])], operator.add) or []
-        )
-    jacobians = weighted_sum(by_row, weight)
-    mismatch = unlike or _mismatch(states)
-    evidence = np.array([math.nan if mismatch else _total(s, "log_evidence") for s in states])
-    evidence += jacobians
-    counts = np.array([state.fit.n for state in states])
-    # A flat prior has the units of its response. This gives back the one row's worth that it took.
-    flat = np.array(["flat" in state.fit.improper for state in states])
-    odds = evidence - np.where(flat, jacobians / counts, 0.0)
-    known, probability = np.isfinite(evidence), np.full(len(states), np.nan)
-    overstated = _overstated(states, odds) if known.any() else None
-    if known.any() and not overstated:
-        probability[known] = np.exp(log_softmax(odds[known]))
+    by_model = [scores_by_row(request, joined(request.state.design, rows)) for request in requests]
+    jacobians = _summed_over_rows(log_jacobians, rows)
+    log_scores, squares = np.array(list(map(_mean_scores, by_model))).T
+    log_scores = log_scores + jacobians / np.array([state.fit.n for state in states])
+
     # An error in log(y) and one in y are in different units, and no Jacobian mends that.
-    alike = len({frozenset(state.design.formula.responses) for state in states}) == 1
-    rescaled = None if alike else "Scores include the Jacobian of each response's transform."
-    remarks = [
-        (rescaled, overstated) if ok else (mismatch or _why_none(state),)
-        for state, ok in zip(states, known, strict=True)
-    ]
-    unlike_likelihoods = list(map(partial(_unlike_likelihood, states), states))
-    no_criteria = np.array([np.nan if why else 0.0 for why in unlike_likelihoods])
+    same_scale = len({frozenset(state.design.formula.responses) for state in states}) == 1
+    evidence, probability, remarks = _evidence(states, jacobians, unlike, same_scale=same_scale)
     likelihoods = [likelihood_of(state, rows) for state in states]
-    aic, bic = np.array(list(map(_criteria, states, likelihoods))).T
+    no_criteria = [_unlike_likelihood(states, state) for state in states]
+    criteria = np.array(list(map(_criteria, states, likelihoods))) - 2 * jacobians[:, None]
+    criteria[[reason is not None for reason in no_criteria]] = np.nan
+    notes = [
+        " ".join(filter(None, sentences)) for sentences in zip(remarks, no_criteria, strict=True)
+    ]
     tests = {"p_value": p_values(states, likelihoods, rows)}
-    scores, squares = np.array(list(map(_left_out, each))).T
     return pl.DataFrame(
         {
             "formula": [state.design.text for state in states],
@@ -110,23 +88,71 @@ def comparison(
             "n_rows": list(map(_n_rows, states)),
             "log_evidence": evidence,
             "probability": probability,
-            "loo_rmse": np.sqrt(squares) if alike else np.full(len(states), np.nan),
-            "loo_log_score": scores + jacobians / counts,
-            "aic": aic - 2 * jacobians + no_criteria,
-            "bic": bic - 2 * jacobians + no_criteria,
-            "note": pl.Series(
-                [
-                    " ".join(filter(None, [*own, why])) or None
-                    for own, why in zip(remarks, unlike_likelihoods, strict=True)
-                ],
-                dtype=pl.String,
-            ),
-            **_differences(each, by_row, scores + jacobians / counts),
-            **_of_censored(requests[0], [own.of_censored if own else {} for own in each]),
+            "loo_rmse": np.sqrt(squares) if same_scale else np.full(len(states), np.nan),
+            "loo_log_score": log_scores,
+            "aic": criteria[:, 0],
+            "bic": criteria[:, 1],
+            "note": pl.Series([note or None for note in notes], dtype=pl.String),
+            **_differences(by_model, log_jacobians, log_scores),
+            **_of_censored(requests[0], by_model),
             **(tests if any(state.fit.classical for state in states) else {}),
         },
         nan_to_null=True,
     )
+
+
+def _fitted_together(specs: Sequence[Spec], table: Table) -> tuple[list[State], UsableRows]:
+    """Fit each model and give its warnings. Return the models, and the rows that they share."""
+    bounds = bind_together(specs, table)
+    states = [fit(bound.spec, *open_rows(bound)) for bound in bounds]
+    of_rows = (notice for state in states for notice in state.notices)
+    announce(dict.fromkeys(notice for notice in of_rows if notice not in table.notices))
+    for state in states:
+        announce(
+            replace(notice, text=f"{state.design.text}: {notice.text}")
+            for notice in state.fit.notices
+        )
+    # Where two formulas read one column differently, the shared rows follow the later.
+    rows = UsableRows(table, bounds[-1].needed, bounds[0].row_design, nullable=bounds[0].nullable)
+    rows.keep()
+    return states, rows
+
+
+def _summed_over_rows(log_jacobians: Matrix, rows: UsableRows) -> Vector:
+    """Add up each model's log Jacobians, with each row as often as it counts."""
+    counts, column = None, rows.weights
+    if column is not None and len(log_jacobians) > 1 and not rows.row_design.precisions:
+        by_part = rows.parts.fold(lambda chunk: [dense(chunk.columns[column])], operator.add)
+        counts = np.concatenate(by_part or [])
+    return np.asarray(weighted_sum(log_jacobians, counts))
+
+
+def _evidence(
+    states: list[State], jacobians: Vector, unlike: str | None, *, same_scale: bool
+) -> tuple[Vector, Vector, list[str]]:
+    """Return each model's log evidence, its posterior probability, and a remark on those.
+
+    `unlike` is the reason why the responses can't be compared, if there is one.
+    """
+    mismatch = unlike or _unlike_priors(states)
+    totals = [math.nan if mismatch else _total(state, "log_evidence") for state in states]
+    evidence = np.array(totals) + jacobians
+    # A flat prior has the units of its response. This gives back the one row's worth that it took.
+    is_flat = np.array(["flat" in state.fit.improper for state in states])
+    per_row = jacobians / np.array([state.fit.n for state in states])
+    log_odds = evidence - np.where(is_flat, per_row, 0.0)
+    known = np.isfinite(evidence)
+    probability = np.full(len(states), np.nan)
+    overstated = _overstated(states, log_odds) if known.any() else None
+    if known.any() and not overstated:
+        probability[known] = np.exp(log_softmax(log_odds[known]))
+    rescaled = None if same_scale else "Scores include the Jacobian of each response's transform."
+    if_known = " ".join(filter(None, [rescaled, overstated]))
+    remarks = [
+        if_known if is_known else mismatch or _why_no_evidence(state)
+        for state, is_known in zip(states, known, strict=True)
+    ]
+    return evidence, probability, remarks
 
 
 def _overstated(states: list[State], odds: Vector) -> str | None:
@@ -164,76 +190,82 @@ def _modelled(state: State) -> object:
     return state.design.strata if state.method.has_baseline else None
 
 
-def _criteria(state: State, own: Likelihood) -> tuple[float, float]:
-    """AIC and BIC. Those of `reml` are of its refit."""
+def _criteria(state: State, likelihood: Likelihood) -> tuple[float, float]:
+    """Return the AIC and the BIC. Those of `reml` are of its refit by maximum likelihood."""
     if not state.method.entry.restricted:
         return _total(state, "aic"), _total(state, "bic")
-    found = likelihood_statistics(own.value, own.n_parameters, state.fit.n)
-    return found["aic"], found["bic"]
+    stats = likelihood_statistics(likelihood.value, likelihood.n_parameters, state.fit.n)
+    return stats["aic"], stats["bic"]
 
 
-def _of_censored(request: Request, each: list[dict[str, Any]]) -> dict[str, Vector]:
+def _of_censored(request: Request, by_model: list[RowScores | None]) -> dict[str, Vector]:
+    """Return the columns that only a censored response has."""
     if not request.state.design.censored:
         return {}
     names = ["concordance", *(f"brier_{label_of(time)}" for time in request.times)]
-    return {f"loo_{name}": np.array([own.get(name) for own in each], float) for name in names}
-
-
-def _options_for(name: str, names: list[str], options: Mapping[str, Any]) -> dict[str, Any]:
-    """One that none of the models takes stays, to be refused."""
-    theirs = {key: set(registry.owners(key)) & set(names) for key in options}
-    return {key: value for key, value in options.items() if name in theirs[key] or not theirs[key]}
+    figures = [scores.of_censored if scores else {} for scores in by_model]
+    return {f"loo_{name}": np.array([row.get(name) for row in figures], float) for name in names}
 
 
 def _total(state: State, name: str) -> float:
-    """Summed over the responses."""
+    """Sum a statistic over the responses."""
     return float(sum(stats.get(name, math.nan) for stats in state.fit.statistics(state.layout)))
 
 
-def _left_out(scores: RowScores | None) -> tuple[float, float]:
-    """The mean log score and squared error, summed over the responses."""
+def _mean_scores(scores: RowScores | None) -> tuple[float, float]:
+    """Return the mean log score and the mean squared error, each summed over the responses."""
     if scores is None:
         return math.nan, math.nan
     return float(scores.mean_logs.sum()), float(scores.mean_squares.sum())
 
 
 def _differences(
-    each: list[RowScores | None], jacobians: Matrix, scores: Vector
+    by_model: list[RowScores | None], log_jacobians: Matrix, log_scores: Vector
 ) -> dict[str, Vector]:
-    errors, best = np.full(len(each), np.nan), int(np.nan_to_num(scores, nan=-np.inf).argmax())
-    top = each[best]
-    for at, own in enumerate(each):
-        if own is not None and top is not None and np.isfinite(scores[at]):
-            gaps = (
-                own.logs.sum(axis=1) - top.logs.sum(axis=1) + jacobians[:, at] - jacobians[:, best]
-            )
-            counts, n = own.counts, own.counts.sum()
-            gaps -= counts @ gaps / n
-            if own.units is None:
-                errors[at] = math.sqrt(counts @ gaps**2 / (n * max(n - 1, 1e-9)))
-            else:
-                sums = np.bincount(np.unique(own.units, return_inverse=True)[1], counts * gaps)
-                errors[at] = math.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / n
-    return {"loo_difference": scores - scores[best], "loo_difference_se": errors}
+    """Return how far each mean log score is below the best, with a paired standard error."""
+    best = int(np.nan_to_num(log_scores, nan=-np.inf).argmax())
+    of_best, errors = by_model[best], np.full(len(by_model), np.nan)
+    for model, scores in enumerate(by_model):
+        if scores is not None and of_best is not None and np.isfinite(log_scores[model]):
+            gaps = scores.logs.sum(axis=1) - of_best.logs.sum(axis=1)
+            gaps = gaps + log_jacobians[:, model] - log_jacobians[:, best]
+            errors[model] = _error_of_mean(gaps, scores.counts, scores.units)
+    return {"loo_difference": log_scores - log_scores[best], "loo_difference_se": errors}
 
 
-def _why_none(state: State) -> str:
+def _error_of_mean(values: Vector, counts: Vector, units: Vector | None) -> float:
+    """Return the standard error of a weighted mean, clustered by `units` if there are any."""
+    n = counts.sum()
+    deviations = values - counts @ values / n
+    if units is None:
+        return math.sqrt(counts @ deviations**2 / (n * max(n - 1, 1e-9)))
+    sums = np.bincount(np.unique(units, return_inverse=True)[1], counts * deviations)
+    return float(math.sqrt(sums @ sums * len(sums) / max(len(sums) - 1, 1)) / n)
+
+
+def _why_no_evidence(state: State) -> str:
     return (
         state.fit.no_evidence
         or f"This {state.method.name} fit has no evidence. Use a Bayesian model."
     )
 
 
-def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | None]:
-    """What puts each row's log density on the scale of the column that the responses share.
+def _kind_of_scores(state: State) -> tuple[bool, bool]:
+    """Say whether all of a model's scores are probabilities, and whether any is."""
+    is_whole = state.method.response_family.response.whole
+    # A zero, or an end of a share, may have a probability beside the other rows' densities.
+    masses = {"n_zeros", "n_at_ends"} & state.fit.statistics(state.layout)[0].keys()
+    return is_whole, is_whole or bool(masses)
 
-    It has a column for each model, and one row for all where they are alike.
+
+def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | None]:
+    """Return the logs that put each row's density on the scale of the responses' shared column.
+
+    They are (rows, models), or one row of zeros where the responses are alike. If the responses
+    can't be compared they are NaN, and the reason comes with them.
     """
     responses = [state.design.formula.responses for state in states]
-    # A zero, or an end of a share, may have a probability beside the other rows' densities.
-    masses = ({"n_zeros", "n_at_ends"} & s.fit.statistics(s.layout)[0].keys() for s in states)
-    wholes = (s.method.response_family.response.whole for s in states)
-    if len({(whole, whole or bool(own)) for whole, own in zip(wholes, masses, strict=True)}) > 1:
+    if len(set(map(_kind_of_scores, states))) > 1:
         return np.full((1, len(states)), np.nan), (
             "Scores can't be compared, because some of these models give probabilities and others "
             "give densities."
@@ -245,7 +277,7 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
         np.full((1, len(states)), np.nan),
         "Scores can't be compared, because the responses differ.",
     )
-    shared = set.intersection(*(set(each[0].columns()) for each in responses))
+    shared = set.intersection(*(set(nodes[0].columns()) for nodes in responses))
     shared -= {name for state in states for name in state.design.predictors}
     if any(state.design.censored for state in states):
         return unlike
@@ -271,7 +303,8 @@ def _jacobians(states: list[State], rows: UsableRows) -> tuple[Matrix, str | Non
     return logs, None
 
 
-def _mismatch(states: list[State]) -> str | None:
+def _unlike_priors(states: list[State]) -> str | None:
+    """Say why the evidence can't be compared, if the priors' improper parts differ."""
     parts = dict.fromkeys(s.fit.improper or "none" for s in states if not s.fit.classical)
     if len(parts) > 1:
         return (

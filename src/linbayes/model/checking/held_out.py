@@ -7,7 +7,7 @@ import operator
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,11 +24,10 @@ from linbayes.core.inference.leave_one_out import (
 )
 from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.core.predictive.protocol import Law
-from linbayes.core.summaries.blocks import Block, Source, weighted_block
+from linbayes.core.summaries.blocks import Block
 from linbayes.engine.parts import LocalParts, Parts, merge_all
 from linbayes.errors import InputError
 from linbayes.formula import trials
-from linbayes.formula.design import Design
 from linbayes.model.checking import scoring
 from linbayes.model.checking.dealing import (
     FOLD,
@@ -41,7 +40,7 @@ from linbayes.model.checking.dealing import (
     placed,
     with_column,
 )
-from linbayes.model.checking.refitting import OneClassLeft, refitted, with_extents_of
+from linbayes.model.checking.refitting import Keeps, OneClassLeft, refitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.rows import UsableRows
 from linbayes.model.sampling import all_rows, in_own_order
@@ -55,12 +54,16 @@ from linbayes.model.subjects.spans import (
 )
 
 S = TypeVar("S")
-Summarise = Callable[[Request, Chunk, Block, Any, Matrix | None], S]
-"""Takes rows, their forecast and, where that is only a summary of it, their own log densities."""
+Forecast: TypeAlias = Any
+"""The log probabilities of the classes, (rows, classes), or each response's predictive law."""
+Summarise = Callable[[Request, Chunk, Block, Forecast, Matrix | None], S]
+"""A function of rows, their forecast and, if that only summarises it, their exact log densities."""
 
 _MOST_OPTIMISM = 0.004  # in the mean log score
-_MOST_REFITS, _BATCHES = 300, 30  # rows refitted one by one; else, or if Bayesian, in batches
-DEALT_FOLDS, _MOST_SORTED = 10, 20_000  # up to these rows, their order doesn't change a deal
+_MOST_REFITS = 300  # rows that a classical model is refitted without, one by one
+_BATCHES = 30  # in which more rows than that, or those of a Bayesian model, are left out
+DEALT_FOLDS = 10
+_MOST_SORTED = 20_000  # up to these rows, their order doesn't change a deal
 _MOST_LEVERAGE, _FEW_ROWS = 0.5, 300
 _LARGE_TIE = 0.01  # of the rows
 
@@ -77,7 +80,7 @@ def _before(fold: int, chunk: Chunk) -> Chunk | None:
 
 @dataclass
 class HeldOut(Generic[S]):
-    """Sums something over the rows, each with a forecast that was made without it."""
+    """A running sum over rows, each of which has a forecast that was made without it."""
 
     request: Request
     rows: UsableRows
@@ -92,30 +95,31 @@ class HeldOut(Generic[S]):
         return merge_all(self.merge, self.by_fit)
 
     def _add(self, parts: Parts[Chunk], work: Callable[[Chunk], tuple[S | None, int]]) -> int:
-        merge = self.merge
-        found = parts.fold(work, lambda a, b: (merge_all(merge, [a[0], b[0]]), a[1] + b[1]))
-        if found and found[0] is not None:
-            self.by_fit.append(found[0])
-        return found[1] if found else 0
+        """Add the sum that `work` gives for these rows, and return the count that it left out."""
+        total, n_left_out = parts.fold(work, partial(_merged_with_counts, self.merge)) or (None, 0)
+        if total is not None:
+            self.by_fit.append(total)
+        return n_left_out
 
-    def _score(self, state: State, pieces: Parts[Chunk]) -> None:
-        self.warnings += (notice for notice in state.fit.notices if notice.kind == "convergence")
-        how = self.rows.weights, self.summarise, self.merge
-        self.n_unpredicted += self._add(pieces, partial(_scored, self.request, state, *how))
+    def _score(self, refit: State, pieces: Parts[Chunk]) -> None:
+        self.warnings += (notice for notice in refit.fit.notices if notice.kind == "convergence")
+        work = partial(_scored, self.request, refit, self.rows.weights, self.summarise, self.merge)
+        self.n_unpredicted += self._add(pieces, work)
 
     def _pieces(self, rows: UsableRows) -> Parts[Chunk]:
         return rows.pieces(self.request.state.design, self.request.state.method.response_family)
 
     def in_folds(self, count: int, tagged: Parts[Chunk], *, forward: bool = False) -> None:
-        """Going `forward`, each is predicted from those before it, and from any rows of fold -1."""
-        state, tagged = self.request.state, as_at_first_span(self.rows, tagged.kept(), FOLD)
+        """Predict each fold from a fit to the others, which learns its own levels and knots.
+
+        Going `forward`, each is predicted from those before it, and from any rows of fold -1.
+        """
+        tagged = as_at_first_span(self.rows, tagged.kept(), FOLD)
         for fold in range(count):
             others = partial(_before, fold) if forward else partial(_only, fold, False)
-            kept, held = (
-                self.rows.within(tagged.map(own)) for own in (others, partial(_only, fold, True))
-            )
+            held = self.rows.within(tagged.map(partial(_only, fold, True)))
             try:
-                own = refitted(state, kept)
+                refit = refitted(self.request.state, self.rows.within(tagged.map(others)))
             except OneClassLeft:
                 self.n_unpredicted += self._pieces(held).fold(len, operator.add) or 0
             except InputError as error:
@@ -124,17 +128,16 @@ class HeldOut(Generic[S]):
                     f"{rows} fold {fold + 1} of {count}, the fit fails. {error}"
                 ) from error
             else:
-                self._score(own, held.pieces(own.design, own.method.response_family))
+                self._score(refit, held.pieces(refit.design, refit.method.response_family))
 
-    def _refit_and_score(self, design: Design, blocks: Parts[Block], held: Parts[Chunk]) -> None:
-        state = self.request.state
-        method = state.method
+    def _refit_and_score(self, others: Parts[Chunk], held: Parts[Chunk], keeps: Keeps) -> None:
+        """Score some rows by a fit to the others. If that fails, they are only counted."""
         try:
-            fit = method.run(Source(blocks, design.layout, design.sparse))
+            refit = refitted(self.request.state, self.rows.within(others), keeps)
         except InputError:  # such as classes that only these rows kept from being separated
             self.n_unpredicted += held.fold(len, operator.add) or 0
         else:
-            self._score(replace(state, design=design, method=method, fit=fit), held)
+            self._score(refit, held)
 
     def in_dealt_folds(self, seed: int = 0) -> None:
         """Split the counts of complete rows into folds that keep the model's levels and knots."""
@@ -142,16 +145,19 @@ class HeldOut(Generic[S]):
         if clusters := Clusters.of(self.request.state, rows):
             return self._in_clusters(clusters, min(DEALT_FOLDS, len(clusters)), seed)
         if (rows.parts.fold(len, operator.add) or 0) <= _MOST_SORTED:
-            whole = all_rows(rows.parts, _MOST_SORTED, "A deal")
-            rows = rows.within(LocalParts.of([renumbered(whole.take(in_own_order(whole)))]))
+            table = all_rows(rows.parts, _MOST_SORTED, "A deal")
+            rows = rows.within(LocalParts.of([renumbered(table.take(in_own_order(table)))]))
         pieces = self._pieces(rows).numbered(len, placed).kept()
         deal = Deal.of(pieces, design, rows.row_design, DEALT_FOLDS, seed)
         for fold in range(int(min(DEALT_FOLDS, deal.sizes.max()))):
-            blocks = pieces.map(partial(_without_fold, deal, fold))
-            self._refit_and_score(design, blocks, pieces.map(partial(_of_fold, deal, fold)))
+            others = pieces.map(partial(_without_fold, deal, fold))
+            self._refit_and_score(others, pieces.map(partial(_of_fold, deal, fold)), Keeps.DESIGN)
 
     def one_by_one(self, *, refits: bool = True) -> None:
-        """The request's model must be a fit to these rows or, without `refits`, to more."""
+        """Leave out each row: by a formula where that is safe, and otherwise by refitting.
+
+        The request's model must be a fit to these rows or, without `refits`, to more.
+        """
         state, weights = self.request.state, self.rows.weights
         most = _MOST_REFITS if state.fit.classical and not is_maximised(state.fit) else _BATCHES
         if clusters := Clusters.of(state, self.rows):
@@ -167,11 +173,12 @@ class HeldOut(Generic[S]):
             unsafe = None
         count = count_subjects(self.rows.within(pieces)) if unsafe is None else len(unsafe)
         batches = count if count <= most else _BATCHES
-        deck, places = Deck(count, batches, 0), None if unsafe is None else np.array(unsafe)
+        deck = Deck(count, batches, 0)
+        places = None if unsafe is None else np.array(unsafe)
         if (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
             # So few rows are refitted far faster here than by a scheduler, and in any order alike.
-            whole = _in_batches_by_value(deck, places, all_rows(pieces, _MOST_SORTED, "A deal"))
-            tagged: Parts[Chunk] = LocalParts.of(list(whole.pieces(state.design.block_rows)))
+            table = _in_batches_by_value(deck, places, all_rows(pieces, _MOST_SORTED, "A deal"))
+            tagged: Parts[Chunk] = LocalParts.of(list(table.pieces(state.design.block_rows)))
         else:
             tagged = pieces.map(partial(_in_batches, deck, places))
         self._in_batches(tagged, batches, whole=not state.row_design.copies)
@@ -184,14 +191,16 @@ class HeldOut(Generic[S]):
 
     def _in_batches(self, tagged: Parts[Chunk], count: int, *, whole: bool) -> None:
         """Leave out each batch's rows `whole`, or else one count of each."""
-        state, weights = self.request.state, self.rows.weights
+        keeps = Keeps.DESIGN if self.request.state.design.has_trials else Keeps.LEVELS
         for batch in range(count):
-            design = state.design
-            if not design.has_trials:
-                others = tagged.map(partial(_still_there, whole, weights, batch))
-                design = with_extents_of(design, self.rows.within(others))
-            blocks = tagged.map(partial(_without_one, design, whole, weights, batch))
-            self._refit_and_score(design, blocks, tagged.map(partial(_only, batch, True)))
+            others = tagged.map(partial(_without_batch, whole, self.rows.weights, batch))
+            self._refit_and_score(others, tagged.map(partial(_only, batch, True)), keeps)
+
+
+def _merged_with_counts(
+    merge: Callable[[S, S], S], left: tuple[S | None, int], right: tuple[S | None, int]
+) -> tuple[S | None, int]:
+    return merge_all(merge, [left[0], right[0]]), left[1] + right[1]
 
 
 def has_unsafe_rows(state: State, rows: UsableRows) -> bool:
@@ -210,26 +219,28 @@ def n_held_fixed(state: State) -> float:
         return math.inf
     options, stats = state.options, state.fit.statistics(state.layout)[0]
     chosen = isinstance(options.get("alpha"), str) or isinstance(options.get("C"), str)
-    return fixed_parameters(state.fit) + (
-        chosen or "slope_sd" in stats or "prior_widening" in stats
-    )
+    learns_penalty = chosen or "slope_sd" in stats or "prior_widening" in stats
+    return fixed_parameters(state.fit) + (1 if learns_penalty else 0)
 
 
 def tally_of(
-    request: Request, chunk: Chunk, block: Block, forecast: Any, logs: Matrix | None
+    request: Request, chunk: Chunk, block: Block, forecast: Forecast, logs: Matrix | None
 ) -> scoring.Tally:
+    """Score some rows, by their exact log densities where those are given."""
     if logs is not None and not request.state.design.classes:
-        forecast = [_KnownDensity(law, own) for law, own in zip(forecast, logs.T, strict=True)]
+        forecast = list(map(_KnownDensity, forecast, logs.T))
     return scoring.Tally.of(request, chunk, block, forecast)
 
 
-def effective_tally(rows: UsableRows) -> Callable[..., scoring.Tally]:
+def effective_tally(rows: UsableRows) -> Summarise[scoring.Tally]:
     """Return a `tally_of` whose sampling weights add up to the number that intervals rest on."""
     share = rows.effective_share()
 
-    def tally(request: Request, chunk: Chunk, block: Block, *forecast: Any) -> scoring.Tally:
+    def tally(
+        request: Request, chunk: Chunk, block: Block, forecast: Forecast, logs: Matrix | None
+    ) -> scoring.Tally:
         counted = replace(block, weight=share * block.weighted(np.ones(len(block))))
-        return tally_of(request, chunk, counted, *forecast)
+        return tally_of(request, chunk, counted, forecast, logs)
 
     return tally_of if share == 1 else tally
 
@@ -255,6 +266,7 @@ def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[sco
 
 
 def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
+    """Deal the subjects, the `unsafe` rows or else all the rows into batches, by their places."""
     if subject_numbers(chunk) is not None:
         return by_subject(deck, chunk)
     places = np.asarray(chunk.columns[PLACE])
@@ -264,39 +276,28 @@ def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
     return with_column(chunk, FOLD, np.where(np.isin(places, unsafe), batches, -1))
 
 
-def _in_batches_by_value(deck: Deck, unsafe: Indices | None, whole: Chunk) -> Chunk:
+def _in_batches_by_value(deck: Deck, unsafe: Indices | None, table: Chunk) -> Chunk:
     """Deal all the rows in an order that their values decide."""
-    order, batches = in_own_order(whole), np.full(len(whole), -1)
-    if subject_numbers(whole) is not None:
-        dealt = by_subject(deck, renumbered(whole.take(order)))
-        return with_column(whole, FOLD, np.asarray(dealt.columns[FOLD])[order.argsort()])
+    order = in_own_order(table)
+    if subject_numbers(table) is not None:
+        dealt = by_subject(deck, renumbered(table.take(order)))
+        return with_column(table, FOLD, np.asarray(dealt.columns[FOLD])[order.argsort()])
     if unsafe is not None:
-        order = order[np.isin(np.asarray(whole.columns[PLACE])[order], unsafe)]
+        order = order[np.isin(np.asarray(table.columns[PLACE])[order], unsafe)]
+    batches = np.full(len(table), -1)
     batches[order] = deck.folds_at(np.arange(len(order)))
-    return with_column(whole, FOLD, batches)
+    return with_column(table, FOLD, batches)
 
 
-def _remaining(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Vector:
-    """Return each row's weight, less one count, or the `whole`, of those in the batch."""
+def _without_batch(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
+    """Take one count, or the `whole` weight, from each row of the batch."""
     counts = counts_of(chunk, weights)
-    return counts - (chunk.columns[FOLD] == batch) * np.ravel(removed_weight(counts, whole))
+    removed = np.where(chunk.columns[FOLD] == batch, np.ravel(removed_weight(counts, whole)), 0.0)
+    return _reweighted(chunk, weights, counts - removed)
 
 
-def _still_there(whole: bool, weights: str | None, batch: int, chunk: Chunk) -> Chunk | None:
-    remaining = _remaining(whole, weights, batch, chunk)
-    rows = chunk if weights is None or whole else with_column(chunk, weights, remaining)
-    return rows.filter(remaining > 0) if remaining.any() else None
-
-
-def _without_one(
-    design: Design, whole: bool, weights: str | None, batch: int, chunk: Chunk
-) -> Block | None:
-    return _reweighted(design, weights, chunk, _remaining(whole, weights, batch, chunk))
-
-
-def _without_fold(deal: Deal, fold: int, chunk: Chunk) -> Block | None:
-    remaining = counts_of(chunk, deal.weights) - deal.held(fold, chunk)
-    return _reweighted(deal.design, deal.weights, chunk, remaining)
+def _without_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
+    return _reweighted(chunk, deal.weights, counts_of(chunk, deal.weights) - deal.held(fold, chunk))
 
 
 def _of_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
@@ -304,13 +305,11 @@ def _of_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
     return with_column(chunk, trials.COUNT, held).filter(held > 0) if held.any() else None
 
 
-def _reweighted(design: Design, weights: str | None, chunk: Chunk, new: Vector) -> Block | None:
-    block = design.encode(chunk, weights, labelled=True)
-    weighted = block.weight is not None
-    kept = weighted_block(
-        replace(block, weight=new) if weighted else block.take(np.flatnonzero(new))
-    )
-    return kept and replace(kept.piece(slice(None)), x_low=kept.x_low)
+def _reweighted(chunk: Chunk, weights: str | None, remaining: Vector) -> Chunk | None:
+    """Return the rows that have some weight remaining, with that as their weight."""
+    column = trials.COUNT if trials.COUNT in chunk.columns else weights
+    rows = chunk if column is None else with_column(chunk, column, remaining)
+    return rows.filter(remaining > 0) if remaining.any() else None
 
 
 def _tiles(state: State, weights: str | None, chunk: Chunk) -> Iterator[tuple[Chunk, Block]]:
@@ -321,26 +320,30 @@ def _by_formula(
     request: Request,
     weights: str | None,
     summarise: Summarise[S],
-    merge: Any,
+    merge: Callable[[S, S], S],
     refits: bool,
     chunk: Chunk,
 ) -> tuple[S | None, int]:
-    """The sum over the rows for which it is safe, and the count of the others."""
-    sums, n_unsafe, state = [], 0, request.state
+    """Sum over the rows that a formula can safely leave out, and count those that need refits."""
+    state = request.state
+    sums, n_unsafe = [], 0
     for rows, block in _tiles(state, weights, chunk):
-        found = left_out(state.fit, block)
-        safe = ~_unsafe(state, found) if refits else np.isfinite(found.log_density.sum(axis=1))
+        deleted = left_out(state.fit, block)
         if refits:
+            safe = ~_unsafe(state, deleted)
             n_unsafe += int((~safe).sum())
-        if safe.any() and not safe.all():
+        else:
+            safe = np.isfinite(deleted.log_density.sum(axis=1))
+        if not safe.any():
+            continue
+        if not safe.all():
             rows, block = rows.filter(safe), block.take(np.flatnonzero(safe)).piece(slice(None))
-            found = left_out(state.fit, block)
-        if safe.any():
-            forecast = found.forecast
-            if state.design.classes:
-                forecast = forecast if refits else _with_ties_kept(state, block, forecast)
-                forecast = _under_priors(request, block, forecast)
-            sums.append(summarise(request, rows, block, forecast, found.log_density))
+            deleted = left_out(state.fit, block)
+        forecast = deleted.forecast
+        if state.design.classes:
+            forecast = forecast if refits else _with_ties_kept(state, block, forecast)
+            forecast = _under_priors(request, block, forecast)
+        sums.append(summarise(request, rows, block, forecast, deleted.log_density))
     return merge_all(merge, sums), n_unsafe
 
 
@@ -352,15 +355,17 @@ def _minds_leverage(state: State) -> bool:
     """
     layout, design = state.layout, state.design
     # Without a prior or a penalty, powers span the same curves however they are scaled.
-    has_basis = any(term.basis and node.op != "poly" for node, term in design.factors.items())
+    has_basis = any(term.basis and not term.degree for term in design.factors.values())
     has_basis |= bool(layout.smooths)
     has_basis |= not state.fit.classical and any(owner.basis for owner in layout.owners)
     narrow = state.bayesian and not layout.groups and 4 * layout.n_slopes < state.fit.n
     return narrow or (has_basis and (not layout.groups or state.fit.n <= _FEW_ROWS))
 
 
-def _unsafe(state: State, found: LeftOut) -> Mask:
-    return found.unsafe | (_minds_leverage(state) & (found.leverage > _MOST_LEVERAGE))
+def _unsafe(state: State, deleted: LeftOut) -> Mask:
+    if _minds_leverage(state):
+        return deleted.unsafe | (deleted.leverage > _MOST_LEVERAGE)
+    return deleted.unsafe
 
 
 def _with_ties_kept(state: State, block: Block, log_proba: Matrix) -> Matrix:
@@ -375,16 +380,16 @@ def _under_priors(request: Request, block: Block, log_proba: Matrix) -> Matrix:
     """Reweight left-out probabilities from the class frequencies that each row's refit has."""
     if request.priors is None:
         return log_proba
-    own = np.eye(len(request.priors))[block.y] * removed_weight(block.weight, False)
+    removed = np.eye(len(request.priors))[block.y] * removed_weight(block.weight, False)
     return log_softmax(
-        log_proba + log_of(request.priors / np.maximum(request.class_weights - own, 0.1))
+        log_proba + log_of(request.priors / np.maximum(request.class_weights - removed, 0.1))
     )
 
 
 def _unsafe_places(state: State, weights: str | None, chunk: Chunk) -> list[int]:
     tiles = _tiles(state, weights, chunk)
-    found = (rows.filter(_unsafe(state, left_out(state.fit, block))) for rows, block in tiles)
-    return [place for rows in found for place in np.asarray(rows.columns[PLACE]).tolist()]
+    unsafe = (rows.filter(_unsafe(state, left_out(state.fit, block))) for rows, block in tiles)
+    return [place for rows in unsafe for place in np.asarray(rows.columns[PLACE]).tolist()]
 
 
 def _scored(
@@ -392,7 +397,7 @@ def _scored(
     state: State,
     weights: str | None,
     summarise: Summarise[S],
-    merge: Any,
+    merge: Callable[[S, S], S],
     chunk: Chunk,
 ) -> tuple[S | None, int]:
     """Score rows by a refit. Those of a level or a class that it never saw are only counted."""
@@ -404,18 +409,20 @@ def _scored(
         law: Any = of_numbers(state.fit).laws(state.encode(known))[0]
         ends = law.eta if state.method.has_baseline else law.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
-    request, tiles = (
-        replace(whole, state=state),
-        _tiles(state, weights, known) if len(known) else (),
-    )
-    sums = [summarise(request, c, b, scoring.forecast(request, b), None) for c, b in tiles]
+    if not len(known):
+        return None, len(chunk)
+    request = replace(whole, state=state)
+    sums = [
+        summarise(request, rows, block, scoring.forecast(request, block), None)
+        for rows, block in _tiles(state, weights, known)
+    ]
     return merge_all(merge, sums), len(chunk) - len(known)
 
 
 def _scored_classes(
     whole: Request, state: State, weights: str | None, summarise: Summarise[S], chunk: Chunk
 ) -> tuple[list[S], int]:
-    """The refit may lack some of the whole model's classes, which then have a probability of 0."""
+    """Score rows by a refit that may lack some classes, which then have a probability of 0."""
     classes, request = whole.state.design.classes, replace(whole, state=state)
     places = np.array([classes.index(label) for label in state.design.classes])
     # Ordered classes give even an unseen one a little probability.
@@ -423,7 +430,8 @@ def _scored_classes(
     if whole.priors is not None:
         priors = whole.priors[places] * np.isin(places, seen)
         request = replace(request, priors=priors / priors.sum())
-    chunk, sums = chunk.filter(np.isin(whole.state.design.response(chunk), seen)), []
+    chunk = chunk.filter(np.isin(whole.state.design.response(chunk), seen))
+    sums = []
     for rows, block in _tiles(state, weights, chunk) if len(chunk) else ():
         log_proba = np.full((len(rows), len(classes)), -np.inf)
         log_proba[:, places] = request.log_proba(block)

@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import operator
 from functools import partial
-from typing import cast
 
 from linbayes.core.common.columns import Chunk
-from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import add_each
 from linbayes.model.checking.scoring import labelled_rows
 from linbayes.model.predicting.request import Request
@@ -30,10 +27,7 @@ def from_training(state: State, table: Table) -> bool:
     rows = labelled_rows(Request(state), table)
     if state.average is None or rows.new_levels(state.design):
         return False
-    family = state.method.response_family
-    source, average = rows.averaged_source(state.design, family)
-    source.fold(len, operator.add)
-    return state.average.matches(cast(Average, average()))
+    return state.average.matches(rows.average(state.design, state.method.response_family))
 
 
 def _holes(names: list[str], chunk: Chunk) -> tuple[int, ...]:

@@ -264,6 +264,43 @@ def _with_series_priors(old: Any) -> Any:
     return old | {"kind": "series_prior", "process": "ar1", "options": {}, "parameters": parameters}
 
 
+def _spec_of_format_3(old: Json, options: Json) -> Json:
+    """Write a specification that asks for this very model, as the one that was asked is lost."""
+    design, classes = old["design"], old["design"]["classes"]
+    given = {name: value for name, value in options.items() if value is not None}
+    if old["name"] == "lasso" and given["alpha"] != "cv":
+        given.pop("cv", None)
+    if old["weights"] is None or "se" in given:
+        given.pop("weight_type", None)
+    else:
+        given.setdefault("weight_type", "count")
+    baseline = {
+        factor.strip("`"): levels[0]
+        for factor, levels in design["levels"].items()
+        if levels and not factor.startswith("|")  # a grouping has none
+    }
+    response = design["formula"].partition("~")[0].strip().removeprefix("C(").strip("`)")
+    is_ordinal = old["name"] in ("ordinal", "bayes-ordinal")
+    if is_ordinal:
+        given["order"] = classes
+    elif len(classes) > 2 and response in design["column_kinds"]:
+        baseline[response] = classes[0]
+    return {
+        "formula": design["formula"],
+        "model": old["name"],
+        "weights": None if "se" in given else old["weights"],
+        "options": given,
+        "priors_by_class": None,
+        "fit_intercept": True,  # the formula says so if there is none
+        "baseline": baseline,
+        "event": classes[1] if len(classes) == 2 and not is_ordinal else None,
+        "censored": None,
+        "impute": old.get("imputation") is not None,
+        "loo": False,
+        "check": False,
+    }
+
+
 def _strategy_of_format_3(fit: Json, asked: str | None) -> Json | None:
     """Return the strategy that a fit's `method` implies, or None if it is no latent model."""
     method = fit.get("method")
@@ -302,7 +339,7 @@ def _from_format_3(old: Json) -> Json:
     fit = _fit_of_format_3(_with_series_priors(old["fit"]), old["design"]["classes"])
     if strategy := _strategy_of_format_3(old["fit"], options.get("method")):
         fit["strategy"] = strategy
-    return old | {"options": options, "fit": fit}
+    return old | {"spec": _spec_of_format_3(old, options), "options": options, "fit": fit}
 
 
 MIGRATIONS: dict[int, Callable[[Json], Json]] = {

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import math
 from dataclasses import is_dataclass, replace
+from types import SimpleNamespace
 from typing import Any, get_args
 
 from linbayes.core.common.columns import Kind
+from linbayes.core.common.labels import label_of
 from linbayes.core.common.notices import CATEGORIES, Notice
 from linbayes.core.common.row_design import RowDesign
 from linbayes.core.factors.level_sums import LevelSums
@@ -80,6 +82,7 @@ from linbayes.model.file.shapes import (
 )
 from linbayes.model.file.strategy import STRATEGY
 from linbayes.model.imputation.missing_values import Imputation
+from linbayes.model.spec import Spec
 from linbayes.model.state import State
 from linbayes.sources.reading import Habits
 
@@ -112,6 +115,54 @@ _OPTION = Shape(
         _PRIOR.read(value) if type(value) is dict else math.inf if value == "inf" else value
     ),
     {"anyOf": [{"type": ["string", "number", "boolean", "array", "null"]}, _PRIOR.schema]},
+)
+
+
+def _with_whole_numbers(options: dict[str, Any]) -> dict[str, Any]:
+    """Read the options that are counts as such, since a JSON tool may write 5 as 5.0."""
+    declared = (option for entry in registry.MODELS.values() for option in entry.options)
+    whole = {option.name for option in declared if option.typed is int}
+    return options | {
+        key: COUNT.read(options[key]) for key in whole if options.get(key) is not None
+    }
+
+
+def _of_spec(spec: Spec) -> SimpleNamespace:
+    """Put the classes that a specification's options name as labels, whatever their type was."""
+    options, priors_by_class = dict(spec.options), None
+    if spec.order is not None:
+        options["order"] = list(map(label_of, spec.order))
+    if (priors := options.get("priors")) is not None and hasattr(priors, "items"):
+        priors_by_class = {label_of(label): float(share) for label, share in priors.items()}
+        del options["priors"]
+    elif priors is not None:
+        options["priors"] = list(map(float, priors))
+    return SimpleNamespace(**vars(spec) | {"options": options}, priors_by_class=priors_by_class)
+
+
+def _spec(options: dict[str, Any], priors_by_class: dict[str, float] | None, **keys: Any) -> Spec:
+    priors = {} if priors_by_class is None else {"priors": priors_by_class}
+    return Spec(options=_with_whole_numbers(options) | priors, **keys)
+
+
+_SPEC = viewed(
+    record(
+        "spec",
+        _spec,
+        formula=TEXT,
+        model=TEXT,
+        weights=optional(TEXT),
+        options=by_name(_OPTION),
+        priors_by_class=optional(_NUMBERS),
+        fit_intercept=FLAG,
+        baseline=by_name(TEXT),
+        event=optional(TEXT),
+        censored=optional(_NAMES),
+        impute=FLAG,
+        loo=FLAG,
+        check=FLAG,
+    ),
+    _of_spec,
 )
 
 _DESIGN = record(
@@ -532,8 +583,7 @@ def _with_raw_coefficients(fit: Any, design: Design) -> Any:
 def _state(
     name: str, options: dict[str, Any], family: object = (), estimates: object = (), **parts: Any
 ) -> State:
-    whole = [option.name for option in registry.MODELS[name].options if option.typed is int]
-    options |= {key: COUNT.read(options[key]) for key in whole if options.get(key) is not None}
+    options = _with_whole_numbers(options)
     method = registry.make_method(name, options, RowDesign.of(parts.pop("weights"), options))
     if parts["design"].censored:
         method = method.for_censored(parts["design"].censored)
@@ -547,6 +597,7 @@ def _state(
 MODEL = record(
     "model",
     _state,
+    spec=_SPEC,
     name=TEXT,
     options=by_name(_OPTION),
     family=Key("family", by_name(TEXT), False),

@@ -23,8 +23,8 @@ from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.term import Term
 
 
-def told_apart(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]]:
-    """The design with each grouping once, and what to say of those that repeat something."""
+def without_aliased_groupings(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]]:
+    """Drop each grouping that is another under a second name, and warn of all that are aliased."""
     notices: list[Notice] = []
     redundant: list[str] = []
     for first, second in permutations(_plain(design), 2):
@@ -54,6 +54,7 @@ def _plain(design: Design) -> list[GroupTerm]:
 
 
 def _without(design: Design, groupings: Sequence[str]) -> Design:
+    """Return the design without these groupings, or the columns and levels that only they use."""
     if not groupings:
         return design
     fewer = replace(design, redundant=tuple(groupings))
@@ -67,7 +68,7 @@ def _without(design: Design, groupings: Sequence[str]) -> Design:
 
 
 def _also_fixed(design: Design, rows: Parts[Chunk], group: GroupTerm) -> list[Notice]:
-    """Where a plain term already gives each level its own value of something that varies by it."""
+    """Warn if a plain term already gives each level its own value of what varies by the group."""
     varying = {frozenset(term) for coding, _ in group.parts for term in coding.terms}
     if any(coding.intercept for coding, _ in group.parts):
         varying.add(frozenset())
@@ -92,24 +93,25 @@ def _also_fixed(design: Design, rows: Parts[Chunk], group: GroupTerm) -> list[No
 def _determines(
     design: Design, rows: Parts[Chunk], factors: Sequence[Term], group: GroupTerm
 ) -> bool:
-    """Whether rows that agree in these factors are always in one level of the grouping."""
+    """Say whether rows that agree in these factors are always in one level of the grouping."""
     seen = rows.fold(partial(_combinations, design, [*factors, group.levels]), operator.or_)
     return seen is not None and len({cell[:-1] for cell in seen}) == len(seen)
 
 
 def _combinations(design: Design, factors: Sequence[Term], chunk: Chunk) -> set[tuple[str, ...]]:
-    found = [evaluate.categories(f.node, chunk, design.extents, design.kinds) for f in factors]
+    """Return the distinct combinations of these factors' labels."""
+    columns = [evaluate.categories(f.node, chunk, design.extents, design.kinds) for f in factors]
     cells = np.zeros(len(chunk), np.intp)
-    for each in found:
+    for column in columns:
         _, firsts, cells = np.unique(
-            cells * len(each.labels) + each.codes, return_index=True, return_inverse=True
+            cells * len(column.labels) + column.codes, return_index=True, return_inverse=True
         )
-    labels = (np.array(each.labels, object)[each.codes[firsts]] for each in found)
+    labels = (np.array(column.labels, object)[column.codes[firsts]] for column in columns)
     return set(zip(*labels, strict=True))
 
 
 def too_few_for_slopes(layout: Layout, n: float) -> list[Notice]:
-    """For a family with a dispersion: groups with as many correlated effects as rows."""
+    """Warn of groups with as many correlated effects as rows, in a family with a dispersion."""
     notices = []
     for group in layout.groups:
         size = max(map(len, group.sets))

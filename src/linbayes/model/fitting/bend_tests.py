@@ -55,8 +55,9 @@ class Direction:
         return labelled(self.formula, self.curve.node.text)
 
     def allows(self, k: int) -> bool:
+        """Say whether its term has room for k B-splines in this direction."""
         curves = [part for part in self.term.parts() if isinstance(part, Smooth)]
-        n_splines = self.term.width * math.prod(each.k / each.n_columns for each in curves)
+        n_splines = self.term.width * math.prod(curve.k / curve.n_columns for curve in curves)
         width = round(n_splines) // self.curve.k * k
         return k == self.curve.k or (k <= self.term.most_splines and width <= _MOST_IN_TERM)
 
@@ -75,33 +76,37 @@ class Direction:
     def _strips(self, design: Design, chunk: Chunk) -> tuple[Indices | int, int]:
         """Return each row's level of `by`, or its strip of a surface, and how many there are."""
         if isinstance(self.term, Surface):
-            (across,) = (each for each in self.term.margins if each != self.curve)
+            (across,) = (margin for margin in self.term.margins if margin != self.curve)
             return _cells(across, design, chunk, _STRIPS), _STRIPS
         by = self.curve.by
         return (by.entries(chunk).places[:, 0], by.width) if by else (0, 1)
 
-    def sums(self, design: Design, chunk: Chunk, each: Array) -> Array:
-        """Add up the rows' summands: shape (4 + N_BUCKETS, predictors, strips, cells)."""
+    def sums(self, design: Design, chunk: Chunk, by_row: Array) -> Array:
+        """Add up the rows' summands, which are (4, predictors, rows), within cells of the range.
+
+        The result is (4 + N_BUCKETS, predictors, strips, cells).
+        """
         if isinstance(self.term, VaryingSlope):
             z = evaluate.term_values(self.term.node.children[1], chunk, design.extents)
-            each = each * np.array([z, z**2, z**2, np.ones(len(z))])[:, None]
+            by_row = by_row * np.array([z, z**2, z**2, np.ones(len(z))])[:, None]
         n_cells = _n_cells(self.sizes[-1], bool(self.curve.period))
         strips, n_strips = self._strips(design, chunk)
+        n_bins = n_strips * n_cells
         cells = strips * n_cells + _cells(self.curve.sized(self.curve.k), design, chunk, n_cells)
-        sums = [np.bincount(cells, row, n_strips * n_cells) for row in each.reshape(-1, len(cells))]
+        sums = [np.bincount(cells, values, n_bins) for values in by_row.reshape(-1, len(cells))]
         buckets, signs = buckets_and_signs(self._positions(design, chunk))
-        cells += buckets * n_strips * n_cells
-        signed = [np.bincount(cells, signs * s, N_BUCKETS * n_strips * n_cells) for s in each[0]]
+        cells += buckets * n_bins
+        signed = [np.bincount(cells, signs * scores, N_BUCKETS * n_bins) for scores in by_row[0]]
         return np.concatenate(
             [
-                np.reshape(sums, (*each.shape[:2], n_strips, n_cells)),
+                np.reshape(sums, (*by_row.shape[:2], n_strips, n_cells)),
                 np.reshape(signed, (-1, N_BUCKETS, n_strips, n_cells)).swapaxes(0, 1),
             ]
         )
 
     def _positions(self, design: Design, chunk: Chunk) -> list[Vector]:
         curves = (part for part in self.term.parts() if isinstance(part, Smooth))
-        return [evaluate.term_values(each.argument(), chunk, design.extents) for each in curves]
+        return [evaluate.term_values(curve.argument(), chunk, design.extents) for curve in curves]
 
     def _clustered(self, sums: Array, edf: float) -> tuple[Array, float]:
         """Return the four sums, with the rows at one value as a cluster, and the rise in variance.
@@ -118,8 +123,10 @@ class Direction:
         return max(self.curve.extent.distinct, int(occupied.sum()))
 
     def bends(self, sums: Array, inflation: float, edf: float) -> Bends:
+        """Test the summed residuals against each basis, in each strip and in pools of strips."""
         bases = _nested_bases(tuple(self.sizes), bool(self.curve.period))
-        tests, rises, n_strips = [], [], sums.shape[2]
+        n_strips = sums.shape[2]
+        tests, rises = [], []
         for strips in sums.swapaxes(0, 1):
             pools = [strips, strips.sum(axis=1, keepdims=True)] if n_strips > 1 else [strips]
             if isinstance(self.term, Surface):
@@ -173,6 +180,7 @@ def _cells(curve: Smooth, design: Design, chunk: Chunk, count: int) -> Indices:
 
 @cache
 def _nested_bases(sizes: tuple[int, ...], cyclic: bool) -> NestedBases:
+    """Return the finest basis at the cells' centres, and each coarser one in terms of it."""
     n_cells = _n_cells(sizes[-1], cyclic)
     centres: Vector = (np.arange(n_cells) + 0.5) / n_cells
     bases: list[Matrix] = [np.ones((n_cells, 1))]
@@ -187,6 +195,7 @@ def _nested_bases(sizes: tuple[int, ...], cyclic: bool) -> NestedBases:
 
 
 def directions(design: Design) -> list[Direction]:
+    """List every curve and every margin of a surface, in all of a design's formulas."""
     return [
         Direction(formula, term, curve)
         for formula, part in {"": design, **design.of_further}.items()
@@ -199,27 +208,34 @@ def directions(design: Design) -> list[Direction]:
 def _sums(
     design: Design, fit: RegressionFit, weights: str | None, chunk: Chunk
 ) -> tuple[Array, ...]:
+    """Return each direction's sums of these rows' scores."""
     block = design.encode(chunk, weights, labelled=True)
-    counts, typical = None if fit.precisions else block.weight, fit.responses[0].centred[0]
+    counts = None if fit.precisions else block.weight
+    typical = fit.responses[0].centred[0]
     with np.errstate(all="ignore"):  # a fit without noise has no finite scores, and no misfit
         scores = row_scores(fit, block, list(design.further))
-        each = {name: summands(part, counts, typical) for name, part in scores.items()}
-        return tuple(way.sums(design, chunk, each[way.formula]) for way in directions(design))
+        by_formula = {name: summands(part, counts, typical) for name, part in scores.items()}
+        return tuple(
+            direction.sums(design, chunk, by_formula[direction.formula])
+            for direction in directions(design)
+        )
 
 
 def smooths_edf(design: Design, fit: Fit) -> float:
+    """Return the effective degrees of freedom of all the smooths together."""
     return float(sum(fit.statistics(design.layout)[0].get("edf", {}).values()))
 
 
 def bend_tests(
     design: Design, method: Method[Any], rows: UsableRows, fit: Fit
 ) -> Iterator[tuple[Direction, Bends]]:
+    """Test the residuals along each direction, in one pass over the rows."""
     work = partial(_sums, design, linear(fit), rows.weights)
-    sums = rows.pieces(design, method.response_family).fold(work, add_each) or ()
+    by_direction = rows.pieces(design, method.response_family).fold(work, add_each) or ()
     edf = smooths_edf(design, fit)
     inflation = fit.n / max(fit.n - edf, 1.0)
     if design.layout.paths:  # what a path leaves can vary up to twice as much at low frequencies
         inflation *= 2
-    for direction, each in zip(directions(design), sums, strict=False):
-        if np.isfinite(each).all():
-            yield direction, direction.bends(each, inflation, edf)
+    for direction, sums in zip(directions(design), by_direction, strict=False):
+        if np.isfinite(sums).all():
+            yield direction, direction.bends(sums, inflation, edf)

@@ -7,33 +7,46 @@ from dataclasses import replace
 import numpy as np
 
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.linalg.arrays import Indices
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.formula.design import Design
 from linbayes.formula.terms.continuation import N_UNKNOWN
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.formula.terms.surface import Surface
+from linbayes.formula.terms.surface import Smoothing, Surface
 
 
 def with_continuations(design: Design, fit: RegressionFit) -> Design:
     """Return the design with a trend for each end of its grown smooths. No fitted row changes."""
-    predictor, choices = fit.predictors()[0], {}
+    predictor, continuations = fit.predictors()[0], {}
     starts = {piece.owner: piece.start for piece in design.coding.pieces}
     for term in design.smooths:
         columns = 1 + starts[(term,)] + np.arange(term.width)
-        for at, curve in enumerate(term.parts()):
-            if not isinstance(curve, Smooth) or curve.continuation is None:
-                continue
-            if isinstance(term, Surface) and at:
-                by_curve = columns.reshape(curve.n_columns, -1).T
-            else:
-                by_curve = columns.reshape(-1, curve.n_columns)
-            if isinstance(term, Surface):
-                by_curve = by_curve[: term.margins[1 - at].k]
-            coefficients = np.atleast_2d(predictor.centred)[:, by_curve]
-            learned = curve.continuation.learned(coefficients.reshape(-1, curve.n_columns))
-            # No row informs the fine part's coefficients, so their sd is the unit of its size.
-            unknown = np.zeros((len(by_curve), len(predictor.mean)))
-            unknown[np.arange(len(by_curve)), by_curve[:, -N_UNKNOWN]] = 1.0
-            unit = float(np.sqrt(np.mean(predictor.spread(unknown).std() ** 2)))
-            learned[1::2] = [error / unit if unit > 0 else 0.0 for error in learned[1::2]]
-            choices[curve.node.text] = learned
-    return replace(design, continuations=choices) if choices else design
+        for margin, curve in enumerate(term.parts()):
+            if isinstance(curve, Smooth) and curve.continuation is not None:
+                by_curve = _columns_by_curve(term, margin, curve, columns)
+                coefficients = np.atleast_2d(predictor.centred)[:, by_curve]
+                ends = curve.continuation.learned(coefficients.reshape(-1, curve.n_columns))
+                unit = _sd_of_fine_part(predictor, by_curve)
+                ends[1::2] = [error / unit if unit > 0 else 0.0 for error in ends[1::2]]
+                continuations[curve.node.text] = ends
+    return replace(design, continuations=continuations) if continuations else design
+
+
+def _columns_by_curve(term: Smoothing, margin: int, curve: Smooth, columns: Indices) -> Indices:
+    """Arrange a term's columns as (curves, columns of one curve).
+
+    A smooth has a curve for each level of its `by`, and a surface one for each B-spline of its
+    other margin.
+    """
+    if not isinstance(term, Surface):
+        return columns.reshape(-1, curve.n_columns)
+    if margin == 0:
+        return columns.reshape(-1, curve.n_columns)[: term.margins[1].k]
+    return columns.reshape(curve.n_columns, -1).T[: term.margins[0].k]
+
+
+def _sd_of_fine_part(predictor: Predictor, by_curve: Indices) -> float:
+    """Return the sd of a coefficient that no row informs, which is the unit of that part's size."""
+    contrasts = np.zeros((len(by_curve), len(predictor.mean)))
+    contrasts[np.arange(len(by_curve)), by_curve[:, -N_UNKNOWN]] = 1.0
+    return float(np.sqrt(np.mean(predictor.spread(contrasts).std() ** 2)))

@@ -34,28 +34,27 @@ from linbayes.model.rows import UsableRows
 _MOST_PIECES, _MOST_CONSTANTS = 64, 400  # in one baseline, and in all the strata's
 _MOST_NEEDED = 600  # constants, where single strata or strong ratios show a need for more
 _STRONG_DRIFT = 1.0  # below it, the first pieces weaken a ratio by well under 1%
-_MOST_CUTS = 24
+_MOST_CUTS = 24  # breaks at the times when many spans begin
 MOST_STRATA = {False: 20_000, True: 25}  # by whether the baseline is in pieces
 
 
 def with_baseline(design: Design, method: Method[Any], rows: UsableRows) -> Design:
+    """Give a hazard model's design a baseline in place of its intercept, and any pieces of it."""
     if not (method.has_baseline and design.censored):
         return design
-    count, most = (
-        math.prod(len(design.levels[n.text]) for n in design.formula.strata),
-        MOST_STRATA[method.has_pieces],
-    )
-    if count > most:
+    n_strata = math.prod(len(design.levels[node.text]) for node in design.formula.strata)
+    most = MOST_STRATA[method.has_pieces]
+    if n_strata > most:
         raise InputError(
-            f"There are {count:,} strata, and the limit of {method.name} is {most:,}. Use a group "
-            "term in bayes-hazard, or fewer strata."
+            f"There are {n_strata:,} strata, and the limit of {method.name} is {most:,}. Use a "
+            "group term in bayes-hazard, or fewer strata."
         )
     if not method.has_pieces:
         return replace(design, relative=True)
     rows.keep()
     pooled, strata = _tallies(design, method, rows)
-    breaks = _breaks(pooled, min(_MOST_PIECES, _MOST_CONSTANTS // count))
-    breaks = with_breaks_of_strata(breaks, pooled, strata, _MOST_NEEDED // count)
+    breaks = _breaks(pooled, min(_MOST_PIECES, _MOST_CONSTANTS // n_strata))
+    breaks = with_breaks_of_strata(breaks, pooled, strata, _MOST_NEEDED // n_strata)
     return replace(design, relative=True, breaks=tuple(breaks.tolist()))
 
 
@@ -71,11 +70,9 @@ def with_finer_baseline(
         partial(_risk_tallies, linear(fit), len(baseline.last_times)), merged_by_stratum
     )
     breaks = finer_breaks(baseline.breaks, tallies, baseline.clock, _MOST_NEEDED // len(tallies))
-    return (
-        replace(design, breaks=tuple(breaks.tolist()))
-        if len(breaks) > len(baseline.breaks)
-        else None
-    )
+    if len(breaks) <= len(baseline.breaks):
+        return None
+    return replace(design, breaks=tuple(breaks.tolist()))
 
 
 def _risk_tallies(fit: RegressionFit, n_strata: int, block: Block) -> list[Matrix]:
@@ -84,6 +81,7 @@ def _risk_tallies(fit: RegressionFit, n_strata: int, block: Block) -> list[Matri
 
 
 def _tallies(design: Design, method: Method[Any], rows: UsableRows) -> tuple[Matrix, list[Matrix]]:
+    """Tally the times of all the rows together, and of each stratum."""
     pieces = rows.pieces(design, method.response_family)
     tallies = pieces.fold(partial(_comings_and_goings, design, rows.weights), merged_by_stratum)
     if tallies is None:
@@ -99,14 +97,15 @@ def _comings_and_goings(design: Design, weights: str | None, chunk: Chunk) -> li
     bounds = design.bounds(chunk)
     assert bounds is not None
     counts = np.asarray(chunk.columns[weights]) if weights else np.ones(len(chunk))
-    seen, late = is_exact(bounds), np.isfinite(bounds["entry"])
-    marks = counts * _fingerprints(design, chunk) if late.any() else 0 * counts
-    ends = np.array([bounds["low"], counts * seen, counts, 0 * counts, -marks * ~seen])
-    starts = np.array([bounds["entry"], 0 * counts, 0 * counts, counts, marks])
+    has_event, enters_late = is_exact(bounds), np.isfinite(bounds["entry"])
+    zeros = np.zeros(len(chunk))
+    marks = counts * _fingerprints(design, chunk) if enters_late.any() else zeros
+    ends = np.array([bounds["low"], counts * has_event, counts, zeros, -marks * ~has_event])
+    starts = np.array([bounds["entry"], zeros, zeros, counts, marks])
     if (strata := design.strata_of(chunk)) is None:
-        return [tallied(*np.hstack([ends, starts[:, late]]))]
+        return [tallied(*np.hstack([ends, starts[:, enters_late]]))]
     members = (strata == stratum for stratum in range(len(design.strata)))
-    return [tallied(*np.hstack([ends[:, at], starts[:, at & late]])) for at in members]
+    return [tallied(*np.hstack([ends[:, rows], starts[:, rows & enters_late]])) for rows in members]
 
 
 def _fingerprints(design: Design, chunk: Chunk) -> Vector:
@@ -119,6 +118,7 @@ def _fingerprints(design: Design, chunk: Chunk) -> Vector:
             bits = np.array([*labels, 0], np.uint64)[values.codes]
         else:
             bits = (np.nan_to_num(values) + 0.0).view(np.uint64)
+        # The multiplier is 2⁶⁴ over the golden ratio, as in Fibonacci hashing.
         hashes = (hashes ^ bits ^ (bits >> np.uint64(32))) * np.uint64(0x9E3779B97F4A7C15)
     return hashes / 2.0**64
 
@@ -136,26 +136,30 @@ def _breaks(tally: Matrix, most: int) -> Vector:
 
 
 def require_events(design: Design, method: Method[Any], rows: UsableRows) -> None:
-    """A classical fit has no finite estimate for a level whose rows are all open on one side."""
+    """Refuse a level whose rows are all open on one side, as its estimate is then infinite."""
     factors = [term[0] for term in design.coding.terms if len(term) == 1 and term[0].levels]
     if not (design.censored and factors):
         return
     pieces = rows.pieces(design, method.response_family)
-    found = pieces.fold(partial(_closed_sides, design, factors), add_each) or ()
-    for factor, (present, *closed) in zip(factors, found, strict=False):
+    tallies = pieces.fold(partial(_closed_sides, design, factors), add_each) or ()
+    for factor, (present, *closed) in zip(factors, tallies, strict=False):
         for side, counts in zip(("upper", "lower"), closed, strict=True):
-            for at in np.flatnonzero((counts == 0) & (present > 0)) if counts.any() else ():
+            for level in np.flatnonzero((counts == 0) & (present > 0)) if counts.any() else ():
                 lack = "no events" if design.censored == "Surv" else f"no {side} bound in any row"
                 raise SeparationError(
-                    f"The level {quoted(factor.levels[at])} of {factor.node.name} has {lack}, so "
-                    f"{method.name} has no finite estimate for it. Join it to another level, or "
-                    "use a Bayesian model."
+                    f"The level {quoted(factor.levels[level])} of {factor.node.name} has {lack}, "
+                    f"so {method.name} has no finite estimate for it. Join it to another level, "
+                    "or use a Bayesian model."
                 )
 
 
 def _closed_sides(design: Design, factors: list[Term], chunk: Chunk) -> tuple[Matrix, ...]:
+    """Count each factor's rows, finite upper bounds and finite lower bounds: (3, levels)."""
     bounds = design.bounds(chunk)
     assert bounds is not None
     sides = np.ones(len(chunk)), np.isfinite(bounds["high"]), np.isfinite(bounds["low"])
-    codes = ((factor.entries(chunk).places[:, 0], factor.width) for factor in factors)
-    return tuple(np.array([np.bincount(own, side, n) for side in sides]) for own, n in codes)
+    tallies: list[Matrix] = []
+    for factor in factors:
+        levels = factor.entries(chunk).places[:, 0]
+        tallies.append(np.array([np.bincount(levels, side, factor.width) for side in sides]))
+    return tuple(tallies)

@@ -11,9 +11,7 @@ import numpy as np
 
 from linbayes.core.common.notices import Notice
 from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.inference.missed_bends import (
-    Bends,
-)
+from linbayes.core.inference.missed_bends import Bends
 from linbayes.core.linalg.arrays import Indices
 from linbayes.core.methods.method import Method
 from linbayes.errors import InputError
@@ -59,7 +57,7 @@ def _wanted_sizes(direction: Direction, bends: Bends, tried: _Tried) -> list[int
     elif failed or bends.slack < _LEAST_SLACK:
         chances[1:2] = _CHANCE_WHEN_FULL
     order = [*(1 + np.argsort(-bends.strengths[1:])), 0]
-    wanted = [sizes[at] for at in order if bends.p_values[at] < chances[at]]
+    wanted = [sizes[place] for place in order if bends.p_values[place] < chances[place]]
     # A basis that only just resolves a wave needs huge second differences for it, so its fit may
     # take the wave for noise. A finer one follows it, though its own test shows nothing more.
     if len(missed := _plainly_missed(bends)):
@@ -67,10 +65,17 @@ def _wanted_sizes(direction: Direction, bends: Bends, tried: _Tried) -> list[int
     return [k for k in wanted if k not in failed]
 
 
+def _clearest_first(tests: _Tests) -> _Tests:
+    """Order the tests by their strength, with those of the mean's formula ahead of any other."""
+    return sorted(tests, key=lambda test: (bool(test[0].formula), -max(test[1].strengths)))
+
+
 def _enlarged(design: Design, tests: _Tests, tried: _Tried, most_columns: int) -> Design:
     """Return the design with the sizes that the tests call for, as far as there is room."""
-    enlarged, leader, least = design, None, -np.inf
-    for direction, bends in sorted(tests, key=lambda t: (bool(t[0].formula), -max(t[1].strengths))):
+    enlarged = design
+    leader: Direction | None = None  # the first to grow
+    least = -np.inf  # the strength that any other needs to grow with it
+    for direction, bends in _clearest_first(tests):
         # What one smooth misses can pass for a pattern in another, or in the noise or the zeros.
         if leader and (direction.formula != leader.formula or max(bends.strengths) < least):
             break
@@ -79,7 +84,8 @@ def _enlarged(design: Design, tests: _Tests, tried: _Tried, most_columns: int) -
             trial = replace(enlarged, basis_sizes=enlarged.basis_sizes | {direction.name: k})
             fits = current.allows(k) and _has_room(design, trial, most_columns)
             if fits and trial.basis_sizes != enlarged.basis_sizes:
-                enlarged, leader = trial, leader or direction
+                enlarged = trial
+                leader = leader or direction
                 least = max(least, max(bends.strengths) / 2)
                 break
     return enlarged
@@ -91,17 +97,20 @@ def _roughened(design: Design, tests: _Tests, tried: _Tried, most_columns: int) 
     A penalty on second differences lets a fast cycle through only by letting the slower bends run
     free. In much noise that costs more evidence than the cycle gains, at every size.
     """
-    for direction, bends in sorted(tests, key=lambda t: (bool(t[0].formula), -max(t[1].strengths))):
+    for direction, bends in _clearest_first(tests):
         name = direction.name
         if not direction.curve.grows or direction.curve.is_rough or (name, _ROUGH) in tried:
             continue
         order = np.argsort(-bends.strengths)
-        wanted = [(direction.sizes[at], 0.0) for at in order if bends.p_values[at] < _CHANCE_TO_TRY]
+        wanted = [(direction.sizes[i], 0.0) for i in order if bends.p_values[i] < _CHANCE_TO_TRY]
         if bends.cycle.p_value < _CHANCE_OF_CYCLE and direction.resolves(bends.cycle.turns):
             wanted.insert(0, (direction.size_for(bends.cycle.turns), bends.cycle.turns))
         for k, cycles in wanted:
-            sizes, rough = design.basis_sizes | {name: k}, design.rough_smooths | {name: cycles}
-            trial = replace(design, basis_sizes=sizes, rough_smooths=rough)
+            trial = replace(
+                design,
+                basis_sizes=design.basis_sizes | {name: k},
+                rough_smooths=design.rough_smooths | {name: cycles},
+            )
             if direction.allows(k) and _has_room(design, trial, most_columns):
                 return trial
     return design
@@ -139,6 +148,7 @@ def _is_stuck(direction: Direction, bends: Bends, tried: _Tried) -> bool:
 
 
 def _at_limit(direction: Direction) -> Notice:
+    """Warn of a smooth that needs more knots than it may have."""
     x = direction.curve.argument().text
     return Notice(
         "data",
@@ -150,6 +160,7 @@ def _at_limit(direction: Direction) -> Notice:
 
 
 def _taken_for_noise(direction: Direction) -> Notice:
+    """Warn of a pattern in the residuals that no larger basis would follow."""
     x = direction.curve.argument().text
     return Notice(
         "data",
@@ -203,17 +214,19 @@ def fit_growing(
     fit_with: Callable[[Design], tuple[Fit, T]],
     most_columns: int = MOST_COLUMNS,
 ) -> tuple[Design, tuple[Fit, T], list[Notice]]:
-    """Fit, and refit with more knots while the residuals call for them and the fit uses them."""
+    """Fit, and refit with more knots while the residuals call for them and the fit uses them.
+
+    Return the last design that was kept, what `fit_with` gave for it, and any warnings.
+    """
     result = fit_with(design)
     if not (can_grow(design) and _is_latent(result[0])):
         return design, result, []
     tests, tried = list(bend_tests(design, method, rows, result[0])), _Tried()
     while True:
         larger = _enlarged(design, tests, tried, most_columns)
-        if (
-            larger is design
-            and (larger := _roughened(design, tests, tried, most_columns)) is design
-        ):
+        if larger is design:
+            larger = _roughened(design, tests, tried, most_columns)
+        if larger is design:
             design = with_continuations(design, linear(result[0]))
             return design, result, list(_notices(tests, tried))
         trial = fit_with(larger)

@@ -4,33 +4,37 @@ from __future__ import annotations
 
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 from linbayes.core.common.columns import resolve_name
 from linbayes.core.common.labels import as_number, find_label, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted
-from linbayes.formula.expressions import LABELLERS, Node
-from linbayes.formula.survey import Survey
+from linbayes.formula.expressions import Node
 from linbayes.sources.kinds import Schema
 
 MAX_CLASSES = 200
-_MISSING = {"na", "n/a", "nan", "null", "#n/a"}
+_WORDS_FOR_MISSING = {"na", "n/a", "nan", "null", "#n/a"}
 
 
 class TooManyClasses(InputError):
-    pass
+    """A response has so many values that it must be a measurement."""
 
 
-def baselines(stated: Mapping[str, Any], factors: list[Node]) -> dict[Node, Any]:
-    """The first level of each factor that has one chosen, in the formula or by column name."""
-    if not isinstance(stated, Mapping):
-        raise InputError('baseline gives a level by column: {"race": "white"}.')
-    factors = [factor for factor in factors if factor.op != "|"]
+class Ordered(NamedTuple):
+    """The levels of a category or the classes of a response, and any warnings about them."""
+
+    labels: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+
+def baselines(stated: Mapping[str, str], factors: list[Node]) -> dict[Node, object]:
+    """Return the first level of each factor for which the formula or `stated` chooses one."""
+    factors = [factor for factor in factors if not factor.is_grouping]
     if stated and not factors:
         raise InputError("baseline needs a categorical term, and the formula has none.")
-    firsts = {f: f.options["baseline"] for f in factors if "baseline" in f.options}
+    firsts = {node: node.options["baseline"] for node in factors if "baseline" in node.options}
     by_name = {name: factor for factor in factors for name in (factor.name, *factor.columns())}
     for name, level in stated.items():
         firsts[by_name[resolve_name(name, by_name, " among the formula's categories")]] = level
@@ -39,64 +43,91 @@ def baselines(stated: Mapping[str, Any], factors: list[Node]) -> dict[Node, Any]
 
 @dataclass(frozen=True)
 class Ordering:
-    schema: Schema
-    found: Survey
-    firsts: Mapping[Node, Any]
-    warnings: list[str] = field(default_factory=list)
+    """What decides the order of levels: the table's declared order, sorting, and any baseline."""
 
-    def levels(self, factor: Node, *, swept: bool) -> tuple[str, ...]:
-        levels = self._ordered(factor)
-        if factor.op == "column" and len(levels) > max(0.9 * self.found.n_rows, 7):
+    schema: Schema
+    present: Mapping[Node, set[str]]  # the labels that the rows have. A boolean may be absent.
+    n_rows: float
+    firsts: Mapping[Node, object]  # the baselines
+
+    def levels(self, factor: Node, *, swept: bool) -> Ordered:
+        """Return a factor's levels, baseline first. `swept` says that only "." brought it in."""
+        levels, warnings = self._sorted(factor)
+        if factor.is_column and len(levels) > max(0.9 * self.n_rows, 7):
             finding = (
                 f"{factor.name} has {len(levels):,} different values in "
-                f"{counted(self.found.n_rows, 'row')}, and looks like an identifier."
+                f"{counted(self.n_rows, 'row')}, and looks like an identifier."
             )
             if swept:
                 raise InputError(
                     f'{finding} Leave it out with ". - {factor.text}", or name it in the formula '
                     "to keep it."
                 )
-            self.warnings.append(finding)
-        if len(levels) == 1 and factor.op != "|":
-            self.warnings.append(f"{factor.name} has only one level, so it can have no effect.")
-        return tuple(levels)
+            warnings += (finding,)
+        if len(levels) == 1 and not factor.is_grouping:
+            warnings += (f"{factor.name} has only one level, so it can have no effect.",)
+        return Ordered(levels, warnings)
 
-    def _declared(self, response: Node) -> list[str]:
-        """The order that the table gives the classes, if it says that they have one."""
-        name = (response.children[0] if response.op in LABELLERS else response).bare.name
-        declared = () if name in self.schema.unordered else self.schema.orders.get(name, ())
-        return list(map(label_of, declared))
+    def classes(self, response: Node, event: str | None) -> Ordered:
+        """Return a response's unordered classes. Of two, the event comes second."""
+        classes, warnings = self._present_classes(response)
+        if len(classes) > 2 and self._declared_order(response):
+            warnings += (
+                f"{response.name} is an ordered category, and this model ignores its order. To use "
+                "it, fit bayes-ordinal or ordinal.",
+            )
+        if event is None:
+            return Ordered(classes, warnings)
+        if len(classes) > 2:
+            raise InputError(
+                f"event is for two classes, and {response.name} has {len(classes)}. Use baseline."
+            )
+        is_first = _place(event, classes, response, "event") == 0
+        return Ordered(classes[::-1] if is_first else classes, warnings)
 
-    def in_order(self, response: Node, order: Any, event: Any) -> tuple[str, ...]:
-        """From the lowest up, with any declared class that has no rows."""
+    def ratings(self, response: Node, order: Iterable[object] | None, event: str | None) -> Ordered:
+        """Return ordered classes from the lowest up, with any listed one that has no rows."""
         if event is not None or response in self.firsts:
             raise InputError("Ordered classes have no event or baseline. Give order instead.")
-        present = self._counted(response)
-        if order is None and not (order := self._declared(response)):
-            numbers = [
-                float(c == "True") if c in ("False", "True") else as_number(c) for c in present
-            ]
-            if None in numbers:
-                raise InputError(
-                    f"{response.name} holds words, whose order is never guessed. List them from "
-                    f"the lowest up, in order= (--order): it has {listing(map(quoted, present))}."
-                )
-            return tuple(label for _, label in sorted(zip(numbers, present, strict=True)))
-        places = [(find_label(value, present), value) for value in order]
-        classes = [label_of(value) if at is None else present[at] for at, value in places]
+        present, warnings = self._present_classes(response)
+        if order is None and not (order := self._declared_order(response)):
+            return Ordered(_by_size(response, present), warnings)
+        classes = []
+        for value in order:
+            place = find_label(value, present)
+            classes.append(label_of(value) if place is None else present[place])
         if lacking := [label for label in present if label not in classes]:
             raise InputError(
                 f"order lacks {listing(map(quoted, lacking))}, which {response.name} has."
             )
         if len(set(classes)) < len(classes) or len(classes) > MAX_CLASSES:
             raise InputError(f"order must name each class once, and at most {MAX_CLASSES} of them.")
-        return tuple(classes)
+        return Ordered(tuple(classes), warnings)
 
-    def _counted(self, response: Node) -> list[str]:
-        classes = self._ordered(response)
-        numeric = self.schema.kinds.get(response.name) == "number"
-        measured = numeric and any("." in label for label in classes)
-        most = min(MAX_CLASSES, max(10, self.found.n_rows / 4)) if measured else MAX_CLASSES
+    def outcomes_of_trials(self, response: Node, event: str | None) -> Ordered:
+        """Return the two classes of a trial: failure, and then success."""
+        classes: tuple[str, ...] = ("0", "1")
+        if response.is_trials:
+            classes = tuple(node.name for node in reversed(response.children))
+        if response in self.firsts or (event is not None and find_label(event, classes) != 1):
+            raise InputError(
+                "With trials, the event is the proportion itself or the first column of cbind(). "
+                "For the other outcome, change the response."
+            )
+        return Ordered(classes)
+
+    def _declared_order(self, response: Node) -> list[str]:
+        """Return the order that the table gives the classes, if it says that they have one."""
+        name = response.labelled_part.name
+        declared = () if name in self.schema.unordered else self.schema.orders.get(name, ())
+        return list(map(label_of, declared))
+
+    def _present_classes(self, response: Node) -> Ordered:
+        """Return the classes that the rows have, and refuse too many or too few."""
+        classes, warnings = self._sorted(response)
+        is_number = self.schema.kinds.get(response.name) == "number"
+        has_fractions = is_number and any("." in label for label in classes)
+        most = min(MAX_CLASSES, max(10, self.n_rows / 4)) if has_fractions else MAX_CLASSES
         if len(classes) > most:
             raise TooManyClasses(
                 f"{response.name} has {len(classes):,} different values, too many for classes "
@@ -107,39 +138,36 @@ class Ordering:
                 f"{response.name} has only one class, {quoted(classes[0])}, among the rows used. "
                 "A classifier needs at least two."
             )
-        return classes
+        return Ordered(classes, warnings)
 
-    def classes(self, response: Node, event: Any) -> tuple[str, ...]:
-        classes = self._counted(response)
-        if len(classes) > 2 and self._declared(response):
-            self.warnings.append(
-                f"{response.name} is an ordered category, and this model ignores its order. To use "
-                "it, fit bayes-ordinal or ordinal."
-            )
-        if event is not None:
-            if len(classes) > 2:
-                raise InputError(
-                    f"event is for two classes, and {response.name} has {len(classes)}. "
-                    "Use baseline."
-                )
-            classes.append(classes.pop(_place(event, classes, response, "event")))
-        return tuple(classes)
-
-    def _ordered(self, node: Node) -> list[str]:
-        present = self.found.levels.get(node, {"False", "True"})
-        inner = (node.children[0] if node.op in LABELLERS else node).bare
-        declared = map(label_of, self.schema.orders.get(inner.name, ()))
+    def _sorted(self, node: Node) -> Ordered:
+        """Return the labels in the table's declared order or else sorted, after any baseline."""
+        present = self.present.get(node, {"False", "True"})
+        declared = map(label_of, self.schema.orders.get(node.labelled_part.name, ()))
         in_order = dict.fromkeys([*declared, *sorted_labels(present)])
         levels = [level for level in in_order if level in present]
-        self.warnings.extend(_spelling_warnings(node.name, levels))
+        warnings = tuple(_spelling_warnings(node.name, levels))
         if node in self.firsts:
             levels.insert(0, levels.pop(_place(self.firsts[node], levels, node, "baseline")))
-        return levels
+        return Ordered(tuple(levels), warnings)
 
 
-def _spelling_warnings(name: str, levels: list[str]) -> Iterable[str]:
+def _by_size(response: Node, labels: Sequence[str]) -> tuple[str, ...]:
+    """Sort classes that are numbers or booleans. Words have no order of their own."""
+    truths = {"False": 0.0, "True": 1.0}
+    numbers = [truths[label] if label in truths else as_number(label) for label in labels]
+    if None in numbers:
+        raise InputError(
+            f"{response.name} holds words, whose order is never guessed. List them from "
+            f"the lowest up, in order= (--order): it has {listing(map(quoted, labels))}."
+        )
+    return tuple(label for _, label in sorted(zip(numbers, labels, strict=True)))
+
+
+def _spelling_warnings(name: str, levels: list[str]) -> Iterator[str]:
+    """Warn of levels that may be one level spelled twice, or a word for a missing value."""
     folds = [unicodedata.normalize("NFKC", level).casefold().rstrip(".,; 。") for level in levels]
-    if len(set(folds) - _MISSING) == len(levels):
+    if len(set(folds) - _WORDS_FOR_MISSING) == len(levels):
         return
     alike = defaultdict(list)
     for level, folded in zip(levels, folds, strict=True):
@@ -149,17 +177,17 @@ def _spelling_warnings(name: str, levels: list[str]) -> Iterable[str]:
             f"{name} has levels that differ only by letter case, width or a final stop: "
             f"{'; '.join(clashes[:5])}. They are kept apart."
         )
-    for word in sorted(alike.keys() & _MISSING):
+    for word in sorted(alike.keys() & _WORDS_FOR_MISSING):
         yield (
             f"{name} has a level {quoted(alike[word][0])}, which is kept as a level. "
             "If it means missing, empty those cells."
         )
 
 
-def _place(value: Any, levels: list[str], node: Node, role: str) -> int:
-    at = find_label(value, levels)
-    if at is None:
+def _place(value: object, levels: Sequence[str], node: Node, role: str) -> int:
+    place = find_label(value, levels)
+    if place is None:
         raise InputError(
             f"The {role} {quoted(value)} is not a value of {node.name}. It has {listing(levels)}."
         )
-    return at
+    return place

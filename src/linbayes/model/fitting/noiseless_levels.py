@@ -1,6 +1,7 @@
-"""Refusing a classical fit whose `noise=` gives a spread to a level that has none.
+"""Refusing a classical fit whose `noise=` gives a dispersion to a level that has no scatter.
 
-Its likelihood grows without end as that spread falls, and the search then loses the other levels.
+Its likelihood grows without end as that dispersion falls, and the search then loses the other
+levels.
 """
 
 from __future__ import annotations
@@ -70,9 +71,13 @@ def require_scatter(design: Design, method: Method[Any], rows: UsableRows) -> No
 def _no_scatter(
     response: str, model: str, term: tuple[Term, ...], values: tuple[float, ...]
 ) -> SeparationError:
+    """Return the refusal of the cell in which a term's factors have these values."""
+    labels = (
+        quoted(factor.levels[int(value)]) if factor.levels else f"{value:g}"
+        for factor, value in zip(term, values, strict=True)
+    )
     where = listing(
-        f"{factor.node.name} is {quoted(factor.levels[int(at)]) if factor.levels else f'{at:g}'}"
-        for factor, at in zip(term, values, strict=True)
+        f"{factor.node.name} is {label}" for factor, label in zip(term, labels, strict=True)
     )
     return SeparationError(
         f"{response} does not vary where {where}, so {model} has no finite estimate for the log of "
@@ -84,12 +89,13 @@ def _no_scatter(
 def _cells_of_terms(
     design: Design, terms: list[tuple[Term, ...]], copies: str | None, chunk: Chunk
 ) -> list[_Cells]:
+    """Return each term's cells. `copies` is the column of weights, if those are counts."""
     if (bounds := design.bounds(chunk)) is None:
         low = high = design.response(chunk)[:, 0]
     else:
         low, high = bounds["low"], bounds["high"]
     counts = np.ones(len(chunk)) if copies is None else np.asarray(chunk.columns[copies])
-    if "hurdle" in design.further:  # the zeros have no part in the spread
+    if "hurdle" in design.further:  # the zeros have no part in the dispersion
         counts = counts * (high > 0)
     return [_cells(term, chunk, counts, low, high) for term in terms]
 
@@ -97,7 +103,10 @@ def _cells_of_terms(
 def _cells(
     term: tuple[Term, ...], chunk: Chunk, counts: Vector, low: Vector, high: Vector
 ) -> _Cells:
-    keep, codes, columns = counts > 0, np.zeros(len(chunk), np.intp), []
+    """Divide the rows that count by the values of a term's factors."""
+    keep = counts > 0
+    codes = np.zeros(len(chunk), np.intp)
+    columns = []
     for factor in term:
         entries = factor.entries(chunk)
         columns.append((entries.places if factor.levels else entries.values)[:, 0])
@@ -123,5 +132,5 @@ def _merged_cells(term: tuple[Term, ...], first: _Cells, second: _Cells) -> _Cel
     if first is None or second is None:
         return None
     cells = first | {key: cell.merge(first.get(key, _Cell())) for key, cell in second.items()}
-    numbers = (at for at, factor in enumerate(term) if not factor.levels)
-    return None if any(len({key[at] for key in cells}) > 2 for at in numbers) else cells
+    numbers = (place for place, factor in enumerate(term) if not factor.levels)
+    return None if any(len({key[place] for key in cells}) > 2 for place in numbers) else cells

@@ -5,13 +5,13 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.common.columns import Categories, Chunk, Kind
+from linbayes.core.common.columns import Categories, Chunk, Column, Kind
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.links import Link
 from linbayes.core.families.lognormal import LogNormal
 from linbayes.core.families.normal import Normal
 from linbayes.core.fits.fit import linear
@@ -24,7 +24,7 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.residuals import ResidualLaw
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.quantiles import Bins
-from linbayes.model.rows import UsableRows
+from linbayes.model.rows import Census, UsableRows
 from linbayes.model.state import State
 
 _FIFTHS = np.array([0.2, 0.4, 0.6, 0.8])
@@ -35,12 +35,13 @@ _POINTS = 15  # that stand for the range of a censored row
 _NO_NOISE = 1e-7  # an sd of the logs, below which the residuals are rounding
 
 
-def with_own_means(state: State, rows: UsableRows) -> State:
+def with_own_means(state: State, rows: UsableRows, census: Census) -> State:
     """Return the state with these rows added to its `own_means`, if its means come from logs."""
     if not _has_means_from_logs(state):
         return state
     assert state.average is not None
-    (predictor,), earlier = linear(state.fit).predictors(), state.own_means
+    earlier = state.own_means
+    (predictor,) = linear(state.fit).predictors()
     spread = predictor.spread(at_average_row(predictor, state.average)[None])
     level_variance = float((spread.squares + spread.offsets**2)[0] @ spread.weights)
     if not level_variance > 0:
@@ -48,7 +49,7 @@ def with_own_means(state: State, rows: UsableRows) -> State:
     kinds = _compared_columns(state)
     pieces = rows.parts.split(partial(Chunk.pieces, most_rows=state.design.block_rows))
     examined = pieces.map(partial(_examined, state, predictor, rows.weights, list(kinds))).kept()
-    ranges = {} if earlier else _ranges(kinds, rows)
+    ranges = {} if earlier else _ranges(kinds, census)
     if (survey := examined.fold(partial(_Survey.of, ranges), _Survey.merge)) is None:
         return state
     if earlier:
@@ -75,6 +76,7 @@ def with_own_means(state: State, rows: UsableRows) -> State:
 
 
 def _has_means_from_logs(state: State) -> bool:
+    """Say whether a model's means come from a model of logs, by an assumed shape of the noise."""
     family, response = state.method.response_family, state.design.formula.responses[0]
     from_logs = family.link.linear if state.design.logged else isinstance(family, LogNormal)
     # Beside known errors a new row has no noise, and rows that enter late are no sample of times.
@@ -91,11 +93,10 @@ def _compared_columns(state: State) -> dict[str, Kind]:
     return {name: design.kinds[name] for name in few}
 
 
-def _ranges(kinds: dict[str, Kind], rows: UsableRows) -> dict[str, Vector]:
+def _ranges(kinds: dict[str, Kind], census: Census) -> dict[str, Vector]:
     """Return for each number the edges of fine bins over its range."""
-    extents = rows.census().extents
-    numbers = {name: extents[name] for name, kind in kinds.items() if kind in ("number", "date")}
-    return {name: own.low + (own.high - own.low) * _GRID for name, own in numbers.items()}
+    extents = {name: census.extents[name] for name in kinds if kinds[name] in ("number", "date")}
+    return {name: x.low + (x.high - x.low) * _GRID for name, x in extents.items()}
 
 
 @dataclass(frozen=True)
@@ -103,13 +104,14 @@ class _Examined:
     """Some rows, with only their residuals and the columns that divide them."""
 
     residuals: Residuals
-    columns: dict[str, Any]
-    least: float
+    columns: dict[str, Column]
+    least: float  # the smallest response, on its own scale
 
 
 def _examined(
     state: State, predictor: Predictor, weights: str | None, names: list[str], chunk: Chunk
 ) -> _Examined | None:
+    """Return the rows' standardised residuals on the log scale, or None if they have none."""
     design, link = state.design, predictor.family.link
     chunk = chunk.filter(chunk.complete(state.fillable))
     if "hurdle" in design.further:  # the family describes the rows above zero alone
@@ -135,7 +137,7 @@ def _examined(
     return _Examined(residuals, columns, 0.0 if abs(least) < 1e-9 * shift else least)
 
 
-def _within_bounds(bounds: Bounds, link: Any, eta: Vector, sd: Vector) -> tuple[Matrix, Vector]:
+def _within_bounds(bounds: Bounds, link: Link, eta: Vector, sd: Vector) -> tuple[Matrix, Vector]:
     """Return quantiles of each row's Gaussian residual, given its bounds, and their weights."""
     nodes, shares = hermite(_POINTS)
     low, high = (((link(bounds[end]) - eta) / sd)[:, None] for end in ("low", "high"))
@@ -158,11 +160,14 @@ class _Survey:
     def of(ranges: dict[str, Vector], rows: _Examined) -> _Survey:
         residuals = rows.residuals
         weight = None if (residuals.weight == 1).all() else residuals.weight
-        bins = {name: Bins.of(own, rows.columns[name], weight) for name, own in ranges.items()}
+        bins = {
+            name: Bins.of(edges, np.asarray(rows.columns[name]), weight)
+            for name, edges in ranges.items()
+        }
         return _Survey(residuals.law(), bins, rows.least, float(residuals.chance @ residuals.sd**2))
 
     def merge(self, other: _Survey) -> _Survey:
-        bins = {name: own.merge(other.bins[name]) for name, own in self.bins.items()}
+        bins = {name: self.bins[name].merge(other.bins[name]) for name in self.bins}
         least = min(self.least, other.least)
         return _Survey(self.law.merge(other.law), bins, least, self.noise + other.noise)
 
@@ -201,18 +206,19 @@ def _cells(
     inflation: float,
     rows: _Examined,
 ) -> dict[str, Cells]:
+    """Sum the residuals by each column's levels or fifths, and over all the rows under ""."""
     summands = replace(rows.residuals, chance=inflation * rows.residuals.chance).summands(law)
     cells = {"": Cells((), np.zeros(0), summands.sum(axis=1, keepdims=True))}
     for name, values in rows.columns.items():
         if name in edges:
-            reached = values >= np.r_[-np.inf, edges[name], np.inf][:, None]
+            reached = np.asarray(values) >= np.r_[-np.inf, edges[name], np.inf][:, None]
             members = (reached[:-1] & ~reached[1:]).astype(float)
             cells[name] = Cells((), edges[name], summands @ members.T)
         else:
-            own = Categories.of(values, boolean=kinds[name] == "boolean")
-            order = sorted(np.unique(own.codes), key=own.labels.__getitem__)
-            sums = by_level(own.codes, len(own.labels), summands)[:, order]
-            cells[name] = Cells(tuple(own.labels[at] for at in order), np.zeros(0), sums)
+            levels = Categories.of(values, boolean=kinds[name] == "boolean")
+            order = sorted(np.unique(levels.codes), key=levels.labels.__getitem__)
+            sums = by_level(levels.codes, len(levels.labels), summands)[:, order]
+            cells[name] = Cells(tuple(levels.labels[code] for code in order), np.zeros(0), sums)
     return cells
 
 

@@ -79,7 +79,8 @@ def _repeated_spans(
 ) -> list[tuple[range, int]]:
     """Find where the table has the checksum of earlier batches, and how many were tried there."""
     assert batches.sketch is not None
-    n, alike = trace.n_rows, batches.runs_of(trace.n_rows)
+    n = trace.n_rows
+    alike = batches.runs_of(n)
     if trace.checksum in alike:
         return [(range(n), len(alike))]
     # The sketch rules most runs out, which saves reading a large table again.
@@ -109,13 +110,14 @@ Cells = Counter[tuple[int, int, bool]]
 
 
 def _cells(names: list[str], responses: list[str], span: range, placed: Placed) -> Cells:
-    whole, before = placed
-    chunk = whole.take(slice(max(span.start - before, 0), max(span.stop - before, 0)))
+    """Count the distinct rows, of those that lie within a span of the table."""
+    chunk, before = placed
+    chunk = chunk.take(slice(max(span.start - before, 0), max(span.stop - before, 0)))
     precise = np.zeros(len(chunk), dtype=bool)
     for name in responses:
         if not isinstance(values := chunk.columns[name], Categories):
             precise |= np.abs(values - values.round(4)) > 1e-9 * np.abs(values)
-    hashes = (row_hashes(chunk, each).tolist() for each in (names, responses))
+    hashes = (row_hashes(chunk, columns).tolist() for columns in (names, responses))
     return Counter(zip(*hashes, precise.tolist(), strict=True))
 
 
@@ -196,7 +198,8 @@ def _decoys(
     neighbour = np.where(padded[below] >= padded[above], below, above)
     own_count = np.where(above - below == 2, padded[below + 1], 0)
     chosen = np.flatnonzero(own_count <= 2 * padded[neighbour])
-    rows, donors = chunk.take(chosen), neighbour[chosen] - 1
+    rows = chunk.take(chosen)
+    donors = neighbour[chosen] - 1
     changed = {name: distinct.columns[name][donors] for name in responses}
     decoys = replace(rows, columns={**rows.columns, **changed})
     return len(decoys), sketch_of(row_hashes(decoys, names))

@@ -7,78 +7,88 @@ import operator
 import shlex
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
 
 from linbayes.core.common.columns import Chunk, Kind
 from linbayes.core.common.labels import as_number, sorted_labels
-from linbayes.core.common.notices import Notice
 from linbayes.errors import InputError, counted, listing, quoted, visible
 from linbayes.formula import censoring
 from linbayes.formula.censoring import EMPTY, Statuses
 from linbayes.formula.expressions import Node, column_node
-from linbayes.model.fitting.planning import Plan
+from linbayes.formula.follow_up import tests_equality
+from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.rows import UsableRows
 
 _MOST_VALUES = 200  # past which a column is a measurement, and no status
+_MOST_STATUSES = 12  # whole numbers that an inequality may still be telling apart as statuses
 
 _Tally = Counter[tuple[str, bool]]  # rows, by their status and whether the formula made it an event
 
 
-def learn_statuses(plan: Plan, rows: UsableRows) -> None:
-    """Give the plan the values of its status that mean censored, and those that mean the event."""
-    response = plan.formula.responses[0]
-    column = censoring.status_column(response, plan.kinds)
-    if column is None or (plan.statuses is None and response.children[-1].bare.op == "column"):
-        return
+def with_statuses_learned(bound: BoundFormula, rows: UsableRows) -> BoundFormula:
+    """Find the values of the status of `Surv` that mean censored, and those that mean the event."""
+    response = bound.response
+    if (column := censoring.status_column(response, bound.kinds)) is None:
+        return bound
+    is_compared = not response.children[-1].bare.is_column
+    if bound.statuses is None and not is_compared:  # it is plainly 0 or 1
+        return bound
+    kind = bound.kinds[column]
     rows.keep()
-    tally = rows.parts.fold(partial(_tally, response, column, plan.kinds[column]), operator.add)
-    if tally is None:
+    if (tally := rows.parts.fold(partial(_tally, response, column, kind), operator.add)) is None:
         raise rows.none_left()
     counts: Counter[str] = Counter()
     for (label, _), count in tally.items():
         counts[label] += count
-    if plan.statuses is None and _is_cut_measurement(response, plan.kinds[column], list(counts)):
-        return
-    listed = plan.statuses.censored if plan.statuses else ()
+    if bound.statuses is None and _is_cut_measurement(response, kind, list(counts)):
+        return bound
+    listed = bound.statuses.censored if bound.statuses else ()
     statuses = Statuses.among(column, listed, sorted_labels(counts))
-    wording = _Wording(response, column, plan.kinds[column], counts)
-    if response.children[-1].bare.op != "column":
-        events = sorted_labels({label for label, is_event in tally if is_event})
-        filled = column in plan.nullable.columns
-        plan.statuses = _of_comparison(wording, statuses.censored, events, filled=filled)
-    elif len(statuses.events) > 1:
-        raise wording.several_causes(statuses)
-    else:
-        plan.statuses = statuses
+    wording = _Wording(response, column, kind, counts)
     if absent := [label for label in statuses.censored if label not in counts]:
         text = f"censored lists {listing(map(quoted, absent))}, which {column} never is."
-        plan.notices.append(Notice("data", text))
+        bound = bound.with_notice(text)
+    if is_compared:
+        events = sorted_labels({label for label, is_event in tally if is_event})
+        filled = column in bound.nullable.columns
+        learned = _of_comparison(wording, statuses.censored, events, filled=filled)
+        return replace(bound, statuses=learned)
+    if len(statuses.events) > 1:
+        raise wording.several_causes(statuses)
+    return replace(bound, statuses=statuses)
 
 
 def _tally(response: Node, column: str, kind: Kind, chunk: Chunk) -> _Tally:
-    values, compared = chunk.columns[column], response.children[-1].bare.op != "column"
+    """Count the rows of each status. Of a measurement's many values, only some are counted."""
+    values = chunk.columns[column]
     if isinstance(values, np.ndarray) and len(distinct := np.unique(values)) > _MOST_VALUES:
         chunk = chunk.filter(np.isin(values, distinct[:: len(distinct) // _MOST_VALUES]))
     labels = censoring.status_labels(chunk.columns[column], boolean=kind == "boolean")
-    seen = censoring.events(response, chunk, None) if compared else np.zeros(len(chunk), bool)
-    keys, counts = np.unique(2 * labels.codes + seen, return_counts=True)
+    is_event = np.zeros(len(chunk), bool)
+    if not response.children[-1].bare.is_column:
+        is_event = censoring.events(response, chunk, None)
+    keys, counts = np.unique(2 * labels.codes + is_event, return_counts=True)
     pairs = ((labels.labels[key // 2], bool(key % 2)) for key in keys.tolist())
     return Counter(dict(zip(pairs, counts.tolist(), strict=True)))
 
 
 def _is_cut_measurement(response: Node, kind: Kind, labels: list[str]) -> bool:
     """Say whether the event is a measurement's passing a limit, as in wear > 0.8."""
-    if kind != "number" or any(part.op in ("==", "!=") for part in response.children[-1].walk()):
+    if kind != "number" or tests_equality(response.children[-1]):
         return False
-    return len(labels) > 12 or any((as_number(label) or 0.0) % 1 for label in labels)
+    return len(labels) > _MOST_STATUSES or any((as_number(label) or 0.0) % 1 for label in labels)
 
 
 def _of_comparison(
     wording: _Wording, listed: Sequence[str], events: list[str], *, filled: bool
 ) -> Statuses | None:
-    """Check the censored side. An empty status needs no listing if the formula has `filled` it."""
+    """Return the statuses of a comparison, and refuse one that censors several unlisted values.
+
+    An empty status needs no listing if the formula has `filled` it.
+    """
     if wrong := [label for label in listed if label in events]:
         raise InputError(
             f"censored lists {listing(map(quoted, wrong))}, but "
@@ -92,11 +102,14 @@ def _of_comparison(
     return Statuses(wording.column, censored, tuple(events)) if censored else None
 
 
+@dataclass(frozen=True)
 class _Wording:
     """The refusals of one status column, whose remedies can be pasted."""
 
-    def __init__(self, response: Node, column: str, kind: Kind, counts: Counter[str]) -> None:
-        self.response, self.column, self.kind, self.counts = response, column, kind, counts
+    response: Node
+    column: str
+    kind: Kind
+    counts: Counter[str]  # of the rows, by status
 
     def _counted(self, labels: Iterable[str]) -> str:
         return listing(
@@ -120,6 +133,7 @@ class _Wording:
         return f"Surv({', '.join([*times, status])})"
 
     def third_status(self, side: list[str], events: list[str]) -> InputError:
+        """Refuse a comparison whose censored `side` holds several values."""
         status, written = self.response.children[-1], self.response.text
         if len(events) == 1 and set(status.columns()) == {self.column}:
             written = self._with_status(column_node(self.column).text)
@@ -130,6 +144,7 @@ class _Wording:
         )
 
     def several_causes(self, statuses: Statuses) -> InputError:
+        """Refuse a status that has several values besides the censored ones."""
         causes = sorted(statuses.events, key=lambda label: -self.counts[label])
         text = (
             f"Apart from the values in censored, {self.column} is {self._counted(causes)}, and a "

@@ -45,6 +45,7 @@ def _ranged_bases(design: Design) -> list[Smooth | Bumps]:
 
 
 def _beyond(design: Design, chunk: Chunk) -> Beyond:
+    """Count these rows that lie past any basis, and name the columns in which they do."""
     outside, far = np.zeros((2, len(chunk)), bool)
     columns: set[str] = set()
     for basis in _ranged_bases(design):
@@ -53,8 +54,10 @@ def _beyond(design: Design, chunk: Chunk) -> Beyond:
         distance = np.maximum(low - x, x - high)
         n_functions = basis.k if isinstance(basis, Smooth) else basis.width
         past = distance > (high - low) * min(1 / max(n_functions, 1), _MARGIN)
-        outside, far = outside | past, far | (distance > high - low)
-        columns.update(basis.argument().columns() if past.any() else ())
+        outside |= past
+        far |= distance > high - low
+        if past.any():
+            columns.update(basis.argument().columns())
     return Beyond(int(outside.sum()), int(far.sum()), frozenset(columns))
 
 

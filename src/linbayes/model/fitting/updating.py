@@ -1,82 +1,126 @@
-"""A fitted state that has also seen some more rows."""
+"""Updating a fitted model with more rows."""
 
 from __future__ import annotations
 
 from collections import Counter
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
 
 from linbayes.core.common.notices import announce
-from linbayes.core.inference.drift import is_approximate, measure_step
+from linbayes.core.factors.level_sums import LevelSums
+from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.inference.drift import Drift, is_approximate, measure_step
+from linbayes.core.linalg.arrays import Indices
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.scatter import Reach
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
 from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
+from linbayes.model.fitting.solving import Problem, Solution
 from linbayes.model.fitting.update_checks import Beyond, rows_beyond
-from linbayes.model.rows import UsableRows, no_trials
+from linbayes.model.rows import Census, UsableRows
 from linbayes.model.state import State
 
 
 def updated(state: State, rows: UsableRows) -> State:
+    """Return the model that has also seen these rows."""
     if state.imputation is not None:
         raise InputError(
             "A model that imputes can't be updated: each hole is filled from all the rows at once. "
             "Refit on them."
         )
-    from_prior, drift = not state.fit.n_rows, state.batches.drift
-    if (approximate := is_approximate(state.fit)) or can_grow(state.design):
-        rows.keep()
-    beyond = Beyond() if from_prior else rows_beyond(state, rows)
-    design = with_timelines(state.design.with_levels(rows.new_levels(state.design)), rows)
-    state = _with_room_for_times(state, design)
-    source, average = rows.averaged_source(design, state.method.response_family)
-    fit = state.method.run(source, None if from_prior else state.fit)
-    seen, new = rows.census(), average()
-    require_unseen(state, rows, seen.trace)
-    require_fine_enough(design, state.method, rows, fit)
-    if approximate:
-        step = measure_step(drift, state.fit, fit, source)
+    if is_approximate(state.fit) or can_grow(state.design) or state.method.sandwiched:
+        rows.keep()  # for the passes that follow the solver's
+    beyond = rows_beyond(state, rows) if state.fit.n_rows else Beyond()
+    return fit(state.spec.without_checks(), rows, Update(state, beyond))
+
+
+@dataclass(frozen=True)
+class Update:
+    """The start of a fit that keeps a model's design, and carries on from its posterior."""
+
+    earlier: State
+    beyond: Beyond  # the new rows that lie past the range of a basis
+
+    @property
+    def design(self) -> Design:
+        return self.earlier.design
+
+    def learn(self, rows: UsableRows) -> Problem:
+        """Add any new groups, and any new times of a series. Nothing else is learned again."""
+        design = with_timelines(self.design.with_levels(rows.new_levels(self.design)), rows)
+        previous = None  # a prior alone is not carried on: its first rows meet the prior itself
+        if self.earlier.fit.n_rows:
+            previous = _with_times_moved(self.earlier.fit, self._new_places(design))
+        return Problem(design, self.earlier.method, previous=previous)
+
+    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+        """Refuse an update that a refit would not agree with, and add its rows to the record."""
+        earlier, census = self.earlier, solution.census
+        assert census is not None
+        require_unseen(earlier, rows, census.trace)
+        require_fine_enough(solution.design, earlier.method, rows, solution.fit)
+        drift = self._checked_drift(solution, rows)
+        announce([*solution.notices, *solution.fit.notices])
+        n_beyond = earlier.batches.n_beyond + self.beyond.n_rows
+        state = replace(
+            earlier,
+            design=solution.design,
+            fit=solution.fit,
+            n_dropped=earlier.n_dropped + census.n_dropped,
+            check=None,
+            average=self._average(solution),
+            missing=dict(Counter(earlier.missing) + census.missing),
+            reach=self._reach(census),
+            batches=earlier.batches.added(census.trace, n_beyond, drift),
+        )
+        return with_own_means(state, rows, census)
+
+    def _new_places(self, design: Design) -> dict[int, Indices]:
+        """Return where each series' old times stand among all of its times, by its grouping."""
+        pairs = zip(self.design.layout.groups, design.layout.groups, strict=True)
+        return {
+            grouping: new.timeline.find(old.timeline.points)[0]
+            for grouping, (old, new) in enumerate(pairs)
+            if old.timeline and new.timeline
+        }
+
+    def _checked_drift(self, solution: Solution, rows: UsableRows) -> Drift | None:
+        """Return the error that approximate updates have gathered, and refuse too much of it."""
+        earlier = self.earlier
+        if not is_approximate(earlier.fit):
+            return earlier.batches.drift
+        source = rows.source(solution.design, earlier.method.response_family)
+        step = measure_step(earlier.batches.drift, earlier.fit, solution.fit, source)
         step.require_right()
-        drift = step.drift
-    doubled, empty, log_ways = rows.trials(design)
-    fit = fit.with_trials(doubled, log_ways) if design.has_trials else fit
-    announce([*no_trials(empty), *fit.notices])
-    state = replace(
-        state,
-        design=design,
-        fit=fit,
-        n_dropped=state.n_dropped + seen.n_dropped,
-        check=None,
-        average=new if from_prior else state.average and new and state.average.merge(new),
-        missing=dict(Counter(state.missing) + seen.missing),
-        # Where a basis can't follow the new rows, predictions there must still be warned of.
-        reach={
-            name: old
-            if name in beyond.columns or name not in seen.extents
-            else old.merge(seen.extents[name].reach())
-            for name, old in state.reach.items()
-        },
-        batches=state.batches.added(seen.trace, state.batches.n_beyond + beyond.n_rows, drift),
-    )
-    return with_own_means(state, rows)
+        return step.drift
+
+    def _average(self, solution: Solution) -> Average | None:
+        """Return the average of all the rows, unless that of the earlier ones is unknown."""
+        old, new, design = self.earlier.average, solution.average, solution.design
+        if not self.earlier.fit.n_rows:
+            return new
+        if old is None or new is None:
+            return None
+        return old.spread_out(design.layout, self._new_places(design)).merge(new)
+
+    def _reach(self, census: Census) -> dict[str, Reach]:
+        """Widen each predictor's training range, but not where a basis can't follow the rows."""
+        reach = dict(self.earlier.reach)
+        for name in (reach.keys() & census.extents.keys()) - self.beyond.columns:
+            reach[name] = reach[name].merge(census.extents[name].reach())
+        return reach
 
 
-def _with_room_for_times(state: State, design: Design) -> State:
-    """New times fall among the old ones, whose sums must move to their new places."""
-    fit: Any = state.fit
-    if not design.layout.paths or fit.sums is None:
-        return state
-    pairs = enumerate(zip(state.design.layout.groups, design.layout.groups, strict=True))
-    places = {
-        at: new.timeline.find(old.timeline.points)[0]
-        for at, (old, new) in pairs
-        if old.timeline and new.timeline
-    }
-    average = state.average and state.average.spread_out(design.layout, places)
-    fit = replace(fit, sums=replace(fit.sums, moved=places))
-    if (repeats := fit.repeats) is not None and repeats.all_rows is not None:
+def _with_times_moved(earlier: Fit, places: dict[int, Indices]) -> Fit:
+    """Tell a fit's sums where their times stand, once new times have come in among them."""
+    if not places or (regression := linear(earlier)).sums is None:
+        return earlier
+    sums, repeats = replace(regression.sums, moved=places), regression.repeats
+    if repeats is not None and isinstance(repeats.all_rows, LevelSums):
         all_rows = replace(repeats.all_rows, moved=places)
-        fit = replace(fit, repeats=replace(repeats, all_rows=all_rows, distinct_rows=fit.sums))
-    return replace(state, fit=fit, average=average)
+        repeats = replace(repeats, all_rows=all_rows, distinct_rows=sums)
+    return replace(regression, sums=sums, repeats=repeats)

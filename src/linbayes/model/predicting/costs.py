@@ -18,7 +18,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node, branch, column_node
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.nulls import Nullable
-from linbayes.model.fitting.planning import column_kinds
+from linbayes.formula.uses import column_kinds
 from linbayes.sources.tables import Table
 
 

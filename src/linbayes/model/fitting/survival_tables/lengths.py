@@ -34,6 +34,7 @@ def _ends_at_entry(start: Node, stop: Node, chunk: Chunk) -> Mask:
 
 
 def require_lengths(response: Node, rows: UsableRows) -> None:
+    """Refuse spans that end when they begin."""
     if len(response.children) < 3:
         return
     start, stop, _ = response.children
@@ -51,6 +52,7 @@ def _has_event_at_zero(design: Design, chunk: Chunk) -> Mask:
 
 
 def require_events_after_zero(design: Design, response: Response, rows: UsableRows) -> None:
+    """Refuse an event at time 0, in a family whose times are positive."""
     if design.censored != "Surv" or response.low != 0:
         return
     rows.keep()

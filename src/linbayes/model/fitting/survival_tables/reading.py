@@ -18,7 +18,7 @@ from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import has_value
 from linbayes.formula.rewriting import right_side
 from linbayes.model.batches import row_hashes
-from linbayes.model.fitting.planning import Plan
+from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.rows import UsableRows, label_kind
 from linbayes.model.sampling import sample_rows
 from linbayes.model.subjects.adjoining import find_adjoining
@@ -30,28 +30,51 @@ _MOST_USABLE = 2000
 
 @dataclass(frozen=True)
 class Fault:
+    """One way in which a formula misreads its table."""
+
     reason: str
     formula: str | None = None  # without the fault, where the table shows what that is
 
 
-@dataclass
+@dataclass(frozen=True)
 class SurvivalTable:
-    plan: Plan
+    """A bound `Surv` formula, with samples of its table that are drawn when a check needs them."""
+
+    bound: BoundFormula
     rows: UsableRows
 
-    def __post_init__(self) -> None:
-        self.response = self.plan.formula.responses[0]
-        *self.times, self.status = self.response.children
-        self.stop, self.start = self.times[-1], self.times[0] if len(self.times) > 1 else None
-        self.right = right_side(self.plan.text)
+    @property
+    def response(self) -> Node:
+        return self.bound.response
+
+    @property
+    def times(self) -> tuple[Node, ...]:
+        return self.response.children[:-1]
+
+    @property
+    def start(self) -> Node | None:
+        return self.times[0] if len(self.times) > 1 else None
+
+    @property
+    def stop(self) -> Node:
+        return self.times[-1]
+
+    @property
+    def status(self) -> Node:
+        return self.response.children[-1]
+
+    @property
+    def right(self) -> str:
+        return right_side(self.bound.text)
 
     def formula(self, *parts: str) -> str:
         """Return the formula with other arguments of `Surv`."""
         return f"Surv({', '.join(parts)}) ~ {self.right}"
 
     def is_calendar(self, name: str) -> bool:
-        schema = self.plan.table.schema
-        return self.plan.kinds.get(name, schema.kinds[name]) == "date" and (
+        """Say whether a column holds dates, and not durations."""
+        schema = self.bound.table.schema
+        return self.bound.kinds.get(name, schema.kinds[name]) == "date" and (
             name not in schema.durations
         )
 
@@ -69,14 +92,14 @@ class SurvivalTable:
     @cached_property
     def sample(self) -> Chunk:
         """Some of all the rows, in the formula's columns."""
-        return self._sampled(self.plan.kinds)
+        return self._sampled(self.bound.kinds)
 
     def _subject(self) -> str | None:
         """Return the column of subjects. If none is named, a dot makes it worth looking for."""
-        plan = self.plan
-        if plan.row_design.subject is not None or not plan.formula.swept:
-            return plan.row_design.subject or None
-        adjoining = find_adjoining(plan.blank(), plan.table)
+        bound = self.bound
+        if bound.row_design.subject is not None or not bound.formula.swept:
+            return bound.row_design.subject or None
+        adjoining = find_adjoining(bound.design, bound.table)
         return adjoining.linking if adjoining else None
 
     @cached_property
@@ -84,17 +107,18 @@ class SurvivalTable:
         """The last row of each of some subjects, and the columns that change within no subject."""
         if not (self.start and (subject := self._subject())):
             return None
-        subject, kind = label_kind(self.plan.table, subject, self.plan.needed, "subject")
-        parts = self.plan.table.chunks(self.plan.needed | {subject: kind}).kept()
+        subject, kind = label_kind(self.bound.table, subject, self.bound.needed, "subject")
+        parts = self.bound.table.chunks(self.bound.needed | {subject: kind}).kept()
         share = _MOST_ROWS / (parts.fold(len, operator.add) or 1)
         if (spans := gathered(parts.map(partial(_of_some_subjects, subject, share)))) is None:
             return None
-        spans = spans.filter(self.plan.nullable.complete(spans, self.response.columns()))
+        spans = spans.filter(self.bound.nullable.complete(spans, self.response.columns()))
         if not len(spans):
             return None
         subjects = row_hashes(spans, [subject])
         order = np.lexsort((evaluate.numbers(self.stop, spans, {}), subjects))
-        spans, goes_on = spans.take(order), np.diff(subjects[order]) == 0
+        spans = spans.take(order)
+        goes_on = np.diff(subjects[order]) == 0
         steady = []
         for name in spans.columns:
             seen = spans.complete([name])
@@ -105,8 +129,9 @@ class SurvivalTable:
 
     def spare(self, kind: Kind) -> dict[str, Vector]:
         """Return the columns of one kind that the response doesn't use, in the same rows."""
-        schema, used = self.plan.table.schema, {*self.response.columns(), self.plan.weights}
-        names = [name for name, own in schema.kinds.items() if own == kind and name not in used]
+        schema = self.bound.table.schema
+        used = {*self.response.columns(), self.bound.row_design.weights}
+        names = [name for name in schema.kinds if schema.kinds[name] == kind and name not in used]
         with suppress(InputError), kept_notices():
             if names:
                 columns = self._sampled(dict.fromkeys(names[:_MOST_SPARE], kind)).columns
@@ -114,7 +139,7 @@ class SurvivalTable:
         return {}
 
     def _sampled(self, kinds: dict[str, Kind]) -> Chunk:
-        sample = sample_rows(self.plan.table.chunks(kinds), _MOST_ROWS)
+        sample = sample_rows(self.bound.table.chunks(kinds), _MOST_ROWS)
         if sample is None or not len(sample[0]):
             raise InputError("The data has no rows.")
         return sample[0]
@@ -127,8 +152,8 @@ class SurvivalTable:
 
     def events(self, rows: Chunk) -> Mask:
         """Return which of some rows with a status have an event, before any status is learned."""
-        if (statuses := self.plan.statuses) is not None:
-            boolean = self.plan.kinds[statuses.column] == "boolean"
+        if (statuses := self.bound.statuses) is not None:
+            boolean = self.bound.kinds[statuses.column] == "boolean"
             labels = censoring.status_labels(rows.columns[statuses.column], boolean=boolean)
             statuses = statuses.among(statuses.column, statuses.censored, labels.labels)
         return censoring.events(self.response, rows, statuses)
@@ -136,7 +161,7 @@ class SurvivalTable:
     @cached_property
     def outcomes(self) -> tuple[Mask, Mask]:
         """The rows of the sample that have an event, and those that are censored."""
-        known, statuses = has_value(self.status, self.sample), self.plan.statuses
+        known, statuses = has_value(self.status, self.sample), self.bound.statuses
         known |= statuses is not None and censoring.EMPTY in statuses.censored
         events = np.zeros(len(known), dtype=bool)
         events[known] = self.events(self.sample.filter(known))

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from linbayes.errors import InputError, visible
-from linbayes.model.fitting.planning import Plan
+from linbayes.model.fitting.binding import BoundFormula, bind
 from linbayes.model.fitting.survival_tables import predictors, times
 from linbayes.model.fitting.survival_tables.lengths import require_lengths
 from linbayes.model.fitting.survival_tables.reading import SurvivalTable
@@ -23,26 +23,26 @@ _CHECKS = (
 _MOST_FAULTS = 10
 
 
-def require_sound_survival(plan: Plan, rows: UsableRows) -> None:
-    """Mend one fault at a time, as the mended formula may use other rows and show the next."""
-    if plan.formula.responses[0].op != "Surv":
+def require_sound_survival(bound: BoundFormula, rows: UsableRows) -> None:
+    """Refuse a `Surv` formula that misreads its table.
+
+    Faults are mended one at a time, as the mended formula may use other rows and show the next.
+    """
+    if not bound.response.is_survival:
         return
     reasons: list[str] = []
     for _ in range(_MOST_FAULTS):
-        table = SurvivalTable(plan, rows)
+        table = SurvivalTable(bound, rows)
         if (fault := next(filter(None, (check(table) for check in _CHECKS)), None)) is None:
             break
         reasons.append(fault.reason)
         if fault.formula is None:
             raise InputError(" ".join(reasons))
         try:
-            plan = replace(plan, text=fault.formula, notices=[])
+            bound = bind(replace(bound.spec, formula=fault.formula), bound.table)
         except InputError as error:  # as when too little is left for a formula
             raise InputError(" ".join(reasons)) from error
-        optional = [name for name in rows.optional if name in plan.needed]
-        rows = UsableRows(
-            plan.table, plan.needed, plan.row_design, optional=optional, nullable=plan.nullable
-        )
+        rows = bound.rows([name for name in rows.optional if name in bound.needed])
     if reasons:
-        raise InputError(f"{' '.join(reasons)} Write: {visible(plan.text)}")
-    require_lengths(plan.formula.responses[0], rows)
+        raise InputError(f"{' '.join(reasons)} Write: {visible(bound.text)}")
+    require_lengths(bound.response, rows)

@@ -8,8 +8,8 @@ import numpy as np
 
 from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.errors import counted
-from linbayes.formula.expressions import COMPARISONS, Node, column_node
-from linbayes.formula.functions import ACCEPTING_NULLS
+from linbayes.formula.expressions import Node, column_node
+from linbayes.formula.follow_up import count_dates, date_within
 from linbayes.formula.nulls import has_value, needed_parts
 from linbayes.formula.rewriting import replaced
 from linbayes.model.fitting.survival_tables.reading import Fault, SurvivalTable
@@ -18,22 +18,10 @@ from linbayes.model.subjects.adjoining import find_adjoining
 # Names only choose among columns whose values suit, for a remedy that the user will read.
 _ENDS = re.compile(r"(?i)last|seen|contact|follow|censor|exit|lost|stop|death|died|(^|\W|_)end")
 _BEGINS = re.compile(r"(?i)enrol|entry|enter|start|begin|random|diagnos|baseline|admi[st]|index")
-_LEAST_ORIGIN = 1000  # a number this large that is taken from a date is itself one, in days
 
 
-def _n_dates(table: SurvivalTable, node: Node) -> int:
-    """Count the dates that an expression adds up to. A duration has none."""
-    node = node.bare
-    if node.op == "column":
-        return int(table.is_calendar(node.value))
-    if node.op in ("text", "number", *COMPARISONS):
-        return int(node.op == "text")
-    each = [_n_dates(table, child) for child in node.children]
-    if node.op == "-" and (other := node.children[1].bare).op == "number":
-        return 0 if other.value > _LEAST_ORIGIN else each[0]
-    if node.op in ("+", "-", "unary -"):
-        return sum(each) if node.op == "+" else sum(each[:-1]) - each[-1]
-    return max(each, key=abs)
+def _is_date(table: SurvivalTable, node: Node) -> bool:
+    return bool(count_dates(node, table.is_calendar))
 
 
 def _written_date(days: float) -> str:
@@ -41,8 +29,9 @@ def _written_date(days: float) -> str:
 
 
 def status_is_a_date(table: SurvivalTable) -> Fault | None:
+    """Find a date of the event that stands in the place of the status."""
     status = table.status
-    if not _n_dates(table, status):
+    if not _is_date(table, status):
         return None
     earlier = (n for node in table.times for n in node.columns() if n not in status.columns())
     origins = [name for name in earlier if _is_before(table, column_node(name), status)]
@@ -55,11 +44,11 @@ def status_is_a_date(table: SurvivalTable) -> Fault | None:
 
 def _is_before(table: SurvivalTable, first: Node, second: Node) -> bool:
     earlier, later = table.values(first), table.values(second)
-    return bool(_n_dates(table, first) and (earlier <= later)[~np.isnan(later)].all())
+    return bool(_is_date(table, first) and (earlier <= later)[~np.isnan(later)].all())
 
 
 def status_is_empty(table: SurvivalTable) -> Fault | None:
-    """A cause or a date of death is often left empty for those who had none."""
+    """Find a status that is empty for those without an event, as a cause of death often is."""
     if not table.has_holes:
         return None
     events, censored = table.outcomes
@@ -71,7 +60,7 @@ def status_is_empty(table: SurvivalTable) -> Fault | None:
         f"{table.status.name} is empty in {_share(table, n_empty)}, which is more than are "
         "censored, and those rows would be dropped. Remove them if their fate is unknown."
     )
-    if table.plan.statuses is not None:
+    if table.bound.statuses is not None:
         return Fault(f'{reason} If they had no event, add "" to censored (--censored "").')
     times = (node.text for node in table.times)
     return Fault(reason, table.formula(*times, f"coalesce({table.status.text}, 0)"))
@@ -82,7 +71,7 @@ def _share(table: SurvivalTable, count: int) -> str:
 
 
 def end_is_empty(table: SurvivalTable) -> Fault | None:
-    """A date of death is empty for the living, and a date of last contact may be for the dead."""
+    """Find an end time that one outcome lacks, as the living lack a date of death."""
     if not table.has_holes:
         return None
     events, censored = table.outcomes
@@ -92,15 +81,16 @@ def end_is_empty(table: SurvivalTable) -> Fault | None:
         empty = ~has_value(part, table.sample)
         if abs(gap := empty[censored].mean() - empty[events].mean()) <= 0.5:
             continue
-        kind, which = ("censored", censored) if gap > 0 else ("with an event", events)
+        outcome = "that are censored" if gap > 0 else "with an event"
+        lacking = censored if gap > 0 else events
         reason = (
-            f"{part.name} is empty in {empty[which].mean():.0%} of the rows "
-            f"{'that are ' if gap > 0 else ''}{kind}, and dropping those would make survival look "
+            f"{part.name} is empty in {empty[lacking].mean():.0%} of the rows {outcome}, and "
+            "dropping those would make survival look "
             f"{'shorter' if gap > 0 else 'longer'} than it is."
         )
-        if (other := _other_end(table, part, empty & which)) is not None:
+        if (other := _other_end(table, part, empty & lacking)) is not None:
             reason += f" Their follow-up seems to end at {other}."
-        elif gap > 0 and _n_dates(table, part) and not empty.all():
+        elif gap > 0 and _is_date(table, part) and not empty.all():
             other = _written_date(np.ceil(_latest_date(table)))
             reason += f" If all were followed until one day, put that in place of {other}."
         else:
@@ -121,12 +111,13 @@ def _latest_date(table: SurvivalTable) -> float:
 
 def _other_end(table: SurvivalTable, part: Node, lacking: Mask) -> str | None:
     """Return the column that has the end of follow-up for the rows that lack it in `part`."""
-    own, dated = table.values(part), bool(_n_dates(table, part))
-    filled, scores = ~np.isnan(own), {}
-    for name, values in table.spare(table.plan.kinds[part.columns()[0]]).items():
+    ends = table.values(part)
+    dated, filled = _is_date(table, part), ~np.isnan(ends)
+    scores = {}
+    for name, values in table.spare(table.bound.kinds[part.columns()[0]]).items():
         if np.isnan(values[lacking]).mean() > 0.5 or table.is_calendar(name) != dated:
             continue
-        agreeing = (values == own) | np.isnan(values) | (dated & (values > own))
+        agreeing = (values == ends) | np.isnan(values) | (dated & (values > ends))
         signs = 2 * agreeing[filled].sum() > filled.sum(), bool(_ENDS.search(name))
         if any(signs) and len(np.unique(values[~np.isnan(values)])) > (0 if dated else 2):
             scores[name] = (*signs, np.nanmean(values[lacking]))
@@ -134,11 +125,12 @@ def _other_end(table: SurvivalTable, part: Node, lacking: Mask) -> str | None:
 
 
 def times_are_dates(table: SurvivalTable) -> Fault | None:
-    dated = [node for node in table.times if _n_dates(table, node)]
+    """Find dates in the place of durations, and look for the date to count them from."""
+    dated = [node for node in table.times if _is_date(table, node)]
     if not dated:
         return None
     reason = f"{dated[-1].name} is a date, and as a time it would count the days since 1970."
-    dates = [_date_within(table, node) for node in dated]
+    dates = [date_within(node, table.is_calendar) for node in dated]
     earliest = table.values(dates[0])
     if np.isnan(earliest).all():
         return Fault(f"{reason} Subtract the date on which follow-up began.")
@@ -160,22 +152,16 @@ def times_are_dates(table: SurvivalTable) -> Fault | None:
     return Fault(reason, table.formula(*times, table.status.text))
 
 
-def _date_within(table: SurvivalTable, node: Node) -> Node:
-    if node.op in ("column", "text", *ACCEPTING_NULLS):
-        return node
-    return _date_within(table, next(child for child in node.children if _n_dates(table, child)))
-
-
 def _counted_from(node: Node, date: Node, origin: str) -> str:
     duration = f"{date.text} - {origin}"
     return duration if node == date else replaced(node, date, f"({duration})")
 
 
 def _are_spans(table: SurvivalTable) -> bool:
-    plan = table.plan
-    if plan.row_design.subject is not None:
-        return bool(plan.row_design.subject)
-    return find_adjoining(plan.blank(), plan.table) is not None
+    bound = table.bound
+    if bound.row_design.subject is not None:
+        return bool(bound.row_design.subject)
+    return find_adjoining(bound.design, bound.table) is not None
 
 
 def _origin(table: SurvivalTable, dates: Vector, *, at_entry: bool) -> str | None:

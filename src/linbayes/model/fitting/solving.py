@@ -1,0 +1,171 @@
+"""Encoding the rows as blocks, and running a method on them until its design is fine enough."""
+
+from __future__ import annotations
+
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any
+
+from linbayes.core.common.notices import Notice
+from linbayes.core.fits.fit import Fit
+from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
+from linbayes.core.methods.method import Method, checkable
+from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.blocks import Source
+from linbayes.errors import InputError
+from linbayes.formula.design import Design
+from linbayes.model.fitting.events import with_finer_baseline
+from linbayes.model.fitting.growth import can_grow, fit_growing
+from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
+from linbayes.model.imputation.missing_values import Imputation
+from linbayes.model.imputation.shapes import mostly_empty
+from linbayes.model.rows import Census, TrialCounts, UsableRows, no_trials
+from linbayes.model.spec import Spec
+
+if TYPE_CHECKING:
+    from linbayes.model.imputation.imputer import Imputer
+
+
+@dataclass(frozen=True)
+class Problem:
+    """A learned design with its method, and how far solving is to go."""
+
+    design: Design
+    method: Method[Any]
+    notices: tuple[Notice, ...] = ()  # from learning the design
+    previous: Fit | None = None  # the fit to earlier rows, which an update carries on from
+    has_rows: bool = True  # without any, the posterior is the prior
+    is_first_fit: bool = False  # its smooths may grow, and its weights are all that there are
+    refines_baseline: bool = False  # a baseline hazard may be cut into more pieces
+    # A fit that only predicts held-out rows needs no census, average row or robust errors.
+    only_predicts: bool = False
+
+
+@dataclass(frozen=True)
+class Solution:
+    """A fit, the design that it ended with, and what its passes saw of the rows."""
+
+    design: Design
+    fit: Fit
+    average: Average | None = None
+    imputation: Imputation | None = None
+    notices: tuple[Notice, ...] = ()  # besides the fit's own
+    census: Census | None = None
+    check: PosteriorCheck | None = None
+
+
+def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | None) -> Solution:
+    """Fit the rows or, with an imputer, pool the fits to many completed tables."""
+    design, method = problem.design, problem.method
+    if not problem.has_rows:
+        from linbayes.core.methods.prior_alone import prior_alone
+
+        return Solution(design, prior_alone(method, design.layout))
+    if imputer and imputer.n_filled and (spec.loo or spec.check):
+        raise InputError("loo and check need complete rows. With impute, use validate.")
+    trials = TrialCounts() if problem.only_predicts else rows.trials(design)
+    solver = _Solver(spec, problem, trials)
+    row_design = rows.row_design
+    counts_rows = problem.is_first_fit and row_design.copies and row_design.weights is not None
+    with blaming_small_weights(design, rows) if counts_rows else nullcontext():
+        solution = solver.pooled(rows, imputer) if imputer else solver.complete(rows)
+    if problem.only_predicts:
+        return solution
+    fit = with_small_weights_said(solution.design, solution.fit) if counts_rows else solution.fit
+    of_holes = mostly_empty(imputer.n_filled, imputer.n_rows) if imputer else ()
+    return replace(
+        solution,
+        fit=fit,
+        notices=(*of_holes, *no_trials(trials.n_empty), *solution.notices),
+        census=rows.census(),
+        check=solver.checked(fit, solution.design, rows) if spec.check else None,
+    )
+
+
+@dataclass(frozen=True)
+class _Solver:
+    """The runs of one method that a problem takes, each with some design and some rows."""
+
+    spec: Spec
+    problem: Problem
+    trials: TrialCounts
+
+    def complete(self, rows: UsableRows) -> Solution:
+        """Fit rows that have no holes, and again wherever the fit calls for a finer design."""
+        design, run = self.problem.design, partial(self._run, rows=rows)
+        notices: list[Notice] = []
+        if self.problem.is_first_fit:
+            design, (fit, average), notices = fit_growing(design, self.problem.method, rows, run)
+        else:
+            fit, average = run(design)
+        if (finer := self._with_finer_baseline(design, rows, fit)) is not None:
+            design = finer
+            fit, average = run(design)
+        return Solution(design, self._finished(fit, design, rows), average, notices=tuple(notices))
+
+    def pooled(self, rows: UsableRows, imputer: Imputer) -> Solution:
+        """Size the smooths on the first filling of the holes, and then pool many fillings."""
+        from linbayes.model.imputation.imputer import FOR_A_FOLD, MOST_COLUMNS
+
+        design, method = self.problem.design, self.problem.method
+        notices: list[Notice] = []
+        if self.problem.is_first_fit and can_grow(design):
+            run = partial(self._run, rows=rows)
+            design, _, notices = fit_growing(design, method, rows, run, MOST_COLUMNS)
+
+        def pool(design: Design) -> Solution:
+            def fit_completed(completed: UsableRows) -> tuple[Fit, Average | None]:
+                fit, average = self._run(design, completed)
+                return self._finished(fit, design, completed), average
+
+            if self.problem.only_predicts:
+                imputed = imputer.fitted(design, method, fit_completed, FOR_A_FOLD)
+            else:
+                imputed = imputer.fitted(design, method, fit_completed)
+            return Solution(
+                design, imputed.fit, imputed.average, imputed.imputation, tuple(notices)
+            )
+
+        solution = pool(design)
+        finer = self._with_finer_baseline(design, rows, solution.fit)
+        return solution if finer is None else pool(finer)
+
+    def checked(self, fit: Fit, design: Design, rows: UsableRows) -> PosteriorCheck:
+        """Test the fit's posterior by importance sampling."""
+        method = self.problem.method
+        source = rows.source(design, method.response_family).kept()
+        check = checkable(method).check(fit, source, CHECK_DRAWS, 0)
+        return replace(check, log_evidence=check.log_evidence + self.trials.log_orderings)
+
+    def _run(self, design: Design, rows: UsableRows) -> tuple[Fit, Average | None]:
+        """Encode the rows and run the method once. Return its fit, and the average row."""
+        spec, problem, method = self.spec, self.problem, self.problem.method
+        keeps_blocks = spec.loo or spec.check or (problem.is_first_fit and method.rereads())
+
+        def run(source: Source) -> Fit:
+            blocks = source.kept() if keeps_blocks else source
+            fit: Fit = method.run(blocks, problem.previous, loo=spec.loo)
+            return fit
+
+        if problem.only_predicts:
+            return run(rows.source(design, method.response_family)), None
+        return rows.with_average(design, method.response_family, run)
+
+    def _with_finer_baseline(self, design: Design, rows: UsableRows, fit: Fit) -> Design | None:
+        if not self.problem.refines_baseline:
+            return None
+        return with_finer_baseline(design, self.problem.method, rows, fit)
+
+    def _finished(self, fit: Fit, design: Design, rows: UsableRows) -> Fit:
+        """Give a fit the errors that its row design calls for, and count trials by their rows."""
+        method = self.problem.method
+        if self.problem.only_predicts:
+            return fit
+        if rows.row_design.sampled or method.sandwiched:
+            from linbayes.model.fitting.robust import under_design
+
+            fit = under_design(fit, method, design, rows)
+        if not design.has_trials:
+            return fit
+        return fit.with_trials(self.trials.n_split, self.trials.log_orderings)
