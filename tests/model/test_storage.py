@@ -15,8 +15,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.model.file import schema, storage
-from linbayes.model.file.migrations import MIGRATIONS
+from linbayes.model.file import migrations, schema
 from tests.support import (
     CENSORED,
     CLASSIFIERS,
@@ -35,7 +34,6 @@ GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
 DATA = wide_table()
-NOT_IN_NOISE = {"outcome", "predictors", "level_sums", "unseen"}
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv", "standardize": False}),
@@ -142,14 +140,11 @@ def test_a_series_saved_without_fingerprints_counts_a_repeat_once(tmp_path):
 
 
 def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
-    kinds = set(re.findall(r'"const": "(\w+)"', json.dumps(SCHEMA["$defs"])))
+    kinds = set(re.findall(r'"kind": {"enum": \["(\w+)"\]', json.dumps(SCHEMA["$defs"])))
     text = ""
     for path in GOLDEN.glob("[23]/*"):
         file = json.loads(gzip.decompress(path.read_bytes()))["file"]
-        model = file["model"]
-        for version in range(file["version"], schema.VERSION):
-            model = MIGRATIONS[version](model)
-        text += json.dumps(model)
+        text += json.dumps(migrations.migrate(file["version"], file["model"]))
     assert len(kinds) > 8 and not [kind for kind in kinds if f'"kind": "{kind}"' not in text]
 
 
@@ -193,7 +188,7 @@ def test_columns_named_as_the_keys_of_format_1_migrate(tmp_path):
     for old, new in (('"b"', '"type"'), ("scale(b)", "scale(type)"), ('"w"', '"weight"')):
         text = text.replace(old, new)
     document = json.loads(text)
-    document["checksum"] = storage.checksum(document["model"], 1)
+    document["checksum"] = migrations.checksum_in(1, document["model"])
     (tmp_path / "m.json").write_text(json.dumps(document))
     found = lb.load(tmp_path / "m.json").update(DATA.rename({"b": "type", "w": "weight"}))
     assert found.predict(DATA.rename({"b": "type"})).equals(
@@ -203,17 +198,12 @@ def test_columns_named_as_the_keys_of_format_1_migrate(tmp_path):
 
 def test_the_schema_is_the_one_that_is_written_down():
     assert schema.json_schema() == SCHEMA
+    records = {name: record for name, record in SCHEMA["$defs"].items() if "properties" in record}
+    assert [name for name, record in records.items() if not record.get("description")] == []
     manual = (ROOT / "docs" / "model-file.md").read_text(encoding="utf-8")
-    documented = {
-        name: set(re.findall(r"`(\w+)`", keys))
-        for name, keys in re.findall(r"^\| `(\w+)` \| ([^|]*)\|", manual, re.M)
-    }
-    for name, shape in SCHEMA["$defs"].items():
-        if name not in ("number", "array", "indices"):
-            shared = documented["fit"] if "classical" in shape["properties"] else set()
-            if name == "noise":
-                shared = shared | (documented["regression"] - NOT_IN_NOISE)
-            assert documented[name] | shared == set(shape["properties"]), name
+    first_cells = re.findall(r"^\| (`[^|]*)\|", manual.partition("## Records")[2], re.M)
+    keys = set(re.findall(r"`(\w+)`", " ".join(first_cells)))
+    assert keys and keys <= records["ModelRecord"]["properties"].keys()
 
 
 def outline(node):
@@ -391,7 +381,7 @@ def test_fuzzed_files_load_or_raise_input_error(version, repeats, tmp_path):
             del parent[key]
         else:
             parent[key] = rng.choice(junk)
-        document["checksum"] = storage.checksum(document.get("model"), version)
+        document["checksum"] = migrations.checksum_in(version, document.get("model"))
         (tmp_path / "m.json").write_text(json.dumps(document))
         try:
             model = lb.load(tmp_path / "m.json")

@@ -9,7 +9,7 @@ from functools import partial
 from importlib import import_module
 from itertools import accumulate
 from types import ModuleType
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeGuard, TypeVar
 
 from linbayes.engine.parts import Parts, merge_all
 from linbayes.errors import InputError
@@ -23,7 +23,7 @@ U = TypeVar("U")
 _FAN_IN = 8  # how many summaries one task merges
 
 
-def is_dask(value: object) -> bool:
+def is_dask(value: object) -> TypeGuard[Any]:
     """Say whether a value is a Dask collection, without importing Dask."""
     return "dask" in sys.modules and hasattr(value, "__dask_graph__")
 

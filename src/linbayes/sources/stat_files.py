@@ -129,11 +129,9 @@ def _all_rows(
 ) -> tuple[pl.DataFrame, Metadata]:
     """Read all the rows, a span at a time, and return them with the file's metadata."""
     metadata = read(metadataonly=True)[1]
-    step = max(_CELLS // max(metadata.number_columns, 1), 1)
-    if (metadata.number_rows or 0) > step:
-        spans = [(start, step) for start in range(0, metadata.number_rows, step)]
-    else:
-        spans = [(0, 0)]  # no limit
+    n_rows, step = metadata.number_rows or 0, max(_CELLS // (metadata.number_columns or 1), 1)
+    no_limit = [(0, 0)]
+    spans = [(start, step) for start in range(0, n_rows, step)] if n_rows > step else no_limit
     typed = partial(_typed, metadata=metadata, package=package)
     frames = [
         pl.DataFrame(list(map(typed, read(row_offset=start, row_limit=count)[0].items())))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 import polars as pl
 
@@ -22,7 +23,7 @@ class WholeFile:
     options: tuple[str, ...]  # the options of reading that its format takes
     notices: list[Notice] = field(default_factory=list)
     typed: bool = True  # so that digits which are stored as text were meant as text
-    labels: Mapping[str, Mapping[float | str, str]] = field(default_factory=dict)  # value labels
+    labels: Mapping[str, Mapping[Any, str]] = field(default_factory=dict)  # value labels
     unordered: set[str] = field(default_factory=set)
     row_labels: set[str] = field(default_factory=set)
     hints: tuple[str, ...] = ()  # guesses at the encoding or the header

@@ -1,1 +1,1 @@
-"""The model file: its envelope, its schema and the migrations from earlier formats."""
+"""The model file: its envelope, its records by subject, and the migrations from earlier formats."""

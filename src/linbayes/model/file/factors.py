@@ -1,97 +1,156 @@
-"""The records of the Cholesky factor's blocks, which no other code outside `core.factors` reads."""
+"""The records of a factor's blocks, which no other code outside `core.factors` reads.
 
-from __future__ import annotations
+A new kind of factor that keeps the rows' information in another form adds its record to
+`Information`. The factor itself is not saved, but computed again on loading.
+"""
 
-from collections.abc import Sequence
-from types import SimpleNamespace
+from typing import Annotated, Self
+
+from msgspec import Meta
 
 from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
 from linbayes.core.factors.cholesky.elimination import LevelTree
 from linbayes.core.factors.cholesky.gaussians import BlockGaussians
 from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
 from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.registry import KINDS
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import Array
-from linbayes.core.linalg.stacks import Stack
+from linbayes.core.linalg.arrays import Rows
+from linbayes.core.linalg.stacks import DenseStack, SparseStack
 from linbayes.core.posterior.conditionals import StoredFactors
-from linbayes.model.file.shapes import (
-    ARRAY,
-    COUNT,
-    FLAG,
-    INDICES,
-    STACK,
-    Key,
-    listed,
-    optional,
-    record,
-    viewed,
-)
-
-STRUCTURE = record(
-    "structure",
-    Structure,
-    n_columns=COUNT,
-    n_levels=listed(COUNT),
-    n_terms=listed(COUNT),
-    nested_groupings=Key("eliminated", listed(COUNT)),
-    outer_levels=listed(INDICES),
-    sparse=FLAG,
-)
-CROSS_PRODUCTS = record(
-    "cross_products",
-    CrossProducts,
-    columns=Key("dense_block", ARRAY),
-    levels=Key(
-        "level_blocks",
-        optional(
-            record(
-                "level_products",
-                LevelProducts,
-                own=Key("within", ARRAY),
-                with_columns=Key("coupling", STACK),
-            )
-        ),
-    ),
-)
-COEFFICIENTS = record(
-    "coefficients",
-    Coefficients,
-    columns=Key("dense_block", ARRAY),
-    levels=Key("level_blocks", listed(ARRAY)),
-)
+from linbayes.model.file.records import Floats, Integers, Record, to_value
 
 
-def _stored(
-    mean: Coefficients,
-    root: Array,
-    level_roots: Sequence[Array],
-    to_dense: Sequence[Stack],
-    group_roots: tuple[Array, ...],
-) -> StoredFactors:
-    pairs = zip(level_roots, to_dense, strict=True)
-    tree = LevelTree(tuple(LevelBlocks(own, links, own[:, :0]) for own, links in pairs), ())
-    return StoredFactors(BlockGaussians(mean, root, tree), group_roots)
+class StructureRecord(Record):
+    """The kind of factor that holds the posterior precision, and its order of the coefficients.
+
+    The `eliminated_groupings`, innermost first, are nested and are held level by level.
+    `outer_levels` gives the level of the next that each of their levels lies in. The dense block
+    has the design's columns, and then the effects of each other grouping, term by term.
+    """
+
+    holds = Structure
+    attributes = {"factor": "kind", "eliminated_groupings": "eliminated"}
+
+    factor: Annotated[str, Meta(pattern=f"^({'|'.join(KINDS)})$")]
+    n_columns: int
+    n_levels: tuple[int, ...]
+    n_terms: tuple[int, ...]
+    eliminated_groupings: tuple[int, ...]
+    outer_levels: tuple[Integers, ...]
+    sparse: bool
 
 
-def _of_stored(nodes: StoredFactors) -> SimpleNamespace:
-    stored = nodes.stored
-    assert isinstance(stored, BlockGaussians)
-    return SimpleNamespace(
-        mean=nodes.mean,
-        root=stored.root,
-        level_roots=[own.root for own in stored.tree.blocks],
-        to_dense=[own.to_dense for own in stored.tree.blocks],
-        group_roots=nodes.group_roots,
-    )
+class SparseMatrixRecord(Record):
+    """A matrix in compressed sparse rows."""
+
+    attributes = {"values": "data", "columns": "indices", "row_starts": "indptr"}
+
+    values: Floats
+    columns: Integers
+    row_starts: Integers
+    n_columns: int
+
+    @classmethod
+    def of(cls, matrix: Rows) -> Self:
+        return cls.copy_of(matrix, n_columns=matrix.shape[1])
+
+    def value(self) -> Rows:
+        from scipy.sparse import csr_array
+
+        row_starts = self.row_starts.value()
+        matrix = csr_array(
+            (self.values.value(), self.columns.value(), row_starts),
+            shape=(len(row_starts) - 1, self.n_columns),
+        )
+        matrix.check_format()
+        return matrix
 
 
-_STORED = record(
-    "stored_factors",
-    _stored,
-    means=Key("mean", COEFFICIENTS),
-    root=ARRAY,
-    level_roots=listed(ARRAY),
-    level_loadings=Key("to_dense", listed(STACK)),
-    group_roots=listed(ARRAY),
-)
-STORED_FACTORS = viewed(_STORED, _of_stored)
+class DenseMatricesRecord(Record, tag_field="kind", tag="dense"):
+    """A matrix for each component, or one for all, along the first axis of an array."""
+
+    holds = DenseStack
+    attributes = {"matrices": "values"}
+
+    matrices: Floats
+
+
+class SparseMatricesRecord(Record, tag_field="kind", tag="sparse"):
+    """A sparse matrix for each component, or one for all."""
+
+    holds = SparseStack
+
+    matrices: tuple[SparseMatrixRecord, ...]
+
+    @classmethod
+    def of(cls, stack: SparseStack) -> Self:
+        return cls(tuple(map(SparseMatrixRecord.of, stack.matrices)))
+
+
+Matrices = DenseMatricesRecord | SparseMatricesRecord
+
+
+class LevelProductsRecord(Record):
+    """By innermost level: the cross-products of its effects, and theirs with the dense block."""
+
+    holds = LevelProducts
+    attributes = {"with_dense_block": "coupling"}
+
+    within: Floats
+    with_dense_block: Matrices
+
+
+class CrossProductsRecord(Record, tag_field="kind", tag="cross_products"):
+    """The weighted cross-products of the dense block, and of any eliminated groupings."""
+
+    holds = CrossProducts
+
+    dense_block: Floats
+    level_blocks: LevelProductsRecord | None
+
+
+Information = CrossProductsRecord
+
+
+class CoefficientsRecord(Record):
+    """The coefficients of each component, less the prior's mean, in the structure's order."""
+
+    holds = Coefficients
+
+    dense_block: Floats
+    level_blocks: tuple[Floats, ...]
+
+
+class StoredFactorsRecord(Record, tag_field="kind", tag="stored_factors"):
+    """Components that each have a covariance root of their own.
+
+    The dense block is mean + root u, and a level's effects are mean + level_root (v - loadings'
+    root u), for standard normal u and v. `group_roots` are of each grouping's prior covariance.
+    """
+
+    holds = StoredFactors
+
+    means: CoefficientsRecord
+    root: Floats
+    level_roots: tuple[Floats, ...]
+    level_loadings: tuple[Matrices, ...]
+    group_roots: tuple[Floats, ...]
+
+    @classmethod
+    def of(cls, nodes: StoredFactors) -> Self:
+        gaussians = nodes.stored
+        assert isinstance(gaussians, BlockGaussians)
+        return cls.copy_of(
+            nodes,
+            means=nodes.mean,
+            root=gaussians.root,
+            level_roots=[block.root for block in gaussians.tree.blocks],
+            level_loadings=[block.to_dense for block in gaussians.tree.blocks],
+        )
+
+    def value(self) -> StoredFactors:
+        pairs = zip(to_value(self.level_roots), to_value(self.level_loadings), strict=True)
+        blocks = tuple(LevelBlocks(root, loadings, root[:, :0]) for root, loadings in pairs)
+        gaussians = BlockGaussians(self.means.value(), self.root.value(), LevelTree(blocks, ()))
+        return StoredFactors(gaussians, to_value(self.group_roots))

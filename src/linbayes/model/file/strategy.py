@@ -1,40 +1,40 @@
-"""The record of a fit's strategy. Only the approximation and its reason need be there."""
-
-from __future__ import annotations
-
-from enum import StrEnum
+"""The record of how a latent model was approximated."""
 
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
-from linbayes.model.file.shapes import COUNT, FLAG, NUMBER, TEXT, Key, Shape, record
+from linbayes.model.file.records import Record
 
 
-def _member_of(choices: type[StrEnum]) -> Shape:
-    return Shape(str, choices, {"enum": list(map(str, choices))})
+class StrategyRecord(Record):
+    """How the posterior was approximated and why, with each limit and short cut that applied.
 
+    A null key was not recorded, and stands for no limit or short cut.
+    """
 
-STRATEGY = record(
-    "strategy",
-    Strategy,
-    approximation=_member_of(Approximation),
-    reason=_member_of(Reason),
-    factor=Key("factor", TEXT, False),
-    starts_on_sample=Key("starts_on_sample", FLAG, False),
-    mends_overshoot=Key("mends_overshoot", FLAG, False),
-    longest_correction=Key("longest_correction", NUMBER, False),
-    tolerated_bias=Key("tolerated_bias", NUMBER, False),
-    averages_others=Key("averages_others", FLAG, False),
-    refinement=Key("refinement", _member_of(Refinement), False),
-    importance_points=Key("importance_points", COUNT, False),
-    free_noise_level=Key("free_noise_level", FLAG, False),
-    holds_sites=Key("holds_sites", FLAG, False),
-    cheap_factors=Key("cheap_factors", FLAG, False),
-    stops_early=Key("stops_early", FLAG, False),
-    most_nodes=Key("most_nodes", NUMBER, False),
-    most_refits=Key("most_refits", NUMBER, False),
-    most_kept_nodes=Key("most_kept_nodes", COUNT, False),
-    most_informations=Key("most_informations", COUNT, False),
-    copula_from=Key("copula_from", COUNT, False),
-    evidence_series=Key("evidence_series", FLAG, False),
-    samples_large_series=Key("samples_large_series", FLAG, False),
-    samples_variational=Key("samples_variational", FLAG, False),
-)
+    holds = Strategy
+
+    approximation: Approximation
+    reason: Reason
+    factor: str | None = None
+    starts_on_sample: bool | None = None
+    mends_overshoot: bool | None = None
+    longest_correction: float | None = None
+    tolerated_bias: float | None = None
+    averages_others: bool | None = None
+    refinement: Refinement | None = None
+    importance_points: int | None = None
+    free_noise_level: bool | None = None
+    holds_sites: bool | None = None
+    cheap_factors: bool | None = None
+    stops_early: bool | None = None
+    most_nodes: float | None = None
+    most_refits: float | None = None
+    most_kept_nodes: int | None = None
+    most_informations: int | None = None
+    copula_from: int | None = None
+    evidence_series: bool | None = None
+    samples_large_series: bool | None = None
+    samples_variational: bool | None = None
+
+    def value(self) -> Strategy:
+        recorded = {name: value for name, value in self.arguments().items() if value is not None}
+        return Strategy(**recorded)
