@@ -601,6 +601,9 @@ def test_one_question_has_one_answer(model, terms, tmp_path):
         close(means["estimate"], predicted, 0, slack * means["std_error"].max())
     found.report(rows, tmp_path / "page.html")
     page = html.unescape((tmp_path / "page.html").read_text())
-    pattern = r"is b rather than a, .*? is (\S+) [a-z ]*higher \(95% interval: (\S+) to (\S+)\)"
-    said = np.array(re.search(pattern, page).groups(), float) / (100 if found.classes else 1)
+    interval = r"\(95% interval: (\S+)( lower)? to (\S+)(?: higher)?\)"
+    pattern = rf"is b rather than a, .*? is (\S+) [a-z ]*higher {interval}"
+    estimate, lower, is_below_zero, upper = re.search(pattern, page).groups()
+    said = np.array([estimate, f"-{lower}" if is_below_zero else lower, upper], float)
+    said /= 100 if found.classes else 1
     close(said, [effect[key] for key in ("estimate", "lower", "upper")], 5e-3)

@@ -97,7 +97,9 @@ def test_dependent_columns_exact_fits_and_no_other_term(formula, both):
     ("model", "response"),
     [("logistic", "event"), ("poisson", "count"), ("gamma", "cost"), ("student", "y")],
 )
-def test_other_families_give_the_dense_answer(model, response, both, tmp_path):
+def test_other_families_give_the_dense_answer(model, response, both, tmp_path, monkeypatch):
+    # A dense logistic model of so many columns wouldn't learn the scale of `poly`.
+    monkeypatch.setattr("linbayes.core.methods.bayes_logistic.WIDEST_WITH_BASES", 10**6)
     data = rows(12_000)
     found, expected = both(f"{response} ~ {TERMS}", data, f"bayes-{model}", method="laplace")
     found.save(tmp_path / "m.json")
@@ -111,11 +113,20 @@ def test_other_families_give_the_dense_answer(model, response, both, tmp_path):
     close(draws.select(ours["term"].to_list()).std().row(0), ours["std_error"], 0.06)
     assert all(draws[name].n_unique() > 1000 for name in draws.columns[-2:])
     assert str(found.summary())
-    if model in ("logistic", "poisson"):
-        # An update refuses the same rows, and rows whose sites have other effects.
-        more = data[:700].with_columns(pl.col("a") + 1e-3)
-        ours, theirs = (m.update(more).coefficients() for m in (found, expected))
-        close((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, 0, 0.005)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("model", "response"), [("logistic", "event"), ("poisson", "count")])
+def test_other_families_update_as_the_dense_model_does(model, response, both, tmp_path):
+    data = rows(12_000)
+    found, expected = both(
+        f"{response} ~ a + site + h + b + I(b**2)", data, f"bayes-{model}", method="laplace"
+    )
+    found.save(tmp_path / "m.json")
+    # An update refuses the same rows, and rows whose sites have other effects.
+    more = data[:700].with_columns(pl.col("a") + 1e-3)
+    ours, theirs = (m.update(more).coefficients() for m in (lb.load(tmp_path / "m.json"), expected))
+    close((ours["estimate"] - theirs["estimate"]) / theirs["std_error"], 0, 0, 0.005)
 
 
 @pytest.mark.parametrize(("model", "response"), [("logistic", "event"), ("poisson", "count")])

@@ -201,8 +201,8 @@ def test_mixed_number_types_in_a_column(first, form):
     ("options", "idle"),
     [({"cv": 3}, "cv"), ({"weight_type": "precision"}, "weight_type"), ({"sheet": 2}, "sheet")],
 )
-def test_an_option_with_no_effect_is_named(options, idle):
-    with pytest.warns(lb.DataWarning, match=f"{idle} .*no effect"):
+def test_an_option_with_no_effect_is_refused(options, idle):
+    with pytest.raises(lb.InputError, match=f"{idle} .*no effect"):
         lb.fit("y ~ a", DATA, "lasso", **options)
 
 

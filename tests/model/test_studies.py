@@ -94,7 +94,7 @@ def test_diagnose_says_when_the_studies_disagree():
     data = studies()
     y, (_, passed, text, remedy) = data["y"].to_numpy(), finding(data)
     assert (passed, remedy) == (False, "(1 | study)")
-    assert f"Q = {y @ generalised(data, 0)[3] @ y:.3g} on 14" in text
+    assert f"Q = {y @ generalised(data, 0)[3] @ y:.3g})" in text and "on 14 degrees" in text
     assert sum(finding(studies(seed, spread=0))[1] for seed in range(35)) >= 30
 
 

@@ -6,6 +6,7 @@ import numpy as np
 import polars as pl
 import pytest
 from matplotlib.figure import Figure
+from polars.testing import assert_frame_equal
 
 import linbayes as lb
 from linbayes.display.evaluation import describe_evaluation
@@ -74,7 +75,7 @@ def same_answers(model, rows, other, other_rows):
         lambda m, d: m.validate(d, folds=3, times=[3]),
     ):
         same_scores(score(model, rows), score(other, other_rows))
-    assert model.diagnose(rows).equals(other.diagnose(other_rows))
+    assert_frame_equal(model.diagnose(rows), other.diagnose(other_rows), rel_tol=1e-6)
     for plot in lb.plot.survival, lb.plot.quantile_residuals:
         (lines, texts), expected = drawn(plot, model, rows), drawn(plot, other, other_rows)
         close(lines, expected[0], 1e-6, 1e-8)

@@ -97,9 +97,8 @@ def test_every_model_gets_the_plots_that_suit_it(model, formula, titles, tmp_pat
         formula[0] == "S" and "weibull" not in model
     )
     is_bayesian = model == "auto" or model.startswith("bayes-")
-    checks += ["Priors and posteriors"] * (
-        is_bayesian and bool(re.search(r"[~+] [abg]\b", formula))
-    )
+    has_plain_slope = re.search(r"[~+] ([abg]|day)\b(?! \|)", formula)
+    checks += ["Priors and posteriors"] * (is_bayesian and bool(has_plain_slope))
     assert sorted(found) == sorted([*titles, *checks])
     assert estimates in ("Coefficients", "Class means")
     drawings = {base64.b64decode(image).decode() for _, image in images}

@@ -27,6 +27,14 @@ def _if_table(options: Data) -> Data:
     return None if isinstance(options, Mapping) else options
 
 
+def _choice(state: State, options: Mapping[str, Any]) -> Choice:
+    """Return the choice among options that a call's goal, cost and horizon describe."""
+    from linbayes.model.questions.choices import Choice
+
+    aim = (options[name] for name in ("goal", "cost", "time", "within"))
+    return Choice.of(state, Reading.split(options)[0], *aim)
+
+
 class Questions(Fitted):
     """The methods of `Model` that average its predictions, test its terms or choose an option."""
 
@@ -39,12 +47,6 @@ class Questions(Fitted):
             name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
         }
         return answered(as_frame(columns | typed), self._state, data)
-
-    def _choice(self, options: Mapping[str, Any]) -> Choice:
-        from linbayes.model.questions.choices import Choice
-
-        aim = (options[name] for name in ("goal", "cost", "time", "within"))
-        return Choice.of(self._state, Reading.split(options)[0], *aim)
 
     @question
     def means(
@@ -140,7 +142,8 @@ class Questions(Fitted):
         """
         from linbayes.model.questions import next_steps
 
-        choice = self._choice({**aim, "goal": "max" if aim["goal"] is None else aim["goal"]})
+        goal = "max" if aim["goal"] is None else aim["goal"]
+        choice = _choice(self._state, {**aim, "goal": goal})
         return answered(
             next_steps.best(choice, options, aim["level"]), self._state, _if_table(options)
         )
@@ -168,7 +171,7 @@ class Questions(Fitted):
                 output, [*self._inputs, *(find_files(options) if is_path(options) else [])]
             )
             next_steps.require_no_results(state, output)
-        rows = next_steps.suggest(self._choice(aim), options, n)
+        rows = next_steps.suggest(_choice(self._state, aim), options, n)
         if output is None:
             return answered(
                 next_steps.as_sheet(state, rows) if aim["blanks"] else rows,
@@ -195,5 +198,7 @@ class Questions(Fitted):
         """
         from linbayes.model.questions import next_steps
 
-        table = next_steps.plan(self._choice(aim), rows, copies, aim["term"], aim["options"])
+        table = next_steps.plan(
+            _choice(self._state, aim), rows, copies, aim["term"], aim["options"]
+        )
         return self._table(table, _if_table(rows))

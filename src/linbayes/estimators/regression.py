@@ -167,7 +167,7 @@ class BayesianLinearRegression(GaussianRegressor):
     >>> X, y = [[0], [1], [2], [3], [4], [5]], [1.2, 2.8, 5.1, 7.0, 8.8, 11.1]
     >>> model = BayesianLinearRegression().fit(X, y)
     >>> model.predict_interval([[6]]).round(1)
-    array([[12. , 13.8]])
+    array([[12.2, 13.6]])
     """
 
     _model = "bayes-linear"

@@ -98,7 +98,7 @@ class Node:
 
     @property
     def is_series(self) -> bool:
-        """Whether it is a process in time, such as ar1(t | g). Its first child is the time."""
+        """Whether it is a process in time, which is a series term. Its first child is the time."""
         return self.op in GROUPINGS and not self.is_grouping
 
     @property

@@ -186,7 +186,7 @@ def test_leave_one_out_against_refitting(options):
 
 
 @pytest.mark.slow
-def test_default_leave_one_out_against_refitting_at_the_same_scaling():
+def test_shrunk_leave_one_out_against_refitting_at_the_same_scaling():
     x, y = regression(10, 2)
     errors = []
     for at in range(10):
@@ -195,7 +195,7 @@ def test_default_leave_one_out_against_refitting_at_the_same_scaling():
         )
         errors.append(y[at] - weights @ parts.mean())
     close(
-        lb.BayesianLinearRegression(loo=True).fit(x, y).stats_["press"],
+        lb.BayesianLinearRegression(prior="shrink", loo=True).fit(x, y).stats_["press"],
         np.sum(np.square(errors)),
         1e-6,
     )

@@ -124,19 +124,36 @@ class AveragedLaw:
         return log_sum_exp(by_component + np.log(weights))
 
     @cached_property
+    def _factored_dispersions(self) -> tuple[Vector, Vector] | None:
+        """A factor for each row and one for each component, if the dispersions are their products.
+
+        They are where rows differ only by their precisions.
+        """
+        dispersions = np.asarray(self.family.dispersion)
+        if dispersions.ndim == 1:
+            return np.ones(len(self.eta)), dispersions
+        if dispersions.shape != self.eta_mixture.squares.shape or not dispersions.size:
+            return None
+        by_row = dispersions @ self.eta_mixture.weights
+        if not (np.isfinite(by_row) & (by_row > 0)).all():
+            return None
+        relative = dispersions / by_row[:, None]
+        return (by_row, relative[0]) if np.allclose(relative, relative[0], 1e-10, 0) else None
+
+    @cached_property
     def _rules(self) -> tuple[list[RowRule], Indices]:
         """Quadrature rules that serve a row's whole mixture, and each row's place in its rule.
 
         They cost less than a rule for each component. A row has none if the family's functions
         change too sharply over the range of its η.
         """
-        mixture, dispersions = self.eta_mixture, np.asarray(self.family.dispersion)
-        places = np.zeros(len(self.eta), np.intp)
-        if not 1 < len(mixture.weights) <= FEW_COMPONENTS or np.ndim(dispersions) != 1:
+        mixture, places = self.eta_mixture, np.zeros(len(self.eta), np.intp)
+        if not 1 < len(mixture.weights) <= FEW_COMPONENTS or not self._factored_dispersions:
             return [], places
+        by_row, dispersions = self._factored_dispersions
         variance = mixture.std() ** 2
         harmonic_mean = float(mixture.weights @ dispersions**-1) ** -1
-        family = self.family.at(harmonic_mean)
+        family = self.family.at(harmonic_mean * by_row)
         information = family.information(self.eta + 2 * np.sqrt(variance))
         if not family.log_concave:  # such a density has a sharper peak than its information says
             information = 2 * information
@@ -166,7 +183,9 @@ class AveragedLaw:
                 continue
             rule, in_rule = rules[number], places[rows[chosen]]
             eta = self.eta[rows[chosen], None] + rule.offsets[in_rule]
-            function = getattr(self.family.at(rule.dispersions[:, None]), method)
+            by_row = cast(tuple[Vector, Vector], self._factored_dispersions)[0][rows[chosen]]
+            dispersions = by_row[:, None, None] * rule.dispersions[:, None]
+            function = getattr(self.family.at(dispersions), method)
             values = function(y[chosen, None, None], eta[:, None])  # (rows, dispersions, nodes)
             averages[chosen] = np.maximum((values * rule.weights[in_rule]).sum(axis=(1, 2)), 0.0)
         return averages
