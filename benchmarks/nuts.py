@@ -13,7 +13,7 @@ from benchmarks.harness import header, optional, row, seconds
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import PredictorPrior, weak_prior
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 from tests.references import reference_rows
 from tests.support import SHARED
 

@@ -9,7 +9,7 @@ import pytest
 import linbayes as lb
 from linbayes.api.options import QUESTIONS
 from linbayes.cli.app import commands
-from linbayes.core.common.flags import flags_of
+from linbayes.common.flags import flags_of
 from tests.support import run, same_tables, table
 
 DATA = table(60)["y", "a", "c", "g"].with_columns(site=pl.int_range(60) % 6 + 8)

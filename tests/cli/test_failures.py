@@ -10,7 +10,8 @@ import time
 import pytest
 
 import linbayes as lb
-from linbayes.sources import delimited, files
+from linbayes.io import paths
+from linbayes.io.csv import parse
 from tests.support import quick_and_long, run, table
 
 COMMAND = [sys.executable, "-m", "linbayes"]
@@ -79,14 +80,14 @@ def test_a_hang_up_leaves_no_temporary_file(tmp_path):
 def test_a_file_that_changes_is_an_error(change, kind, monkeypatch):
     getattr(table(), f"write_{kind}")("rows")
     os.utime("rows", (0, 0))
-    monkeypatch.setattr(delimited, "_run_size", lambda _: 2000)
+    monkeypatch.setattr(parse, "_run_size", lambda _: 2000)
 
     def open_then_change(path, reading):
-        reader = files.open_file(path, reading)
+        reader = paths.open_file(path, reading)
         getattr(change(table()), f"write_{kind}")("rows")
         return reader
 
-    monkeypatch.setattr("linbayes.sources.tables.open_file", open_then_change)
+    monkeypatch.setattr("linbayes.io.tables.open_file", open_then_change)
     with pytest.raises(lb.InputError, match="changed while it was being read"):
         lb.fit("y ~ a + g", "rows")
 

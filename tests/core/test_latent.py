@@ -11,10 +11,10 @@ from scipy.special import softmax
 import linbayes as lb
 from linbayes.core.factors.cholesky import kinds
 from linbayes.core.factors.cholesky.gaussians import BlockGaussians
+from linbayes.core.integration.copula_proposal import Profiled
 from linbayes.core.integration.lattice import weigh
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.mode import FromValues, maximise
-from linbayes.core.integration.profiled import Profiled
 from linbayes.core.latent import integral, problem, strategy, thin_levels
 from linbayes.core.methods import multilevel, registry
 from linbayes.core.predictive.of_family import predictive_distribution

@@ -11,8 +11,8 @@ import pytest
 from dask.dataframe.utils import clear_known_categories
 
 import linbayes as lb
-from linbayes.engine.cluster import DaskParts
-from linbayes.engine.parts import LocalParts
+from linbayes.parallel.dask import DaskParts
+from linbayes.parallel.parts import LocalParts
 from tests.support import close
 
 LEVELS = ["low", "middle", "high"]

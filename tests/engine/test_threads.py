@@ -10,8 +10,8 @@ import pytest
 from threadpoolctl import threadpool_info, threadpool_limits
 
 import linbayes as lb
-from linbayes.engine import threads
-from linbayes.engine.parts import LocalParts
+from linbayes.parallel import threads
+from linbayes.parallel.parts import LocalParts
 from tests.support import classification, close, regression
 
 

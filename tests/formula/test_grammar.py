@@ -9,8 +9,8 @@ from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 import linbayes as lb
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
+from linbayes.io.open import open_table
+from linbayes.io.options import Reading
 from tests import support
 from tests.support import close, quick_and_long, same_tables, table
 

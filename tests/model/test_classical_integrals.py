@@ -7,7 +7,7 @@ from scipy.special import expit, logsumexp
 from scipy.stats import chi2
 
 import linbayes as lb
-from linbayes.model.checking.nested import _tail
+from linbayes.workflows.nested import _tail
 from tests.support import close
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")

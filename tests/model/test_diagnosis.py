@@ -6,7 +6,7 @@ import pytest
 from scipy import stats
 
 import linbayes as lb
-from linbayes.core.inference.misfit import Residuals
+from linbayes.core.inference.residual_tests import Residuals
 from tests.references import false_alarms
 from tests.support import (
     CENSORED,

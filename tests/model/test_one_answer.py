@@ -23,17 +23,18 @@ from distributed import Client, LocalCluster
 
 import linbayes as lb
 from linbayes.core.factors import kept_levels
-from linbayes.core.inference import contest
+from linbayes.core.inference import probability_best
 from linbayes.core.methods import tuned_classes
 from linbayes.formula import design
-from linbayes.model import sampling
-from linbayes.model.checking import diagnosis, held_out
+from linbayes.io.csv import parse
+from linbayes.model.data import subsample
+from linbayes.model.diagnostics import diagnosis
 from linbayes.model.predicting import draws
 from linbayes.model.questions import averaging
+from linbayes.model.scoring import held_out
 from linbayes.model.views import sample as plotted_rows
 from linbayes.model.views import simulated
 from linbayes.report import effects
-from linbayes.sources import delimited
 from tests.support import CENSORED, MODELS, SEVERAL, formula_for, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
@@ -241,7 +242,7 @@ def small_samples():
         patch.setattr(plotted_rows, "MOST_POINTS", 70)
         patch.setattr(simulated, "MOST_POINTS", 70)
         patch.setattr(kept_levels, "MOST_DRAWN_CELLS", 0)
-        patch.setattr(contest, "_CELLS", 2**16)
+        patch.setattr(probability_best, "_CELLS", 2**16)
         patch.setattr(held_out, "_MOST_REFITS", 4)
         patch.setattr(held_out, "_BATCHES", 4)
         patch.setattr(draws, "_PIECE_ROWS", 50)
@@ -250,8 +251,8 @@ def small_samples():
 
 def small_blocks(patch):
     patch.setattr(design, "_BLOCK_CELLS", 8 * 45)
-    patch.setattr(delimited, "_run_size", lambda _: 20_000)
-    patch.setattr(sampling, "_FIRST_BITS", 2)
+    patch.setattr(parse, "_run_size", lambda _: 20_000)
+    patch.setattr(subsample, "_FIRST_BITS", 2)
     patch.setattr(averaging, "_MOST_GRADIENTS", 1)
 
 

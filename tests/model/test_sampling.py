@@ -4,14 +4,14 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from linbayes.core.common.columns import Chunk
-from linbayes.engine.parts import LocalParts
-from linbayes.model import sampling
+from linbayes.common.columns import Chunk
+from linbayes.model.data import subsample
+from linbayes.parallel.parts import LocalParts
 
 
 def sampled(values, most, piece):
     whole = Chunk({"x": values}, np.arange(1, len(values) + 1))
-    rows, n_rows = sampling.sample_rows(LocalParts.of(list(whole.pieces(piece))), most)
+    rows, n_rows = subsample.sample_rows(LocalParts.of(list(whole.pieces(piece))), most)
     assert n_rows == len(values) and len(rows) == min(most, n_rows)
     assert (np.diff(rows.numbers) > 0).all()
     np.testing.assert_array_equal(rows.columns["x"], values[rows.numbers - 1])
@@ -25,7 +25,7 @@ def test_order_pieces_and_passes_change_nothing(first_bits, most, monkeypatch):
     values = np.where(rng.random(20_000) < 0.5, rng.integers(0, 3, 20_000), rng.random(20_000))
     values[:500] = np.nan
     expected = np.sort(sampled(values, most, 10**6).columns["x"])
-    monkeypatch.setattr(sampling, "_FIRST_BITS", first_bits)
+    monkeypatch.setattr(subsample, "_FIRST_BITS", first_bits)
     for rows in values[::-1], np.sort(values):
         np.testing.assert_array_equal(np.sort(sampled(rows, most, 3000).columns["x"]), expected)
 

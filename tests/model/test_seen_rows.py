@@ -7,8 +7,8 @@ import pytest
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.core.common.columns import Chunk
-from linbayes.model.batches import Trace
+from linbayes.common.columns import Chunk
+from linbayes.model.data.batches import Trace
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 

@@ -10,11 +10,11 @@ from scipy import stats
 from scipy.signal import lfilter
 
 import linbayes as lb
-from linbayes.model.checking.residuals import spans_of
-from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.data.subsample import all_rows
+from linbayes.model.diagnostics.residuals import spans_of
 from linbayes.model.fitted import state_of
 from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import all_rows
+from linbayes.model.scoring.evaluation import labelled_rows
 from tests.support import SEVERAL, close, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
@@ -99,7 +99,7 @@ def arviz():
 @pytest.mark.parametrize("case", ["linear", "logistic", "trials", "hazard", "weibull", "inflated"])
 def test_arviz_agrees_on_the_summary_and_leave_one_out(case, arviz, monkeypatch):
     if case not in ("hazard", "inflated"):  # whose fits are costly
-        monkeypatch.setattr("linbayes.model.checking.held_out._BATCHES", 200)  # a refit a row
+        monkeypatch.setattr("linbayes.model.scoring.held_out._BATCHES", 200)  # a refit a row
     model = fitted(case)
     found, ours = model.to_arviz(DATA), model.coefficients()
     summary = arviz.summary(found, round_to="none").loc[ours["term"].to_list()]

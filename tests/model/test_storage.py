@@ -15,7 +15,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.model.file import migrations, schema
+from linbayes.model.storage import migrations, schema
 from tests.support import (
     CENSORED,
     CLASSIFIERS,

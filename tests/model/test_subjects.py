@@ -10,7 +10,7 @@ from polars.testing import assert_frame_equal
 
 import linbayes as lb
 from linbayes.display.evaluation import describe_evaluation
-from linbayes.model.checking import diagnosis
+from linbayes.model.diagnostics import diagnosis
 from tests.support import TIMES, close, run, same_tables
 
 WHOLE, SPANS = "Surv(t, e) ~ ", "Surv(a, b, e) ~ "

@@ -9,7 +9,7 @@ from scipy.special import logit
 
 import linbayes as lb
 from linbayes.formula import design
-from linbayes.model.checking import held_out
+from linbayes.model.scoring import held_out
 from tests.support import MODELS, close, formula_for, response_for, table
 
 DATA = table(60)

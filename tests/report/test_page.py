@@ -8,7 +8,7 @@ import pytest
 from playwright.sync_api import sync_playwright
 
 import linbayes as lb
-from linbayes.model.checking import held_out
+from linbayes.model.scoring import held_out
 from tests.support import (
     CLASSIFIERS,
     GAUSSIAN_CLASSIFIERS,

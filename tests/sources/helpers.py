@@ -2,9 +2,9 @@
 
 import polars as pl
 
-from linbayes.core.common.columns import Categories
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
+from linbayes.common.columns import Categories
+from linbayes.io.open import open_table
+from linbayes.io.options import Reading
 
 
 def saved(folder, content, name="rows.csv"):

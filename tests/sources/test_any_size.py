@@ -19,9 +19,9 @@ from distributed import Client, LocalCluster
 from sklearn.base import clone, is_classifier
 
 import linbayes as lb
-from linbayes.engine.cluster import import_dask
-from linbayes.sources import delimited
-from linbayes.sources.opening import OnCluster
+from linbayes.io.csv import parse as delimited
+from linbayes.io.open import OnCluster
+from linbayes.parallel.dask import import_dask
 from tests.support import (
     CENSORED,
     CLASSIFIERS,

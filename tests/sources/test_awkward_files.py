@@ -17,7 +17,7 @@ import pytest
 import xlsxwriter
 
 import linbayes as lb
-from linbayes.sources import delimited
+from linbayes.io.csv import parse
 from tests.support import close, quick_and_long, run, same_models, shared, table
 
 SLOPE = 1.966765
@@ -117,7 +117,7 @@ def test_a_model_remembers_its_dates_and_missing_marks(tmp_path):
 @pytest.mark.parametrize("run_size", [12, 10**6])
 @pytest.mark.parametrize("quote", ["", '"'])
 def test_blank_lines_separators_comments_and_totals(run_size, quote, tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_run_size", lambda _: run_size)
+    monkeypatch.setattr(parse, "_run_size", lambda _: run_size)
     lines = [
         "% made today",
         "n,x,y",

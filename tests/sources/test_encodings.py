@@ -45,13 +45,13 @@ def test_unicode_needs_no_guess(encoding, word, tmp_path):
 def test_a_sample_may_end_within_a_character(tmp_path, monkeypatch):
     path = saved(tmp_path, text(["東京"] * 60))
     for size in range(400, 414):
-        monkeypatch.setattr("linbayes.sources.text.SAMPLE_BYTES", size)
+        monkeypatch.setattr("linbayes.io.csv.decode.SAMPLE_BYTES", size)
         with no_warnings():
             assert read(path, "city") == ["東京"] * 60
 
 
 def test_a_late_byte_that_is_not_utf8_names_the_option(tmp_path, monkeypatch):
-    monkeypatch.setattr("linbayes.sources.text.SAMPLE_BYTES", 400)
+    monkeypatch.setattr("linbayes.io.csv.decode.SAMPLE_BYTES", 400)
     path = saved(tmp_path, text(["Lima"] * 99 + ["São Paulo"]).encode("cp1252"))
     with pytest.raises(lb.InputError, match="encoding="):
         read(path, "city")

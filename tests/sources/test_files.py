@@ -9,7 +9,7 @@ import pytest
 import xlsxwriter
 
 import linbayes as lb
-from linbayes.sources import delimited
+from linbayes.io.csv import parse
 from tests.support import close, no_warnings, run, same_models, table
 
 DATA = table(40).select(
@@ -75,8 +75,8 @@ def write(path, content):
 @pytest.mark.parametrize("name", SAME)
 def test_files_as_people_save_them(name, small_runs, tmp_path, monkeypatch):
     if small_runs:
-        monkeypatch.setattr("linbayes.sources.text.SAMPLE_BYTES", 1200)
-        monkeypatch.setattr(delimited, "_run_size", lambda _: 100)
+        monkeypatch.setattr("linbayes.io.csv.decode.SAMPLE_BYTES", 1200)
+        monkeypatch.setattr(parse, "_run_size", lambda _: 100)
     path = write(tmp_path / "data.csv", SAME[name])
     with no_warnings():
         model = lb.fit("y ~ .", path, "ols")
@@ -165,7 +165,7 @@ def test_a_decimal_or_a_word_a_million_rows_down(tmp_path):
 
 
 def test_line_breaks_and_inch_marks_inside_values(tmp_path, monkeypatch):
-    monkeypatch.setattr(delimited, "_run_size", lambda _: 20)
+    monkeypatch.setattr(parse, "_run_size", lambda _: 20)
     for cell, level in [('"two\nlines"', "two\nlines"), ('5" pipe', '5" pipe')]:
         path = write(tmp_path / "a.csv", "y,g\n" + f"1,{cell}\n4,0 none\n2,{cell}\n" * 9)
         model = lb.fit("y ~ g", path, "ols")

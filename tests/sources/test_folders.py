@@ -143,7 +143,7 @@ def test_an_order_survives_partitions_unless_it_names_them(tmp_path):
 
 @pytest.mark.parametrize("source", ["frame", "pandas", "lazy", "csv", "csvs", "parquet", "folder"])
 def test_a_text_column_that_starts_empty_is_text(source, tmp_path, monkeypatch):
-    monkeypatch.setattr("linbayes.sources.text.SAMPLE_BYTES", 50_000)
+    monkeypatch.setattr("linbayes.io.csv.decode.SAMPLE_BYTES", 50_000)
     rows = table(20_100)["y", "g", "a"].with_columns(
         g=pl.when(pl.int_range(20_100) > 20_009).then("g")
     )

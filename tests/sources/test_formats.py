@@ -19,7 +19,7 @@ import pytest
 import rdata
 
 import linbayes as lb
-from linbayes.sources import archives, stat_files
+from linbayes.io.formats import archives, stat_files
 from tests.sources.helpers import days, read, saved, terms
 from tests.support import close, no_warnings, run, same_models, table
 
@@ -256,7 +256,7 @@ def test_feather_keeps_an_order(tmp_path):
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_json_lines_as_programs_write_them(encoding, tmp_path, monkeypatch):
-    monkeypatch.setattr("linbayes.sources.json_lines._RUN_BYTES", 40)
+    monkeypatch.setattr("linbayes.io.formats.json_lines._RUN_BYTES", 40)
     rows = [
         {"x": 1, "g": "NaN é"},
         {"g": "b", "x": np.nan},

@@ -12,8 +12,8 @@ import pytest
 
 import linbayes as lb
 from linbayes import cli
-from linbayes.engine import threads
-from linbayes.sources import files
+from linbayes.io import paths as files
+from linbayes.parallel import threads
 from tests.support import no_warnings, table
 
 DATA = table(60)["a", "b", "y", "c"]

@@ -6,7 +6,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.sources import delimited
+from linbayes.io.csv import parse
 from tests.sources.helpers import read, saved
 from tests.support import quick_and_long
 
@@ -23,7 +23,7 @@ STYLES = {
 
 @pytest.fixture(autouse=True, params=[600, 10**6])
 def run_size(request, monkeypatch):
-    monkeypatch.setattr(delimited, "_run_size", lambda _: request.param)
+    monkeypatch.setattr(parse, "_run_size", lambda _: request.param)
 
 
 def lines(rows, style="plain"):

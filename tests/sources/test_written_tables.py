@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.sources.output import write_table
+from linbayes.io.write import write_table
 from tests.sources.helpers import days, read, saved
 from tests.support import close, run, table
 

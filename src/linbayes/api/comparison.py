@@ -7,11 +7,11 @@ from typing import Any
 
 from linbayes.core.methods.registry import check_name
 from linbayes.errors import InputError
-from linbayes.model.checking.comparison import comparison, specs_to_compare
+from linbayes.io.interop import Data, Frame, is_pandas, to_pandas
+from linbayes.io.open import open_table
+from linbayes.io.options import Reading
 from linbayes.model.spec import require_known_options
-from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
+from linbayes.workflows.comparison import comparison, specs_to_compare
 
 
 def compare(

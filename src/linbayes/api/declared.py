@@ -9,9 +9,9 @@ from functools import wraps
 from typing import Any, TypeVar, cast
 
 from linbayes.api.options import QUESTIONS
-from linbayes.core.common import checks
-from linbayes.core.common.flags import Flag, flags_of
-from linbayes.sources.reading import READING_OPTIONS
+from linbayes.common import checks
+from linbayes.common.flags import Flag, flags_of
+from linbayes.io.options import READING_OPTIONS
 
 Method = TypeVar("Method", bound=Callable[..., Any])
 

@@ -6,15 +6,15 @@ from dataclasses import replace
 from typing import Any
 
 from linbayes.api.model import Model
-from linbayes.core.common.notices import announce
+from linbayes.common.notices import announce
 from linbayes.core.methods.registry import check_name
 from linbayes.display.progress import progress_bar
+from linbayes.io.interop import Data, is_pandas
+from linbayes.io.open import open_table
+from linbayes.io.options import Reading
 from linbayes.model.fitting.fit import fit_table
 from linbayes.model.fitting.no_rows import blank_table
 from linbayes.model.spec import Spec
-from linbayes.sources.frames import Data, is_pandas
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Reading
 
 
 def fit(
@@ -69,7 +69,7 @@ def fit(
     with progress_bar(files=False):
         state = fit_table(spec, table)
     if spec.loo:
-        from linbayes.model.checking.by_row import with_refitted_leave_one_out
+        from linbayes.workflows.row_scores import with_refitted_leave_one_out
 
         state = with_refitted_leave_one_out(state, table)
     # The table announced its own notices as it was read.

@@ -6,8 +6,8 @@ from importlib.util import find_spec
 
 import polars as pl
 
+from linbayes.io.interop import Data, Frame, is_pandas, to_pandas
 from linbayes.model.state import State
-from linbayes.sources.frames import Data, Frame, is_pandas, to_pandas
 
 
 def answered(frame: pl.DataFrame, state: State, data: Data = None) -> Frame:

@@ -17,9 +17,9 @@ from linbayes.api.declared import question
 from linbayes.api.frames import answered
 from linbayes.api.options import Path
 from linbayes.api.questions import Questions
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Kind
-from linbayes.core.common.flags import flags_of
+from linbayes.common import checks
+from linbayes.common.columns import Kind
+from linbayes.common.flags import flags_of
 from linbayes.core.decision.loss import cost_table, zero_one
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import grouped, linear
@@ -29,22 +29,22 @@ from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.evaluation import Scores
 from linbayes.display.summary import Summary
-from linbayes.engine.cluster import is_dask
-from linbayes.engine.threads import threaded_pass
 from linbayes.errors import InputError, quoted
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data, Frame, as_one_row, is_pandas
+from linbayes.io.options import Reading
+from linbayes.io.paths import find_files, is_path
+from linbayes.io.tables import Table
+from linbayes.io.write import check_output, write_table
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.predicting import prediction
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import LossLike, Request
-from linbayes.model.rows import UsableRows
 from linbayes.model.subjects.asking import label_of_subjects
 from linbayes.model.subjects.spans import joined
 from linbayes.model.summary import statistics_of, summary_of
-from linbayes.sources.files import find_files, is_path
-from linbayes.sources.frames import Data, Frame, as_one_row, is_pandas
-from linbayes.sources.output import check_output, write_table
-from linbayes.sources.reading import Reading
-from linbayes.sources.reading_options import ReadingOptions
-from linbayes.sources.tables import Table
+from linbayes.parallel.dask import is_dask
+from linbayes.parallel.threads import threaded_pass
 
 _OF_EACH_ROW = flags_of(
     declared.Level, declared.LossOption, declared.Outcomes, declared.GivenThreshold
@@ -291,7 +291,7 @@ class Model(Questions):
         `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
-        from linbayes.model.checking import scoring, thresholds
+        from linbayes.model.scoring import evaluation, thresholds
 
         request, table = self._scored(data, {**options, "loss": loss})
         target = options["precision"], options["recall"], options["confidence"]
@@ -299,7 +299,7 @@ class Model(Questions):
             if request.threshold is not None or loss is not None:
                 raise InputError("Give one of a threshold, a loss, and a precision or a recall.")
             request = replace(request, threshold=thresholds.threshold(request, table, *target))
-        return scoring.evaluate(request, table)
+        return evaluation.evaluate(request, table)
 
     def _scored(self, data: Data, options: Mapping[str, Any]) -> tuple[Request, Table]:
         """Return what is asked of each labelled row, and those rows."""
@@ -323,7 +323,7 @@ class Model(Questions):
         >>> model.validate(data)["rmse"] > model.evaluate(data)["rmse"]
         True
         """
-        from linbayes.model.checking.validation import validate
+        from linbayes.workflows.validation import validate
 
         request, table = self._scored(data, options)
         folds, by, seed = options["folds"], options["by"], options["seed"]
@@ -336,7 +336,7 @@ class Model(Questions):
         Of more than 20,000 rows, it looks at a random sample of that many, and at samples of whole
         groups and of runs in time.
         """
-        from linbayes.model.checking.diagnosis import diagnose
+        from linbayes.model.diagnostics.diagnosis import diagnose
 
         table = diagnose(self._state, self._opened(data, options), as_flags=options["flags"])
         return self._table(table, data)
@@ -372,7 +372,7 @@ class Model(Questions):
         If `data` is the model's own training rows, each is scored as if it were left out. Rows that
         are too few for the target are refused. Give `predict` the same `priors`.
         """
-        from linbayes.model.checking.thresholds import threshold
+        from linbayes.model.scoring.thresholds import threshold
 
         reading = Reading.split(options)[0]
         request = Request.checked(
@@ -477,7 +477,7 @@ class Model(Questions):
 
         It has four chains of `draws` independent draws, and needs the ``arviz`` extra.
         """
-        from linbayes.model.checking.export import to_arviz
+        from linbayes.model.diagnostics.arviz import to_arviz
 
         return to_arviz(self._state, self._opened(data, reading), draws, seed)
 
@@ -509,10 +509,10 @@ class Model(Questions):
 
     def save(self, path: Path) -> None:
         """Write the model as JSON. An existing file is replaced only once the new one is whole."""
-        from linbayes.model.file import storage
+        from linbayes.model.storage import files
 
         check_output(path, self._inputs)
-        storage.write(self._state, path)
+        files.write(self._state, path)
 
 
 def load(path: Path) -> Model:
@@ -527,9 +527,9 @@ def load(path: Path) -> Model:
     ...     load(f"{folder}/m.json")
     Model(bayes-linear: 'y ~ x')
     """
-    from linbayes.model.file import storage
+    from linbayes.model.storage import files
 
-    model = Model(storage.read(path))
-    with storage.damage_reported(path):
+    model = Model(files.read(path))
+    with files.damage_reported(path):
         model.summary()
     return model

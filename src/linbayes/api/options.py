@@ -7,13 +7,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Annotated, Any, TypedDict
 
-from linbayes.core.common.flags import Flag
-from linbayes.sources.reading_options import ReadingOptions
+from linbayes.common.flags import Flag
+from linbayes.io.declared_options import ReadingOptions
 
 if TYPE_CHECKING:
     from linbayes.core.decision.loss import ClassPriors
+    from linbayes.io.interop import Data
     from linbayes.model.predicting.request import LossLike
-    from linbayes.sources.frames import Data
 
 Path = str | os.PathLike[str]
 Numbers = Sequence[float] | None

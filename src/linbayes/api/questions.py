@@ -11,15 +11,15 @@ from linbayes.api.declared import question
 from linbayes.api.frames import answered
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.display.results import as_frame
+from linbayes.io.interop import Data, Frame
+from linbayes.io.options import Reading
+from linbayes.io.paths import find_files, is_path
+from linbayes.io.write import check_output, write_table
 from linbayes.model.fitted import Fitted
 from linbayes.model.state import State
-from linbayes.sources.files import find_files, is_path
-from linbayes.sources.frames import Data, Frame
-from linbayes.sources.output import check_output, write_table
-from linbayes.sources.reading import Reading
 
 if TYPE_CHECKING:
-    from linbayes.model.questions.choices import Choice
+    from linbayes.model.decisions.goal import Choice
 
 
 def _if_table(options: Data) -> Data:
@@ -29,7 +29,7 @@ def _if_table(options: Data) -> Data:
 
 def _choice(state: State, options: Mapping[str, Any]) -> Choice:
     """Return the choice among options that a call's goal, cost and horizon describe."""
-    from linbayes.model.questions.choices import Choice
+    from linbayes.model.decisions.goal import Choice
 
     aim = (options[name] for name in ("goal", "cost", "time", "within"))
     return Choice.of(state, Reading.split(options)[0], *aim)
@@ -140,13 +140,11 @@ class Questions(Fitted):
         >>> round(fit("size ~ poly(heat, 2)", data).best({"heat": (1, 7)})["heat"][0], 1)
         4.0
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.decisions import advice
 
         goal = "max" if aim["goal"] is None else aim["goal"]
         choice = _choice(self._state, {**aim, "goal": goal})
-        return answered(
-            next_steps.best(choice, options, aim["level"]), self._state, _if_table(options)
-        )
+        return answered(advice.best(choice, options, aim["level"]), self._state, _if_table(options))
 
     @question
     def suggest(self, options: Data, n: int = 1, **aim: Unpack[declared.Suggest]) -> Frame | None:
@@ -163,22 +161,22 @@ class Questions(Fitted):
         >>> fit("weight ~ diet", data).suggest({"diet": ["a", "b"]})["diet"][0]
         'b'
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.decisions import advice
 
         state, output = self._state, aim["output"]
         if output is not None:
             check_output(
                 output, [*self._inputs, *(find_files(options) if is_path(options) else [])]
             )
-            next_steps.require_no_results(state, output)
-        rows = next_steps.suggest(_choice(self._state, aim), options, n)
+            advice.require_no_results(state, output)
+        rows = advice.suggest(_choice(self._state, aim), options, n)
         if output is None:
             return answered(
-                next_steps.as_sheet(state, rows) if aim["blanks"] else rows,
+                advice.as_sheet(state, rows) if aim["blanks"] else rows,
                 state,
                 _if_table(options),
             )
-        write_table(iter([next_steps.as_sheet(state, rows)]), output)
+        write_table(iter([advice.as_sheet(state, rows)]), output)
         return None
 
     @question
@@ -196,9 +194,7 @@ class Questions(Fitted):
         >>> found["std_error"][1] < found["std_error"][0] / 2
         True
         """
-        from linbayes.model.questions import next_steps
+        from linbayes.model.decisions import advice
 
-        table = next_steps.plan(
-            _choice(self._state, aim), rows, copies, aim["term"], aim["options"]
-        )
+        table = advice.plan(_choice(self._state, aim), rows, copies, aim["term"], aim["options"])
         return self._table(table, _if_table(rows))

@@ -114,8 +114,8 @@ def located(data: str, workers: int | None, scheduler: str | None) -> Iterator[A
         return
     if workers is not None and scheduler is not None:
         raise InputError("Give --workers or --scheduler, not both.")
-    from linbayes.engine.cluster import import_dask
-    from linbayes.sources.opening import OnCluster
+    from linbayes.io.open import OnCluster
+    from linbayes.parallel.dask import import_dask
 
     distributed = import_dask("distributed")
     with ExitStack() as stack:

@@ -13,7 +13,7 @@ import polars as pl
 import linbayes as lb
 from linbayes.display.evaluation import describe_evaluation
 from linbayes.display.summary import Table
-from linbayes.sources.output import check_output, replacing
+from linbayes.io.write import check_output, replacing
 
 _BAMBOO = files("linbayes") / "data" / "bamboo.csv"
 _LOSS = {

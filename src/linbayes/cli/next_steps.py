@@ -24,7 +24,7 @@ _choices = click.argument("choices", nargs=-1, required=True, metavar="FILE|COLU
 
 def _table(model: Any, texts: Sequence[str]) -> Any:
     """A file, or lists and ranges such as flour=rye,wheat and heat=150..200."""
-    from linbayes.core.common.columns import match_name, typed_labels
+    from linbayes.common.columns import match_name, typed_labels
 
     if len(texts) == 1 and ("=" not in texts[0] or os.path.exists(texts[0])):
         return texts[0]

@@ -12,11 +12,11 @@ import click
 
 import linbayes as lb
 from linbayes.api.options import QUESTIONS, Level, Times
-from linbayes.core.common.flags import Flag, flags_of
+from linbayes.common.flags import Flag, flags_of
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED, Option
 from linbayes.errors import InputError, quoted
-from linbayes.sources.reading_options import ReadingOptions
+from linbayes.io.declared_options import ReadingOptions
 
 Decorator = Callable[[Any], Any]
 
@@ -138,7 +138,7 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 def listed(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
     """The values of a repeatable flag, which commas also separate unless they are in a name."""
-    from linbayes.core.common.labels import separate_names  # the help loads no NumPy
+    from linbayes.common.labels import separate_names  # the help loads no NumPy
 
     return [value for text in texts for value in separate_names(text, known)]
 

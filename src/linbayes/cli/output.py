@@ -12,8 +12,8 @@ from linbayes.display.progress import progress_bar
 
 def protect(output: str | None, data: str, *others: str | None) -> None:
     """Refuse a bad output before any work is done."""
-    from linbayes.sources.files import find_files
-    from linbayes.sources.output import check_output
+    from linbayes.io.paths import find_files
+    from linbayes.io.write import check_output
 
     if output is not None:
         check_output(output, [*find_files(data), *filter(None, others)])
@@ -21,7 +21,7 @@ def protect(output: str | None, data: str, *others: str | None) -> None:
 
 def plain_rows(table: Any) -> list[dict[str, Any]]:
     from linbayes.display.results import plain
-    from linbayes.sources.frames import to_polars
+    from linbayes.io.interop import to_polars
 
     return [
         {name: plain(value) for name, value in row.items()} for row in to_polars(table).to_dicts()
@@ -29,8 +29,8 @@ def plain_rows(table: Any) -> list[dict[str, Any]]:
 
 
 def show_table(table: Any, as_json: bool) -> None:
-    from linbayes.sources.frames import to_polars
-    from linbayes.sources.output import write_csv
+    from linbayes.io.interop import to_polars
+    from linbayes.io.write import write_csv
 
     if as_json:
         print_json(plain_rows(table))
@@ -42,8 +42,8 @@ def write_rows(
     ask: Callable[..., Any], data: str, model_file: str, options: dict[str, Any]
 ) -> None:
     """Stream the answer of `predict` or `explain` to its file, or else to standard output."""
-    from linbayes.engine.threads import threaded_pass
-    from linbayes.sources.output import write_csv
+    from linbayes.io.write import write_csv
+    from linbayes.parallel.threads import threaded_pass
 
     output = options.pop("output", "-")
     with progress_bar(), threaded_pass():

@@ -8,8 +8,8 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-from linbayes.engine.progress import step_watcher, watcher
 from linbayes.errors import visible
+from linbayes.parallel.progress import step_watcher, watcher
 
 PATIENCE = 2.0  # seconds of fitting, before the bar appears
 

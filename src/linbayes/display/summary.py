@@ -7,8 +7,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from linbayes.core.common import markup
-from linbayes.core.common.markup import element
+from linbayes.common import markup
+from linbayes.common.markup import element
 from linbayes.display.text import show, width
 from linbayes.errors import visible
 

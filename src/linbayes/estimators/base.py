@@ -12,11 +12,11 @@ from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes import errors
-from linbayes.core.common import checks
-from linbayes.core.common.labels import label_of
-from linbayes.core.common.notices import CATEGORIES, announce
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Matrix
+from linbayes.common.labels import label_of
+from linbayes.common.notices import CATEGORIES, announce
 from linbayes.core.inference.drift import is_approximate
-from linbayes.core.linalg.arrays import Array, Matrix
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, Source

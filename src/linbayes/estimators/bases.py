@@ -9,10 +9,10 @@ import numpy as np
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from linbayes.core.common import checks
-from linbayes.core.common.bases import MAX_DEGREE, Shape, bumps, place_bumps
+from linbayes.common import checks
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.linalg.bumps import MAX_DEGREE, Shape, bumps, place_bumps
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 

@@ -12,7 +12,8 @@ from sklearn.base import (
     ClassifierMixin,
 )
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Matrix, Vector, finite_array, log_softmax
 from linbayes.core.decision.loss import (
     ClassPriors,
     Loss,
@@ -24,8 +25,7 @@ from linbayes.core.decision.loss import (
 )
 from linbayes.core.inference import known_densities
 from linbayes.core.inference.boundary import Boundary, pair_and_stakes
-from linbayes.core.inference.laws import Law, law_of, log_density_of
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, finite_array, log_softmax
+from linbayes.core.inference.user_distributions import Law, law_of, log_density_of
 from linbayes.errors import InputError, quoted
 from linbayes.estimators import inputs
 from linbayes.estimators.base import log_odds

@@ -7,14 +7,14 @@ from typing import Any, Self
 import numpy as np
 from sklearn.utils.validation import column_or_1d
 
-from linbayes.core.common.notices import Notice, announce
+from linbayes.common.notices import Notice, announce
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import Prior
-from linbayes.engine.cluster import is_dask
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import UncertainRegressor
+from linbayes.parallel.dask import is_dask
 
 
 class FamilyRegressor(UncertainRegressor):

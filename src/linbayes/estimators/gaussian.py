@@ -13,13 +13,13 @@ from sklearn.base import (
     TransformerMixin,
 )
 
-from linbayes.core.common import checks
-from linbayes.core.common.labels import label_of
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import ClassPriors, Loss, as_loss, class_priors, cost_table, log_of
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.risk import bayes_risk
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.gaussian import from_parameters
 from linbayes.core.summaries.layout import Layout
 from linbayes.estimators import inputs

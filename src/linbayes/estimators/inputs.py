@@ -16,11 +16,11 @@ from sklearn.utils import assert_all_finite, check_array, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
 
-from linbayes.core.linalg.arrays import Array, Indices, Rows, Vector, is_sparse
+from linbayes.common.arrays import Array, Indices, Rows, Vector, is_sparse
 from linbayes.core.summaries.blocks import Block, Source, array_source, weighted_block
 from linbayes.core.summaries.layout import Layout
-from linbayes.engine.cluster import DaskParts, import_dask, is_dask, task
 from linbayes.errors import InputError, listing, quoted
+from linbayes.parallel.dask import DaskParts, import_dask, is_dask, task
 
 Labels = NDArray[Any]
 Input: TypeAlias = Any

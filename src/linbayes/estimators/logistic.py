@@ -7,12 +7,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.decision.loss import Loss
 from linbayes.core.fits.classes import nominal
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.methods.method import Method, checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain

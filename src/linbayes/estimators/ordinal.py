@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice, announce
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.notices import Notice, announce
 from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError, listing

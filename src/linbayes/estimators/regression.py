@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin
 
-from linbayes.core.linalg.arrays import Array
+from linbayes.common.arrays import Array
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.estimators import routing

@@ -11,8 +11,8 @@ import numpy as np
 from sklearn.base import RegressorMixin
 from sklearn.utils.metaestimators import available_if
 
-from linbayes.core.common import checks
-from linbayes.core.linalg.arrays import Array, Vector
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Vector
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout

@@ -11,13 +11,13 @@ from sklearn.model_selection import StratifiedKFold
 from sklearn.utils import _safe_indexing, get_tags, indexable
 from sklearn.utils.validation import check_is_fitted
 
-from linbayes.core.common.labels import find_label, label_of
+from linbayes.common.arrays import Indices, Matrix, Vector, finite_array
+from linbayes.common.labels import find_label, label_of
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import ClassScores, prior_factors
 from linbayes.core.decision.thresholds import threshold_for
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError, listing, quoted
 from linbayes.estimators import inputs, routing

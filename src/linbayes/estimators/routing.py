@@ -15,7 +15,7 @@ from sklearn.utils.metadata_routing import (
     process_routing,
 )
 
-from linbayes.core.linalg.arrays import Indices
+from linbayes.common.arrays import Indices
 from linbayes.errors import ArgumentError, InputError, listing
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input

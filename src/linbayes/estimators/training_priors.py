@@ -13,7 +13,7 @@ from sklearn.linear_model import LogisticRegression, LogisticRegressionCV
 from sklearn.pipeline import Pipeline
 from sklearn.utils.class_weight import compute_class_weight
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.estimators.base import Classifier
 
 # The parameters by which estimators tilt their probabilities away from the class frequencies.

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
-from linbayes.core.linalg.arrays import Indices
+from linbayes.common.arrays import Indices
 from linbayes.estimators.inputs import Input
 
 _KEPT_ROWS = 32

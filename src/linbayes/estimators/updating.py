@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
+from linbayes.common.arrays import is_sparse
 from linbayes.core.inference.drift import Drift, measure_step
-from linbayes.core.linalg.arrays import is_sparse
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, Source
-from linbayes.engine.parts import LocalParts
+from linbayes.parallel.parts import LocalParts
 
 _MOST_CELLS = 2**18  # 2 MB
 _REFIT_ERROR = 0.1  # in posterior sds

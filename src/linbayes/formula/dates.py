@@ -6,7 +6,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import UTC, datetime
 
-from linbayes.core.common.columns import Kind
+from linbayes.common.columns import Kind
 from linbayes.errors import InputError
 from linbayes.formula.expressions import COMPARISONS, Node
 from linbayes.formula.tokens import tokenise

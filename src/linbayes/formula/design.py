@@ -10,24 +10,25 @@ from typing import Any, cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.common.labels import sorted_labels
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, with_zero_columns
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, with_zero_columns
+from linbayes.common.columns import Chunk, Kind
+from linbayes.common.labels import sorted_labels
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
-from linbayes.formula import censoring, evaluate, trials
+from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import CENSORED, GROUPINGS, SERIES, SMOOTHS, Node
 from linbayes.formula.functions import RESTRICTED
 from linbayes.formula.knots import Counts
-from linbayes.formula.logs import logged_response
+from linbayes.formula.learning import Wanted
 from linbayes.formula.nulls import Nullable
 from linbayes.formula.parser import Formula, Product, Varying, parse
 from linbayes.formula.powers import recoding
-from linbayes.formula.survey import Wanted
+from linbayes.formula.responses import censoring, trials
+from linbayes.formula.responses.logs import logged_response
 from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.group import GroupTerm, Levels, nesting
 from linbayes.formula.terms.interaction import name_of

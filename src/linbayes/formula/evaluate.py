@@ -11,9 +11,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Column, Kind
-from linbayes.core.common.labels import as_number, label_of
-from linbayes.core.linalg.arrays import Indices, Mask, Vector
+from linbayes.common.arrays import Indices, Mask, Vector
+from linbayes.common.columns import Categories, Chunk, Column, Kind
+from linbayes.common.labels import as_number, label_of
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, LABELLERS, STANDARDISERS, Node

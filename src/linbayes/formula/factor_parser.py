@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NoReturn
 
-from linbayes.core.common.columns import match_name, resolve_name
+from linbayes.common.columns import match_name, resolve_name
 from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.dates import as_days

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.common.columns import Categories, Chunk, Column
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, capped_exp
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, capped_exp
+from linbayes.common.columns import Categories, Chunk, Column
 from linbayes.formula import evaluate
 
 

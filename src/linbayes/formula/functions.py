@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from scipy.special import xlogy
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 
 
 @dataclass(frozen=True)

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
 from linbayes.formula.evaluate import Extent, arguments
 from linbayes.formula.expressions import STANDARDISERS, Node
 from linbayes.formula.functions import FUNCTIONS

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.quantiles import Bins, quantiles
-from linbayes.engine.parts import Parts
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
+from linbayes.parallel.parts import Parts
 
 Counts = Callable[[Chunk], Vector | None]
 """How many times each row counts. None if each counts once."""

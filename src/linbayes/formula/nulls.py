@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.linalg.arrays import Mask
+from linbayes.common.arrays import Mask
+from linbayes.common.columns import Chunk, Kind
 from linbayes.errors import InputError
 from linbayes.formula.expressions import Node
 from linbayes.formula.functions import ACCEPTING_NULLS

@@ -9,8 +9,8 @@ from fractions import Fraction
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.layout import Recoding
 from linbayes.errors import InputError
 from linbayes.formula.evaluate import Extent

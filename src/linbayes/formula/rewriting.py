@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 from itertools import pairwise
 
-from linbayes.core.common.columns import match_name
+from linbayes.common.columns import match_name
 from linbayes.formula.expressions import Node, column_node
 from linbayes.formula.parser import parse
 from linbayes.formula.tokens import tokenise

@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from typing import Literal
 
-from linbayes.core.common.columns import Kind
+from linbayes.common.columns import Kind
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_days

@@ -1,1 +1,1 @@
-"""A formula joined to a fit: fitting, predicting, checking, questions and the model file."""
+"""A formula is joined to a fit here, which then predicts, is checked and is saved."""

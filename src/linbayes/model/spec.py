@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from linbayes.core.common.labels import label_of
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.labels import label_of
+from linbayes.common.row_design import RowDesign
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import FORMULAS, SE, SHARED
 from linbayes.errors import InputError, quoted, suggestion
-from linbayes.formula.censoring import labels_listed
-from linbayes.sources.reading import READING_OPTIONS
+from linbayes.formula.responses.censoring import labels_listed
+from linbayes.io.options import READING_OPTIONS
 
 Options: TypeAlias = Mapping[str, Any]
 """Options by name, with whatever values a user gave them."""

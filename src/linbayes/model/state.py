@@ -9,14 +9,14 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind, typed_labels
-from linbayes.core.common.labels import as_number
-from linbayes.core.common.notices import Notice
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk, Kind, typed_labels
+from linbayes.common.labels import as_number
+from linbayes.common.notices import Notice
+from linbayes.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.inference.own_means import OwnMeans
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.inference.retransformation import OwnMeans
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
@@ -27,14 +27,14 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import Reach
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
-from linbayes.model.batches import Batches
+from linbayes.io.open import open_table
+from linbayes.io.options import Habits, Reading
+from linbayes.io.tables import Table
+from linbayes.model.data.batches import Batches
+from linbayes.model.data.subsample import SampledTable
 from linbayes.model.imputation.missing_values import COARSE, Imputation
 from linbayes.model.imputation.traits import TraitTable
-from linbayes.model.sampling import SampledTable
 from linbayes.model.spec import Spec
-from linbayes.sources.opening import open_table
-from linbayes.sources.reading import Habits, Reading
-from linbayes.sources.tables import Table
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,10 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.display.figure_text import label
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.options import Reading
 from linbayes.model.views import LossLike
 from linbayes.model.views.classifier import classifier_slice
 from linbayes.model.views.densities import class_densities
@@ -24,8 +26,6 @@ from linbayes.plot.style import (
     line_style,
     marker,
 )
-from linbayes.sources.reading import Reading
-from linbayes.sources.reading_options import ReadingOptions
 
 
 @takes_reading_options

@@ -7,6 +7,8 @@ from typing import Any, Unpack
 from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.bands import Curve
 from linbayes.model.views.curves import CurveOptions, Layer, fit_along
@@ -25,8 +27,6 @@ from linbayes.plot.style import (
     mark_axis,
     marker,
 )
-from linbayes.sources.frames import Data
-from linbayes.sources.reading_options import ReadingOptions
 
 # For the narrower band, and then the wider one.
 _BAND_ALPHAS = (0.25, 0.12)

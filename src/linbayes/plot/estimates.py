@@ -10,6 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data, to_polars
 from linbayes.model.views.coefficients import Slopes, clearest_slopes
 from linbayes.model.views.penalties import regularisation_path
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -23,8 +25,6 @@ from linbayes.plot.style import (
     line_style,
     marker,
 )
-from linbayes.sources.frames import Data, to_polars
-from linbayes.sources.reading_options import ReadingOptions
 
 _MOST_NAMED_PATHS = 8
 

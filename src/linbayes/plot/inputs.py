@@ -10,12 +10,12 @@ from typing import ParamSpec
 import polars as pl
 from matplotlib.axes import Axes
 
-from linbayes.core.common import checks
+from linbayes.common import checks
 from linbayes.errors import InputError, listing
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data, Frame, to_polars
+from linbayes.io.options import READING_OPTIONS, Reading
 from linbayes.model.fitted import Fitted, state_of
-from linbayes.sources.frames import Data, Frame, to_polars
-from linbayes.sources.reading import READING_OPTIONS, Reading
-from linbayes.sources.reading_options import ReadingOptions
 
 _Arguments = ParamSpec("_Arguments")
 

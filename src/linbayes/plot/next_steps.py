@@ -6,12 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
-from linbayes.core.common import checks
+from linbayes.common import checks
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.io.interop import Frame
 from linbayes.plot.inputs import answer_of
 from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish
-from linbayes.sources.frames import Frame
 
 
 def _cell(value: object) -> str:

@@ -11,6 +11,8 @@ from matplotlib.ticker import MaxNLocator
 
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data, to_polars
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.explanation import waterfall
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -26,8 +28,6 @@ from linbayes.plot.style import (
     line_style,
     marker,
 )
-from linbayes.sources.frames import Data, to_polars
-from linbayes.sources.reading_options import ReadingOptions
 
 _TALLEST = 150.0  # inches, past which the rows are set closer
 _FIGURES = ("estimate", "std_error", "lower", "upper", "p_value", "p_positive", "groups")

@@ -7,6 +7,8 @@ from typing import Unpack
 from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label, percent
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.schoenfeld import ratio_over_time
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -17,8 +19,6 @@ from linbayes.plot.style import (
     dots,
     finish,
 )
-from linbayes.sources.frames import Data
-from linbayes.sources.reading_options import ReadingOptions
 
 
 @takes_reading_options

@@ -7,6 +7,9 @@ from typing import Unpack
 from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
+from linbayes.io.options import Reading
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views import ClassPriors, LossLike
 from linbayes.model.views.residuals import observed_and_fitted, residuals_against_fitted
@@ -28,9 +31,6 @@ from linbayes.plot.style import (
     finish,
     local_average,
 )
-from linbayes.sources.frames import Data
-from linbayes.sources.reading import Reading
-from linbayes.sources.reading_options import ReadingOptions
 
 
 @takes_reading_options

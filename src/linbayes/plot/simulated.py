@@ -8,8 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.display.figure_text import label
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.simulated import (
     NormalQuantiles,
@@ -30,8 +32,6 @@ from linbayes.plot.style import (
     mark_axis,
     named_ticks,
 )
-from linbayes.sources.frames import Data
-from linbayes.sources.reading_options import ReadingOptions
 
 _BINS = 24
 

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 from matplotlib.dates import AutoDateLocator, ConciseDateFormatter
 from matplotlib.ticker import MaxNLocator
 
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.common.arrays import Matrix
 from linbayes.display.text import width
 from linbayes.model.views.axis import Axis
 from linbayes.model.views.sample import Values

@@ -9,6 +9,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from linbayes.display.figure_text import label
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data, Frame
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.sample import Values
 from linbayes.model.views.surfaces import mean_surface
@@ -20,8 +22,6 @@ from linbayes.plot.style import (
     font_family,
     mark_axis,
 )
-from linbayes.sources.frames import Data, Frame
-from linbayes.sources.reading_options import ReadingOptions
 
 _MARK_STYLE: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.8, "clip_on": False}
 

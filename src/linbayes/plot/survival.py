@@ -8,8 +8,10 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.display.figure_text import label, percent
+from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.survival import survival_curves
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -19,8 +21,6 @@ from linbayes.plot.style import (
     finish,
     line_style,
 )
-from linbayes.sources.frames import Data
-from linbayes.sources.reading_options import ReadingOptions
 
 _COUNTS_HEIGHT = 0.07  # of each line of numbers at risk, on the scale of the chances
 

@@ -12,10 +12,10 @@ from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_risk
 from linbayes.display.rounding import number
 from linbayes.errors import listing, quoted
-from linbayes.model.checking.scoring import evaluate
+from linbayes.model.data.subsample import SampledTable
 from linbayes.model.predicting.prediction import Prediction, predicted_frames
 from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import SampledTable
+from linbayes.model.scoring.evaluation import evaluate
 from linbayes.report.scores import Harder
 
 

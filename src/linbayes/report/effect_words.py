@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.labels import label_of
+from linbayes.common.labels import label_of
 from linbayes.display.rounding import number
 from linbayes.errors import counted
-from linbayes.model.checking.findings import p_value_phrase
+from linbayes.model.diagnostics.findings import p_value_phrase
 from linbayes.model.predicting.request import Request
 from linbayes.report.effects import MOST_LEGS, Contrast, Effect, Row, Shape
 from linbayes.report.wording import has_interval, signed_interval

@@ -12,11 +12,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Categories
-from linbayes.core.common.labels import sorted_labels
-from linbayes.core.linalg.arrays import Vector, or_one
+from linbayes.common.arrays import Vector, or_one
+from linbayes.common.columns import Categories
+from linbayes.common.labels import sorted_labels
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
+from linbayes.model.data.subsample import SampledTable
 from linbayes.model.predicting.prediction import predicted_frames
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
@@ -26,7 +27,6 @@ from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
 from linbayes.model.questions.hazard_ratios import hazard_ratio
 from linbayes.model.questions.settings import FocalVariable
-from linbayes.model.sampling import SampledTable
 from linbayes.model.subjects.asking import first_spans_of
 from linbayes.report.wording import has_interval
 

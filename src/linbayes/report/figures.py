@@ -10,9 +10,10 @@ from functools import partial
 from matplotlib.axes import Axes
 
 from linbayes import plot
+from linbayes.common.arrays import Vector
 from linbayes.core.decision.loss import Loss, cost_columns
-from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError
+from linbayes.io.tables import Table
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.views.axis import continuous_columns
@@ -20,7 +21,6 @@ from linbayes.model.views.coefficients import MOST_TERMS
 from linbayes.model.views.sample import Thinned, thinned
 from linbayes.plot.scores import observed_against_fitted, stated_probabilities
 from linbayes.report.svg import as_svg
-from linbayes.sources.tables import Table
 
 Drawing = tuple[str, str, Callable[..., Axes]]
 """A title, a caption, and what draws on the axes that it is given as `ax`."""

@@ -10,12 +10,12 @@ import numpy as np
 
 from linbayes.errors import counted, listing
 from linbayes.formula.describing import curved_columns, joint_smooths
-from linbayes.model.checking.scoring import labelled_rows
+from linbayes.model.data.subsample import SampledTable, concatenated
 from linbayes.model.predicting.denied_means import denial_of_mean
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
 from linbayes.model.responses.registry import response_of
-from linbayes.model.sampling import SampledTable, concatenated
+from linbayes.model.scoring.evaluation import labelled_rows
 from linbayes.model.state import State
 from linbayes.model.summary import holes_sentence, statistics_of
 from linbayes.report.scores import Harder

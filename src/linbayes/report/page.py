@@ -9,16 +9,17 @@ from typing import Any
 from jinja2 import Environment
 
 from linbayes import __version__
-from linbayes.core.common.notices import kept_notices
+from linbayes.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
 from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
 from linbayes.display.summary import Table
 from linbayes.errors import InputError, listing, visible
-from linbayes.model.checking.diagnosis import findings_of, sampled
-from linbayes.model.checking.findings import Finding
+from linbayes.io.write import replacing
+from linbayes.model.data.subsample import SampledTable
+from linbayes.model.diagnostics.diagnosis import findings_of, sampled
+from linbayes.model.diagnostics.findings import Finding
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import SampledTable
 from linbayes.model.summary import summary_of
 from linbayes.report import findings
 from linbayes.report.decision import decision
@@ -26,7 +27,6 @@ from linbayes.report.effect_words import effect_sentences
 from linbayes.report.effects import largest_effects, with_a_time
 from linbayes.report.figures import pictures
 from linbayes.report.scores import harder_scores, split_kinds, usual_scores
-from linbayes.sources.output import replacing
 
 _GLOSSARY = {
     "Interval": (

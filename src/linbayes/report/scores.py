@@ -9,18 +9,18 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from linbayes.core.common.columns import Categories, Kind
+from linbayes.common.columns import Categories, Kind
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import cluster_kinds, evaluate
-from linbayes.model.checking.training_rows import from_training
-from linbayes.model.checking.validation import validate
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import label_kind, ordered_kind
+from linbayes.model.data.subsample import SampledTable
 from linbayes.model.predicting.request import Request
-from linbayes.model.rows import label_kind, ordered_kind
-from linbayes.model.sampling import SampledTable
+from linbayes.model.scoring.evaluation import cluster_kinds, evaluate
+from linbayes.model.scoring.training_rows import from_training
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
+from linbayes.workflows.validation import validate
 
 _FOLDS = 10
 _DATED = re.compile(r"(?i)year|date|年份?|日期")

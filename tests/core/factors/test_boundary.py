@@ -33,7 +33,7 @@ def test_only_the_package_sees_blocks():
         if not any(word in text for word in BLOCKS | BUILT_FROM_BLOCKS):
             continue
         names = names_of_blocks(text)
-        if name.startswith("core/factors/") or name == "model/file/factors.py":
+        if name.startswith("core/factors/") or name == "model/storage/factors.py":
             inside |= names
         elif names:
             outside[name] = names

@@ -20,7 +20,7 @@ from linbayes.core.families.normal import Normal
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, Ordinal
 from linbayes.core.families.piecewise import Hazard
 from linbayes.core.families.poisson import Poisson
-from linbayes.core.families.precise import WithPrecisions
+from linbayes.core.families.precisions import WithPrecisions
 from linbayes.core.families.softmax import class_family
 from linbayes.core.families.student import StudentT
 from linbayes.core.families.tweedie import Tweedie

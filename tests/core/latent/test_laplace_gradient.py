@@ -8,7 +8,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.core.fits.strategy import Approximation
-from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyScales
 from linbayes.core.latent.profile import Profile
 from linbayes.core.methods import laplace
 from linbayes.core.methods.latent import LatentModel

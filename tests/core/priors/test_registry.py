@@ -8,9 +8,9 @@ import linbayes
 SOURCE = Path(linbayes.__file__).parent
 KNOW_ITS_CODE = {"core/priors/ar1.py", "core/priors/registry.py"}
 # It was the only process that a file of format 3 could hold.
-MIGRATE_IT = {"model/file/migrations/format_3.py"}
+MIGRATE_IT = {"model/storage/migrations/format_3.py"}
 # Their messages advise users to add it to a formula.
-ADVISE_IT = {"model/checking/serial.py", "model/fitting/growth.py"}
+ADVISE_IT = {"model/diagnostics/serial.py", "model/fitting/growth.py"}
 
 
 def files_with(pattern):

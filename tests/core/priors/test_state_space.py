@@ -14,7 +14,7 @@ from scipy.stats import qmc, t
 
 import linbayes as lb
 from linbayes.core.posterior.forecast import Forecast
-from linbayes.core.posterior.scales import scale_values
+from linbayes.core.posterior.hyperparameters import scale_values
 from linbayes.core.priors.groups import GroupColumns
 from linbayes.core.priors.hyperparameters import Positive, Sd
 from linbayes.core.priors.registry import PROCESSES

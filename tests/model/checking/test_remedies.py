@@ -7,7 +7,7 @@ from scipy.signal import lfilter
 from scipy.special import expit
 
 import linbayes as lb
-from linbayes.model.checking.diagnosis import findings_of
+from linbayes.model.diagnostics.diagnosis import findings_of
 from linbayes.model.fitted import state_of
 from tests.support import shared
 

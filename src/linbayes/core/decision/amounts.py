@@ -9,10 +9,10 @@ from itertools import pairwise
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common import checks
-from linbayes.core.common.labels import label_of
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Matrix, Vector, finite_array
+from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import Cost
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.core.predictive.protocol import Law
 from linbayes.errors import InputError, listing, quoted
 

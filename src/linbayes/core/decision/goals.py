@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 
 # The shifts of an option's centre, in sds, at which a value that is not linear is tabulated.
 _SHIFTS = np.linspace(-6, 6, 97)

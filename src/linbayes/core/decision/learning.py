@@ -21,9 +21,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
-from linbayes.core.decision.goals import Prospects
-from linbayes.core.integration.points import normal_points
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Matrix,
@@ -33,6 +31,8 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
+from linbayes.core.decision.goals import Prospects
+from linbayes.core.integration.points import normal_points
 from linbayes.core.linalg.factor import triangularise
 
 _QUASI_RANDOM_DIMENSIONS = 12  # the first coordinates of w; later ones are pseudo-random

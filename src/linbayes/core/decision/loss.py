@@ -16,9 +16,8 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common import checks, markup
-from linbayes.core.common.labels import find_label, label_of
-from linbayes.core.linalg.arrays import (
+from linbayes.common import checks, markup
+from linbayes.common.arrays import (
     EPS,
     Array,
     Indices,
@@ -27,6 +26,7 @@ from linbayes.core.linalg.arrays import (
     finite_array,
     log_softmax,
 )
+from linbayes.common.labels import find_label, label_of
 from linbayes.errors import InputError, listing, quoted
 
 Cost = float | str

@@ -7,7 +7,7 @@ import math
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.common.arrays import Matrix, Vector, or_one
 
 
 def as_count(weight: float) -> float:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Mask, Matrix, Vector
 
 # Limits on the distinct scores that are kept, which bound the memory.
 _MOST_DISTINCT = 200_000  # in one ranking

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import weighted_sum
 

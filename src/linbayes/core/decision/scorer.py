@@ -9,9 +9,9 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common.labels import find_label, label_of
+from linbayes.common.arrays import Indices, finite_array
+from linbayes.common.labels import find_label, label_of
 from linbayes.core.decision.loss import Loss, cost_reader, cost_table, least_risk, mean_cost
-from linbayes.core.linalg.arrays import Indices, finite_array
 from linbayes.errors import InputError, listing, quoted
 
 

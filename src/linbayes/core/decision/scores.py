@@ -10,10 +10,10 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 from linbayes.core.decision.loss import Loss, least_risk, predicted_class
 from linbayes.core.decision.proportions import as_count, precision_and_recall
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 from linbayes.errors import InputError, listing, quoted
 
 _N_BINS = 10  # of equal width in the stated probability, for the calibration table

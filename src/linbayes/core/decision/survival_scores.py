@@ -12,9 +12,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.labels import label_of
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one
+from linbayes.common.labels import label_of
 from linbayes.core.decision.proportions import as_count
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties

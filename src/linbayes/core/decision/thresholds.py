@@ -11,10 +11,10 @@ import math
 import numpy as np
 from scipy.special import betainc
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Vector
 from linbayes.core.decision.proportions import as_count
 from linbayes.core.decision.ranking import Ranking
-from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, counted
 
 _ROUNDING = 1e-9  # slack in a count, so that rounding doesn't take it below a whole number

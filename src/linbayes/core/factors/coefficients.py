@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.timeline import Neighbours
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.factors.cholesky.cross_products import CrossProducts
 from linbayes.core.factors.cholesky.elimination import Elimination, LevelTree
 from linbayes.core.factors.cholesky.factor import CholeskyFactor, WhitenedStep
@@ -11,7 +12,6 @@ from linbayes.core.factors.cholesky.gaussians import BlockGaussians
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, Step
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.priors.roots import Roots
 
 

@@ -11,9 +11,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linbayes.common.arrays import Indices
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import Indices
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.timeline import NewPoints
 

@@ -9,11 +9,11 @@ from functools import partial, reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector, column_norms, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Information
 from linbayes.core.factors.registry import kind_of, structure_for
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, or_one
 from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout

@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.linalg.arrays import Array, Indices
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block, LevelRows
 

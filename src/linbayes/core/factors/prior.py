@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.priors.roots import LevelRoot, Root, Roots
 
 

@@ -25,12 +25,12 @@ from typing import Protocol, Self, TypeAlias, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector
 from linbayes.core.factors.coefficients import Coefficients, Places
 from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout

@@ -16,10 +16,10 @@ from itertools import pairwise
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, dense, shifted
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.prior import ArrangedPrior
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense, shifted
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block, LevelRows

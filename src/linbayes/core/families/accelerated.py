@@ -8,12 +8,12 @@ from typing import ClassVar
 
 import numpy as np
 
+from linbayes.common.arrays import Array, capped_exp
 from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import LOG_TIME, Link
 from linbayes.core.families.response import TIME
-from linbayes.core.linalg.arrays import Array, capped_exp
 
 
 @dataclass(frozen=True)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import betainc, betaln, digamma, zeta
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import LOGIT
@@ -16,8 +17,7 @@ from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import ETA, Scalar
-from linbayes.core.linalg.arrays import Array
+from linbayes.core.families.univariate import ETA, Scalar
 
 _MOST_LOG_ODDS = 100.0  # past which the mean is held, so that the shapes' polygammas stay finite
 

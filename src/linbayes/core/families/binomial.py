@@ -8,13 +8,13 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.families.family import EvidenceDerivatives, Family, RowTerms
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import CLASS
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 
 @dataclass(frozen=True)

@@ -9,10 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Vector
 from linbayes.core.families.family import LOG_DISPERSION, AroundBase, Family, Responses
 from linbayes.core.families.jet import Jet, Values, partials
-from linbayes.core.families.scalar import ETA, OnePredictor, Scalar
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
+from linbayes.core.families.univariate import ETA, OnePredictor, Scalar
 from linbayes.core.summaries.bounds import Bounds, are_bounds, is_exact, midpoints
 
 

@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from linbayes.core.families.distributional import Varying
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, WithEnds
-from linbayes.core.families.scalar import OnePredictor
-from linbayes.core.families.varying import Varying
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.families.zeros import ExtraZeros
 
 

@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Protocol, Self, TypeAlias, runtime_checka
 import numpy as np
 from numpy.typing import NDArray
 
+from linbayes.common.arrays import Array, Matrix, Rows, Vector, gram
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.links import Link
 from linbayes.core.families.response import Response
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, gram
 from linbayes.errors import InputError
 
 RowTerms = tuple[Vector, Matrix, Matrix | None]

@@ -8,14 +8,14 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, zeta
 
+from linbayes.common.arrays import Array, Vector, capped_exp
 from linbayes.core.families.censored import Location
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet, partials
 from linbayes.core.families.links import LOG, Link
 from linbayes.core.families.log_gamma import stirling_remainder
 from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import ETA
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp
+from linbayes.core.families.univariate import ETA
 
 _CLEAR, _MATTERS = 2.0, 1.15  # a gap between two dispersions: as a z value, and as a ratio
 

@@ -7,11 +7,11 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.family import SIGMA, EvidenceDerivatives, Family, RowTerms
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import expit
 
-from linbayes.core.linalg.arrays import Array, Mask, capped_exp
+from linbayes.common.arrays import Array, Mask, capped_exp
 
 Values: TypeAlias = Array | float
 """One number for all rows, or an array that broadcasts against them."""

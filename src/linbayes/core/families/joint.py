@@ -9,6 +9,7 @@ from typing import Self, TypeGuard
 
 import numpy as np
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.family import (
     AroundBase,
     EvidenceDerivatives,
@@ -17,8 +18,7 @@ from linbayes.core.families.family import (
     RowTerms,
 )
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.families.scalar import OnePredictor, Scalar
-from linbayes.core.linalg.arrays import Array
+from linbayes.core.families.univariate import OnePredictor, Scalar
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from typing import Protocol
 import numpy as np
 from scipy.special import expit, log_expit, logit
 
+from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.integration.sigmoid import (
@@ -18,7 +19,6 @@ from linbayes.core.integration.sigmoid import (
     rough_mean_sigmoid,
     rough_sigmoid_terms,
 )
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 
 _TINY = 1e-300
 _TRUSTED_SDS = 4.0  # how far out a Gaussian is taken to describe a posterior

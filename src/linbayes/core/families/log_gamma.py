@@ -7,8 +7,8 @@ import math
 import numpy as np
 from scipy.special import digamma, gammaln, zeta
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.jet import Jet
-from linbayes.core.linalg.arrays import Array
 
 # Stirling's series is the sum of B(2n) / (2n (2n - 1) x ** (2n - 1)), for Bernoulli's numbers B.
 _STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188, 11: -691 / 360360}

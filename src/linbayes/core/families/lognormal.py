@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtr
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.normal import Normal
-from linbayes.core.linalg.arrays import Array
 
 _WIDEST = 25.0  # a σ² that no row supports, past which the mean is not let grow
 

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import betainc, betaln, expit
 
+from linbayes.common.arrays import Array, Indices, capped_exp, or_one
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.log_gamma import stirling_remainder
 from linbayes.core.families.poisson import Poisson, counts_at
-from linbayes.core.families.scalar import ETA, Scalar
-from linbayes.core.linalg.arrays import Array, Indices, capped_exp, or_one
+from linbayes.core.families.univariate import ETA, Scalar
 
 
 def _log_ratio(y: Array, mean: Array, theta: Values) -> Array:

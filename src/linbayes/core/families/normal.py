@@ -9,14 +9,14 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import log_ndtr, ndtr
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import LOG_DISPERSION, SIGMA
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
-from linbayes.core.families.scalar import ETA
+from linbayes.core.families.univariate import ETA
 from linbayes.core.integration.mixture import t_shortfall
-from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)

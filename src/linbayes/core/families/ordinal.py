@@ -11,6 +11,7 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Joint, Wrapper
@@ -18,7 +19,6 @@ from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import CLASS
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 
 LOWER_CUT, UPPER_CUT = "0|between", "between|1"

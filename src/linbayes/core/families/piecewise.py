@@ -13,11 +13,11 @@ from functools import cached_property
 import numpy as np
 from scipy import sparse
 
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, capped_exp, or_one
 from linbayes.core.families.family import EvidenceDerivatives, Family, RowTerms
 from linbayes.core.families.jet import Jet, Partial
 from linbayes.core.families.links import LOG_HAZARD, Link
 from linbayes.core.families.response import EVENT_TIME
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, capped_exp, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.clock import Pieces

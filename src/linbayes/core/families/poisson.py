@@ -8,11 +8,11 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, xlogy
 
+from linbayes.common.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import LOG, Link
 from linbayes.core.families.response import COUNT
-from linbayes.core.families.scalar import Scalar
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
+from linbayes.core.families.univariate import Scalar
 
 _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ratio
 

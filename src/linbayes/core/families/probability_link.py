@@ -7,9 +7,9 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import expit
 
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.integration.rules import sinh_rule
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
 
 LOGIT_INTERCEPT_SD = 10.0  # of the default prior on a centred intercept or a cut point, in logits
 _NODES = 128  # enough for 1e-8 at an sd of 30

@@ -9,9 +9,9 @@ from functools import cache
 import numpy as np
 from scipy.special import log_ndtr, ndtr, ndtri
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.jet import Values
 from linbayes.core.families.probability_link import ProbabilityLink
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 
 _LOG_ROOT_TWO_PI = math.log(math.tau) / 2
 _FAR = 5.0  # below -5, the continued fraction reaches rounding within its terms

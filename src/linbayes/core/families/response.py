@@ -6,7 +6,7 @@ import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 
-from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.common.arrays import Mask, Vector
 from linbayes.errors import InputError
 
 

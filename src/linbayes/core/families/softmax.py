@@ -11,13 +11,7 @@ from itertools import combinations_with_replacement
 import numpy as np
 from scipy.linalg import helmert
 
-from linbayes.core.families.binomial import Binomial
-from linbayes.core.families.family import EvidenceDerivatives, Family, Responses, RowTerms
-from linbayes.core.families.links import LOGIT, Link
-from linbayes.core.families.probability_link import ProbabilityLink
-from linbayes.core.families.response import CLASS
-from linbayes.core.integration.points import normal_points
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Matrix,
@@ -29,6 +23,12 @@ from linbayes.core.linalg.arrays import (
     log_softmax,
     log_sum_exp,
 )
+from linbayes.core.families.binomial import Binomial
+from linbayes.core.families.family import EvidenceDerivatives, Family, Responses, RowTerms
+from linbayes.core.families.links import LOGIT, Link
+from linbayes.core.families.probability_link import ProbabilityLink
+from linbayes.core.families.response import CLASS
+from linbayes.core.integration.points import normal_points
 
 _MANY_CLASSES, FEW_POINTS_BELOW = 20, 4.0
 # Up to each total variance of η, this many points give probabilities to 5e-4.

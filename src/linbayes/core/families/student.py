@@ -6,13 +6,13 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from linbayes.common.arrays import Array
 from linbayes.core.families.censored import LocationScale
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import IDENTITY, Link
 from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mixture import t_cdf, t_log_density, t_shortfall, t_variance
-from linbayes.core.linalg.arrays import Array
 
 
 @dataclass(frozen=True)

@@ -13,14 +13,7 @@ from typing import Self
 import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln
 
-from linbayes.core.families.family import LOG_DISPERSION, Parameter
-from linbayes.core.families.jet import Jet, Values, partials
-from linbayes.core.families.links import LOG, LOGIT, Link
-from linbayes.core.families.log_gamma import log_gamma
-from linbayes.core.families.poisson import counts_at
-from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import ETA, POWER, Scalar
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Matrix,
@@ -30,6 +23,13 @@ from linbayes.core.linalg.arrays import (
     or_one,
     runs,
 )
+from linbayes.core.families.family import LOG_DISPERSION, Parameter
+from linbayes.core.families.jet import Jet, Values, partials
+from linbayes.core.families.links import LOG, LOGIT, Link
+from linbayes.core.families.log_gamma import log_gamma
+from linbayes.core.families.poisson import counts_at
+from linbayes.core.families.response import Response
+from linbayes.core.families.univariate import ETA, POWER, Scalar
 
 _MARGIN = 0.01  # between the power and 1 or 2
 _REACH = 7.5  # sds of the number of amounts, beyond which terms are below rounding

@@ -8,8 +8,8 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import gammaincc, gammaln
 
+from linbayes.common.arrays import Array, Vector, capped_exp
 from linbayes.core.families.accelerated import Accelerated
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp
 
 
 @dataclass(frozen=True)

@@ -10,11 +10,11 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, or_one
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.joint import Wrapper
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.poisson import Poisson
-from linbayes.core.linalg.arrays import Array, Vector, or_one
 
 
 @dataclass(frozen=True)

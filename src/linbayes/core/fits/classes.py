@@ -9,7 +9,8 @@ from typing import Any, Self, cast
 
 import numpy as np
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.decision.loss import prior_shifts, reweight
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.fit import NOT_NUMBERS, Columns, drawn
@@ -18,7 +19,6 @@ from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.probabilities import averaged_log_proba, log_proba_at, mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.posterior.levels import LevelSpread, whole_root
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, map_rows

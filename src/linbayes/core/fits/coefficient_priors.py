@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix
 from linbayes.core.fits.fit import Columns, stacked
-from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
     from linbayes.core.fits.classes import Normal
     from linbayes.core.fits.regression import RegressionFit
-    from linbayes.core.posterior.factored import Factored
+    from linbayes.core.posterior.gaussian_mixture import Factored
     from linbayes.core.priors.learned import PredictorPrior
 
 

@@ -11,11 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from linbayes.core.decision.loss import log_of
-from linbayes.core.fits.fit import ClassLabels, Columns, Fit, stacked
-from linbayes.core.fits.tuning import Tuning
-from linbayes.core.integration.mixture import Mixture, t_log_density
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Mask,
@@ -27,13 +23,17 @@ from linbayes.core.linalg.arrays import (
     log_softmax,
     row_squares,
 )
+from linbayes.core.decision.loss import log_of
+from linbayes.core.fits.fit import ClassLabels, Columns, Fit, stacked
+from linbayes.core.fits.tuning import Tuning
+from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.linalg.factor import (
     invert,
     log_determinant,
     singular_decomposition,
     triangularise,
 )
-from linbayes.core.linalg.thin import Thin
+from linbayes.core.linalg.low_rank import Thin
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout

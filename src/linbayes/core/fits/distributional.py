@@ -8,12 +8,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.families.composed import composed
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.normal import Normal
-from linbayes.core.families.scalar import Scalar
 from linbayes.core.families.tweedie import Tweedie, power_of
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.fits.draws import named_dispersions
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.numbers import Numbers
@@ -23,7 +24,6 @@ from linbayes.core.fits.tables import PART_TITLES, predictor_table
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.distributional import JointLaw
 from linbayes.core.predictive.gaussian import MOST_VARIANCE, TAILS, heteroscedastic_law

@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, affine
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, affine
-from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.scales import reported_hyperparameters, scale_values
+from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_values
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import NewPoints

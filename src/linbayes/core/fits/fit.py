@@ -10,9 +10,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 from scipy.special import gammaincinv
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.notices import Notice
 from linbayes.core.families.family import Family
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout

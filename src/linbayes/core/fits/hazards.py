@@ -9,10 +9,10 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.families.piecewise import event_terms, survived
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.predictive.cox import CoxLaw, StepBaseline
 from linbayes.core.predictive.piecewise import PiecewiseLaw

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 
 
 @dataclass

@@ -7,13 +7,13 @@ from typing import Any, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.links import Link
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.classes import NominalClasses, TwoClasses
 from linbayes.core.fits.many_classes import PLAIN_POINTS, ManyClasses
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.summaries.layout import Layout

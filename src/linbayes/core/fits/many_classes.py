@@ -7,6 +7,15 @@ from typing import Literal, cast
 
 import numpy as np
 
+from linbayes.common.arrays import (
+    Array,
+    Matrix,
+    Vector,
+    affine,
+    log_softmax,
+    log_sum_exp,
+    row_squares,
+)
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, eta_draws, log_mean_softmax
 from linbayes.core.fits.classes import NominalClasses, gaussian_root
@@ -16,15 +25,6 @@ from linbayes.core.fits.tables import predictor_table
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import (
-    Array,
-    Matrix,
-    Vector,
-    affine,
-    log_softmax,
-    log_sum_exp,
-    row_squares,
-)
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import SharedBasis

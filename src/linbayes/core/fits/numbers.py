@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.predictive.accelerated import AcceleratedLaw
 from linbayes.core.predictive.averaged import AveragedLaw

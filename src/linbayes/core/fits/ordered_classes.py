@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.classes import LATENT_POINTS, Classes, link_of
 from linbayes.core.fits.outcome import joint_terms
@@ -14,7 +15,6 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.family import Family, Responses
 from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, one_response

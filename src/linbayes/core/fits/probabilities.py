@@ -10,8 +10,8 @@ import math
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.families.probability_link import ProbabilityLink
-from linbayes.core.linalg.arrays import Matrix, Vector
 
 
 def log_proba_at(link: ProbabilityLink, eta: Vector) -> Matrix:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, Self, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, affine
 from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
@@ -23,8 +24,7 @@ from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.repeats import Repeats, repeats_notice
 from linbayes.core.fits.strategy import Strategy
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
@@ -46,7 +46,7 @@ from linbayes.errors import InputError
 if TYPE_CHECKING:
     from linbayes.core.factors.level_sums import LevelSums
     from linbayes.core.fits.classes import Classes
-    from linbayes.core.posterior.scales import Scales
+    from linbayes.core.posterior.hyperparameters import Scales
 
 
 def in_periods(clock: Clock, rows: Block) -> Block:

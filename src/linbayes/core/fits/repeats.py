@@ -13,9 +13,9 @@ from typing import TypeVar, cast
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Vector
+from linbayes.common.notices import Notice
 from linbayes.core.factors.level_sums import LevelSums
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import (
     Fingerprints,

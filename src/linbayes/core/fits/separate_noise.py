@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, affine, capped_exp
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, capped_exp
 from linbayes.core.posterior.predictor import Precision
 from linbayes.core.predictive.gaussian import MOST_VARIANCE, heteroscedastic_law
 from linbayes.core.predictive.protocol import Law

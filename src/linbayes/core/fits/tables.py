@@ -7,12 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from linbayes.core.common.labels import sorted_labels
+from linbayes.common.labels import sorted_labels
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.posterior.hyperparameters import reported_hyperparameters
 from linbayes.core.posterior.posterior import estimate_table
-from linbayes.core.posterior.scales import reported_hyperparameters
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError

@@ -18,10 +18,10 @@ from typing import ClassVar, TypeAlias
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Link, Log
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block

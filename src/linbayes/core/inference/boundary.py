@@ -15,15 +15,15 @@ from typing import Any, TypeAlias, cast
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common import markup
-from linbayes.core.common.labels import find_label, label_of
-from linbayes.core.common.notices import Notice, announce
+from linbayes.common import markup
+from linbayes.common.arrays import EPS, Matrix, Vector, column_norms, finite_array
+from linbayes.common.labels import find_label, label_of
+from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.classes import link_of
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.linalg.arrays import EPS, Matrix, Vector, column_norms, finite_array
 from linbayes.core.linalg.factor import log_determinant, singular_decomposition, solve
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import check_square_fits

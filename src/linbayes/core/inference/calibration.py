@@ -11,17 +11,17 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc, entr, expit, log_expit, logit, ndtri
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.decision.ranking import Ranking, auc_within
 from linbayes.core.decision.scores import ClassScores
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.solvers.likelihood import Likelihood
 from linbayes.core.solvers.newton import newton
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
-from linbayes.engine.parts import LocalParts
+from linbayes.parallel.parts import LocalParts
 
 # Probabilities are kept this many rows' worth from 0 and 1, so that one mislabelled row condemns no
 # model.

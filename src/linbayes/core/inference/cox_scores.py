@@ -11,10 +11,10 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.fits.hazards import CoxBaseline
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.score_sums import RowScores, ScoreSums, Units, summed
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, dense, or_one
 from linbayes.core.predictive.cox import StepBaseline
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact

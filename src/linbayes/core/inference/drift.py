@@ -15,9 +15,9 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.summaries.blocks import Block, Source

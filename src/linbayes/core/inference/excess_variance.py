@@ -14,20 +14,20 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, capped_exp
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.poisson import Poisson
-from linbayes.core.families.scalar import Scalar
 from linbayes.core.families.tweedie import Tweedie
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.fits.fit import VarianceTest
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
-from linbayes.core.linalg.arrays import Matrix, Vector, capped_exp
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each
-from linbayes.engine.parts import Parts
+from linbayes.parallel.parts import Parts
 
 _STEP = 1e-2  # of finite differences, relative to the mean or to the dispersion
 _MOST_LEVERAGE = 0.95  # above which a row has no residual left, and is not counted

@@ -12,15 +12,8 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.families.family import Family
-from linbayes.core.fits.classes import gaussian_root
-from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.inference.check import MOST_PARETO_K, PosteriorCheck
-from linbayes.core.integration.lattice import Nodes
-from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.latent.family_scales import FamilyScales
-from linbayes.core.linalg.arrays import (
+from linbayes.common import checks
+from linbayes.common.arrays import (
     Array,
     Mask,
     Matrix,
@@ -33,6 +26,13 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
+from linbayes.core.families.family import Family
+from linbayes.core.fits.classes import gaussian_root
+from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.inference.check import MOST_PARETO_K, PosteriorCheck
+from linbayes.core.integration.lattice import Nodes
+from linbayes.core.integration.mixture import t_log_density
+from linbayes.core.latent.family_evidence import FamilyScales
 from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.solvers.start import Tally
 from linbayes.core.summaries.blocks import Block, Source

@@ -13,12 +13,12 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Numbers, Vector, capped_exp, or_one
 from linbayes.core.families.family import Family
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.piecewise import Hazard, PieceLikelihood, Spans
-from linbayes.core.families.scalar import OnePredictor
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Numbers, Vector, capped_exp, or_one
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.clock import Pieces

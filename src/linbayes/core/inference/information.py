@@ -11,13 +11,13 @@ from typing import TypeAlias, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.joint import Compound
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 

@@ -15,10 +15,10 @@ from typing import Protocol
 import numpy as np
 from numpy.typing import ArrayLike
 
+from linbayes.common.arrays import Mask, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.decision.loss import least_risk, log_of
 from linbayes.core.inference.boundary import Boundary
-from linbayes.core.inference.laws import Law
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, finite_array, log_sum_exp
+from linbayes.core.inference.user_distributions import Law
 from linbayes.errors import ConvergenceWarning, InputError
 
 _TIE = 1e-12  # between log risks, relative to their size

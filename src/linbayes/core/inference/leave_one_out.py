@@ -13,18 +13,18 @@ from typing import Any, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.decision.loss import log_of
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.precise import WithPrecisions
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.precisions import WithPrecisions
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.fits.classes import link_of, nominal
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.probabilities import averaged_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, t_log_density
 from linbayes.core.latent.ep import cavity, opening_sites, refit_sites
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp, row_squares
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.lifetimes import InPeriods

@@ -14,6 +14,7 @@ from functools import cached_property, partial, reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.links import LOG, LOGIT, Link
 from linbayes.core.fits.hazards import (
@@ -31,7 +32,6 @@ from linbayes.core.inference.averages import (
     shared_draws,
 )
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor

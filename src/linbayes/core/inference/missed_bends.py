@@ -13,8 +13,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import chdtrc
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
 
 _RIDGE = 1e-8  # for the splines that no row informs

@@ -13,9 +13,9 @@ import numpy as np
 from scipy.optimize import brentq
 from scipy.special import chdtrc, fdtrc, ndtri
 
+from linbayes.common.arrays import Matrix, Vector, or_one, row_squares, runs
 from linbayes.core.integration.mixture import t_cdf, t_quantile
 from linbayes.core.integration.points import halton
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
 
 _DIRECTIONS = 2**16  # the most quasi-random directions over which `Correlated` averages
 _BINS = 512  # into which their results are pooled, so that a tail is cheap to evaluate

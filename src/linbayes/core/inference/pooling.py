@@ -14,14 +14,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Matrix, Vector, or_one, row_squares
+from linbayes.common.notices import Notice
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.hazards import cox_baseline
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares
+from linbayes.core.posterior.hyperparameters import Scales
 from linbayes.core.posterior.imputations import RubinsRules
-from linbayes.core.posterior.scales import Scales
 from linbayes.core.predictive.cox import StepBaseline
 from linbayes.core.summaries.layout import Layout, labelled
 

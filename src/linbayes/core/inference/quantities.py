@@ -12,12 +12,12 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Matrix, Vector, row_squares
 from linbayes.core.families.links import IDENTITY, LOG, Link
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
 from linbayes.core.posterior.classical import is_maximum_likelihood, satterthwaite_of
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_sums

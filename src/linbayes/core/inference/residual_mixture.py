@@ -16,14 +16,14 @@ from operator import add
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, capped_exp, or_one
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
-from linbayes.core.linalg.arrays import Matrix, Vector, capped_exp, or_one
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.row_effects import Kernel, Narrowing, RowEffects
-from linbayes.engine.parts import Parts
+from linbayes.parallel.parts import Parts
 
 _CELL_WIDTH = 0.5  # in each linear predictor, and in the log of a precision
 _CELLS_IN_SD = 8  # cells to one sd of the residual log y - η

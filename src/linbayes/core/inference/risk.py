@@ -15,12 +15,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.decision.loss import least_risk
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.inference.boundary import Canonical, canonical, quadratic_roots
 from linbayes.core.integration.points import halton
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import ConvergenceWarning
 

@@ -16,7 +16,8 @@ from operator import add
 
 import numpy as np
 
-from linbayes.core.common.row_design import APART
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
@@ -25,14 +26,13 @@ from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response
 from linbayes.core.summaries.layout import Layout
-from linbayes.engine.parts import Parts
+from linbayes.parallel.parts import Parts
 
 _MOST_CORRELATION = 0.95  # the cap on that of two rows of one cluster
 

@@ -15,10 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
 
-from linbayes.core.common.columns import Categories
-from linbayes.core.common.row_design import RowDesign
-from linbayes.core.inference.influence import Derivatives, Influence
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Mask,
@@ -29,6 +26,9 @@ from linbayes.core.linalg.arrays import (
     dense,
     shifted,
 )
+from linbayes.common.columns import Categories
+from linbayes.common.row_design import RowDesign
+from linbayes.core.inference.influence import Derivatives, Influence
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
 
 _FULL_LEVERAGE = 1 - 1e-8  # a leverage of 1, but for rounding

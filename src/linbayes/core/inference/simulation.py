@@ -8,6 +8,7 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.joint import Compound
@@ -16,7 +17,6 @@ from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.response import CLASS
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.fit import Fit, linear
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block

@@ -15,12 +15,12 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import Log, log_mean_factor
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.inference.influence import typical_dispersion
-from linbayes.core.inference.own_means import OwnMeans
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.core.inference.retransformation import OwnMeans
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.residuals import ResidualLaw

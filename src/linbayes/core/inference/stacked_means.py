@@ -15,6 +15,7 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, runs
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.links import LOG, LOGIT, Log, log_mean_factor
 from linbayes.core.fits.fit import Fit, linear
@@ -30,7 +31,6 @@ from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.integration.several import lower_roots
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, capped_exp, runs
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 

@@ -7,7 +7,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import or_one
+from linbayes.common.arrays import or_one
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.summaries.layout import Layout
 

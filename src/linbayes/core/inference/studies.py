@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtrc
 
+from linbayes.common.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms, or_one
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout

@@ -12,17 +12,17 @@ from itertools import pairwise
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Numbers, Vector
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
-from linbayes.core.linalg.arrays import Indices, Matrix, Numbers, Vector
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.predictive.mixed import Shares
 from linbayes.core.predictive.of_family import predictive_distribution
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
-from linbayes.engine.threads import ordered_map, threaded_pass
+from linbayes.parallel.threads import ordered_map, threaded_pass
 
 _WORK = 6e7  # the budget of rows × draws, which sets the number of draws
 _LEAST_DRAWS = 1000

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Vector
+from linbayes.common.arrays import Array, Indices, Vector
 
 N_BUCKETS = 16  # in each cell, which is a narrow range of x
 _LEAST_RISE = 1.15  # in the variance; a smaller one may be the estimate's own error

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.linalg import null_space, qr, svd
 from scipy.special import betaincinv, chdtrc, fdtrc
 
-from linbayes.core.linalg.arrays import Matrix, dense, or_one, row_squares
+from linbayes.common.arrays import Matrix, dense, or_one, row_squares
 from linbayes.core.linalg.factor import solve, triangularise
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.classical import satterthwaite_of

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import EPS, Vector, log_sum_exp
+from linbayes.common.arrays import EPS, Vector, log_sum_exp
 
 LogDensity = Callable[[Vector], Vector]
 

@@ -15,9 +15,9 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import ndtri, stdtrit
 
+from linbayes.common.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.integration.mixture import t_log_density
 from linbayes.core.integration.mode import Batched, Mode
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp
 
 KNOWN = 0.03
 """A direction whose posterior sd is below this is as good as known, and gets no nodes."""

@@ -13,8 +13,7 @@ import numpy as np
 from scipy import special
 from scipy.linalg import null_space
 
-from linbayes.core.integration.series import moved_quantiles
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Mask,
@@ -25,6 +24,7 @@ from linbayes.core.linalg.arrays import (
     or_one,
     row_squares,
 )
+from linbayes.core.integration.series import moved_quantiles
 
 # Bounds on how far a mixture's third and fourth cumulants are from those of a single component.
 _ALIKE = 1e-7  # below this, the components act as one

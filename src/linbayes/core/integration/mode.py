@@ -13,8 +13,8 @@ from typing import NamedTuple, Protocol, Self, TypeVar
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector
-from linbayes.engine.progress import report_step
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.parallel.progress import report_step
 
 Batched = Callable[[Matrix], Vector]
 """A function that takes points as the rows of a matrix, and returns its value at each."""

@@ -8,7 +8,7 @@ from itertools import count, islice
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.common.arrays import Matrix
 
 
 def halton(n: int, dimensions: int, seed: int = 0) -> Matrix:

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector
 
 Functions = Callable[[Vector, Indices], Vector]
 """Given points and the numbers of some functions, it returns each one's value at its point."""

@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 
 FEW_COMPONENTS = 24
 """The most components that a posterior keeps, unless it has about as many hyperparameters."""

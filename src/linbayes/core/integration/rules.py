@@ -8,7 +8,7 @@ from functools import cache
 import numpy as np
 from scipy.special import gammaincinv, ndtr
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
 
 _REACH = 7.5  # in sds; a Gaussian has 6e-14 of its mass further out
 

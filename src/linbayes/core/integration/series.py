@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import eval_hermitenorm, factorial
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Mask, Matrix, Vector
 
 _MOST_TERMS = 30  # of the Gram-Charlier series
 _DEGREE = 7  # of the Taylor polynomial that stands for the distribution function near a quantile

@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one
 
 FAR = 4.0
 """In a mean under the log link, a component's variance of η may pass the typical one by this."""

@@ -7,8 +7,8 @@ import math
 import numpy as np
 from scipy.special import expit, log_expit, log_ndtr, ndtr
 
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
 
 # A narrow Gaussian is integrated against the logistic function. For a wide one the roles swap:
 # E σ(a) = P(t < a) for logistic t, so the Gaussian's distribution function is integrated over t.

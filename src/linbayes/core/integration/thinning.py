@@ -9,7 +9,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import lapack
 
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one, row_squares
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one, row_squares
 
 _FREQUENCY = 0.55  # of the slowest wave, in radians for each sd; the others are 2, 3 and 4 times it
 _AMPLITUDES = np.exp(-((_FREQUENCY * np.arange(1, 5)) ** 2) / 3)  # faster waves matter less

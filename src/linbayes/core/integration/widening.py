@@ -5,8 +5,8 @@ from __future__ import annotations
 import numpy as np
 from scipy.special import ndtri
 
+from linbayes.common.arrays import Array, Numbers
 from linbayes.core.integration.mixture import t_quantile
-from linbayes.core.linalg.arrays import Array, Numbers
 
 
 def widening(dof: Numbers, level: float = 0.95) -> Array:

@@ -9,12 +9,12 @@ from dataclasses import replace
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.correction import closest_if_separated
-from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
-from linbayes.core.latent.held_sites import HeldSites, searched_by_holding
+from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of
 from linbayes.core.latent.integral import Integrated, pools_of
 from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sampled import resampled
@@ -22,7 +22,7 @@ from linbayes.core.latent.skew import with_skew
 from linbayes.core.latent.strategy import EP_FAILED, after_failed_ep
 from linbayes.core.latent.thin_levels import integrated_closely
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.linalg.arrays import Vector
+from linbayes.core.latent.working_likelihood import HeldSites, searched_by_holding
 from linbayes.core.posterior.conditionals import Conditionals
 
 

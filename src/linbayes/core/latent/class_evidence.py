@@ -7,6 +7,7 @@ from functools import partial, reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Array, log_sum_exp, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.softmax import Softmax
@@ -16,7 +17,6 @@ from linbayes.core.integration.points import normal_points
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Array, log_sum_exp, row_squares
 from linbayes.core.summaries.blocks import Block, add_each
 
 _LARGE_TERM = 0.3  # of the series, past which it overshoots

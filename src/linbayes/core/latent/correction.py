@@ -15,6 +15,7 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Step
 from linbayes.core.families.family import Averageable, Family, RowTerms
@@ -27,7 +28,6 @@ from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.linalg.arrays import Array, Vector, or_one
 from linbayes.core.summaries.blocks import Block
 
 _NEAR = 5e-7  # a gain in log density, which is 0.001 sd; the last step leaves about its square

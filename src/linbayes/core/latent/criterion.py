@@ -11,8 +11,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.factors.protocol import Factor
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import Roots
 from linbayes.core.priors.scale import log_half_t

@@ -11,6 +11,7 @@ from typing import Protocol, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, combine_rows
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import plain_information
 from linbayes.core.factors.owners import Owners
@@ -18,7 +19,6 @@ from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.factors.registry import kind_of
 from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family, Skewed
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, combine_rows
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.precisions import packed, unpacked

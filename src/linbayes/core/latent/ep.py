@@ -16,14 +16,14 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, or_one
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.family import Family, Tiltable
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows, sites_of
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one
 from linbayes.core.summaries.blocks import Block
-from linbayes.engine.progress import report_step
+from linbayes.parallel.progress import report_step
 
 TOLERANCE = 1e-3  # for the last change in any row's η, in its sds; what it leaves is smaller still
 _MOST_GAIN = 50.0  # in log density over Laplace's, beyond what the best node gains

@@ -13,7 +13,17 @@ from itertools import compress
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    log_softmax,
+    log_sum_exp,
+    runs,
+)
+from linbayes.common.notices import Notice
+from linbayes.core.integration.copula_proposal import Profiled
 from linbayes.core.integration.lattice import (
     KNOWN,
     Nodes,
@@ -23,24 +33,14 @@ from linbayes.core.integration.lattice import (
     weighted_quantiles,
 )
 from linbayes.core.integration.mode import Mode
-from linbayes.core.integration.profiled import Profiled
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem, mimics_noise
 from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.latent.walks import other_modes
-from linbayes.core.linalg.arrays import (
-    Array,
-    Indices,
-    Matrix,
-    Vector,
-    log_softmax,
-    log_sum_exp,
-    runs,
-)
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
-from linbayes.core.posterior.scales import Scales, scale_values
+from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.hyperparameters import Scales, scale_values
 from linbayes.core.priors.series import series_in
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing

@@ -18,17 +18,17 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import LOG_DISPERSION, Family
 from linbayes.core.families.joint import Joint
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.latent.correction import skew_gradient
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.problem import ScaleProblem, chained
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 
 

@@ -15,6 +15,7 @@ from itertools import product as combinations
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, log_sum_exp, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import Family
@@ -23,11 +24,10 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_sum_exp, row_squares
 from linbayes.core.linalg.chains import congruent, identity, times, transposed
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
-from linbayes.engine.progress import report_step
+from linbayes.parallel.progress import report_step
 
 _MOST_STEPS = 40
 _SETTLED = 0.02  # the square of the last step in the other coefficients, in their sds

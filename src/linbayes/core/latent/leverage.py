@@ -13,13 +13,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import SIGMA
 from linbayes.core.families.joint import Compound
 from linbayes.core.latent.designs import Designs, damped_where_loose
 from linbayes.core.latent.rows import summed_terms
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.predictive.gaussian import TAILS
 from linbayes.core.summaries.blocks import Block
 

@@ -12,6 +12,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.integration.mode import (
     Mode,
     Taylor,
@@ -22,7 +23,6 @@ from linbayes.core.integration.mode import (
 )
 from linbayes.core.latent.criterion import Constraint
 from linbayes.core.latent.warm_starts import ByValues, HasGradients, HasValues
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 
 ZERO = 2e-3  # an estimate of θ below which it is reported as 0
 TRUSTED_STEP = 4e-3  # a change in value over a shorter step may be an inner fit's error

@@ -9,10 +9,10 @@ import numpy as np
 from scipy.linalg import solve_triangular
 from scipy.special import ndtri, stdtrit
 
+from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.integration.lattice import Nodes, weighted_quantiles
-from linbayes.core.latent.gaussian_scales import GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianScales
 from linbayes.core.latent.variance_errors import coordinates_of, widened, with_variance_errors
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.roots import Roots

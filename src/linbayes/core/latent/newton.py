@@ -12,6 +12,7 @@ from typing import ClassVar
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Mask, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, Step
 from linbayes.core.families.family import Family, RowTerms
@@ -22,10 +23,9 @@ from linbayes.core.latent.leverage import restricted_expansion
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.rows import LatentRows, Pass, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array, Mask, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
-from linbayes.engine.progress import report_step
+from linbayes.parallel.progress import report_step
 
 NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _MOST_PASSES = 200

@@ -8,13 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy import sparse
 
+from linbayes.common.arrays import Array, Matrix, Rows, Vector, capped_exp, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import Family
 from linbayes.core.families.piecewise import PieceLikelihood, Spans, event_terms
 from linbayes.core.latent.shifted import ConstantsDesign
 from linbayes.core.latent.sites import Sites
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, capped_exp, row_squares
 from linbayes.core.summaries.blocks import Block
 
 

@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.factors.structure import Structure
@@ -18,14 +19,13 @@ from linbayes.core.families.family import Family
 from linbayes.core.fits.strategy import Approximation, Strategy
 from linbayes.core.integration.mode import Batched, FromGradients
 from linbayes.core.latent.criterion import Criterion
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.registry import kind_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.layout import Layout
-from linbayes.engine.progress import report_step
-from linbayes.engine.threads import ordered_map, threaded_pass
+from linbayes.parallel.progress import report_step
+from linbayes.parallel.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
 P = TypeVar("P", bound="ScaleProblem")

@@ -11,10 +11,11 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.latent import ep
 from linbayes.core.latent.criterion import Constraint, MaximumLikelihood
-from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyScales
 from linbayes.core.latent.laplace_gradient import (
     RowDerivatives,
     dispersion_score,
@@ -25,7 +26,6 @@ from linbayes.core.latent.problem import average_information
 from linbayes.core.latent.profiled_mode import ProfiledMode, ProfiledStep
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.latent.sites import Solution
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector
 
 _GAIN = 1e-15  # at which the coefficients are right to 7 digits of their standard errors
 _TYPICAL_SD = 0.5  # of a term's effects on η, to start from

@@ -13,13 +13,13 @@ from typing import ClassVar
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, Step
 from linbayes.core.families.family import Family
 from linbayes.core.latent.laplace_gradient import RowDerivatives
 from linbayes.core.latent.newton import NEAR, NewtonStep, Target, Trial
 from linbayes.core.latent.rows import LatentRows
-from linbayes.core.linalg.arrays import Indices, Mask, Vector
 
 
 @dataclass(frozen=True)

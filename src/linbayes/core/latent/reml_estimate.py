@@ -8,15 +8,15 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, row_squares
 from linbayes.core.factors.protocol import joined_information
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
-from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
 from linbayes.core.latent.maximum import ZERO, Maximum
 from linbayes.core.latent.restricted import Restricted, Solved
 from linbayes.core.latent.variance_errors import MANY_DEGREES
-from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
 from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 

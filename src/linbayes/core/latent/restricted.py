@@ -13,14 +13,14 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.latent.criterion import Constraint, Reml
-from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
+from linbayes.core.latent.heteroscedastic import UnevenNoise
 from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
-from linbayes.core.latent.uneven_noise import UnevenNoise
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.priors.roots import Roots
 
 _TYPICAL_SD = 0.6  # of a term's effects, over the response's own, to start from

@@ -11,8 +11,8 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.factors.protocol import Factor
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.priors.learned import LearnedPrior, scale_names_of
 
 _LOG_FACTORS = np.arange(0.5, 12.0, 0.5)  # the logs of the factors on the sd that are tried

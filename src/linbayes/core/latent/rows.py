@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Information
 from linbayes.core.families.family import Family, RowTerms
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.sites import Sites
-from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.summaries.blocks import Block, Source, add_each, with_flat_response
 
 Pass = Callable[[Designs, Block], tuple[Any, ...]]

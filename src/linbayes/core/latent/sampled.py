@@ -12,17 +12,7 @@ from functools import partial
 import numpy as np
 from scipy.special import ndtr, stdtrit
 
-from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.dense import plain_gaussians
-from linbayes.core.factors.protocol import Gaussians
-from linbayes.core.families.joint import has_noise
-from linbayes.core.integration.points import normal_points
-from linbayes.core.integration.several import lower_roots
-from linbayes.core.latent.designs import Designs
-from linbayes.core.latent.family_scales import FamilyScales
-from linbayes.core.latent.integral import Integrated
-from linbayes.core.latent.skew import SLIGHT, split
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Matrix,
     Vector,
@@ -31,7 +21,17 @@ from linbayes.core.linalg.arrays import (
     row_squares,
     runs,
 )
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense import plain_gaussians
+from linbayes.core.factors.protocol import Gaussians
+from linbayes.core.families.joint import has_noise
+from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.several import lower_roots
+from linbayes.core.latent.designs import Designs
+from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.integral import Integrated
+from linbayes.core.latent.skew import SLIGHT, split
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.summaries.blocks import Block
 
 _ADAPTING_POINTS = 512  # of a first round, which only adapts the proposal

@@ -9,13 +9,13 @@ from typing import Any, Protocol
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, is_sparse, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import ConstantProducts, Gaussians, Information
 from linbayes.core.factors.registry import kind_of
 from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family
 from linbayes.core.latent.designs import OneDesign, SkewByRow
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, is_sparse, row_squares
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
 

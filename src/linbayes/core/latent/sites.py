@@ -12,11 +12,11 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, Gaussians, Information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.priors.roots import Roots
 
 _WIDE = 48  # plain coefficients, past which their basis is best multiplied in once

@@ -13,15 +13,15 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.factors.dense import plain_gaussians
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.families.family import Family
 from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows
-from linbayes.core.linalg.arrays import Array, Vector, or_one, row_squares
 from linbayes.core.posterior.conditionals import StoredFactors
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.summaries.blocks import Block
 
 SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width

@@ -11,7 +11,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, log_sum_exp
+from linbayes.common.arrays import Mask, Matrix, Vector, log_sum_exp
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.priors.default import DECISIVE
 from linbayes.core.priors.scale import log_half_t

@@ -13,13 +13,13 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.factors.structure import Structure
+from linbayes.core.families.distributional import Varying
 from linbayes.core.families.family import Averageable, Family, Tiltable
 from linbayes.core.families.joint import Joint
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.families.varying import Varying
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
 from linbayes.core.summaries.layout import Layout
 

@@ -13,21 +13,21 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, or_one, row_squares, runs
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_scales import FamilyScales, conditionals_of, rounded
+from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of, rounded
 from linbayes.core.latent.integral import Integrated, integrate_scales, reported_scales
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenced
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.strategy import with_quadrature
-from linbayes.core.latent.thin_paths import require_rows_along_paths
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one, row_squares, runs
+from linbayes.core.latent.thin_series import require_rows_along_paths
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.scales import Scales
+from linbayes.core.posterior.hyperparameters import Scales
 from linbayes.core.summaries.layout import Grouping
 from linbayes.errors import InputError
 

@@ -11,12 +11,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.families.family import Tiltable
 from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_scales import FamilyScales, conditionals_of
+from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of
 from linbayes.core.latent.level_quadrature import Rule, integrate_levels
 from linbayes.core.latent.maximum import Maximum, find_maximum
 from linbayes.core.latent.profile import Profile
@@ -29,8 +30,7 @@ from linbayes.core.latent.thin_levels import (
     needs_averaging,
     refuse_other_thin_groupings,
 )
-from linbayes.core.latent.thin_paths import require_rows_along_paths
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.core.latent.thin_series import require_rows_along_paths
 from linbayes.errors import InputError
 
 # Biases, in standard errors: the estimate that calls for a closer look, and the most that may stay.

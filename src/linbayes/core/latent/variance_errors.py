@@ -13,8 +13,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Mask, Matrix, Vector
 from linbayes.core.latent.problem import ScaleProblem
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector
 from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.groups import GroupPrior

@@ -13,16 +13,16 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows, summed_terms
 from linbayes.core.latent.sites import Sites, Solution
-from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
-from linbayes.engine.progress import report_step
+from linbayes.parallel.progress import report_step
 
 _TOLERANCE = 5e-4  # in the divergence, for each coefficient: about 0.03 of its sd
 _MOST_PASSES = 100

@@ -13,10 +13,10 @@ from itertools import combinations
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import FromValues, Mode, maximise
 from linbayes.core.latent.problem import ScaleProblem
-from linbayes.core.linalg.arrays import Matrix, Vector
 
 _FEW_NODES = 100  # a problem that can afford fewer is searched only where a term favours it
 _NEGLIGIBLE = 9.0  # a fall in the log of a part's mass

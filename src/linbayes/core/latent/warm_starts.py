@@ -7,6 +7,7 @@ from typing import Generic, Protocol, Self, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.integration.mode import (
     Taylor,
     from_gradients,
@@ -14,7 +15,6 @@ from linbayes.core.integration.mode import (
     gradient_stencil,
     value_stencil,
 )
-from linbayes.core.linalg.arrays import Matrix, Vector
 
 
 class HasValues(Protocol):

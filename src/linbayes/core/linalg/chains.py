@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array
+from linbayes.common.arrays import Array
 
 
 def times(blocks: Array, vectors: Array) -> Array:

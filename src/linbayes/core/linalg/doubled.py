@@ -9,7 +9,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.common.arrays import Array, Matrix, Vector
 
 Value = TypeVar("Value", float, Array)
 

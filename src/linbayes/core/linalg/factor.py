@@ -12,7 +12,7 @@ from contextlib import suppress
 import numpy as np
 from scipy.linalg import bandwidth, lapack, svd
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, column_norms
+from linbayes.common.arrays import Array, Matrix, Vector, column_norms
 
 _GRADED = 1e3  # a ratio of column norms at which an ordinary SVD may lose three digits
 _WIDEST_JACOBI = 600  # columns up to which the slower Jacobi SVD is used to keep those digits

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import EPS, Mask, Matrix, Vector, column_norms, or_one, row_squares
+from linbayes.common.arrays import EPS, Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.linalg.factor import invert, is_triangular, singular_decomposition, solve
 
 OUTSIDE = 1e-10

@@ -9,7 +9,7 @@ from typing import Protocol, Self
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, dense
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, dense
 
 
 def by_level(codes: Indices, n_levels: int, values: Array) -> Array:

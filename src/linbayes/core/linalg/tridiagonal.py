@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg.lapack import dpttrf, dpttrs
 
-from linbayes.core.linalg.arrays import Array, Mask, Vector
+from linbayes.common.arrays import Array, Mask, Vector
 
 
 @dataclass(frozen=True)

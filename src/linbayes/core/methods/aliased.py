@@ -11,7 +11,7 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.problem import Problem

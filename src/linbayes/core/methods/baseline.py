@@ -14,8 +14,8 @@ from scipy import sparse
 from scipy.linalg import block_diag
 from scipy.special import logit
 
+from linbayes.common.arrays import Array, Mask, Matrix, Rows, Vector, dense, or_one
 from linbayes.core.families.piecewise import PieceLikelihood
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Rows, Vector, dense, or_one
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact

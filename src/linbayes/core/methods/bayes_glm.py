@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.families.scalar import Scalar
+from linbayes.common.notices import Notice
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
 from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.excess_variance import has_variance_function
-from linbayes.core.latent.gaussian_scales import require_replicates
+from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.default_rules import n_basis_columns
 from linbayes.core.methods.event_counts import count_events

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.default_rules import FLAT_NOISE, WIDEST_WITH_BASES, n_basis_columns
@@ -159,7 +159,7 @@ class BayesLinear(LinearMethod):
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         layout, stated = source.layout, self._stated
         if layout.noise:
-            from linbayes.core.methods.uneven import fit_uneven
+            from linbayes.core.methods.heteroscedastic import fit_uneven
 
             if previous is not None:
                 raise refuse_update(self.name, "the model of the noise is")

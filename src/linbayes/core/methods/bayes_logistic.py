@@ -12,7 +12,7 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import Softmax
@@ -42,7 +42,7 @@ from linbayes.core.methods.default_rules import WIDEST_WITH_BASES, n_basis_colum
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
 from linbayes.core.methods.method import refuse_update, scale_sentences
-from linbayes.core.methods.no_scales import PlainModel
+from linbayes.core.methods.plain_logistic import PlainModel
 from linbayes.core.methods.prior_sentences import basis_sentence, class_prior_sentence, has_shrunk
 from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.posterior.levels import contrast_root

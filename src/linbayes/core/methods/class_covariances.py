@@ -10,7 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.fits.densities import Student
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.solvers.class_scatters import BY_CLASS, ClassScatters

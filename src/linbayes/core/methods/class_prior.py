@@ -13,13 +13,13 @@ from typing import TypeAlias
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.fits.classes import Normal, gaussian_root
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.slope_scale import SlopeScale
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
 from linbayes.core.methods.default_rules import WIDENING
-from linbayes.core.methods.no_scales import PlainModel, PlainPosterior
+from linbayes.core.methods.plain_logistic import PlainModel, PlainPosterior
 from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen, kept_apart
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (

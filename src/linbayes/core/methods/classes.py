@@ -8,7 +8,8 @@ from dataclasses import dataclass, replace
 from itertools import compress, pairwise
 from typing import Self, cast
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Vector
+from linbayes.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
 from linbayes.core.families.ordinal import Ordinal
@@ -19,7 +20,6 @@ from linbayes.core.fits.many_classes import against_first
 from linbayes.core.fits.ordered_classes import OrderedClasses
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.class_method import ClassRegression, require_two_classes
 from linbayes.core.methods.class_prior import (
     ClassPrior,

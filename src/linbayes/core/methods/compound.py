@@ -10,17 +10,17 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import row_squares
+from linbayes.common.notices import Notice
 from linbayes.core.families.composed import composed
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
-from linbayes.core.families.precise import WithPrecisions
+from linbayes.core.families.precisions import WithPrecisions
 from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import OnePredictor, Scalar
 from linbayes.core.families.tweedie import Tweedie
+from linbayes.core.families.univariate import OnePredictor, Scalar
 from linbayes.core.fits.distributional import Distributional, tweedie_power
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.methods.aliased import further_rows
 from linbayes.core.methods.finite import UNBOUNDED
 from linbayes.core.methods.laplace import (
@@ -36,7 +36,7 @@ from linbayes.core.methods.latent_prior import (
 from linbayes.core.methods.stacked import Part, StackedModel
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior

@@ -15,8 +15,8 @@ import math
 import numpy as np
 from scipy.special import gammaln
 
+from linbayes.common.arrays import Matrix, Vector, row_squares
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix, Vector, row_squares
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.linalg.span import find_span
 from linbayes.core.posterior.shared_basis import SharedBasis

@@ -10,12 +10,12 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy.special import chdtrc
 
-from linbayes.core.common.notices import dependent_columns
+from linbayes.common.arrays import Matrix, Vector, dense
+from linbayes.common.notices import dependent_columns
 from linbayes.core.families.piecewise import Hazard
 from linbayes.core.fits.hazards import CoxBaseline
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.linalg.factor import invert
 from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.finite import FlatDesign
@@ -32,8 +32,8 @@ from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.core.summaries.concordance import concordance
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.risk_sets import FARTHEST, RiskSets, RiskSums
-from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
+from linbayes.parallel.parts import LocalParts
 
 MOST_CELLS = 50_000_000  # rows × (columns + 5), which the fit holds in memory
 _MOST_STEPS = 60  # of Newton's method

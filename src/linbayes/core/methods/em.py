@@ -11,11 +11,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.families.predictors import PredictorLaw
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, dense
+from linbayes.common.notices import Notice
+from linbayes.core.families.covariate_model import PredictorLaw
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.tuning import Tuning
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, dense
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.solvers.tuning import calibrated
 from linbayes.core.summaries.blocks import Block, array_source

@@ -11,8 +11,8 @@ import numpy as np
 
 from linbayes.core.families.censored import Location
 from linbayes.core.families.family import Family
-from linbayes.core.families.precise import WithPrecisions
-from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.families.precisions import WithPrecisions
+from linbayes.core.families.univariate import OnePredictor, Scalar
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.method import (

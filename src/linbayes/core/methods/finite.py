@@ -15,7 +15,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, row_squares
+from linbayes.common.arrays import Mask, Matrix, Vector, row_squares
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.bulk import SKEWED, spread_over_bulk

@@ -15,11 +15,11 @@ from typing import Self
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Array, Indices, Matrix, dense, finite_array
+from linbayes.common.notices import Notice
 from linbayes.core.decision.loss import class_priors
 from linbayes.core.fits.densities import STRUCTURES, FourthMoments, GaussianFit, Student
 from linbayes.core.fits.tuning import Tuning
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, dense, finite_array
 from linbayes.core.methods.class_covariances import (
     Shrinkage,
     blends_of,

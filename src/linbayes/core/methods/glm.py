@@ -5,9 +5,9 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.latent.gaussian_scales import require_replicates
+from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors

@@ -8,10 +8,10 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.family import Family
 from linbayes.core.families.piecewise import Hazard
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout

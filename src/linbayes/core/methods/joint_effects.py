@@ -18,7 +18,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import cho_solve_banded, cholesky_banded
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
 

@@ -11,18 +11,19 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.common.arrays import Indices, Matrix, row_squares
+from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import MaximumLikelihood
-from linbayes.core.latent.family_scales import conditionals_of
+from linbayes.core.latent.family_evidence import conditionals_of
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import Maximum, find_maximum, highest_maximum
 from linbayes.core.latent.profile import Profile
-from linbayes.core.latent.scale_intervals import (
+from linbayes.core.latent.sd_intervals import (
     confidence_scales,
     likelihood_sample,
     with_estimates,
@@ -30,7 +31,6 @@ from linbayes.core.latent.scale_intervals import (
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import MANY_DEGREES, with_variance_errors
-from linbayes.core.linalg.arrays import Indices, Matrix, row_squares
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import constant_response, placed, summarise_columns
@@ -39,7 +39,7 @@ from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
 from linbayes.core.posterior.classical import Estimated, is_maximum_likelihood
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.scales import Scales
+from linbayes.core.posterior.hyperparameters import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
 from linbayes.core.solvers.problem import Problem

@@ -14,10 +14,10 @@ from functools import partial, reduce
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common import checks
-from linbayes.core.common.notices import Notice
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Vector, finite_array
+from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit
-from linbayes.core.linalg.arrays import Indices, Vector, finite_array
 from linbayes.core.methods.lasso_path import (
     CrossValidation,
     ElasticNet,

@@ -13,8 +13,8 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import EPS, Indices, Matrix, Vector, column_norms
 from linbayes.core.fits.regression import PenaltyPath
-from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms
 from linbayes.core.methods.penalty import ChosenAlpha, column_scales
 from linbayes.core.solvers.l1 import SparseOptimum, minimise_l1
 from linbayes.core.solvers.limits import INFINITE_PENALTY, INTERIOR, NO_PENALTY

@@ -9,6 +9,7 @@ from functools import cache, cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector, column_norms
 from linbayes.core.families.family import Family
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
@@ -16,20 +17,19 @@ from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.latent.approximate import approximated, highest_mode
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign
-from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyScales
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import EXACT, can_interpolate, needs_proper_noise
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.strategy import EP_FAILED, Sizes, choose_strategy, chosen_structure
 from linbayes.core.latent.thin_levels import integrated_closely
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms
 from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import prior_for_rows
 from linbayes.core.methods.response_summary import ResponseSummary
 from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.priors.default import LEVEL_SD
 from linbayes.core.priors.learned import LearnedPrior, PredictorPrior
 from linbayes.core.priors.stated import Prior

@@ -13,8 +13,8 @@ from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.methods.default_rules import FLAT_NOISE
+from linbayes.core.posterior.hyperparameters import Scales
 from linbayes.core.posterior.levels import LevelSpread
-from linbayes.core.posterior.scales import Scales
 from linbayes.core.priors.learned import SHARED_SCALE
 from linbayes.core.summaries.layout import Layout
 

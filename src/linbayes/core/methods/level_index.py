@@ -8,7 +8,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, or_one
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 
 # The range of a log sd, for a response whose own sd is 1. Sums of squares lose a smaller one.

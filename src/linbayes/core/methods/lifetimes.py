@@ -12,9 +12,9 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix
 from linbayes.core.predictive.lifetimes import MedianOfMean
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact

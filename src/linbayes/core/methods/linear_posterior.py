@@ -12,9 +12,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import gammaln
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.fits.regression import ResponseFit
 from linbayes.core.integration.grid import integrate
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.methods.ols import fit_least_squares
 from linbayes.core.methods.outstanding import with_outstanding_apart
 from linbayes.core.posterior.shared_basis import SharedBasis

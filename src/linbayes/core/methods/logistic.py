@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Vector, is_sparse
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.classes import gaussian_root
@@ -16,7 +17,6 @@ from linbayes.core.fits.logistic import (
     raw_coefficients,
 )
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Indices, Vector, is_sparse
 from linbayes.core.methods.class_method import NominalRegression, require_two_classes
 from linbayes.core.methods.classes import classes_fit, classes_model, needs_stacking
 from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors

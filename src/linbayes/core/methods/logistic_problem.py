@@ -11,7 +11,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.common.arrays import Matrix, Vector, column_norms
+from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
@@ -22,7 +23,6 @@ from linbayes.core.fits.logistic import (
     unordered_classes,
 )
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix, Vector, column_norms
 from linbayes.core.linalg.factor import damped_cholesky, invert, singular_decomposition
 from linbayes.core.methods.logistic_statistics import likelihood_ratio_statistics, null_start
 from linbayes.core.posterior.several import for_each_predictor

@@ -8,10 +8,10 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import chdtrc, xlogy
 
+from linbayes.common.arrays import Vector, column_norms
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Vector, column_norms
 from linbayes.core.solvers.likelihood import Likelihood
 from linbayes.core.solvers.newton import newton
 from linbayes.core.solvers.objective import Objective

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar, cast, runtime_checkable
 
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.arrays import Vector
+from linbayes.common.row_design import RowDesign
 from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
 from linbayes.core.priors.registry import process_of

@@ -15,7 +15,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_softmax, or_one, row_squares
+from linbayes.common.arrays import Indices, Matrix, Vector, log_softmax, or_one, row_squares
 from linbayes.core.linalg.factor import damped_cholesky, solve
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex, log_half_cauchy

@@ -8,17 +8,17 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Vector
+from linbayes.common.notices import Notice
 from linbayes.core.factors.level_sums import LevelSums, sum_levels
 from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales, require_replicates
+from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales, require_replicates
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.latent.strategy import Sizes, choose_strategy
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import constant_response
 from linbayes.core.methods.method import require_one_response

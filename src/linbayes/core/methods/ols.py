@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import fdtrc
 
-from linbayes.core.common.notices import dependent_columns
+from linbayes.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.posterior.levels import LevelSpread

@@ -11,7 +11,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from linbayes.core.common.checks import choice, number, whole_number
+from linbayes.common.checks import choice, number, whole_number
 from linbayes.core.families.registry import PROBABILITY_LINKS
 from linbayes.errors import InputError
 

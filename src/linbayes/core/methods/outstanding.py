@@ -9,7 +9,7 @@ import math
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, log_sum_exp
+from linbayes.common.arrays import Array, log_sum_exp
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise

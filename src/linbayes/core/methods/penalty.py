@@ -8,8 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.common.arrays import EPS, Vector, or_one
 from linbayes.core.fits.regression import PenaltyPath
-from linbayes.core.linalg.arrays import EPS, Vector, or_one
 from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.solvers.limits import AT_LIMIT, INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.summaries.fingerprints import Fingerprints, n_coefficients

@@ -10,13 +10,13 @@ from typing import NamedTuple, Self
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.common.arrays import Array, Matrix, Vector, affine
+from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.families.family import LOG_DISPERSION, Family
-from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mode import Taylor, climb, maximise
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.posterior.shared_basis import SharedBasis

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Indices, Vector
+from linbayes.common.notices import Notice
 from linbayes.core.families.family import Family
 from linbayes.core.fits.classes import Normal
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.logistic import gaussian_posterior, logistic_fit, unordered_classes
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mixture import t_quantile
-from linbayes.core.linalg.arrays import Indices, Vector
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import require_one_response
 from linbayes.core.posterior.several import for_each_predictor

@@ -13,7 +13,7 @@ from linbayes.core.methods import options as o
 from linbayes.errors import InputError, listing, quoted, suggestion
 
 if TYPE_CHECKING:
-    from linbayes.core.common.row_design import RowDesign
+    from linbayes.common.row_design import RowDesign
     from linbayes.core.methods.method import Method
 
 
@@ -264,7 +264,7 @@ def make_method(
     name: str, given: Mapping[str, Any], row_design: RowDesign | None = None
 ) -> Method[Any]:
     """Check the options, and build the method. A `row_design` stands for the options about rows."""
-    from linbayes.core.common.row_design import ROW_OPTIONS, RowDesign
+    from linbayes.common.row_design import ROW_OPTIONS, RowDesign
 
     options = {option.name: option for option in MODELS[name].options}
     values = {key: option.default for key, option in options.items()}

@@ -9,33 +9,33 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice, dependent_columns
+from linbayes.common.arrays import Matrix
+from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.latent.criterion import Reml
-from linbayes.core.latent.gaussian_scales import GaussianRows, GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
+from linbayes.core.latent.heteroscedastic import NoiseColumns, UnevenNoise
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import highest_maximum
 from linbayes.core.latent.meta_analysis import of_studies
 from linbayes.core.latent.reml_estimate import Perturbations
 from linbayes.core.latent.restricted import Restricted
-from linbayes.core.latent.scale_intervals import (
+from linbayes.core.latent.sd_intervals import (
     confidence_scales,
     likelihood_sample,
     with_estimates,
 )
-from linbayes.core.latent.uneven_noise import NoiseColumns, UnevenNoise
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.core.methods.heteroscedastic import require_rows
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
-from linbayes.core.methods.uneven import require_rows
 from linbayes.core.posterior.classical import Estimated
-from linbayes.core.posterior.scales import Scales
+from linbayes.core.posterior.hyperparameters import Scales
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.solvers.problem import Problem, undetermined

@@ -9,10 +9,10 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.families.family import Family
 from linbayes.core.families.normal import Normal
 from linbayes.core.integration.mode import FromValues, maximise
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.core.linalg.span import varies
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.summaries.blocks import Block, Source

@@ -12,8 +12,8 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Vector, row_squares
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import Vector, row_squares
 from linbayes.core.linalg.factor import invert, solve, triangularise
 from linbayes.core.methods.linear_posterior import mixture_spread
 from linbayes.core.methods.ols import LeastSquares

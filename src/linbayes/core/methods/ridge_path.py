@@ -11,9 +11,9 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Vector, row_squares
 from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.inference.leave_one_out import removed_weight
-from linbayes.core.linalg.arrays import Vector, row_squares
 from linbayes.core.methods.penalty import ChosenAlpha
 from linbayes.core.solvers.limits import INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.solvers.problem import Problem

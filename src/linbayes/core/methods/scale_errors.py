@@ -15,13 +15,13 @@ from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.family_scales import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyScales
 from linbayes.core.latent.integral import integrate_scales
 from linbayes.core.latent.problem import ScaleProblem
 from linbayes.core.latent.reml_estimate import Perturbations
 from linbayes.core.latent.walks import may_wander
 from linbayes.core.methods.latent import LatentModel
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 
 F = TypeVar("F", bound=Factored)
 

@@ -9,7 +9,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask
+from linbayes.common.arrays import Mask
 from linbayes.core.methods.tuned_classes import Tuner
 from linbayes.core.solvers.class_scatters import ClassScatters
 from linbayes.errors import counted, quoted

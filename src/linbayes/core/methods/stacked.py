@@ -10,12 +10,12 @@ from typing import Any, cast
 import numpy as np
 from scipy.linalg import block_diag
 
+from linbayes.common.arrays import Mask, Vector
 from linbayes.core.families.family import Family
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
-from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.laplace import Maxima, likelihood_fit, maximise_likelihood
 from linbayes.core.methods.latent import LatentModel

@@ -13,10 +13,10 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.notices import Notice
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.tuning import Scorecard, Tuning
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.solvers.tuning import (
     Candidates,

@@ -17,7 +17,7 @@ from linbayes.core.inference.sandwich import Sampling, Sandwich, at_least
 from linbayes.core.inference.score_sums import Units
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.precisions import weights_as_precisions
-from linbayes.core.posterior.factored import Stretch
+from linbayes.core.posterior.gaussian_mixture import Stretch
 from linbayes.core.summaries.blocks import Block, Source
 
 

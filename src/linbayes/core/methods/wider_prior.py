@@ -16,7 +16,7 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Indices,
     Mask,
     Matrix,

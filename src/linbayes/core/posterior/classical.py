@@ -10,13 +10,13 @@ from typing import TypeGuard
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 

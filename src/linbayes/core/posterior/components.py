@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Vector
+from linbayes.common.arrays import Array, Indices, Vector
 
 
 @dataclass(frozen=True)

@@ -12,11 +12,11 @@ from typing import Protocol
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import factor_of_rows
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.priors.roots import Roots
 from linbayes.core.priors.series import SeriesRoot, series_in
 

@@ -12,9 +12,9 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, or_one, row_squares
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, or_one, row_squares
-from linbayes.core.posterior.factored import Factored, Stretch
+from linbayes.core.posterior.gaussian_mixture import Factored, Stretch
 from linbayes.core.posterior.predictor import Predictor
 
 _NEGLIGIBLE = 1e-9  # a singular value that counts as 0, in a root whose rows have length 1

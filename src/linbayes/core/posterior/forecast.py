@@ -13,7 +13,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix
+from linbayes.common.arrays import Array, Indices, Matrix
 from linbayes.core.linalg.chains import backwards, forwards, product, transposed
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.priors.groups import Parameters

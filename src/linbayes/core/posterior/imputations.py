@@ -9,8 +9,8 @@ from typing import Concatenate, ParamSpec, Protocol, Self, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, or_one
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 
 _MOST_MISSING = 0.999  # the cap on the share of the information that is missing
 _MOST_DOF = 1e6  # the cap where nothing is missing, and complete rows would take z

@@ -8,10 +8,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Rows, Vector, affine, row_squares
 from linbayes.core.integration.mixture import Mixture, t_variance
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine, row_squares
 from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.imputations import RubinsRules
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.shared_basis import SharedBasis

@@ -7,15 +7,15 @@ from typing import TYPE_CHECKING, Protocol
 
 import numpy as np
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.integration.mixture import Mixture, t_cdf
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
-    from linbayes.core.posterior.factored import Factored
+    from linbayes.core.posterior.gaussian_mixture import Factored
     from linbayes.core.posterior.imputations import RubinsRules
     from linbayes.core.posterior.shared_basis import NullSpace
 

@@ -15,11 +15,7 @@ from typing import Self, TypeAlias
 import numpy as np
 from scipy.special import expit, logit
 
-from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
-from linbayes.core.factors.structure import indicator
-from linbayes.core.families.family import Family
-from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Mask,
@@ -33,9 +29,13 @@ from linbayes.core.linalg.arrays import (
     runs,
     shifted,
 )
+from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS, KeptLevels, levels_in
+from linbayes.core.factors.structure import indicator
+from linbayes.core.families.family import Family
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances

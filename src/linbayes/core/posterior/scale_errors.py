@@ -15,12 +15,12 @@ from typing import Self, TypeVar, cast
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.timeline import NewPoints
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, Vector, affine
+from linbayes.common.arrays import Array, Matrix, Rows, Vector, affine
 
 
 def for_each_predictor(root: Matrix, n_predictors: int) -> Matrix:

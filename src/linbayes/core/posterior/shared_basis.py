@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, affine, dense, row_squares
 from linbayes.core.integration.mixture import Mixture, t_variance
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, affine, dense, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span
 from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
 from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations

@@ -7,13 +7,13 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.owners import Owners
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.posterior.classical import satterthwaite_of
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.special import ndtri
 
+from linbayes.common.arrays import Matrix, Vector, capped_exp
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Matrix, Vector, capped_exp
 from linbayes.core.predictive.averaged import AveragedLaw
 from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
 

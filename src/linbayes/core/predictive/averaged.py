@@ -10,14 +10,14 @@ from typing import NamedTuple, cast
 import numpy as np
 from scipy.special import ndtri
 
+from linbayes.common.arrays import Indices, Matrix, Vector, log_sum_exp
 from linbayes.core.families.jet import Values
-from linbayes.core.families.scalar import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, Scalar
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
 from linbayes.core.integration.rules import chi_square
 from linbayes.core.integration.several import FAR
 from linbayes.core.integration.widening import widening
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, log_sum_exp
 from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
 
 _NO_RULE = -1

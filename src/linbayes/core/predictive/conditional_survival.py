@@ -7,8 +7,8 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.jet import Values
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.predictive.protocol import Lifetime
 
 _LEAST_SURVIVAL = 1e-10  # below this P(T > since), the conditional answers have no digits left

@@ -7,9 +7,9 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector, capped_exp, row_squares
 from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import t_quantile
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, capped_exp, row_squares
 from linbayes.core.predictive.hazards import (
     LOG_HAZARD_AT_MEDIAN,
     LOWER,

@@ -18,7 +18,8 @@ from typing import cast
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, log_sum_exp, runs
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
@@ -28,7 +29,6 @@ from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, log_sum_exp, runs
 from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
 from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
 from linbayes.core.summaries.bounds import are_bounds, midpoints

@@ -8,9 +8,9 @@ from functools import cached_property
 import numpy as np
 from scipy.special import ndtr, ndtri
 
+from linbayes.common.arrays import Vector, capped_exp, runs
 from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Vector, capped_exp, runs
 from linbayes.core.predictive.gaussian import GaussianLaw
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.predictive.residuals import ResidualLaw

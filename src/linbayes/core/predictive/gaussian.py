@@ -6,10 +6,10 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Array, Vector, capped_exp, or_one
 
 MOST_VARIANCE = 0.25  # of log σ on two degrees of freedom, at which σ² ceases to have a mean
 TAILS = 1.96**2 - 1  # a variance v of log σ widens a 95% interval as exp(TAILS v) on σ² would

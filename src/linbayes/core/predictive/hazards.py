@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, capped_exp
 from linbayes.core.families.jet import Values
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, capped_exp
 from linbayes.core.summaries.bounds import ROUNDING
 
 PEAK_MARGIN = 1.15  # the factor by which an interval is widened in the search for its `Peaks`

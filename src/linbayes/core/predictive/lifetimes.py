@@ -7,9 +7,9 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.predictive.protocol import Law, Lifetime
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.clock import Clock

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr, ndtri
 
-from linbayes.core.linalg.arrays import Array, Indices, Vector, or_one
+from linbayes.common.arrays import Array, Indices, Vector, or_one
 from linbayes.core.predictive.conditional_survival import Lasted
 
 _TOLERANCE = 1e-7  # of a quantile: as a share of its first bracket, or in normal scores

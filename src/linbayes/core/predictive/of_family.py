@@ -7,12 +7,12 @@ from __future__ import annotations
 
 from functools import singledispatch
 
+from linbayes.common.arrays import Array, Vector
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.scalar import Scalar
+from linbayes.core.families.univariate import Scalar
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.predictive.accelerated import AcceleratedLaw
 from linbayes.core.predictive.averaged import AveragedLaw
 from linbayes.core.predictive.gaussian import GaussianLaw

@@ -20,13 +20,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.families.jet import Values
-from linbayes.core.families.piecewise import survived
-from linbayes.core.families.poisson import Poisson
-from linbayes.core.integration.mixture import Mixture, t_quantile
-from linbayes.core.integration.roots import rising_root
-from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Mask,
@@ -35,6 +29,12 @@ from linbayes.core.linalg.arrays import (
     capped_exp,
     log_sum_exp,
 )
+from linbayes.core.families.jet import Values
+from linbayes.core.families.piecewise import survived
+from linbayes.core.families.poisson import Poisson
+from linbayes.core.integration.mixture import Mixture, t_quantile
+from linbayes.core.integration.roots import rising_root
+from linbayes.core.integration.rules import hermite
 from linbayes.core.predictive.hazards import (
     LOG_HAZARD_AT_MEDIAN,
     LOWER,

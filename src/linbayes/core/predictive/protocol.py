@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import Protocol
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.jet import Values
-from linbayes.core.linalg.arrays import Vector
 
 
 class Law(Protocol):

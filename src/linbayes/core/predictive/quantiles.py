@@ -8,10 +8,10 @@ from collections.abc import Callable
 import numpy as np
 from scipy.special import expit, ndtri
 
+from linbayes.common.arrays import Indices, Vector
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import Link
 from linbayes.core.integration.roots import least_whole, rising_root
-from linbayes.core.linalg.arrays import Indices, Vector
 
 Cdf = Callable[[Vector, Indices], Vector]
 """P(Y ≤ y), from values of y and the rows that they are for."""

@@ -8,8 +8,8 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Vector, log_sum_exp
 from linbayes.core.families.jet import Values
-from linbayes.core.linalg.arrays import Array, Vector, log_sum_exp
 from linbayes.core.linalg.stacks import by_level
 
 _BINS_IN_AN_SD = 32

@@ -15,18 +15,18 @@ from typing import cast
 import numpy as np
 from numpy.typing import NDArray
 
+from linbayes.common.arrays import Array, Vector
+from linbayes.core.families.distributional import Varying
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.jet import Values
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.poisson import Poisson
-from linbayes.core.families.scalar import OnePredictor
 from linbayes.core.families.tweedie import Tweedie
-from linbayes.core.families.varying import Varying
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.integration.several import RowGaussians, lower_roots
-from linbayes.core.linalg.arrays import Array, Vector
 from linbayes.core.predictive.averaged import AveragedLaw
 from linbayes.core.predictive.distributional import JointLaw
 from linbayes.core.predictive.protocol import Law

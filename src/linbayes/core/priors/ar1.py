@@ -20,8 +20,8 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
+from linbayes.common.notices import Notice
 from linbayes.core.linalg.chains import backwards, forwards, identity, lagged, led
 from linbayes.core.priors.groups import GroupColumns, GroupPrior, Parameters, Reported
 from linbayes.core.priors.hyperparameters import Sd

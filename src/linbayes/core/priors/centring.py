@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, kronecker, or_one
+from linbayes.common.arrays import Indices, Matrix, Vector, kronecker, or_one
 from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
 
 

@@ -13,7 +13,7 @@ from collections.abc import Sequence
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms
+from linbayes.common.arrays import Indices, Matrix, Vector, column_norms
 from linbayes.core.linalg.factor import singular_decomposition
 from linbayes.core.priors.centring import Columns
 

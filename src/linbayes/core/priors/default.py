@@ -15,7 +15,7 @@ from itertools import compress
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, column_norms, or_one
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.linalg.span import find_span, rounding_norms
 from linbayes.core.priors.centring import Columns, centred_effects

@@ -15,7 +15,7 @@ from typing import ClassVar
 import numpy as np
 from scipy.special import betaln
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 from linbayes.core.priors.groups import GroupColumns, GroupPrior, Parameters, Reported
 from linbayes.core.priors.hyperparameters import Sd
 from linbayes.core.priors.roots import LevelRoot

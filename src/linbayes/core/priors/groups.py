@@ -14,7 +14,7 @@ from typing import NamedTuple, Protocol, TypeAlias
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, row_squares
+from linbayes.common.arrays import Array, Mask, Matrix, Vector, row_squares
 from linbayes.core.priors.roots import LevelRoot
 from linbayes.core.priors.scale import ScalePrior
 from linbayes.core.summaries.layout import Grouping

@@ -8,7 +8,7 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.core.priors.scale import Hyperparameter, log_half_t
 
 # A likelihood may be greatest at a limit. A classical search stops this many prior sds out.

@@ -15,7 +15,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.priors.default import (
     SLOPE_SD,
     as_matrix,

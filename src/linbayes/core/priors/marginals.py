@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, row_squares
+from linbayes.common.arrays import Array, Matrix, Vector, row_squares
 from linbayes.core.summaries.layout import Layout
 
 

@@ -16,7 +16,7 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.linalg.chains import backwards, forwards, lagged, product, transposed
 
 

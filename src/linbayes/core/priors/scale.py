@@ -10,8 +10,8 @@ from typing import Protocol
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Mask, Matrix, Vector, capped_exp
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, capped_exp
 from linbayes.core.priors.roots import Root
 
 

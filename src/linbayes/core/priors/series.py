@@ -14,8 +14,8 @@ from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.linalg.arrays import Array, Indices, Vector
+from linbayes.common.arrays import Array, Indices, Vector
+from linbayes.common.notices import Notice
 from linbayes.core.priors.groups import GroupColumns, GroupPrior, Parameters, Reported
 from linbayes.core.priors.roots import Roots, StateSpaceRoot
 from linbayes.core.summaries.layout import Grouping

@@ -17,8 +17,8 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.integration.several import lower_roots
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.linalg.chains import lagged, led, product, transposed
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.priors.groups import GroupColumns, GroupPrior, Parameters, Reported

@@ -8,8 +8,8 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.common import checks
-from linbayes.core.linalg.arrays import EPS, Array, Indices, Matrix, Vector, finite_array, or_one
+from linbayes.common import checks
+from linbayes.common.arrays import EPS, Array, Indices, Matrix, Vector, finite_array, or_one
 from linbayes.core.linalg.factor import cholesky
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing, quoted, suggestion

@@ -16,7 +16,7 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, dense, row_squares
+from linbayes.common.arrays import Mask, Matrix, Vector, dense, row_squares
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import DensePrior
 from linbayes.core.summaries.blocks import Block, Source

@@ -19,10 +19,10 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
+from linbayes.common.arrays import Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.rules import hermite
-from linbayes.core.linalg.arrays import Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.posterior.levels import LevelSpread, against_baseline, contrast_root
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root

@@ -23,7 +23,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
+from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.solvers.covariance import Scatter, pooled
 from linbayes.core.summaries.class_rows import ClassRows

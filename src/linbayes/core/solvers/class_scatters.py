@@ -8,9 +8,9 @@ from functools import cached_property, reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Vector
 from linbayes.core.fits.densities import FourthMoments
 from linbayes.core.fits.tuning import Tuning
-from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.core.linalg.factor import solve
 from linbayes.core.linalg.span import varies
 from linbayes.core.solvers.covariance import COMPARED, Scatter, compare_structures, scatters

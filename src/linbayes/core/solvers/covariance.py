@@ -14,11 +14,11 @@ from functools import cached_property
 import numpy as np
 from scipy.special import chdtrc
 
+from linbayes.common.arrays import Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.fits.densities import FourthMoments
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.linalg.factor import log_determinant, triangularise
+from linbayes.core.linalg.low_rank import Thin
 from linbayes.core.linalg.span import find_span, varies
-from linbayes.core.linalg.thin import Thin
 from linbayes.core.summaries.moments import Moments, is_wide
 
 COMPARED = ("shared", "diagonal", "full")

@@ -12,7 +12,7 @@ from typing import Protocol
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, or_one
+from linbayes.common.arrays import EPS, Indices, Matrix, Vector, or_one
 from linbayes.core.linalg.factor import damped_cholesky, solve_gram
 from linbayes.core.summaries.moments import MAX_COLUMNS
 from linbayes.errors import InputError

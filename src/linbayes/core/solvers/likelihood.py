@@ -11,9 +11,9 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Numbers, Vector, combine_rows, shifted
 from linbayes.core.families.family import Family
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.linalg.arrays import Indices, Matrix, Numbers, Vector, combine_rows, shifted
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, Source, weighted_sum
 
 _FAR_CENTRE = 20  # in sds from zero; its square, 400, is what a Hessian would lose to cancellation

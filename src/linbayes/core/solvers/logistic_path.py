@@ -12,8 +12,8 @@ from functools import cached_property, partial
 
 import numpy as np
 
+from linbayes.common.arrays import Mask, Vector
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Mask, Vector
 from linbayes.core.linalg.factor import damped_cholesky, solve_gram
 from linbayes.core.solvers.l1 import minimise_l1
 from linbayes.core.solvers.limits import INFINITE_PENALTY, INTERIOR, NO_PENALTY

@@ -8,12 +8,12 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Indices, Matrix, Vector, or_one, shifted
+from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one, shifted
 from linbayes.core.summaries.blocks import Block, Source, weighted_sum
 from linbayes.core.summaries.moments import Moments, block_moments, column_moments, without_response
-from linbayes.engine.threads import serial_blas
+from linbayes.parallel.threads import serial_blas
 
 _WIDEST_SPARSE_FACTOR = 2000  # columns; a factor of that many takes 32 MB
 _TOLERANCE = 1e-10  # of conjugate gradients, on the relative residual

@@ -15,11 +15,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.linalg.factor import damped_cholesky, solve_gram
 from linbayes.core.solvers.objective import Evaluation, Objective
-from linbayes.engine.threads import serial_blas
+from linbayes.parallel.threads import serial_blas
 
 _ROUNDING = 1e-13  # the relative error of an objective that is summed over many rows
 _STALLED = 1e-7  # a decrement below this that has stopped falling is put down to rounding

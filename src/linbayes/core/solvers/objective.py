@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.solvers.likelihood import Likelihood
 from linbayes.core.summaries.blocks import Source
 

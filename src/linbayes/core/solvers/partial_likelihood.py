@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.core.solvers.objective import Evaluation
 from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
+from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.linalg.span import OUTSIDE, Span, find_span, varies
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.layout import Layout

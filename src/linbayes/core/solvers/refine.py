@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from linbayes.common.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.solvers.problem import Problem
 from linbayes.core.summaries.blocks import Block, Source
 

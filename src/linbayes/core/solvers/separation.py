@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Indices,
     Mask,
     Matrix,

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import EPS, Array, Matrix, Vector, column_norms, or_one
+from linbayes.common.arrays import EPS, Array, Matrix, Vector, column_norms, or_one
 from linbayes.core.linalg.factor import singular_decomposition
 from linbayes.core.posterior.shared_basis import NullSpace
 

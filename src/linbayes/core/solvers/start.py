@@ -12,9 +12,9 @@ from typing import cast
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.linalg.factor import solve_gram
 from linbayes.core.solvers.newton import Optimum, descend, newton
 from linbayes.core.solvers.objective import Objective

@@ -14,14 +14,14 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax
 from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, log_softmax
 from linbayes.core.priors.default import DECISIVE
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.summaries.class_rows import ClassRows
 from linbayes.core.summaries.moments import is_wide
-from linbayes.engine.threads import ordered_map, threaded_pass
+from linbayes.parallel.threads import ordered_map, threaded_pass
 
 # A saved scorecard is laid out by these, so a change to them needs a migration.
 _BORROWED = (20.0, 6.0, 2.0, 0.6)  # rows that a class borrows from the pool, for each column

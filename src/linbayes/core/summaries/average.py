@@ -8,7 +8,7 @@ from typing import TypeVar
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout

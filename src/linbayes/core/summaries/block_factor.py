@@ -12,7 +12,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.linalg import lapack
 
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Indices,
     Matrix,
     Rows,

@@ -16,15 +16,15 @@ from typing import Any, TypeAlias, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Rows, Vector, dense, is_sparse
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Rows, Vector, dense, is_sparse
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.precisions import packed
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
-from linbayes.engine.parts import LocalParts, Parts
-from linbayes.engine.threads import ordered_map, serial_blas, thread_count, threaded_pass
 from linbayes.errors import InputError
+from linbayes.parallel.parts import LocalParts, Parts
+from linbayes.parallel.threads import ordered_map, serial_blas, thread_count, threaded_pass
 
 S = TypeVar("S")
 

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Vector
 
 Bounds: TypeAlias = NDArray[Any]  # NumPy's types can't describe a record's fields
 """Bounds are (rows,) records with the float fields `low`, `high` and `entry`.

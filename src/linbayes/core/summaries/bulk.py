@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector, affine, or_one
+from linbayes.common.arrays import Mask, Matrix, Vector, affine, or_one
 from linbayes.core.summaries.blocks import Block, Source
 
 SKEWED = 5.0  # past this ratio of a column's sd to its bulk's, far rows have set that sd

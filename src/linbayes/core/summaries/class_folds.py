@@ -13,7 +13,7 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout

@@ -12,7 +12,7 @@ from functools import partial, reduce
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, row_squares
+from linbayes.common.arrays import Indices, Matrix, Vector, dense, row_squares
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.moments import Moments
 

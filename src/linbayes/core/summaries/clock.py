@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, bounds_of, is_exact
 
 # An integral over time is cut into at most so many cells, which share about so many nodes.

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Matrix, Vector, capped_exp, or_one
+from linbayes.common.arrays import Array, Matrix, Vector, capped_exp, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, is_exact
 from linbayes.core.summaries.clock import Clock

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector
 from linbayes.core.summaries.bounds import Bounds, is_exact, with_ties
 
 

@@ -15,7 +15,7 @@ from itertools import pairwise
 import numpy as np
 from scipy.special import xlogy
 
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, or_one
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.summaries.bounds import ROUNDING, starts_of_ties
 from linbayes.core.summaries.clock import Clock
 

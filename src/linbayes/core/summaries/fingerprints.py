@@ -14,8 +14,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from linbayes.core.common.hashing import Hashes, column_salts, mixed, salted, shortened
-from linbayes.core.linalg.arrays import Indices, Matrix, Rows, Vector, is_sparse
+from linbayes.common.arrays import Indices, Matrix, Rows, Vector, is_sparse
+from linbayes.common.hashing import Hashes, column_salts, mixed, salted, shortened
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.summaries.timeline import Timeline
 
 INTERCEPT = "Intercept"

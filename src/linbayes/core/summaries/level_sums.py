@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments, block_moments

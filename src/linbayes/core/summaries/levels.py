@@ -11,8 +11,8 @@ from functools import partial, reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector, or_one
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.block_factor import choose_shift

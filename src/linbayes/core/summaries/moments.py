@@ -13,14 +13,14 @@ from functools import partial
 
 import numpy as np
 
+from linbayes.common.arrays import Indices, Matrix, Vector, column_norms, shifted
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, column_norms, shifted
 from linbayes.core.linalg.factor import is_triangular, triangularise
 from linbayes.core.summaries.block_factor import augmented_tiles, block_factor, choose_shift
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.scatter import Mean
-from linbayes.engine.parts import merge_all
 from linbayes.errors import InputError
+from linbayes.parallel.parts import merge_all
 
 MAX_COLUMNS = 10_000
 """No square factor or Hessian is built that is wider than this, which takes 800 MB."""

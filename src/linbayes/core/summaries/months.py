@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector
 
 MEAN_MONTH = 365.2425 / 12  # days, in the Gregorian calendar
 _FARTHEST = 1e9  # days from 1970, beyond which a number is no date

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 
 _FIELDS = ("response", "precision")
 

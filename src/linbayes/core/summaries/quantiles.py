@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 
 _SPLITS = 512  # each pass divides a bin that holds a quantile into about this many
 _TIE = 1e-9  # of the total weight: a probability this near to a flat stretch is on it

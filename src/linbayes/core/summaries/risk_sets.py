@@ -19,7 +19,7 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, starts_of_ties
 

@@ -8,8 +8,8 @@ from typing import Generic, TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.core.linalg import doubled
-from linbayes.core.linalg.arrays import Vector
 
 V = TypeVar("V", float, Vector)
 

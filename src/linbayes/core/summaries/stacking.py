@@ -13,7 +13,7 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Rows, dense, is_sparse
+from linbayes.common.arrays import Indices, Matrix, Rows, dense, is_sparse
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, Layout, labelled
 

@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Vector
 from linbayes.core.summaries.months import MEAN_MONTH, MonthlyDates
 
 _NEARLY_WHOLE = 0.1  # of a step, which allows for summer time and for rounded fractions of a year

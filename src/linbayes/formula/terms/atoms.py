@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix
+from linbayes.common.arrays import Matrix
 from linbayes.formula.terms.coding import Coding
 from linbayes.formula.terms.interaction import Atom, Factors, subsets
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.bases import MAX_BUMPS, MAX_DEGREE, bumps, place_bumps
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Chunk
+from linbayes.core.linalg.bumps import MAX_BUMPS, MAX_DEGREE, bumps, place_bumps
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent

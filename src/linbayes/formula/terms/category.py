@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.columns import Chunk
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.term import Entries, Term

@@ -9,8 +9,8 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Matrix, Rows
+from linbayes.common.arrays import Indices, Matrix, Rows
+from linbayes.common.columns import Chunk
 from linbayes.formula.terms.interaction import Factors, Piece, code_terms
 from linbayes.formula.terms.term import Entries, Term
 

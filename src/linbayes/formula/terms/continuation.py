@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.formula.terms.term import Entries
 
 N_POINTS = 1201  # at which a curve is read, evenly along its knots

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.linalg.arrays import Indices, Mask, dense
+from linbayes.common.arrays import Indices, Mask, dense
+from linbayes.common.columns import Categories, Chunk
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import INTERCEPT, Grouping, labelled
 from linbayes.core.summaries.timeline import NewPoints, Timeline

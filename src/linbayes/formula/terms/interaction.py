@@ -10,8 +10,8 @@ from itertools import combinations, product
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices
+from linbayes.common.arrays import Indices
+from linbayes.common.columns import Chunk
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.terms.term import Entries, Term

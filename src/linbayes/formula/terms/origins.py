@@ -10,7 +10,7 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, kronecker
+from linbayes.common.arrays import Matrix, kronecker
 from linbayes.core.summaries.layout import Recoding
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.interaction import Factors, Piece, subsets

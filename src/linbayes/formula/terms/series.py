@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Mask
+from linbayes.common.arrays import Indices, Mask
+from linbayes.common.columns import Chunk
 from linbayes.core.priors.registry import PROCESSES
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import Grouping, labelled

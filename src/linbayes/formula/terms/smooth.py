@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent

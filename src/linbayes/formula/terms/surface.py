@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
+from linbayes.common.arrays import Matrix, Vector, dense
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.errors import InputError
 from linbayes.formula.expressions import Node, branch

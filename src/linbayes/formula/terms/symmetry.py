@@ -9,7 +9,7 @@ from functools import cache, partial
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices
+from linbayes.common.arrays import Array, Indices
 from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
 from linbayes.formula.terms.interaction import Atom, Factors, Piece, name_of, subsets
 from linbayes.formula.terms.term import Term

@@ -9,8 +9,8 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk, Kind
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError

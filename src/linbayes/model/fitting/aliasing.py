@@ -11,16 +11,16 @@ from itertools import permutations
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.notices import Notice
+from linbayes.common.columns import Chunk
+from linbayes.common.notices import Notice
 from linbayes.core.summaries.layout import Layout
-from linbayes.engine.parts import Parts
 from linbayes.errors import counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import GroupTerm
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.term import Term
+from linbayes.parallel.parts import Parts
 
 
 def without_aliased_groupings(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]]:

@@ -10,7 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, dense
+from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.missed_bends import (
@@ -23,7 +24,6 @@ from linbayes.core.inference.missed_bends import (
     summands,
 )
 from linbayes.core.inference.tied_rows import N_BUCKETS, buckets_and_signs, clustered
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, dense
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.layout import labelled
@@ -31,7 +31,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.terms.smooth import MOST_KNOTS, Smooth, b_splines
 from linbayes.formula.terms.surface import Smoothing, Surface, VaryingSlope
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 _MOST_IN_TERM = 1200
 _DOUBLINGS_AHEAD = 3  # a fast wave may show only in a basis that is several times finer

@@ -6,26 +6,26 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from linbayes.core.common.columns import Kind, resolve_name
-from linbayes.core.common.labels import as_number
-from linbayes.core.common.notices import Notice
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.columns import Kind, resolve_name
+from linbayes.common.labels import as_number
+from linbayes.common.notices import Notice
+from linbayes.common.row_design import RowDesign
 from linbayes.errors import InputError, listing
-from linbayes.formula import censoring
-from linbayes.formula.censoring import Statuses
 from linbayes.formula.dates import check_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import Nullable, require_no_text
 from linbayes.formula.parser import Formula, parse
 from linbayes.formula.plain_columns import plain_columns
+from linbayes.formula.responses import censoring
+from linbayes.formula.responses.censoring import Statuses
 from linbayes.formula.uses import column_kinds, makes_several_columns, require_numbers
-from linbayes.model.rows import UsableRows, label_kind
+from linbayes.io.columns.infer import Schema
+from linbayes.io.columns.overlooked_dates import require_no_overlooked_dates
+from linbayes.io.header import UNNAMED
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import UsableRows, label_kind
 from linbayes.model.spec import Spec
-from linbayes.sources.header import UNNAMED
-from linbayes.sources.kinds import Schema
-from linbayes.sources.overlooked_dates import require_no_overlooked_dates
-from linbayes.sources.tables import Table
 
 
 @dataclass(frozen=True)

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from linbayes.common.arrays import Indices
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Indices
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.formula.design import Design
 from linbayes.formula.terms.continuation import N_UNKNOWN

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import re
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, of_numbers
 from linbayes.formula.design import Design
-from linbayes.model.rows import Census
+from linbayes.model.data.complete_rows import Census
 
 _MEASURED = re.compile(
     r"(?i)(?<![a-z])(score|rating|grade|mark|scale|index|rank|percent|pct|dist|distance|km|miles?|"

@@ -10,11 +10,11 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Categories, Chunk
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.hazards import piecewise_baseline
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.core.summaries.bounds import is_exact
@@ -29,7 +29,7 @@ from linbayes.core.summaries.event_times import (
 from linbayes.errors import InputError, SeparationError, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.term import Term
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 _MOST_PIECES, _MOST_CONSTANTS = 64, 400  # in one baseline, and in all the strata's
 _MOST_NEEDED = 600  # constants, where single strata or strong ratios show a need for more

@@ -10,9 +10,9 @@ from functools import partial
 from typing import NamedTuple
 
 from linbayes.formula.design import Design
+from linbayes.model.data.complete_rows import UsableRows, usable
+from linbayes.model.data.subsample import all_rows
 from linbayes.model.imputation.traits import TraitTable
-from linbayes.model.rows import UsableRows, usable
-from linbayes.model.sampling import all_rows
 from linbayes.model.subjects.spans import gathered
 
 

@@ -5,24 +5,24 @@ from __future__ import annotations
 from dataclasses import dataclass, replace
 from typing import Any
 
-from linbayes.core.common.notices import Notice
-from linbayes.core.common.row_design import unknown_weight_type
+from linbayes.common.notices import Notice
+from linbayes.common.row_design import unknown_weight_type
 from linbayes.core.methods.method import Method
 from linbayes.formula.design import Design
-from linbayes.model.batches import Batches
+from linbayes.model.data.batches import Batches
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.aliasing import too_few_for_slopes
 from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.counts import counts_below_zero
 from linbayes.model.fitting.finding_traits import SharedTraits, with_traits_shared
 from linbayes.model.fitting.learning import learn, named_method
-from linbayes.model.fitting.own_means import with_own_means
 from linbayes.model.fitting.responses import with_proportion_found
+from linbayes.model.fitting.retransformation import with_own_means
 from linbayes.model.fitting.series import series_notices
 from linbayes.model.fitting.solving import Problem, Solution
 from linbayes.model.fitting.statuses import with_statuses_learned
 from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
 from linbayes.model.imputation.missing_values import fillable_names
-from linbayes.model.rows import UsableRows
 from linbayes.model.state import State
 from linbayes.model.subjects.spans import joined, with_subjects_counted
 

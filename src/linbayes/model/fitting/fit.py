@@ -14,14 +14,14 @@ from __future__ import annotations
 from typing import Protocol
 
 from linbayes.formula.design import Design
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import bind
 from linbayes.model.fitting.first_fit import open_rows
 from linbayes.model.fitting.no_rows import PriorAlone, has_no_rows
 from linbayes.model.fitting.solving import Problem, Solution, solve
-from linbayes.model.rows import UsableRows
 from linbayes.model.spec import Spec
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 
 class Start(Protocol):

@@ -9,16 +9,16 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.arrays import Indices
+from linbayes.common.notices import Notice
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.missed_bends import Bends
-from linbayes.core.linalg.arrays import Indices
 from linbayes.core.methods.method import Method
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.bend_tests import Direction, bend_tests, directions, smooths_edf
 from linbayes.model.fitting.continuing import with_continuations
-from linbayes.model.rows import UsableRows
 
 T = TypeVar("T")
 

@@ -5,8 +5,8 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from linbayes.core.common.labels import label_of
-from linbayes.core.common.notices import Notice
+from linbayes.common.labels import label_of
+from linbayes.common.notices import Notice
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.size import require_room
@@ -14,8 +14,9 @@ from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.survey import Survey, Wanted, survey
+from linbayes.formula.learning import Survey, Wanted, survey
 from linbayes.formula.uses import smooths_by_splitter
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.aliasing import without_aliased_groupings
 from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.events import require_events, with_baseline
@@ -25,7 +26,6 @@ from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.responses import are_two_classes, is_class
 from linbayes.model.fitting.series import lone_times, with_timelines
 from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
-from linbayes.model.rows import UsableRows
 
 
 class Learned(NamedTuple):

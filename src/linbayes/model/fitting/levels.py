@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from linbayes.core.common.columns import resolve_name
-from linbayes.core.common.labels import as_number, find_label, label_of, sorted_labels
+from linbayes.common.columns import resolve_name
+from linbayes.common.labels import as_number, find_label, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.expressions import Node
-from linbayes.sources.kinds import Schema
+from linbayes.io.columns.infer import Schema
 
 MAX_CLASSES = 200
 _WORDS_FOR_MISSING = {"na", "n/a", "nan", "null", "#n/a"}

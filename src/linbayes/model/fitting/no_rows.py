@@ -8,21 +8,21 @@ from itertools import pairwise
 
 import polars as pl
 
-from linbayes.core.common.labels import label_of
+from linbayes.common.labels import label_of
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent, is_boolean, is_categorical
 from linbayes.formula.expressions import Node
 from linbayes.formula.tokens import tokenise
 from linbayes.formula.uses import learned_parts
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.learning import automatic_method, named_method
 from linbayes.model.fitting.levels import Ordering, baselines
 from linbayes.model.fitting.solving import Problem, Solution
-from linbayes.model.rows import UsableRows
 from linbayes.model.spec import Options
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 
 def blank_table(formula: str, options: Options) -> pl.DataFrame:

@@ -13,13 +13,13 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.methods.method import Method
 from linbayes.errors import SeparationError, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.term import Term
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 _TIED_BY_CHANCE = 2  # rows, up to which a level with no mean of its own may be constant
 

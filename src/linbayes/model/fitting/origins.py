@@ -8,9 +8,9 @@ from typing import Any
 
 from linbayes.core.methods.method import Method
 from linbayes.formula.design import Design
-from linbayes.formula.survey import Wanted, survey
+from linbayes.formula.learning import Wanted, survey
 from linbayes.formula.terms.term import Term, standardised
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 _FAR = 2000.0  # a product's mean over its sd; cross-products lose the square of this
 

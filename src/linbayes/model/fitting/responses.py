@@ -9,10 +9,11 @@ import numpy as np
 
 from linbayes.core.summaries.blocks import add_each
 from linbayes.errors import InputError, counted
-from linbayes.formula import evaluate, trials
+from linbayes.formula import evaluate
+from linbayes.formula.responses import trials
 from linbayes.formula.terms.term import standardised
+from linbayes.model.data.complete_rows import UsableRows, usable
 from linbayes.model.fitting.binding import BoundFormula
-from linbayes.model.rows import UsableRows, usable
 
 
 def with_proportion_found(bound: BoundFormula, rows: UsableRows) -> BoundFormula:

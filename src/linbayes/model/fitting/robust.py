@@ -11,23 +11,23 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.common.notices import Notice
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.arrays import Vector, or_one
+from linbayes.common.columns import Categories, Chunk
+from linbayes.common.notices import Notice
+from linbayes.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.inference.sandwich import Sampling, Sandwich, at_own_scales, unmeasured
 from linbayes.core.inference.score_sums import ClusterRange, Units
 from linbayes.core.inference.wald import wald
-from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.methods.method import Method
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import add_each
 from linbayes.core.summaries.moments import check_square_fits
-from linbayes.engine.parts import Parts
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.subjects.adjoining import find_adjoining
+from linbayes.parallel.parts import Parts
 
 _FEW_CLUSTERS = 30
 _OF_LIKELIHOOD = ("log_likelihood", "reml_log_likelihood", "log_evidence", "aic", "bic")

@@ -15,13 +15,12 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.common.hashing import HASH_RANGE, Hashes, shortened
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector
+from linbayes.common.columns import Categories, Chunk
+from linbayes.common.hashing import HASH_RANGE, Hashes, shortened
 from linbayes.core.summaries.blocks import add_each
-from linbayes.engine.parts import Parts
 from linbayes.errors import InputError
-from linbayes.model.batches import (
+from linbayes.model.data.batches import (
     N_COUNTERS,
     N_MADE_UP,
     Batches,
@@ -30,9 +29,10 @@ from linbayes.model.batches import (
     row_hashes,
     sketch_of,
 )
-from linbayes.model.rows import UsableRows
-from linbayes.model.sampling import sample_rows
+from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.data.subsample import sample_rows
 from linbayes.model.state import State
+from linbayes.parallel.parts import Parts
 
 _SURPRISE_BITS = 10.0  # a coincidence of one in a thousand
 _ENOUGH_ROWS = 1000  # distinct ones, to judge a coincidence by

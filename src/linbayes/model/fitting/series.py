@@ -8,8 +8,8 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.notices import Notice
+from linbayes.common.columns import Chunk
+from linbayes.common.notices import Notice
 from linbayes.core.fits.fit import Fit, grouped
 from linbayes.core.priors.registry import process_of
 from linbayes.core.priors.series import Estimate
@@ -17,7 +17,7 @@ from linbayes.core.summaries.timeline import Points, Timeline, gaps_between
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.terms.series import Times
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 
 def _terms(design: Design) -> list[Times]:

@@ -7,14 +7,14 @@ from contextlib import contextmanager
 from dataclasses import replace
 from functools import partial
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.notices import Notice
+from linbayes.common.columns import Chunk
+from linbayes.common.notices import Notice
 from linbayes.core.fits.fit import Fit
 from linbayes.core.summaries.blocks import add_each
 from linbayes.errors import InputError, SeparationError, counted
 from linbayes.formula.design import Design
 from linbayes.formula.knots import Counts
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 
 
 def _finding(design: Design, weight: float, n_rows: int) -> str | None:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
-from linbayes.core.common.notices import Notice
+from linbayes.common.notices import Notice
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import Method, checkable
@@ -15,12 +15,12 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.data.complete_rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.fitting.events import with_finer_baseline
 from linbayes.model.fitting.growth import can_grow, fit_growing
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.imputation.shapes import mostly_empty
-from linbayes.model.rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.spec import Spec
 
 if TYPE_CHECKING:

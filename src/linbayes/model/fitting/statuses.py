@@ -12,15 +12,15 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.common.labels import as_number, sorted_labels
+from linbayes.common.columns import Chunk, Kind
+from linbayes.common.labels import as_number, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted, visible
-from linbayes.formula import censoring
-from linbayes.formula.censoring import EMPTY, Statuses
 from linbayes.formula.expressions import Node, column_node
-from linbayes.formula.follow_up import tests_equality
+from linbayes.formula.responses import censoring
+from linbayes.formula.responses.censoring import EMPTY, Statuses
+from linbayes.formula.responses.follow_up import tests_equality
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import BoundFormula
-from linbayes.model.rows import UsableRows
 
 _MOST_VALUES = 200  # past which a column is a measurement, and no status
 _MOST_STATUSES = 12  # whole numbers that an inequality may still be telling apart as statuses

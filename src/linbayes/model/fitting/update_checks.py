@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.columns import Chunk
 from linbayes.errors import InputError, counted, listing
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.terms.basis import Bumps
 from linbayes.formula.terms.smooth import Smooth
-from linbayes.model.rows import UsableRows
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.state import State
 
 _MARGIN = 0.1  # the most of its range that a basis is trusted past either end

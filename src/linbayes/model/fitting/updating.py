@@ -5,23 +5,23 @@ from __future__ import annotations
 from collections import Counter
 from dataclasses import dataclass, replace
 
-from linbayes.core.common.notices import announce
+from linbayes.common.arrays import Indices
+from linbayes.common.notices import announce
 from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.drift import Drift, is_approximate, measure_step
-from linbayes.core.linalg.arrays import Indices
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.scatter import Reach
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.data.complete_rows import Census, UsableRows
 from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
-from linbayes.model.fitting.own_means import with_own_means
+from linbayes.model.fitting.retransformation import with_own_means
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.solving import Problem, Solution
 from linbayes.model.fitting.update_checks import Beyond, rows_beyond
-from linbayes.model.rows import Census, UsableRows
 from linbayes.model.state import State
 
 

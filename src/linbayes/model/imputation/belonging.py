@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 from scipy.special import betaln
 
-from linbayes.core.common.columns import Categories, Chunk, Column
-from linbayes.core.common.row_design import RowDesign
-from linbayes.core.linalg.arrays import Indices, Mask, Vector
+from linbayes.common.arrays import Indices, Mask, Vector
+from linbayes.common.columns import Categories, Chunk, Column
+from linbayes.common.row_design import RowDesign
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
 from linbayes.formula import evaluate

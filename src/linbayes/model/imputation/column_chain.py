@@ -12,9 +12,9 @@ from dataclasses import replace
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.families.predictors import dummies
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Categories, Chunk
+from linbayes.core.families.covariate_model import dummies
 from linbayes.formula.design import Design
 from linbayes.formula.fillable import Fillables
 from linbayes.model.imputation.belonging import Belonging, numbered

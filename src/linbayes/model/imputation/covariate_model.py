@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.families.predictor_levels import ROUNDING, GroupMeans, SeriesEnds, within_limits
-from linbayes.core.families.predictors import MOST_LEVELS, PredictorLaw, averaged, dummies
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
+from linbayes.common.arrays import Matrix, Vector, or_one
+from linbayes.core.families.covariate_levels import ROUNDING, GroupMeans, SeriesEnds, within_limits
+from linbayes.core.families.covariate_model import MOST_LEVELS, PredictorLaw, averaged, dummies
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Points, gaps_between
 from linbayes.formula.design import Design

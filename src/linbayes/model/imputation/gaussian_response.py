@@ -14,10 +14,10 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.arrays import Matrix, Vector, dense, or_one
+from linbayes.common.columns import Chunk
+from linbayes.common.row_design import RowDesign
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.linalg.arrays import Matrix, Vector, dense, or_one
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.mixed_draws import CoefficientPosterior, Covariates, MixedDraw

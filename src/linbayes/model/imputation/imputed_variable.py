@@ -9,9 +9,9 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictors import MOST_LEVELS, dummies
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.common.columns import Chunk
+from linbayes.core.families.covariate_model import MOST_LEVELS, dummies
 from linbayes.core.methods.joint_effects import (
     CovariateRegression,
     ResponseRegression,

@@ -9,22 +9,23 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictors import PredictorLaw
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
+from linbayes.core.families.covariate_model import PredictorLaw
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import (
     missing_information,
     pooled,
 )
-from linbayes.core.linalg.arrays import Vector
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.average import Average
-from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.data.subsample import all_rows, in_own_order
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.covariate_model import merged_models, model_with_levels
 from linbayes.model.imputation.gaussian_response import has_gibbs_steps
@@ -38,8 +39,7 @@ from linbayes.model.imputation.runs import (
     by_refitting,
 )
 from linbayes.model.imputation.shapes import fillables_of, first_filling
-from linbayes.model.rows import UsableRows
-from linbayes.model.sampling import all_rows, in_own_order
+from linbayes.parallel.parts import LocalParts
 
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
 FOR_A_FOLD = 6  # imputations

@@ -13,10 +13,10 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictors import PredictorLaw
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector, runs
-from linbayes.core.methods.predictor_law import learn_covariate_model
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.common.columns import Chunk
+from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.methods.covariate_model import learn_covariate_model
 from linbayes.formula.fillable import Fillables
 from linbayes.model.imputation.likelihood import Likelihood
 

@@ -15,8 +15,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
+from linbayes.common.arrays import Indices, Matrix, Vector, or_one
+from linbayes.common.columns import Chunk
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.model.imputation.lent_effects import Effects, FamilyLender, GaussianLender

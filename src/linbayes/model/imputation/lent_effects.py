@@ -16,9 +16,9 @@ from functools import partial
 import numpy as np
 from scipy.special import log_ndtr, ndtri_exp
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.mixed_draws import Covariates, MixedDraw, slice_sample

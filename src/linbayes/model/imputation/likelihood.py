@@ -11,12 +11,12 @@ from typing import Protocol
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.simulation import Simulation
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix, Vector
-from linbayes.core.posterior.factored import Factored
+from linbayes.core.posterior.gaussian_mixture import Factored
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.formula import evaluate

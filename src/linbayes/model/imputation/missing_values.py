@@ -11,11 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictor_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
-from linbayes.core.families.predictors import PredictorLaw, normal_grid
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, log_softmax
+from linbayes.common.columns import Chunk
+from linbayes.core.families.covariate_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
+from linbayes.core.families.covariate_model import PredictorLaw, normal_grid
 from linbayes.core.integration.points import normal_points
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.core.predictive.mixed import Shares
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate

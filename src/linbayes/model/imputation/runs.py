@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.families.predictors import PredictorLaw
+from linbayes.common.arrays import Matrix, Vector, or_one
+from linbayes.common.columns import Chunk
+from linbayes.core.families.covariate_model import PredictorLaw
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.inference.pooling import cost_of_memory, estimates_about
-from linbayes.core.linalg.arrays import Matrix, Vector, or_one
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.average import Average
-from linbayes.engine.progress import report_step
 from linbayes.formula.design import Design
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.column_chain import ColumnChain, needs_columns
@@ -26,6 +25,7 @@ from linbayes.model.imputation.joint_chain import Filling, JointChain
 from linbayes.model.imputation.lent_effects import is_overdispersed
 from linbayes.model.imputation.likelihood import Likelihood
 from linbayes.model.imputation.missing_values import Imputation
+from linbayes.parallel.progress import report_step
 
 IMPUTATIONS = 40
 WARM_UP = 12  # sweeps, or twice the imputations if that is less

@@ -15,7 +15,7 @@ from functools import cached_property
 import numpy as np
 from scipy.special import log_ndtr, ndtri, ndtri_exp
 
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
 from linbayes.core.methods.mixed_draws import slice_sample
 from linbayes.formula.fillable import Fillable
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.common.labels import sorted_labels
-from linbayes.core.common.notices import Notice
-from linbayes.core.linalg.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector
+from linbayes.common.columns import Categories, Chunk
+from linbayes.common.labels import sorted_labels
+from linbayes.common.notices import Notice
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate

@@ -8,13 +8,13 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind, match_name
-from linbayes.core.common.hashing import Hashes
-from linbayes.engine.parts import Parts
-from linbayes.model.batches import row_hashes
-from linbayes.model.rows import label_kind
-from linbayes.model.sampling import concatenated
-from linbayes.sources.tables import Table
+from linbayes.common.columns import Chunk, Kind, match_name
+from linbayes.common.hashing import Hashes
+from linbayes.io.tables import Table
+from linbayes.model.data.batches import row_hashes
+from linbayes.model.data.complete_rows import label_kind
+from linbayes.model.data.subsample import concatenated
+from linbayes.parallel.parts import Parts
 
 Traits = Mapping[str, Sequence[str]]
 """For each trait, the columns that label its groups."""

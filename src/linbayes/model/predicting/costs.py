@@ -7,10 +7,10 @@ from functools import lru_cache
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind, match_name
+from linbayes.common.arrays import Mask, Matrix, Vector
+from linbayes.common.columns import Chunk, Kind, match_name
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import Cost, Loss, cost_columns
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
 from linbayes.errors import InputError, quoted
 from linbayes.formula import evaluate
 from linbayes.formula.describing import is_row_arithmetic
@@ -19,7 +19,7 @@ from linbayes.formula.expressions import Node, branch, column_node
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.nulls import Nullable
 from linbayes.formula.uses import column_kinds
-from linbayes.sources.tables import Table
+from linbayes.io.tables import Table
 
 
 @lru_cache(256)

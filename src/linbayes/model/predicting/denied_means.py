@@ -7,12 +7,12 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.inference.own_means import Cells, Denial
-from linbayes.core.linalg.arrays import Mask
+from linbayes.common.arrays import Mask
+from linbayes.common.columns import Chunk
+from linbayes.core.inference.retransformation import Cells, Denial
 from linbayes.errors import InputError, quoted
 from linbayes.formula.expressions import column_node
-from linbayes.formula.logs import unlogged_response
+from linbayes.formula.responses.logs import unlogged_response
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 

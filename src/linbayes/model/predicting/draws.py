@@ -6,19 +6,19 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.notices import announce
+from linbayes.common.arrays import Array, Vector, runs
+from linbayes.common.columns import Chunk
+from linbayes.common.notices import announce
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.simulation import Simulation
-from linbayes.core.linalg.arrays import Array, Vector, runs
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.io.tables import Table
+from linbayes.model.data.subsample import all_rows, in_own_order
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.registry import response_of
-from linbayes.model.sampling import all_rows, in_own_order
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 _MOST_CELLS = 10**8  # draws times rows, which is the length of the answer
 _PIECE_CELLS, _PIECE_ROWS = 2**20, 4096  # that are simulated at once

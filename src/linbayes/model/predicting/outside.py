@@ -9,12 +9,12 @@ from datetime import datetime, timedelta
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.labels import sorted_labels
-from linbayes.core.common.notices import Notice
+from linbayes.common.columns import Chunk
+from linbayes.common.labels import sorted_labels
+from linbayes.common.notices import Notice
 from linbayes.errors import counted, listing, quoted
 from linbayes.formula.terms.group import ABSENT
-from linbayes.model.rows import merge_levels
+from linbayes.model.data.complete_rows import merge_levels
 from linbayes.model.state import State
 
 _CHANCE = 3.0  # far rows that a long tail may bring, for each training set's worth of new rows

@@ -10,18 +10,18 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
-from linbayes.core.common.notices import announce
+from linbayes.common.arrays import Indices, runs
+from linbayes.common.columns import Chunk, Kind, match_name, resolve_name
+from linbayes.common.notices import announce
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Indices, runs
-from linbayes.engine.parts import LocalParts
 from linbayes.errors import InputError
+from linbayes.io.interop import to_pandas, to_polars
+from linbayes.io.tables import Table
 from linbayes.model.imputation.traits import sharing_of
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.decisions import gathered
-from linbayes.sources.frames import to_pandas, to_polars
-from linbayes.sources.tables import Table
+from linbayes.parallel.parts import LocalParts
 
 # An incomplete row is predicted at many values of what it lacks, so such rows go a few at a time.
 _INCOMPLETE_AT_ONCE = 64
@@ -68,7 +68,7 @@ class Prediction:
 def _answered(answer: Prediction, rows: Chunk) -> tuple[pl.DataFrame, int]:
     columns, repeats = answer.columns(rows)
     if answer.request.worth:
-        from linbayes.model.predicting.worth import worth_of
+        from linbayes.model.predicting.value_of_information import worth_of
 
         for name in answer.request.worth:
             columns[f"worth_{name}"] = worth_of(answer.request, rows, name, repeats)
@@ -101,7 +101,7 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
     """Answer for a chunk, and note which of its rows are unlike the training rows."""
     request, state = answer.request, answer.request.state
     if request.worth:
-        from linbayes.model.predicting.worth import with_empty_columns
+        from linbayes.model.predicting.value_of_information import with_empty_columns
 
         chunk = with_empty_columns(request, chunk)
     needed = state.design.predictors.keys() & chunk.columns.keys()

@@ -11,9 +11,10 @@ from typing import Any
 import numpy as np
 from scipy.special import expit, logit
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk, Kind, match_name, resolve_name
-from linbayes.core.common.notices import Notice
+from linbayes.common import checks
+from linbayes.common.arrays import Array, Mask, Matrix, Vector, dense
+from linbayes.common.columns import Chunk, Kind, match_name, resolve_name
+from linbayes.common.notices import Notice
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import Ranges, UnitLoss
 from linbayes.core.decision.loss import Loss, reweight
@@ -21,12 +22,12 @@ from linbayes.core.families.links import Log
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.smearing import Smearing
-from linbayes.core.linalg.arrays import Array, Mask, Matrix, Vector, dense
 from linbayes.core.predictive.exponential import ExponentialLaw, SmearedLaw
 from linbayes.core.predictive.mixed import MixedLaw, Shares
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
+from linbayes.io.tables import Table
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.denied_means import (
     denial_of_mean,
@@ -38,7 +39,6 @@ from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
 from linbayes.model.responses.options import LossTable, Options
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 LossLike = LossTable | UnitLoss
 

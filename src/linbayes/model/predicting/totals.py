@@ -8,18 +8,21 @@ from typing import cast
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Categories, Chunk, Kind, typed_labels
-from linbayes.core.common.labels import sorted_labels
-from linbayes.core.common.notices import Notice, announce
-from linbayes.core.common.row_design import RowDesign
+from linbayes.common.arrays import Array, Indices, Mask, Matrix
+from linbayes.common.columns import Categories, Chunk, Kind, typed_labels
+from linbayes.common.labels import sorted_labels
+from linbayes.common.notices import Notice, announce
+from linbayes.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.fit import linear, of_numbers
 from linbayes.core.inference.sums import laws_of_sums
-from linbayes.core.linalg.arrays import Array, Indices, Mask, Matrix
 from linbayes.core.predictive.lifetimes import MedianOfMean
 from linbayes.core.predictive.protocol import Law
 from linbayes.errors import InputError, counted
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import label_kind
+from linbayes.model.data.subsample import all_rows, in_own_order
 from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.costs import cost_values
 from linbayes.model.predicting.denied_means import FEW_ROWS
@@ -27,9 +30,6 @@ from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.number_columns import named_summaries, summaries
-from linbayes.model.rows import label_kind
-from linbayes.model.sampling import all_rows, in_own_order
-from linbayes.sources.tables import Table
 
 MOST_ROWS, MOST_TOTALS = 5_000_000, 10_000
 

@@ -1,1 +1,1 @@
-"""Questions to a fitted model: means, effects, tests and explanations."""
+"""A fitted model answers questions here: means, effects, tests and explanations."""

@@ -10,30 +10,30 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Kind, match_name, typed_labels
-from linbayes.core.common.labels import label_of, sorted_labels
-from linbayes.core.common.notices import Notice, announce
+from linbayes.common.arrays import Vector, runs
+from linbayes.common.columns import Categories, Chunk, Kind, match_name, typed_labels
+from linbayes.common.labels import label_of, sorted_labels
+from linbayes.common.notices import Notice, announce
 from linbayes.core.fits.fit import Columns, linear, of_numbers
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.linalg.arrays import Vector, runs
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted
-from linbayes.formula import trials
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
+from linbayes.formula.responses import trials
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import label_kind, no_trials
 from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
 from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
-from linbayes.model.rows import label_kind, no_trials
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import one_row_for_each_subject
-from linbayes.sources.tables import Table
 
 MOST_CELLS = 2000
 _MOST_GRADIENTS = 2**23  # numbers, of all the averages of one pass

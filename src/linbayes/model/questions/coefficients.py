@@ -9,13 +9,13 @@ from itertools import compress
 import numpy as np
 import polars as pl
 
-from linbayes.core.common import checks
+from linbayes.common import checks
+from linbayes.common.arrays import row_squares
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
 from linbayes.core.inference.wald import Test, smooth_test, wald
-from linbayes.core.linalg.arrays import row_squares
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import Prior, term_place
 from linbayes.core.summaries.moments import check_square_fits

@@ -12,22 +12,22 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import resolve_name, typed_labels
-from linbayes.core.common.notices import announce
+from linbayes.common import checks
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import resolve_name, typed_labels
+from linbayes.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference import multiplicity
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
-from linbayes.core.linalg.arrays import Vector
 from linbayes.errors import InputError, listing
+from linbayes.io.tables import Table
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
 from linbayes.model.questions.settings import MOST_SETTINGS, FocalVariable, Setting
 from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 _FEW_VALUES = 12
 

@@ -7,16 +7,16 @@ from itertools import compress
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.common.arrays import Matrix, affine
+from linbayes.common.columns import Chunk, Kind
 from linbayes.core.fits.fit import Columns, linear
-from linbayes.core.linalg.arrays import Matrix, affine
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT
+from linbayes.io.tables import Table
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.state import State
-from linbayes.sources.tables import Table
 
 
 def _average(state: State, predictor: Predictor) -> Average:

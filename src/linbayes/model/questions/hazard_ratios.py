@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import linear
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State

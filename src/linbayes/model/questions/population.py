@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Indices, Mask, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.inference.averages import Part
-from linbayes.core.linalg.arrays import Indices, Mask, Vector
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import GroupTerm
+from linbayes.model.data.complete_rows import merge_levels
 from linbayes.model.questions.settings import Setting
-from linbayes.model.rows import merge_levels
 
 _WAYS = ("population", "known", "new")
 

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Column, Kind, match_name
-from linbayes.core.common.labels import as_number, find_label, label_of
-from linbayes.core.common.notices import Notice
+from linbayes.common.columns import Categories, Chunk, Column, Kind, match_name
+from linbayes.common.labels import as_number, find_label, label_of
+from linbayes.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_typed_days

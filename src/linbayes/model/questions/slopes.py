@@ -10,8 +10,8 @@ from functools import cached_property
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, dense, or_one
+from linbayes.common.arrays import Indices, Matrix, Vector, dense, or_one
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.decision.survival_scores import CensoredScores, concordance_within
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, is_exact

@@ -9,20 +9,20 @@ from typing import TYPE_CHECKING, Any, ClassVar
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.fits.fit import Columns, of_classes
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.results import plain
-from linbayes.engine.parts import merge_all
 from linbayes.errors import InputError, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.model.responses.decisions import decision_columns, gathered
 from linbayes.model.responses.kind import FEWEST_TO_RANK, ResponseKind, ScoreResiduals
 from linbayes.model.responses.options import Options, loss_over
 from linbayes.model.state import State
+from linbayes.parallel.parts import merge_all
 
 if TYPE_CHECKING:
     from linbayes.core.decision.scores import ClassScores, Report
@@ -174,7 +174,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
         self, k: int, share: Vector, chance: Vector, counts: Vector, trials: Vector | None = None
     ) -> ScoreResiduals:
         """Return n (share - p) / √(n p (1 - p)) for class k, where a row has n trials or one."""
-        from linbayes.core.inference.misfit import Residuals
+        from linbayes.core.inference.residual_tests import Residuals
 
         n = 1.0 if trials is None else trials
         sd = np.sqrt(n * chance * (1 - chance))

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.labels import label_of
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Chunk
+from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import Loss, least_risk
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Matrix, Vector
 
 if TYPE_CHECKING:
     from linbayes.model.predicting.request import Request

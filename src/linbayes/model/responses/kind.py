@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any, ClassVar, Generic, NamedTuple, Protocol, 
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import Columns, Fit
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
@@ -26,7 +26,7 @@ from linbayes.model.state import State
 
 if TYPE_CHECKING:
     from linbayes.core.decision.scores import Report
-    from linbayes.core.inference.misfit import Residuals
+    from linbayes.core.inference.residual_tests import Residuals
     from linbayes.core.inference.simulation import Simulation
     from linbayes.core.summaries.risk_sets import RiskSums
     from linbayes.model.predicting.request import Request

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.labels import label_of
+from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.columns import Chunk
+from linbayes.common.labels import label_of
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.fits.fit import Columns
-from linbayes.core.linalg.arrays import Array, Matrix, Vector
 from linbayes.core.predictive.conditional_survival import Lasted
 from linbayes.core.predictive.mixed import MixedLaw
 from linbayes.core.predictive.protocol import Law, Lifetime

@@ -9,16 +9,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, cast
 import numpy as np
 import polars as pl
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk
-from linbayes.core.common.notices import Notice, announce
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Matrix, Vector, or_one
+from linbayes.common.columns import Chunk
+from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.amounts import Ranges, UnitLoss, best_amount, number_list, realised_cost
 from linbayes.core.families.joint import Compound
 from linbayes.core.families.response import Response
-from linbayes.core.families.scalar import OnePredictor
+from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, or_one
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block, one_response, weighted_sum
 from linbayes.display.results import by_response, plain
@@ -26,7 +26,7 @@ from linbayes.display.rounding import number
 from linbayes.errors import InputError, listing
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.logs import logged_amount
+from linbayes.formula.responses.logs import logged_amount
 from linbayes.model.responses.classes import class_ranking_scores, has_mixed_folds
 from linbayes.model.responses.kind import ResponseKind, ScoreResiduals, Sums
 from linbayes.model.responses.number_columns import number_columns
@@ -35,7 +35,7 @@ from linbayes.model.state import State
 
 if TYPE_CHECKING:
     from linbayes.core.decision.scores import ClassScores, Report
-    from linbayes.core.inference.misfit import Residuals
+    from linbayes.core.inference.residual_tests import Residuals
     from linbayes.core.inference.simulation import Simulation
     from linbayes.model.predicting.request import Request
 
@@ -155,7 +155,7 @@ class Numeric(ResponseKind[list[Law], Sums]):
     def score_residuals(
         self, rows: Chunk, block: Block, weights: str | None, *, in_training: bool
     ) -> list[ScoreResiduals]:
-        from linbayes.core.inference.misfit import Residuals
+        from linbayes.core.inference.residual_tests import Residuals
 
         fit, names = linear(self.state.fit), self.state.layout.outcomes
         counts = self.row_counts(rows, weights)
@@ -199,7 +199,7 @@ def _distributional_residuals(
 
     They are Pearson's or, where the noise alone has a formula, the scores of each row's family.
     """
-    from linbayes.core.inference.misfit import Residuals
+    from linbayes.core.inference.residual_tests import Residuals
 
     (predictor,) = fit.predictors()
     eta = predictor.eta(block)

@@ -12,9 +12,9 @@ from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.errors import InputError
+from linbayes.io.loss_file import read_loss
+from linbayes.io.options import Reading
 from linbayes.model.state import State
-from linbayes.sources.loss_file import read_loss
-from linbayes.sources.reading import Reading
 
 LossTable = Loss | Mapping[Any, Mapping[Any, losses.Cost]] | str | os.PathLike[str]
 

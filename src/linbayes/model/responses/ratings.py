@@ -7,8 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.summaries.blocks import Block
 from linbayes.model.responses.classes import Classes
 from linbayes.model.responses.kind import ScoreResiduals
@@ -41,7 +41,7 @@ class Ratings(Classes):
 
         The fitted value is the mean of the class's number.
         """
-        from linbayes.core.inference.misfit import Residuals
+        from linbayes.core.inference.residual_tests import Residuals
 
         if self.is_binary:
             return super().score_residuals(rows, block, weights, in_training=in_training)

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Vector, dense, or_one
+from linbayes.common.columns import Chunk
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.linalg.arrays import Vector, dense, or_one
 from linbayes.core.predictive.protocol import Law
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
@@ -20,7 +20,7 @@ from linbayes.model.responses.kind import ScoreResiduals
 from linbayes.model.state import State
 
 if TYPE_CHECKING:
-    from linbayes.core.inference.misfit import Residuals
+    from linbayes.core.inference.residual_tests import Residuals
 
 _MOST_COLUMNS = 200  # in the sums over risk sets, whose cost grows as the square of that
 _LEAST_EXPECTED = 1e-12  # events in a row, that a residual is divided by the root of
@@ -109,7 +109,7 @@ class HazardTimes(EventTimes):
 
 def martingale_residuals(sums: RiskSums) -> Residuals:
     """Return each row's events less those expected of it, over the root of those expected."""
-    from linbayes.core.inference.misfit import Residuals
+    from linbayes.core.inference.residual_tests import Residuals
 
     counts, events = sums.sets.weight, np.zeros(len(sums.eta))
     events[sums.sets.spans.events] = 1.0

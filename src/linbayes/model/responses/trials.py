@@ -8,14 +8,14 @@ import numpy as np
 import polars as pl
 from scipy.special import bdtr, betaln, xlogy
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import of_classes
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, quoted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.formula.trials import number_of, total
+from linbayes.formula.responses.trials import number_of, total
 from linbayes.model.responses.classes import Classes
 from linbayes.model.responses.kind import ScoreResiduals
 from linbayes.model.state import State

@@ -9,16 +9,16 @@ from functools import partial
 import numpy as np
 from scipy.special import bdtrc
 
-from linbayes.core.common.columns import Chunk, Kind, match_name
-from linbayes.core.common.notices import kept_notices
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Chunk, Kind, match_name
+from linbayes.common.notices import kept_notices
 from linbayes.core.summaries.bounds import bounds_of, with_ties
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
-from linbayes.formula.censoring import ENTRY, STOP
 from linbayes.formula.design import Design
+from linbayes.formula.responses.censoring import ENTRY, STOP
+from linbayes.io.tables import Table
 from linbayes.model.subjects.spans import adjoins, gathered, marks_of
-from linbayes.sources.tables import Table
 
 _MOST_COLUMNS, _MOST_ROWS = 50, 20_000  # that are searched for a label; of each of those columns
 _BY_CHANCE = 1e-4  # for each column

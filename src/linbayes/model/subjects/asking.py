@@ -10,19 +10,19 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk, Kind, match_name
-from linbayes.core.linalg.arrays import Mask
+from linbayes.common.arrays import Mask
+from linbayes.common.columns import Categories, Chunk, Kind, match_name
 from linbayes.errors import InputError, counted, listing, quoted, visible
 from linbayes.formula import evaluate
-from linbayes.formula.censoring import ENTRY
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
-from linbayes.model.rows import UsableRows, label_kind
-from linbayes.model.sampling import SampledTable
+from linbayes.formula.responses.censoring import ENTRY
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import UsableRows, label_kind
+from linbayes.model.data.subsample import SampledTable
 from linbayes.model.state import State
 from linbayes.model.subjects.adjoining import find_adjoining
 from linbayes.model.subjects.spans import gathered, marks_of, with_rows
-from linbayes.sources.tables import Table
 
 _MOST_SPANS = 10  # in a sample, for each subject that it may hold
 _MARK = " mark"

@@ -16,18 +16,18 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
+from linbayes.common.columns import Categories, Chunk
 from linbayes.core.decision.survival_scores import FollowUp
 from linbayes.core.fits.fit import Fit
-from linbayes.core.linalg.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.summaries.bounds import ROUNDING, bounds_of, is_exact
-from linbayes.engine.parts import Parts
 from linbayes.errors import InputError, quoted
-from linbayes.formula.censoring import ENTRY, EVENT, STOP
 from linbayes.formula.design import Design
-from linbayes.model.batches import row_hashes
-from linbayes.model.rows import UsableRows
-from linbayes.model.sampling import all_rows
+from linbayes.formula.responses.censoring import ENTRY, EVENT, STOP
+from linbayes.model.data.batches import row_hashes
+from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.data.subsample import all_rows
+from linbayes.parallel.parts import Parts
 
 # No column of a table can have these names, as names are stripped.
 SUBJECT, FIRST = " subject", " first"  # its number from 0, and whether this is its first span

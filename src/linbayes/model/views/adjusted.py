@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Vector, or_one
+from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.linalg.arrays import Vector, or_one
 from linbayes.core.summaries.blocks import Block
 from linbayes.model.predicting.request import Request
 

@@ -6,19 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common.columns import resolve_name
-from linbayes.core.common.labels import label_of
-from linbayes.core.linalg.arrays import Vector
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import resolve_name
+from linbayes.common.labels import label_of
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.parser import parse
+from linbayes.io.interop import Data
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
 from linbayes.model.views.sample import Sample, Thinned, Values, as_sample, thinned, thinned_chunk
 from linbayes.model.views.typical import TypicalRows
-from linbayes.sources.frames import Data
 
 STEPS = 300
 _MOST_LEVELS = 25

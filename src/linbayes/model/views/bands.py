@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.fits.fit import linear, of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse, Part, Totals
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.predictive.exponential import ExponentialLaw
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label, percent

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import ArrayLike
 
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
+from linbayes.common.arrays import Matrix, Vector, dense
 from linbayes.errors import InputError
 from linbayes.formula.terms.basis import Basis
 from linbayes.model.fitted import Fitted, state_of

@@ -9,20 +9,20 @@ from typing import Any, TypeAlias
 import numpy as np
 import polars as pl
 
-from linbayes.core.common.labels import label_of
+from linbayes.common.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
+from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import Loss, as_loss, cost_table, log_of, zero_one
 from linbayes.core.fits.densities import GaussianFit
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, listing, quoted
+from linbayes.io.interop import Data
+from linbayes.io.options import Reading
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.state import State
 from linbayes.model.views.axis import choose_axes
 from linbayes.model.views.sample import MOST_POINTS, as_chunk, thinned
 from linbayes.model.views.typical import TypicalRows
-from linbayes.sources.frames import Data
-from linbayes.sources.reading import Reading
 
 Estimator: TypeAlias = Any
 """A fitted classifier in scikit-learn's manner, ours or another library's."""

@@ -10,20 +10,20 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import resolve_name
+from linbayes.common import checks
+from linbayes.common.arrays import Matrix, Vector, dense
+from linbayes.common.columns import resolve_name
 from linbayes.core.fits.fit import Fit
-from linbayes.core.linalg.arrays import Matrix, Vector, dense
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.terms.interaction import name_of
+from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.state import State
 from linbayes.model.views.classifier import Estimator
 from linbayes.model.views.sample import as_chunk, thinned
-from linbayes.sources.frames import Data
 
 MOST_TERMS = 25
 

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common import checks
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.formula.terms.series import Times
+from linbayes.io.interop import Data
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
@@ -36,7 +37,6 @@ from linbayes.model.views.bands import (
 )
 from linbayes.model.views.sample import MOST_CURVES, Sample, Values, as_chunk
 from linbayes.model.views.typical import TypicalRows
-from linbayes.sources.frames import Data
 
 _MOST_SERIES = 4
 _FORECAST_STEPS = 40

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.inference.laws import is_discrete
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.core.inference.user_distributions import is_discrete
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import LossLike

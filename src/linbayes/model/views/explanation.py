@@ -7,17 +7,17 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Categories, Chunk
+from linbayes.common import checks
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Categories, Chunk
 from linbayes.core.fits.fit import linear
-from linbayes.core.linalg.arrays import Vector
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.io.interop import Data
+from linbayes.io.tables import Table
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.explain import Explanation, contributions
 from linbayes.model.state import State
-from linbayes.sources.frames import Data
-from linbayes.sources.tables import Table
 
 _MOST_TERMS = 12
 

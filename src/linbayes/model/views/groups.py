@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.core.common.columns import resolve_name
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import resolve_name
 from linbayes.core.fits.fit import grouped
 from linbayes.core.inference.studies import pooled_and_new
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import INTERCEPT, Layout
 from linbayes.display.results import as_frame

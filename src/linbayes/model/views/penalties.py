@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.methods.method import Penalised, penalised
 from linbayes.core.solvers.problem import Problem
 from linbayes.errors import InputError

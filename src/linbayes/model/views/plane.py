@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from scipy import ndimage
 
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError
 
 _SAME_UNITS = 3.0  # the greatest ratio of two sds that are taken to be in one unit

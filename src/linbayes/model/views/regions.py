@@ -6,9 +6,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common.labels import label_of
+from linbayes.common.arrays import Indices, Matrix
+from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import cost_table
-from linbayes.core.linalg.arrays import Indices, Matrix
 from linbayes.model.views import plane
 from linbayes.model.views.classifier import ClassifierSlice
 

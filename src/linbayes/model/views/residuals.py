@@ -6,9 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.errors import InputError
+from linbayes.io.interop import Data
 from linbayes.model.predicting.request import Request
 from linbayes.model.state import State
 from linbayes.model.views.adjusted import adjusted_responses, dots_name
@@ -21,7 +22,6 @@ from linbayes.model.views.axis import (
 )
 from linbayes.model.views.sample import Sample, as_chunk, thinned
 from linbayes.model.views.typical import TypicalRows
-from linbayes.sources.frames import Data
 
 _FEWEST_TO_AVERAGE = 30
 _MOST_BINS = 12

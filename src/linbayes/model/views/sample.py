@@ -10,16 +10,16 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from linbayes.core.common.columns import Categories, Chunk, Column, Kind
+from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
-from linbayes.model.checking.scoring import labelled_rows
+from linbayes.io.interop import Data
+from linbayes.io.tables import Table
+from linbayes.model.data.subsample import sample_rows
 from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import sample_rows
+from linbayes.model.scoring.evaluation import labelled_rows
 from linbayes.model.state import State
 from linbayes.model.subjects.spans import as_subjects
-from linbayes.sources.frames import Data
-from linbayes.sources.tables import Table
 
 MOST_POINTS = 2000
 MOST_CURVES = 8  # as many as there are colours that stay distinct

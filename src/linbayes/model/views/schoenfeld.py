@@ -6,13 +6,13 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.linalg.arrays import Indices, Vector
-from linbayes.model.checking.schoenfeld import schoenfeld_residuals
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Vector
+from linbayes.io.interop import Data
+from linbayes.model.diagnostics.schoenfeld import schoenfeld_residuals
 from linbayes.model.state import State
 from linbayes.model.views.sample import MOST_POINTS
 from linbayes.model.views.survival import time_name
-from linbayes.sources.frames import Data
 
 _STEPS = 100
 _N_TICKS = 6

@@ -6,16 +6,19 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.decision.loss import ClassPriors, cost_columns, least_risk, zero_one
 from linbayes.core.decision.proportions import wilson
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import prior_factors
 from linbayes.core.fits.fit import of_classes
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import (
+from linbayes.io.interop import Data
+from linbayes.io.options import Reading
+from linbayes.model.predicting.request import LossLike, Request
+from linbayes.model.scoring.evaluation import (
     evaluate,
     event_ranking,
     fold_labelled,
@@ -23,11 +26,8 @@ from linbayes.model.checking.scoring import (
     row_weights,
     with_row_factors,
 )
-from linbayes.model.predicting.request import LossLike, Request
 from linbayes.model.state import State
 from linbayes.model.views.sample import MOST_CURVES, MOST_POINTS, as_chunk, thinned
-from linbayes.sources.frames import Data
-from linbayes.sources.reading import Reading
 
 
 def _event(state: State) -> str | None:

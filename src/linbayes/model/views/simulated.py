@@ -9,25 +9,25 @@ from typing import TypeAlias
 import numpy as np
 from scipy.special import betaincinv, ndtri
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Chunk, Kind
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.errors import InputError
-from linbayes.model.checking.diagnosis import sampled
-from linbayes.model.checking.residuals import observed, spans_of
-from linbayes.model.checking.scoring import labelled_rows
-from linbayes.model.checking.training_rows import from_training
+from linbayes.io.interop import Data
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import ordered_kind
+from linbayes.model.data.subsample import in_own_order, sample_rows
+from linbayes.model.diagnostics.diagnosis import sampled
+from linbayes.model.diagnostics.residuals import observed, spans_of
 from linbayes.model.predicting.draws import simulated, simulation_for, trials_of
 from linbayes.model.predicting.request import Request
-from linbayes.model.rows import ordered_kind
-from linbayes.model.sampling import in_own_order, sample_rows
+from linbayes.model.scoring.evaluation import labelled_rows
+from linbayes.model.scoring.training_rows import from_training
 from linbayes.model.state import State
 from linbayes.model.views.axis import Axis
 from linbayes.model.views.residuals import local_average
 from linbayes.model.views.sample import MOST_POINTS
-from linbayes.sources.frames import Data
-from linbayes.sources.tables import Table
 
 RoundEdges: TypeAlias = Callable[[float, float, bool], Vector]
 """Gives round numbers that cover a range, from its ends and whether they must be whole."""

@@ -6,10 +6,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import resolve_name
+from linbayes.common import checks
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import resolve_name
 from linbayes.core.fits.fit import linear
-from linbayes.core.linalg.arrays import Vector
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.formula.terms.smooth import Smooth

@@ -8,19 +8,19 @@ import numpy as np
 import polars as pl
 from scipy.spatial import KDTree
 
-from linbayes.core.common.columns import match_name
+from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.columns import match_name
 from linbayes.core.fits.fit import of_classes, of_numbers
-from linbayes.core.linalg.arrays import Matrix, Vector
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.io.interop import Data
+from linbayes.model.data.subsample import all_rows
 from linbayes.model.predicting.request import Request
-from linbayes.model.sampling import all_rows
 from linbayes.model.state import State
 from linbayes.model.views.axis import Axis, choose_axes, on_axis, outcome_index, response_label
 from linbayes.model.views.sample import Sample, Values, as_sample, thinned
 from linbayes.model.views.typical import TypicalRows
-from linbayes.sources.frames import Data
 
 _STEPS = 70
 _MOST_RUNS = 1000

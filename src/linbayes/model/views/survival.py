@@ -7,28 +7,28 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common import checks
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.common.labels import sorted_labels
+from linbayes.common import checks
+from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.columns import Categories, Chunk
+from linbayes.common.labels import sorted_labels
 from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.averages import Part
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.linalg.arrays import Indices, Matrix, Vector
 from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact, with_ties
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
-from linbayes.model.checking.scoring import labelled_rows
+from linbayes.io.interop import Data
+from linbayes.model.data.complete_rows import label_kind
+from linbayes.model.data.subsample import sample_rows
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.options import require_times
-from linbayes.model.rows import label_kind
-from linbayes.model.sampling import sample_rows
+from linbayes.model.scoring.evaluation import labelled_rows
 from linbayes.model.state import State
 from linbayes.model.subjects.spans import as_subjects
 from linbayes.model.views.sample import MOST_CURVES
-from linbayes.sources.frames import Data
 
 _MOST_ROWS = 200_000
 _AVERAGED_ROWS = 400

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
+from linbayes.common.columns import Chunk, Kind
 from linbayes.core.inference.averages import Part
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label
-from linbayes.formula import trials
 from linbayes.formula.design import Design
+from linbayes.formula.responses import trials
 from linbayes.model.questions.population import as_part
 from linbayes.model.views.sample import Sample, Values, as_chunk
 

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, or_one
 from linbayes.core.factors.cholesky.elimination import Elimination, LevelTree, eliminate
 from linbayes.core.factors.cholesky.factor import CholeskyFactor
 from linbayes.core.factors.cholesky.level_blocks import inverse_cholesky
@@ -16,7 +17,6 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.factors.structure import Structure, indicator
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Rows, Vector, or_one
 from linbayes.core.linalg.chains import identity, product, transposed
 from linbayes.core.linalg.stacks import SparseStack, Stack, by_level, stack_of
 from linbayes.core.priors.roots import Roots

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from linbayes.common.arrays import EPS, Array, Indices, Matrix, Vector
 from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
 from linbayes.core.factors.cholesky.state_blocks import StateBlocks
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.linalg.arrays import EPS, Array, Indices, Matrix, Vector
 from linbayes.core.linalg.chains import product, times, transposed, transposed_times
 from linbayes.core.linalg.stacks import Stack, by_level
 from linbayes.core.priors.roots import LevelRoot, StateSpaceRoot

@@ -12,12 +12,12 @@ from functools import cached_property
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.factors.cholesky.elimination import Elimination
 from linbayes.core.factors.cholesky.gaussians import BlockGaussians
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.protocol import Gaussians, IndependentLevels, Step
-from linbayes.core.linalg.arrays import Array, Indices, Matrix, Vector, row_squares
 from linbayes.core.linalg.factor import damped_choleskys, invert, solve, solve_each
 from linbayes.core.priors.roots import Roots
 

@@ -10,12 +10,7 @@ from itertools import combinations_with_replacement
 
 import numpy as np
 
-from linbayes.core.factors.cholesky.elimination import LevelTree
-from linbayes.core.factors.coefficients import Coefficients, Places, as_index
-from linbayes.core.factors.kept_levels import KeptLevels
-from linbayes.core.factors.owners import Owners
-from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.arrays import (
+from linbayes.common.arrays import (
     Array,
     Indices,
     Matrix,
@@ -25,6 +20,11 @@ from linbayes.core.linalg.arrays import (
     padded_entries,
     row_squares,
 )
+from linbayes.core.factors.cholesky.elimination import LevelTree
+from linbayes.core.factors.coefficients import Coefficients, Places, as_index
+from linbayes.core.factors.kept_levels import KeptLevels
+from linbayes.core.factors.owners import Owners
+from linbayes.core.factors.structure import Structure
 from linbayes.core.linalg.chains import times, transposed_times
 from linbayes.core.linalg.stacks import SparseStack, by_level
 from linbayes.core.summaries.blocks import Block

@@ -8,11 +8,11 @@ from functools import reduce
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Rows, dense, is_sparse, scale_rows
 from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.protocol import ConstantProducts, PairWeights
 from linbayes.core.factors.structure import Structure, indicator
-from linbayes.core.linalg.arrays import Array, Matrix, Rows, dense, is_sparse, scale_rows
 from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level, stack_of
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout

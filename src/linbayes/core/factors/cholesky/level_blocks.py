@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Indices, Vector
+from linbayes.common.arrays import Array, Indices, Vector
 from linbayes.core.linalg.chains import (
     congruent,
     identity,

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Array, Vector, or_one
+from linbayes.common.arrays import Array, Vector, or_one
 from linbayes.core.linalg.chains import congruent, identity, product, transposed
 
 _MOST_LOST = 0.95  # of a level's expected information; a bimodal posterior would lose it all

@@ -9,8 +9,8 @@ from typing import Self
 
 import numpy as np
 
+from linbayes.common.arrays import EPS, Array, Indices, Vector
 from linbayes.core.factors.cholesky.level_blocks import LevelBlocks, Reading, inverse_cholesky
-from linbayes.core.linalg.arrays import EPS, Array, Indices, Vector
 from linbayes.core.linalg.chains import (
     backwards,
     carried_covariances,

@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable
 from functools import partial
 
-from linbayes.core.common.columns import Chunk
+from linbayes.common.arrays import Mask
+from linbayes.common.columns import Chunk
 from linbayes.core.families.response import Response
-from linbayes.core.linalg.arrays import Mask
 from linbayes.errors import InputError, counted
-from linbayes.formula import censoring, evaluate
+from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
-from linbayes.model.rows import UsableRows
+from linbayes.formula.responses import censoring
+from linbayes.model.data.complete_rows import UsableRows
 
 
 def _rows_where(rows: UsableRows, holds: Callable[[Chunk], Mask]) -> str | None:

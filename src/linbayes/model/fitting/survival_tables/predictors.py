@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.core.common.columns import Categories, Chunk
-from linbayes.core.linalg.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Mask, Matrix, Vector
+from linbayes.common.columns import Categories, Chunk
 from linbayes.errors import listing
 from linbayes.formula import evaluate
-from linbayes.formula.follow_up import origin_columns, revealing_columns, without_log
 from linbayes.formula.parser import Formula
+from linbayes.formula.responses.follow_up import origin_columns, revealing_columns, without_log
 from linbayes.formula.rewriting import without_columns, without_swept
 from linbayes.model.fitting.survival_tables.reading import Fault, SurvivalTable
 

@@ -9,18 +9,19 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from linbayes.core.common.columns import Chunk, Kind
-from linbayes.core.common.notices import kept_notices
-from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.common.arrays import Mask, Vector
+from linbayes.common.columns import Chunk, Kind
+from linbayes.common.notices import kept_notices
 from linbayes.errors import InputError
-from linbayes.formula import censoring, evaluate
+from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import has_value
+from linbayes.formula.responses import censoring
 from linbayes.formula.rewriting import right_side
-from linbayes.model.batches import row_hashes
+from linbayes.model.data.batches import row_hashes
+from linbayes.model.data.complete_rows import UsableRows, label_kind
+from linbayes.model.data.subsample import sample_rows
 from linbayes.model.fitting.binding import BoundFormula
-from linbayes.model.rows import UsableRows, label_kind
-from linbayes.model.sampling import sample_rows
 from linbayes.model.subjects.adjoining import find_adjoining
 from linbayes.model.subjects.spans import gathered
 

@@ -5,11 +5,11 @@ from __future__ import annotations
 from dataclasses import replace
 
 from linbayes.errors import InputError, visible
+from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import BoundFormula, bind
 from linbayes.model.fitting.survival_tables import predictors, times
 from linbayes.model.fitting.survival_tables.lengths import require_lengths
 from linbayes.model.fitting.survival_tables.reading import SurvivalTable
-from linbayes.model.rows import UsableRows
 
 _CHECKS = (
     times.status_is_a_date,

@@ -6,11 +6,11 @@ import re
 
 import numpy as np
 
-from linbayes.core.linalg.arrays import Mask, Vector
+from linbayes.common.arrays import Mask, Vector
 from linbayes.errors import counted
 from linbayes.formula.expressions import Node, column_node
-from linbayes.formula.follow_up import count_dates, date_within
 from linbayes.formula.nulls import has_value, needed_parts
+from linbayes.formula.responses.follow_up import count_dates, date_within
 from linbayes.formula.rewriting import replaced
 from linbayes.model.fitting.survival_tables.reading import Fault, SurvivalTable
 from linbayes.model.subjects.adjoining import find_adjoining

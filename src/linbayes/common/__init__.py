@@ -1,0 +1,1 @@
+"""Arrays, typed columns, labels, notices and the checks of options are used by every layer."""

@@ -1,1 +1,0 @@
-"""Checks on options, notices, labels, typed columns and basis functions."""

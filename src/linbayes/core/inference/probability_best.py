@@ -1,0 +1,155 @@
+"""This module finds each option's probability of being best, from joint draws of their means.
+
+An option is a row of predictors. An offset is a draw of the coefficients less their posterior mean.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import astuple
+
+import numpy as np
+
+from linbayes.common.arrays import Matrix, Vector, runs
+from linbayes.core.decision.goals import Goal
+from linbayes.core.fits.fit import Columns
+from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.quantities import Quantity
+from linbayes.core.inference.whitened_parameters import typical_components
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import Block
+
+_CELLS = 2**24  # the budget of draws × work for each, which sets the number of draws
+_BATCH_CELLS = 2**20  # the same for one batch of them
+_FEWEST_DRAWS = 2048
+_MOST_DRAWS = 2**20
+_DRAWS_FOR_ENDS = 2**15  # the most that the ends of an interval are taken from
+_TAIL = 1e-3  # the share of the draws that is winsorised
+
+
+def offset_draws(
+    mean: MeanResponse, n: int, rng: np.random.Generator
+) -> tuple[Matrix, VarianceComponents]:
+    """Draw n offsets, as columns, and the variance components that go with them.
+
+    Below the coefficients come any further standard normals that the mean response rests on.
+    """
+    offsets, components = mean.predictor.draws(n, rng)
+    return np.vstack([offsets, rng.standard_normal((mean.n_further, n))]), components
+
+
+def eta_spreads(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
+    """Yield the distribution of the first linear predictor about its mean, for runs of the rows."""
+    n_predictors = len(predictor.eta(rows.piece(slice(1))))
+    for run in runs(np.arange(len(rows)), min(256, 2**22 // len(predictor.mean))):
+        selector = np.zeros((len(run), n_predictors, len(run)))
+        selector[:, 0] = np.eye(len(run))
+        piece = rows.piece(slice(run[0], run[-1] + 1))
+        yield predictor.spread(predictor.gradient_of(piece, selector))
+
+
+def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
+    """Winsorise draws of the means, (options, draws), under a link whose mean can be infinite.
+
+    The exponential of a heavy tail has no mean. So a draw whose largest mean passes the 99.9th
+    percentile of those is scaled down to it, all options alike, which keeps their order.
+    """
+    if not mean.link.mean_can_diverge:
+        return means
+    floor = mean.link.inverse(np.array(-np.inf))
+    tops = means.max(axis=0) - floor
+    limit = np.quantile(tops, 1 - _TAIL)
+    scaled = means - floor
+    scaled *= limit / np.maximum(tops, limit)
+    return np.add(scaled, floor, out=scaled)
+
+
+def _drawn_means(
+    mean: MeanResponse, part: Part, n: int, held: VarianceComponents | None
+) -> tuple[Matrix, Vector]:
+    """Return draws of the options' means, (options, n), and the average of the drawn offsets.
+
+    The variance components that enter the means are `held`, or else drawn too.
+    """
+    rng = np.random.default_rng(0)
+    n_options, n_coefficients = len(part.rows), len(mean.predictor.mean)
+    means = np.empty((n_options, n))
+    offset_sum = np.zeros(n_coefficients + mean.n_further)
+    for batch in runs(np.arange(n), max(_BATCH_CELLS // max(n_options, n_coefficients // 4), 16)):
+        offsets, components = offset_draws(mean, len(batch), rng)
+        if held is not None:
+            components = held
+        means[:, batch[0] : batch[-1] + 1] = mean.moved(part, offsets, components)
+        offset_sum += offsets.sum(axis=1)
+    return means, offset_sum / n
+
+
+def _intervals(mean: MeanResponse, part: Part, means: Matrix, level: float) -> Matrix:
+    """Return the lower and upper end for each option's mean: (2, options).
+
+    If a mean depends on η alone, they are those of η through the inverse link. Otherwise they are
+    quantiles of the draws `means` or, in a classical fit, come from the delta method.
+    """
+    if mean.follows_eta:
+        spreads = eta_spreads(mean.predictor, part.rows)
+        ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in spreads])
+        return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
+    if not mean.predictor.classical:
+        return np.quantile(means[:, :_DRAWS_FOR_ENDS], [(1 - level) / 2, (1 + level) / 2], axis=1)
+    by_run = []
+    for run in runs(np.arange(len(means)), 2**22 // len(mean.predictor.mean)):
+        by_option = (astuple(mean.summed([part.take(option)])) for option in run[:, None])
+        totals = Totals(*map(np.concatenate, zip(*by_option, strict=True)))
+        table = Quantity.of(totals, mean, mean.link).table(mean.predictor, level)
+        by_run.append([table["lower"], table["upper"]])
+    return np.hstack(by_run)
+
+
+def contest(mean: MeanResponse, part: Part, goal: Goal, cost: Vector, level: float) -> Columns:
+    """Return each option's mean with its interval, its chance of being best, and its regret.
+
+    The options are the rows of `part`, and an option's value f is the goal's utility of its mean,
+    less its cost. `p_best` is P(fᵢ is the largest), with ties shared equally, and `regret` is E[max
+    f - fᵢ].
+    """
+    predictor = mean.predictor
+    typical = typical_components(predictor)
+    work = len(part.rows) * mean.effort + 2 * len(predictor.mean)
+    n = int(np.clip(_CELLS // work, _FEWEST_DRAWS // min(mean.effort, 4), _MOST_DRAWS))
+    # Where the variance components' own tail would make every mean infinite, the options are
+    # compared at typical ones. Only the intervals and the estimates, as medians, then draw them.
+    heavy = mean.typical is not None and mean.link.mean_can_diverge and not predictor.classical
+    means, mean_offset = _drawn_means(mean, part, n, typical if heavy else None)
+    full_draws = _drawn_means(mean, part, min(n, _DRAWS_FOR_ENDS), None)[0] if heavy else means
+    lower, upper = _intervals(mean, part, full_draws, level)
+    central, at_mean_offset = mean.moved(part, np.outer(mean_offset, [0.0, 1.0]), typical).T
+    medians = np.array([np.median(draws) for draws in full_draws]) if heavy else None
+    del full_draws  # as large as the draws, of which two copies are enough
+    means = tamed(mean, means)
+    # The offsets don't average exactly 0, which would decide between options that nearly tie. So
+    # their effect is taken out, as a control variate.
+    sampling_error = at_mean_offset - central
+    if predictor.classical or mean.link.linear:
+        estimate = central
+    elif medians is not None:
+        estimate = medians
+    else:
+        estimate = means.mean(axis=1) - sampling_error
+    if mean.link.linear:
+        means -= sampling_error[:, None]
+    values = goal.value(means)
+    values -= cost[:, None]
+    top = values.max(axis=0)
+    wins = values >= top - 1e-9 * np.median(top - values.min(axis=0)) - 1e-14 * np.abs(top)
+    expected = values.mean(axis=1)
+    if goal.target is None and not mean.link.linear:
+        expected -= goal.sign * (sampling_error - sampling_error[expected.argmax()])
+    return {
+        "estimate": estimate,
+        "lower": lower,
+        "upper": upper,
+        "p_best": np.minimum(np.einsum("on,n->o", wins, 1 / wins.sum(axis=0)) / n, 1.0),
+        "regret": np.maximum(top.mean() - expected, 0.0),
+    }

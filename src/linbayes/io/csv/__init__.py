@@ -1,0 +1,1 @@
+"""A text file is decoded, its dialect is found, and its rows are parsed into cells."""

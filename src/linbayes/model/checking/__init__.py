@@ -1,1 +1,0 @@
-"""How good a model is: its scores, in and out of sample, comparisons and diagnosis."""

@@ -1,0 +1,1 @@
+"""A fitted model says which option is best, and what is worth measuring next."""

@@ -1,0 +1,251 @@
+"""`diagnose`: where the rows show that a model is wrong, and what to change."""
+
+from __future__ import annotations
+
+import operator
+from contextlib import suppress
+from dataclasses import replace
+from itertools import chain
+from typing import cast
+
+import numpy as np
+import polars as pl
+
+from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk, Kind, match_name
+from linbayes.common.notices import Notice, announce, kept_notices
+from linbayes.core.fits.fit import Columns, Fit
+from linbayes.core.inference.residual_tests import bends
+from linbayes.core.posterior.posterior import Posterior
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError, counted
+from linbayes.io.tables import Table
+from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.data.subsample import SampledTable
+from linbayes.model.diagnostics import omissions, scatter
+from linbayes.model.diagnostics.collinearity import collinearity
+from linbayes.model.diagnostics.completed_rows import completed
+from linbayes.model.diagnostics.examination import MOST_COLUMNS, Examination, cluster_codes
+from linbayes.model.diagnostics.findings import CHANCE, Finding
+from linbayes.model.diagnostics.hazards import proportional_hazards
+from linbayes.model.diagnostics.neighbours import kept_together
+from linbayes.model.diagnostics.odds import proportional_odds
+from linbayes.model.diagnostics.probabilities import calibration
+from linbayes.model.diagnostics.serial import serial, times_among, unused_orders
+from linbayes.model.diagnostics.zeros import zeros
+from linbayes.model.predicting.request import Request
+from linbayes.model.responses.kind import ScoreResiduals
+from linbayes.model.responses.registry import response_of
+from linbayes.model.scoring.evaluation import cluster_kinds, labelled_rows
+from linbayes.model.scoring.training_rows import from_training
+from linbayes.model.state import State
+from linbayes.model.subjects.asking import sample_of_subjects, subject_kinds
+from linbayes.parallel.parts import LocalParts
+
+MOST_ROWS = 20_000
+
+
+def unused_text(state: State, table: Table) -> dict[str, Kind]:
+    """Return how to read the columns of labels that the model leaves out."""
+    used = dict.fromkeys([*state.design.kinds, *state.row_design.columns])
+    kinds = table.schema.kinds.items()
+    unused = [
+        (name, kind)
+        for name, kind in kinds
+        if kind in ("text", "code") and not match_name(name, used)
+    ]
+    return dict(unused[:MOST_COLUMNS])
+
+
+def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None) -> SampledTable:
+    """Hold a sample of the table, with the unused columns that a check may point to."""
+    if isinstance(table, SampledTable):
+        return table
+    state = request.state
+    needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
+    kinds = unused_text(state, table) | request.cost_kinds(table) | needed | (also or {})
+    kinds |= subject_kinds(state, table) | cluster_kinds(state, table)
+    orders = unused_orders(state, table)
+    # No one asked for those columns, so one that can't be read is only passed over.
+    for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:
+        with suppress(InputError), kept_notices() as notices:
+            sample = sample_of_subjects(state, table, tried | kinds, MOST_ROWS)
+            break
+    else:
+        return sample_of_subjects(state, table, kinds, MOST_ROWS)
+    announce(notices)
+    return sample
+
+
+def _leverage(fit: Fit, block: Block, scores: ScoreResiduals) -> Vector | None:
+    """Return each training row's leverage: its information times the posterior variance of its η.
+
+    It is known only for a linear predictor that stands alone for a response.
+    """
+    regression = fit.regression
+    if scores.predictor is None or regression is None or regression.n_predictors > 1:
+        return None
+    predictor = regression.predictors()[scores.predictor]
+    posterior = cast(Posterior, predictor.posterior)
+    mixtures = (posterior.of_rows(p, predictor.centre) for p in block.pieces(width=fit.width))
+    variances = [(eta.squares + eta.offsets**2) @ eta.weights for eta in mixtures]
+    sharpness, counts = scores.residuals.sharpness, scores.residuals.counts
+    return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
+
+
+def _of_one_response(one: Examination) -> list[Finding | None]:
+    """Make the checks that any random sample of the rows can serve."""
+    return [
+        scatter.needs_log(one),
+        omissions.curve(one),
+        scatter.uneven_noise(one),
+        scatter.heavy_tails(one),
+        *zeros(one),
+        scatter.overdispersion(one),
+        scatter.studies(one),
+        omissions.interaction(one),
+        collinearity(one),
+        scatter.influence(one),
+        omissions.outcomes(one),
+    ]
+
+
+def _of_related_rows(one: Examination, dates: set[str]) -> list[Finding | None]:
+    """Make the checks that need a group's rows, or neighbours in time, to be together."""
+    return [omissions.groups(one), omissions.slopes(one), serial(one, dates)]
+
+
+def _dispersion_of_trials(one: Examination) -> float:
+    """Return the variance of rows of several trials, over the model's, beyond any smooth fault."""
+    if one.trials is None or not (one.trials > 1).any():
+        return 1.0
+    residuals = one.raw_residuals
+    given = residuals.span(bends(one.fitted, one.counts, 3))
+    left = residuals.z * np.sqrt(one.counts)
+    left = left - given @ (left @ given)
+    free = one.counts.sum() - given.shape[1]
+    return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
+
+
+def _complete_rows(request: Request, table: SampledTable) -> tuple[Chunk, UsableRows]:
+    """Return the sample's usable rows, with its unused columns too and any holes filled."""
+    state, design = request.state, request.state.design
+    holes = state.fit.regression is not None
+    usable = labelled_rows(request, table, holes=holes, effective=True)
+    chunks = usable.parts.fold(lambda chunk: [chunk], operator.add)
+    if not chunks:
+        raise usable.none_left()
+    # This pass is only to check the responses.
+    usable.pieces(design, state.method.response_family).fold(len, operator.add)
+    rows = table.rows.take(np.searchsorted(table.rows.numbers, chunks[0].numbers))
+    rows = replace(rows, columns={**rows.columns, **chunks[0].columns})
+    rows = request.response.with_a_response(rows)
+    return completed(state, rows, usable.weights), usable
+
+
+def _examined(
+    state: State, rows: Chunk, weights: str | None, in_training: bool
+) -> list[Examination]:
+    """Return an examination of each response or class. They share the chance of a false fault."""
+    response = response_of(state)
+    block = response.encode(rows, weights)
+    examined = response.score_residuals(rows, block, weights, in_training=in_training)
+    has_leverage = in_training and not (state.fit.no_intervals or state.method.sandwiched)
+    clusters = cluster_codes(state, rows)
+    return [
+        Examination(
+            state,
+            rows,
+            block,
+            scores.subject,
+            scores.residuals,
+            scores.fitted,
+            leverage=_leverage(state.fit, block, scores) if has_leverage else None,
+            trials=scores.trials,
+            clusters=clusters,
+            chance=CHANCE / len(examined),
+        )
+        for scores in examined
+    ]
+
+
+def _samples_of_related_rows(
+    first: Examination, table: SampledTable, dates: set[str], in_training: bool
+) -> list[list[Examination]]:
+    """Examine samples of whole groups and of runs in time, where the table is too large to hold."""
+    state = first.state
+    if table.n_read <= len(table.rows) or state.row_design.subject:
+        return []
+    in_model = (
+        group.levels.node.columns()[0] for group in state.design.groups if not group.is_path
+    )
+    groupings = [name for name in (*in_model, *first.unused) if name in table.rows.columns]
+    examined = []
+    for sample in kept_together(table, groupings, times_among(first, dates)):
+        with suppress(InputError), kept_notices():  # such as a sample with no complete row
+            rows, usable = _complete_rows(Request(state), sample)
+            examined.append(_examined(state, rows, usable.weights, in_training))
+    return examined
+
+
+def _of_the_whole_model(
+    examinations: list[Examination], usable: UsableRows, table: SampledTable, in_training: bool
+) -> list[Finding | None]:
+    """Make the checks of what the kind of model assumes, which are not of one response."""
+    first = examinations[0]
+    state, rows, findings = first.state, first.rows, []
+    if first.response.has_classes:
+        complete = usable.within(LocalParts.of([rows]))
+        whole = table.n_read == len(table.rows)
+        dispersion = _dispersion_of_trials(first)
+        findings.append(
+            calibration(state, complete, own=in_training, whole=whole, dispersion=dispersion)
+        )
+    if (sums := first.response.risk_sums(first.block)) is not None:
+        findings.append(proportional_hazards(state, rows, first.block, sums))
+    if state.ordinal:
+        findings.append(proportional_odds(state, first.block))
+    return findings
+
+
+def findings_of(state: State, table: Table) -> list[Finding]:
+    """Return the worst finding of each check that applies."""
+    # The checks are of the family itself, since one that suits the rows uses them better.
+    state = replace(state, fit=state.fit.before_widening())
+    sample = sampled(Request(state), table)
+    rows, usable = _complete_rows(Request(state), sample)
+    if dropped := usable.census().n_dropped:
+        text = f"Left out of the diagnosis as incomplete: {counted(dropped, 'row')}."
+        announce([Notice("data", text)])
+    in_training = from_training(state, sample)
+    examinations = _examined(state, rows, usable.weights, in_training)
+    if not examinations:
+        return []
+    dates = {name for name, kind in sample.schema.kinds.items() if kind == "date"}
+    findings = [finding for one in examinations for finding in _of_one_response(one)]
+    samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, in_training)]
+    for one in chain(*samples):
+        findings += _of_related_rows(replace(one, chance=one.chance / len(samples)), dates)
+    findings += _of_the_whole_model(examinations, usable, sample, in_training)
+    by_check: dict[str, list[Finding]] = {}
+    for finding in filter(None, findings):
+        by_check.setdefault(finding.check, []).append(finding)
+    return [max(same, key=lambda finding: finding.badness) for same in by_check.values()]
+
+
+def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
+    """Return the findings as a table. With `as_flags`, remedies are for the command line."""
+    rows = [
+        (
+            f.check,
+            f.passed,
+            f.text,
+            f.remedy and f.remedy.written(as_flags=as_flags),
+            f.statistic,
+            f.p_value,
+        )
+        for f in findings_of(state, table)
+    ]
+    schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
+    numbers = {"statistic": pl.Float64, "p_value": pl.Float64}
+    return pl.DataFrame(rows, schema | numbers, orient="row").to_dict()

@@ -1,0 +1,162 @@
+"""Checks for what a formula may lack: a curve, a grouping, an interaction or a slope by group."""
+
+from __future__ import annotations
+
+from itertools import combinations
+
+import numpy as np
+
+from linbayes.common.arrays import Matrix
+from linbayes.common.columns import Categories
+from linbayes.errors import listing
+from linbayes.formula.expressions import column_node
+from linbayes.formula.terms.group import GroupTerm
+from linbayes.model.diagnostics.examination import SHARE, Examination
+from linbayes.model.diagnostics.findings import Evidence, Finding, judged
+from linbayes.model.diagnostics.remedies import Remedy
+
+_MOST_PAIRED, _MOST_LEVELS, _MOST_DEGREES = 12, 12, 40
+_FEWEST_LEVELS = 4  # of a grouping. With fewer, a category does as well.
+
+
+def curve(one: Examination) -> Finding | None:
+    names = [name for name in one.numbers if name not in one.design.smoothed]
+    if not names:
+        return None
+    given = one.residuals.span(one.plain_columns)
+    evidence = [
+        one.evidence(
+            name,
+            f"{one.subject} bends with {name} in a way that the model misses",
+            one.residuals.pattern(one.bends(name, 4), given, robust=True),
+        )
+        for name in names
+    ]
+
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+        bent = [each.about for each in faults]
+        smooths = [f"s({column_node(name).text})" for name in bent[:3]]
+        text = f"{one.subject} bends with {listing(bent, most=3)} in a way that the model misses."
+        return text, one.adding(*smooths)
+
+    clear = f"No missed curve shows in {listing(names, most=4)}."
+    return judged("curve", evidence, one.chance, if_clear=clear, if_fault=fault)
+
+
+def groups(one: Examination) -> Finding | None:
+    least, evidence = (2 if one.in_units else 1) * SHARE, []
+    for name, codes in one.unused.items():
+        if len(np.unique(codes)) < len(codes):
+            test, share = one.residuals.within(codes)
+            claim = f"rows with the same {name} are alike"
+            evidence.append(Evidence(name, claim, test, share, share > least))
+
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+        name, written = faults[0].about, column_node(faults[0].about).text
+        text = (
+            f"Rows with the same {name} are alike: it accounts for {faults[0].size:.0%} of what "
+            "the model leaves, and leaving it out makes some intervals too narrow."
+        )
+        if len(Categories.of(one.rows.columns[name], boolean=False).labels) < _FEWEST_LEVELS:
+            return text, Remedy((written,))
+        return text, one.adding(f"(1 | {written})")
+
+    names = listing([each.about for each in evidence if each.test.name], most=4)
+    clear = f"Rows are no more alike within {names} than across."
+    return judged("groups", evidence, one.chance, if_clear=clear, if_fault=fault)
+
+
+def outcomes(one: Examination) -> Finding | None:
+    if not one.outcomes:
+        return None
+    text = (
+        f"The response can be read off {listing(one.outcomes, most=4)}, which may be an outcome "
+        "and not a cause. Unless it is known beforehand, leave it out."
+    )
+    return Finding("outcomes", "note", text)
+
+
+def _leading(one: Examination) -> dict[str, Matrix]:
+    """Return the contrasts of the predictors that the fit follows most."""
+    names = [name for name in one.design.predictors if name in one.moving][: 8 * _MOST_PAIRED]
+    columns = {n: x for n in names if (x := one.contrasts(n, _MOST_LEVELS)) is not None}
+    gaps = one.fitted - one.counts @ one.fitted / one.counts.sum()
+    sizes = {name: np.abs((one.counts * gaps) @ x).max() for name, x in columns.items()}
+    chosen = sorted(columns, key=lambda name: -sizes[name])[:_MOST_PAIRED]
+    return {name: x for name, x in columns.items() if name in chosen}
+
+
+def interaction(one: Examination) -> Finding | None:
+    design = one.design
+    together = [{n for f in term for n in f.node.columns()} for term in design.coding.terms]
+    strata = {name for node in design.formula.strata for name in node.columns()}
+    columns = {n: x for n, x in _leading(one).items() if n in set().union(*together) - strata}
+    pairs = {
+        f"{one.written(a)}:{one.written(b)}": (a, b)
+        for a, b in combinations(columns, 2)
+        if columns[a].shape[1] * columns[b].shape[1] <= _MOST_DEGREES
+        and not any({a, b} <= names for names in together)
+    }
+    if not pairs:
+        return None
+    # A missed curve in either of two related columns would pass for their product.
+    curves = [one.bends(name, 3) for name in columns if name in design.measured]
+    given = one.residuals.span(np.hstack([one.plain_columns, *curves, *columns.values()]))
+    evidence = []
+    for term, (a, b) in pairs.items():
+        products = (columns[a][:, :, None] * columns[b][:, None]).reshape(len(one.rows), -1)
+        pattern = one.residuals.pattern(products, given, robust=True)
+        evidence.append(one.evidence(term, f"the effect of {a} depends on {b}", pattern))
+    return judged(
+        "interaction",
+        evidence,
+        one.chance,
+        if_clear="No missed interaction shows between two columns.",
+        if_fault=lambda faults: (
+            f"T{faults[0].claim[1:]}, and the model takes it to be the same throughout.",
+            Remedy((faults[0].about,)),
+        ),
+    )
+
+
+def _varying(group: GroupTerm) -> dict[str, list[str]]:
+    """Return the columns of each term whose slope varies already, by that term's text."""
+    terms = (term for coding, _ in group.parts for term in coding.terms)
+    return {
+        ":".join(f.node.text for f in term): [name for f in term for name in f.node.columns()]
+        for term in terms
+    }
+
+
+def _terms_of(one: Examination, group: GroupTerm) -> tuple[str, ...]:
+    """Return the terms of the mean's formula that vary by this grouping."""
+    varying = one.design.formula.varying
+    return tuple(v.text for v in varying if v.grouping == group.levels.node and not v.label)
+
+
+def slopes(one: Examination) -> Finding | None:
+    columns = {name: x[:, 0] for name, x in _leading(one).items() if x.shape[1] == 1}
+    evidence, groupings = [], {}
+    for group, rows in zip(one.design.groups, one.block.groups, strict=True):
+        if group.is_path or "" not in group.labels or len(np.unique(rows.codes)) < 3:
+            continue
+        varying = {name for names in _varying(group).values() for name in names}
+        for name in sorted(columns.keys() - varying - set(group.levels.node.columns())):
+            test, share = one.residuals.slopes_within(rows.codes, columns[name])
+            term = f"({' + '.join(['1', *_varying(group), one.written(name)])} | {group.written})"
+            claim = f"the effect of {name} differs between the levels of {group.name}"
+            if test.name:
+                evidence.append(Evidence(term, claim, test, share, share > 2 * SHARE))
+                groupings[term] = group
+    names = listing(sorted({group.name for group in groupings.values()}), most=4)
+    return judged(
+        "slopes",
+        evidence,
+        one.chance,
+        if_clear=f"No slope is seen to differ between the levels of {names}.",
+        if_fault=lambda faults: (
+            f"T{faults[0].claim[1:]}, so its interval is too narrow. Change the term for "
+            f"{groupings[faults[0].about].name}.",
+            Remedy((faults[0].about,), _terms_of(one, groupings[faults[0].about])),
+        ),
+    )

@@ -1,0 +1,251 @@
+"""Checks of how the rows scatter about the model: evenly, with light tails, and as it allows.
+
+Each remedy keeps the question. One that would estimate a median in place of a mean is given only
+where the two agree, or says so.
+"""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+from scipy.special import chdtrc
+
+from linbayes.common.arrays import dense, or_one
+from linbayes.core.inference.residual_tests import Residuals, Test
+from linbayes.core.inference.studies import heterogeneity
+from linbayes.core.linalg.stacks import by_level
+from linbayes.core.summaries.blocks import less_offset
+from linbayes.errors import listing
+from linbayes.formula.expressions import column_node
+from linbayes.model.diagnostics.examination import SHARE, Examination
+from linbayes.model.diagnostics.findings import CHANCE, USUAL_CHANCE, Evidence, Finding, judged
+from linbayes.model.diagnostics.remedies import Remedy
+from linbayes.model.diagnostics.zeros import model_of_amounts, remedy_for_amounts
+
+_LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02  # in the log likelihood
+_MOST_LOG_COLUMNS = 300
+_LOG_SD_PER_SCORE = 1.2  # how a log sd moves with the normal score of a residual's size
+_SKEWED = 0.15  # Hinkley's skewness, which is 0.56 for an exponential distribution
+_ROBUST, _STUDENT = Remedy.setting(errors="robust"), Remedy.setting(model="bayes-student")
+
+
+def needs_log(one: Examination) -> Finding | None:
+    """Make Box and Cox's comparison of y and log y, by least squares within any groups."""
+    design, counts, block = one.design, one.counts, one.block
+    if not one.response.is_exact_number or design.logged or not one.has_plain_noise:
+        return None
+    y = block.y[:, one.which]
+    if y.min() <= 0 or block.offset is not None or block.x.shape[1] > _MOST_LOG_COLUMNS:
+        return None
+    logs = np.log(y)
+    columns = np.column_stack([y, math.exp(counts @ logs / counts.sum()) * logs, dense(block.x)])
+    pairs = zip(block.groups, design.groups, strict=True)
+    groupings = [rows.codes for rows, group in pairs if not group.is_path]
+    codes = max(groupings, key=lambda c: len(np.unique(c)), default=np.zeros(len(y), np.intp))
+    weight = block.weighted(np.ones(len(y)))
+    sums = by_level(codes, codes.max() + 1, np.vstack([weight, columns.T * weight]))
+    columns = (columns - (sums[1:] / or_one(sums[0])).T[codes]) * np.sqrt(weight)[:, None]
+    x = columns[:, 2:] / or_one(np.linalg.norm(columns[:, 2:], axis=0))
+    slopes, _, rank, _ = np.linalg.lstsq(x, columns[:, :2], rcond=1e-9)
+    as_is, logged = ((columns[:, :2] - x @ slopes) ** 2).sum(axis=0)
+    dof = counts.sum() - rank - len(np.unique(codes))
+    if dof < 5 or not as_is > 1e-20 * (weight @ y**2):
+        return None
+    gain = math.log(as_is / max(logged, 1e-300)) / 2
+    # The best power gains at least as much as the log, so this bounds the p-value of that test.
+    statistic = 2 * gain * dof
+    test = Test(statistic, float(chdtrc(1, max(statistic, 0.0))), "Twice the log likelihood ratio")
+    responses = [node.text for node in design.formula.responses]
+    responses[one.which] = f"log({responses[one.which]})"
+    is_large = gain >= _LOG_GAIN_BY_ROW
+    text = (
+        f"{one.subject} is fitted far better by its log: it changes by factors, and not by steps. "
+        "Put that in its place before anything else, as it may mend the other findings. The "
+        "coefficients are then of its median, and not its mean. For factors on the mean, keep "
+        f"{one.subject} and use the model {model_of_amounts(one)}."
+    )
+    return judged(
+        "log",
+        [Evidence(one.subject, f"a log of {one.subject} would fit better", test, gain, is_large)],
+        float(chdtrc(1, 2 * _LOG_GAIN)),
+        if_clear=f"A log of {one.subject} would not clearly fit better.",
+        if_fault=lambda _: (text, Remedy(response=" + ".join(responses))),
+    )
+
+
+def _noise_evidence(one: Examination) -> list[Evidence]:
+    """Return the evidence along each column, which outranks that along the mean."""
+    return [
+        Evidence(
+            name or "the mean",
+            f"the scatter of {one.subject} changes with {name or 'its mean'}",
+            pattern.test,
+            pattern.share + bool(name),
+            pattern.share > 2 * SHARE,
+        )
+        for name, pattern in one.noise_patterns.items()
+    ]
+
+
+def _noise_term(one: Examination, name: str) -> str:
+    if name not in one.noise_patterns:
+        return " + ".join(column_node(column).text for column in one.noise_patterns if column)
+    sizes, term = one.residual_sizes, column_node(name).text
+    if name not in one.numbers:
+        return term
+    straight = sizes.pattern(one.bends(name, 1), sizes.span(np.zeros((len(one.counts), 0))))
+    return f"s({term})" if straight.share < 0.8 * one.noise_patterns[name].share else term
+
+
+def uneven_noise(one: Examination) -> Finding | None:
+    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+        so_far = one.design.further.get("noise")
+        term = _noise_term(one, faults[0].about)
+        model = {} if one.state.takes("noise") else {"model": "bayes-linear"}
+        remedy = Remedy.setting(noise=f"{so_far} + {term}" if so_far else f"~ {term}", **model)
+        claim = faults[0].claim
+        return (
+            f"{claim[0].upper()}{claim[1:]}, so intervals are too wide in some places and too "
+            "narrow in others.",
+            remedy,
+        )
+
+    clear = "The noise is as even as the model takes it to be."
+    return judged("uneven noise", _noise_evidence(one), one.chance, if_clear=clear, if_fault=fault)
+
+
+def _is_skewed(one: Examination) -> bool:
+    """Say whether the residuals lean to one side, by quantiles that no single row can move."""
+    order = np.argsort(one.studentised)
+    running = np.cumsum(one.counts[order])
+    places = np.searchsorted(running, np.array([0.05, 0.5, 0.95]) * running[-1])
+    low, middle, high = one.studentised[order][places]
+    # The second bound is about twice this measure's standard error under heavy tails.
+    return bool(
+        abs(high + low - 2 * middle) > max(_SKEWED, 3 / math.sqrt(running[-1])) * (high - low)
+    )
+
+
+def _remedy_for_skew(one: Examination) -> Remedy:
+    """Name a model that still estimates the mean."""
+    y = one.block.y[:, one.which]
+    if y.min() < 0 or one.design.logged or one.counts @ one.studentised**3 < 0:
+        return _ROBUST
+    return remedy_for_amounts(one)
+
+
+def heavy_tails(one: Examination) -> Finding | None:
+    if not (one.has_plain_noise and one.family.log_concave):
+        return None
+    z, noise = one.studentised, _noise_evidence(one)
+    uneven = [e for e in noise if e.is_large and e.test.p_value * len(noise) < one.chance]
+    if uneven:  # which would pass for heavy tails
+        name = max(uneven, key=lambda evidence: evidence.size).about
+        pattern = one.noise_patterns[name if name in one.noise_patterns else ""]
+        z = z / np.exp(_LOG_SD_PER_SCORE * pattern.fitted)
+    test, excess = Residuals(z, one.residuals.sharpness, one.counts).kurtosis()
+    claim = f"large errors in {one.subject} are commoner than a Gaussian allows"
+    opening = f"L{claim[1:]}"
+    if not _is_skewed(one):
+        text = (
+            f"{opening}, and they pull the fit. They are about as common on either side, so "
+            "Student noise, which follows the median, estimates the same effects more precisely."
+        )
+        remedy = _STUDENT
+    else:
+        text = (
+            f"{opening}, mostly on one side. So its mean differs from its median, and a model that "
+            "discounts those rows would no longer estimate the mean."
+        )
+        remedy = _remedy_for_skew(one)
+    finding = judged(
+        "heavy tails",
+        [Evidence(one.subject, claim, test, excess, excess >= 1)],
+        one.chance,
+        if_clear="Large errors are no commoner than the model expects.",
+        if_fault=lambda _: (text, remedy),
+    )
+    if finding and finding.remedy == _ROBUST and one.state.method.sandwiched:
+        text = (
+            f"{opening}. The coefficients' errors allow for that, but a new row's interval doesn't."
+        )
+        return Finding(finding.check, "doubt", text, None, finding.statistic, finding.p_value)
+    return finding
+
+
+def overdispersion(one: Examination) -> Finding | None:
+    if (evidence := one.overdispersion) is None:
+        return None
+    state = one.state
+    if not one.has_several_trials:
+        remedy = Remedy.setting(model="bayes-negbin" if state.bayesian else "negbin")
+    elif state.method.sandwiched:
+        return None  # its errors already rest on the rows' own variance
+    elif state.fit.classical and not state.layout.groups:
+        remedy = _ROBUST
+    else:
+        remedy = Remedy(advice="(1 | row), where row is a column that numbers the rows")
+    return judged(
+        "overdispersion",
+        [evidence],
+        CHANCE / 2.75,  # z = 2.8, since a sum of squares has a longer tail than a Gaussian
+        if_clear="The counts vary no more than the model allows.",
+        if_fault=lambda _: (f"{evidence.claim}, so its intervals are too narrow.", remedy),
+    )
+
+
+def studies(one: Examination) -> Finding | None:
+    """Test a common effect by Cochran's Q."""
+    block, layout = one.block, one.state.layout
+    if not one.state.fit.known_errors or layout.has_scales or block.weight is None:
+        return None
+    x = np.column_stack([np.full(len(block), float(layout.intercept)), dense(block.x)])
+    x[:, 1:] -= x[:, :1] * x[:, 1:].mean(axis=0)
+    q, dof, p_value = heterogeneity(x, less_offset(block).y[:, one.which], block.weight)
+    test = Test(q, p_value, f"Cochran's Q on {dof} degrees of freedom")
+
+    def fault(_: list[Evidence]) -> tuple[str, Remedy]:
+        text = (
+            f"The studies disagree by more than their errors allow (Q = {q:.3g}): "
+            f"{1 - dof / q:.0%} of their variation is real, so the intervals are too narrow."
+        )
+        for name, codes in one.unused.items():
+            if len(np.unique(codes)) == len(codes):
+                return text, Remedy((f"(1 | {column_node(name).text})",))
+        return text, Remedy(advice="(1 | study), where study is a column that names each study")
+
+    return judged(
+        "heterogeneity",
+        [Evidence("the studies", "the studies disagree", test, q, True)],
+        USUAL_CHANCE,  # this test has little power, and a wrong common effect misleads badly
+        if_clear="The studies differ no more than their errors allow.",
+        if_fault=fault,
+    )
+
+
+def influence(one: Examination) -> Finding | None:
+    """Find the rows whose Cook's distance is over 1. The statistic is the largest distance."""
+    # A series follows every row, and that moves nothing else.
+    if one.leverage is None or one.response.is_censored or one.state.layout.paths:
+        return None
+    leverage, z = np.minimum(one.leverage, 0.999), one.studentised
+    cook = z**2 * leverage / (1 - leverage) / max(one.counts @ leverage, 1.0)
+    cook[one.leverage >= 0.999] = 0.0
+    # With few rows an outlier inflates the noise that it is judged by, so the bar is low.
+    places = np.flatnonzero((cook > 1) & (np.abs(z) > (2.5 if one.in_units else 3.5)))
+    largest = float(cook.max())
+    measure = f"(The largest Cook's distance is {largest:.2g}.)"
+    if not len(places):
+        verdict = "The fit doesn't turn on any one outlying row."
+        return Finding("influence", "clear", f"{verdict} {measure}", statistic=largest)
+    names = listing(one.rows.numbers[places[np.argsort(-cook[places])]], most=5)
+    rows, it = (f"row {names}", "it") if len(places) == 1 else (f"rows {names}", "any one")
+    text = (
+        f"The fit turns on {rows}: without {it}, the coefficients move by more than their errors."
+    )
+    remedy = Remedy(advice=f"Check {rows}.")
+    if one.has_plain_noise and one.family.log_concave and not _is_skewed(one):
+        text += " Student noise follows the median, and so sets such rows aside."
+        remedy = _STUDENT
+    return Finding("influence", "fault", f"{text} {measure}", remedy, largest)

@@ -1,0 +1,130 @@
+"""Fitting the same model again to some of its rows, to predict the others."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from itertools import compress
+from typing import Any
+
+from linbayes.common.labels import find_label, sorted_labels
+from linbayes.core.methods import registry
+from linbayes.core.methods.method import Method
+from linbayes.errors import InputError
+from linbayes.formula.design import Design
+from linbayes.formula.evaluate import is_boolean
+from linbayes.formula.expressions import Node
+from linbayes.formula.learning import survey
+from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.fitting.events import with_baseline
+from linbayes.model.fitting.fit import fit
+from linbayes.model.fitting.series import with_timelines
+from linbayes.model.fitting.solving import Problem, Solution
+from linbayes.model.state import State
+
+
+class OneClassLeft(InputError):
+    """The rows to fit on have fewer than two classes."""
+
+
+class Keeps(Enum):
+    """How much of the whole model's design a fold keeps. Each keeps all that those above it do."""
+
+    CHOICES = auto()  # the kind of response, the order of levels, and the sizes of the bases
+    LEVELS = auto()  # which levels, classes and times there are, and a baseline's pieces
+    DESIGN = auto()  # the knots, centres and scalings too
+
+
+def refitted(state: State, rows: UsableRows, keeps: Keeps = Keeps.CHOICES) -> State:
+    """Fit the same model to these rows, for its predictions.
+
+    Only a fold that learns its own levels may have holes, or lack some of the classes.
+    """
+    imputes = keeps is Keeps.CHOICES and state.imputation is not None
+    return fit(replace(state.spec.without_checks(), impute=imputes), rows, Fold(state, keeps))
+
+
+@dataclass(frozen=True)
+class Fold:
+    """The start of a fit to some rows that keeps a part of a whole model's design."""
+
+    whole: State
+    keeps: Keeps
+
+    @property
+    def design(self) -> Design:
+        return self.whole.design
+
+    def learn(self, rows: UsableRows) -> Problem:
+        """Learn from these rows all that the fold doesn't keep."""
+        design, method = self.design, self.whole.method
+        if self.keeps is Keeps.DESIGN:
+            return Problem(design, method, only_predicts=True)
+        if self.keeps is Keeps.LEVELS:
+            return Problem(_with_extents_of(design, rows), method, only_predicts=True)
+        design, method = _with_levels_of(design, method, rows)
+        design = with_timelines(replace(design, timelines={}), rows)
+        design = with_baseline(design, method, rows)
+        return Problem(design, method, refines_baseline=True, only_predicts=True)
+
+    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+        """Return the whole model with this fit in place of its own."""
+        return replace(
+            self.whole,
+            design=solution.design,
+            method=problem.method,
+            # Only the whole fit has worked out whether new rows come in new clusters.
+            fit=replace(solution.fit, new_rows=self.whole.fit.new_rows),
+            imputation=solution.imputation or self.whole.imputation,
+        )
+
+
+def _with_extents_of(design: Design, rows: UsableRows) -> Design:
+    """Return the design with its knots, centres and scalings learned from these rows alone."""
+    wanted = replace(design.wanted(), labelled=[])
+    if not wanted:
+        return design
+    seen, extents = survey(rows.parts, design.kinds, rows.row_counts(design), wanted)
+    return design if seen is None else replace(design, extents=extents)
+
+
+def _with_levels_of(
+    design: Design, method: Method[Any], rows: UsableRows
+) -> tuple[Design, Method[Any]]:
+    """Return the design with these rows' extents, levels and classes, and its method."""
+    wanted, response = design.wanted(), design.formula.responses[0]
+    factors = wanted.labelled
+    learns_classes = bool(design.classes) and not (design.has_trials or method.is_ordinal)
+    if learns_classes:
+        wanted = replace(wanted, labelled=[*factors, response])
+    seen, extents = survey(rows.parts, design.kinds, rows.row_counts(design), wanted)
+    if seen is None:
+        raise rows.none_left()
+    if learns_classes:
+        design, method = _with_classes(design, method, list(seen.levels[response]))
+    levels = {node.text: _levels_among(design, node, seen.levels[node]) for node in factors}
+    return replace(design, levels=levels, extents=extents), method
+
+
+def _levels_among(design: Design, factor: Node, present: set[str]) -> tuple[str, ...]:
+    """Return a factor's levels in the whole model's order. A boolean always has both."""
+    in_order = dict.fromkeys([*design.levels[factor.text], *sorted_labels(present)])
+    if is_boolean(factor, design.kinds):
+        return tuple(in_order)
+    return tuple(level for level in in_order if level in present)
+
+
+def _with_classes(
+    design: Design, method: Method[Any], present: list[str]
+) -> tuple[Design, Method[Any]]:
+    """Leave out the classes that no row has, and share any stated priors among the others."""
+    is_present = [find_label(label, present) is not None for label in design.classes]
+    if all(is_present):
+        return design, method
+    if sum(is_present) < 2:
+        raise OneClassLeft("The rows to fit on have only one class.")
+    if (priors := registry.options_of(method).get("priors")) is not None:
+        shares = list(compress(priors, is_present))
+        changes: dict[str, Any] = {"priors": [share / sum(shares) for share in shares]}
+        method = replace(method, **changes)
+    return replace(design, classes=tuple(compress(design.classes, is_present))), method

@@ -1,0 +1,108 @@
+"""The record of a whole model."""
+
+from dataclasses import replace
+from typing import Any, Self
+
+from linbayes.common.row_design import RowDesign
+from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.logistic import raw_coefficients
+from linbayes.core.methods import registry
+from linbayes.core.methods.method import Method
+from linbayes.core.summaries.layout import Layout
+from linbayes.display.results import plain
+from linbayes.formula.design import Design
+from linbayes.model.state import State
+from linbayes.model.storage.densities import ClassDensitiesRecord
+from linbayes.model.storage.design import DesignRecord, ParsingRecord
+from linbayes.model.storage.fits import WarningRecord
+from linbayes.model.storage.imputation import ImputationRecord
+from linbayes.model.storage.records import Record, Scalar
+from linbayes.model.storage.regression import RegressionRecord
+from linbayes.model.storage.spec import SavedOptions, SpecRecord, option_values
+from linbayes.model.storage.training import (
+    AverageRowRecord,
+    BatchesRecord,
+    PosteriorCheckRecord,
+    RetransformationRecord,
+    TrainingRangeRecord,
+)
+
+_FOR_READERS = ("family", "link", "estimates")  # loading doesn't use these keys
+
+
+class ModelRecord(Record, kw_only=True):
+    """A fitted model. Its `name` and `options` are those of `spec`, with every default filled in.
+
+    `family`, `link` and `estimates`, which is the coefficient table, are for readers: loading
+    doesn't use them. A Gaussian classifier has no family or link.
+    """
+
+    holds = State
+    attributes = {
+        "dropped_by_column": "missing",
+        "warnings": "notices",
+        "training_ranges": "reach",
+        "average_row": "average",
+        "retransformation": "own_means",
+        "parsing": "habits",
+    }
+
+    spec: SpecRecord
+    name: str
+    family: str | None = None
+    link: str | None = None
+    options: SavedOptions
+    weights: str | None
+    estimates: list[dict[str, Scalar]] = []
+    design: DesignRecord
+    n_dropped: int
+    dropped_by_column: dict[str, int] = {}
+    warnings: tuple[WarningRecord, ...]
+    check: PosteriorCheckRecord | None
+    training_ranges: dict[str, TrainingRangeRecord] = {}
+    average_row: AverageRowRecord | None = None
+    retransformation: RetransformationRecord | None = None
+    batches: BatchesRecord
+    parsing: ParsingRecord
+    fitted_on_pandas: bool = False
+    imputation: ImputationRecord | None = None
+    fit: RegressionRecord | ClassDensitiesRecord
+
+    @classmethod
+    def of(cls, state: State) -> Self:
+        estimates = [{name: plain(cell) for name, cell in row.items()} for row in state.estimates]
+        return cls.copy_of(
+            state,
+            family=state.family.get("name"),
+            link=state.family.get("link"),
+            estimates=estimates,
+        )
+
+    def value(self) -> State:
+        design = self.design.value()
+        method = self._method(design)
+        fit = self.fit.value().with_family(method.response_family)
+        return State(
+            design=design,
+            method=method,
+            fit=_with_raw_coefficients(fit, design.layout),
+            **self.arguments("name", "options", "weights", "design", "fit", *_FOR_READERS),
+        )
+
+    def _method(self, design: Design) -> Method[Any]:
+        """Build the method that the model's name and options give for this design."""
+        options = option_values(self.options)
+        method = registry.make_method(self.name, options, RowDesign.of(self.weights, options))
+        if design.censored:
+            method = method.for_censored(design.censored)
+        return method.for_terms(design.layout)
+
+
+def _with_raw_coefficients(fit: Fit, layout: Layout) -> Fit:
+    """Compute a fit's raw coefficients from its centred ones, where its record has null."""
+    regression = fit.regression
+    if regression is None or regression.responses[0].coefficients is not None:
+        return fit
+    (response,) = regression.responses
+    raw = raw_coefficients(layout, regression.centre, response.centred)
+    return replace(regression, responses=(replace(response, coefficients=raw),))

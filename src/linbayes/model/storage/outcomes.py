@@ -1,0 +1,145 @@
+"""The records of what a regression predicts: numbers, classes or times to an event."""
+
+from typing import Literal
+
+from linbayes.core.fits.classes import TwoClasses
+from linbayes.core.fits.distributional import Distributional
+from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
+from linbayes.core.fits.history import History
+from linbayes.core.fits.many_classes import ManyClasses
+from linbayes.core.fits.numbers import Numbers
+from linbayes.core.fits.ordered_classes import OrderedClasses
+from linbayes.core.predictive.cox import StepBaseline
+from linbayes.core.summaries.clock import Clock
+from linbayes.model.storage.priors import NormalPriorRecord
+from linbayes.model.storage.records import Floats, Integers, Record
+
+
+class OutcomeRecord(Record, tag_field="kind"):
+    """Any of the kinds of outcome."""
+
+
+class NumbersRecord(OutcomeRecord, tag="numbers"):
+    """A number whose family has one linear predictor."""
+
+    holds = Numbers
+
+
+class DistributionalRecord(OutcomeRecord, tag="distributional"):
+    """A number with a further predictor for its noise, zeros, ends or power.
+
+    A Tweedie dispersion is for the response in `response_unit`.
+    """
+
+    holds = Distributional
+
+    response_unit: float
+
+
+class HistoryRecord(Record):
+    """The objective and the relative Newton decrement at each iteration of the solver."""
+
+    holds = History
+
+    objective: list[float]
+    decrement: list[float]
+
+
+class ClassesRecord(OutcomeRecord):
+    """The keys that every kind of classes has."""
+
+    class_weights: Floats
+    predictive: Literal["quadrature", "probit", "plugin"]
+
+
+class NominalClassesRecord(ClassesRecord):
+    """The keys of classes that have no order."""
+
+    prior: NormalPriorRecord | None
+    history: HistoryRecord
+    converged: bool | None
+    undetermined: Integers
+
+
+class TwoClassesRecord(NominalClassesRecord, tag="two_classes"):
+    """Two classes.
+
+    A fit without hyperparameters has its first prior, its solver's history and the places of any
+    coefficients that the rows leave undetermined.
+    """
+
+    holds = TwoClasses
+
+
+class ManyClassesRecord(NominalClassesRecord, tag="many_classes"):
+    """Three or more classes, whose scores are `coding` times the predictors.
+
+    Each Gaussian is averaged over `n_points`, whose quantiles follow NumPy's `quantile_rule`.
+    Rows whose predictors have a total variance under `full_rule_variance` get fewer points. The
+    other keys are as for two classes.
+    """
+
+    holds = ManyClasses
+
+    coding: Floats
+    n_points: int
+    quantile_rule: Literal["hazen", "linear"]
+    full_rule_variance: float
+
+
+class OrderedClassesRecord(ClassesRecord, tag="ordered_classes"):
+    """Ordered classes, whose last predictors are minus the cut points."""
+
+    holds = OrderedClasses
+
+
+class ClockRecord(Record):
+    """The clock by which exposure is measured.
+
+    It jumps by one of `lengths` at each time in `steps`, and runs between them if it is
+    `continuous`. It stands still in each row of `unwatched`: a stratum's number, a start, a stop.
+    """
+
+    holds = Clock
+
+    steps: Floats
+    lengths: Floats
+    continuous: bool
+    unwatched: Floats
+
+
+class PiecewiseHazardRecord(OutcomeRecord, tag="piecewise_hazard"):
+    """A hazard that is constant between its breaks, with the last time watched in each stratum."""
+
+    holds = PiecewiseBaseline
+    attributes = {"last_times": "longest"}
+
+    breaks: Floats
+    last_times: Floats
+    clock: ClockRecord
+
+
+class StepBaselineRecord(Record):
+    """One stratum's cumulative baseline hazard, at the centre and at each time of an event.
+
+    `variances` are given the coefficients, and `slopes` are minus its derivatives in them. A time
+    that is short of an event's by less than the share `rounding` is tied to it.
+    """
+
+    holds = StepBaseline
+    attributes = {"last_time": "last"}
+
+    times: Floats
+    hazards: Floats
+    variances: Floats
+    slopes: Floats
+    last_time: float
+    rounding: float = 0.0
+
+
+class CoxRecord(OutcomeRecord, tag="cox"):
+    """The baseline hazards of a Cox model, by stratum."""
+
+    holds = CoxBaseline
+
+    baselines: tuple[StepBaselineRecord, ...]
