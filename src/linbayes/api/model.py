@@ -291,7 +291,8 @@ class Model(Questions):
         `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
-        from linbayes.model.scoring import evaluation, thresholds
+        from linbayes.model.scoring import evaluation
+        from linbayes.workflows import thresholds
 
         request, table = self._scored(data, {**options, "loss": loss})
         target = options["precision"], options["recall"], options["confidence"]
@@ -372,7 +373,7 @@ class Model(Questions):
         If `data` is the model's own training rows, each is scored as if it were left out. Rows that
         are too few for the target are refused. Give `predict` the same `priors`.
         """
-        from linbayes.model.scoring.thresholds import threshold
+        from linbayes.workflows.thresholds import threshold
 
         reading = Reading.split(options)[0]
         request = Request.checked(

@@ -25,7 +25,11 @@ from linbayes.core.decision.loss import (
 )
 from linbayes.core.inference import known_densities
 from linbayes.core.inference.boundary import Boundary, pair_and_stakes
-from linbayes.core.inference.user_distributions import Law, law_of, log_density_of
+from linbayes.core.inference.user_distributions import (
+    UserDistribution,
+    distribution_of,
+    log_density_of,
+)
 from linbayes.errors import InputError, quoted
 from linbayes.estimators import inputs
 from linbayes.estimators.base import log_odds
@@ -124,8 +128,8 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         """The most probable class."""
         return np.asarray(self.classes_[self.predict_log_proba(X).argmax(axis=1)])
 
-    def _laws(self) -> list[Law]:
-        return [law_of(label, density) for label, density in self._by_class().items()]
+    def _distributions(self) -> list[UserDistribution]:
+        return [distribution_of(label, density) for label, density in self._by_class().items()]
 
     def _n_columns(self) -> int:
         """Count the columns of a draw. Densities that can't be drawn from are taken to have one."""
@@ -158,9 +162,9 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
                 "Draw it with plot.regions, or use GaussianClassifier.from_params."
             )
         pair, densities = (classes[first], classes[second]), self._by_class()
-        laws = [law_of(label, densities[label]) for label in pair]
+        distributions = [distribution_of(label, densities[label]) for label in pair]
         stakes = (self.priors_ * stakes)[[first, second]]
-        return known_densities.boundary_on_a_line(pair, laws, stakes)
+        return known_densities.boundary_on_a_line(pair, distributions, stakes)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
         """Give the least possible error rate. For one column, `tol` plays no part."""
@@ -175,7 +179,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         tol, densities = checks.number("tol", tol, strict=True), list(self._by_class().values())
         table = cost_table(as_loss(loss), self.classes_)
         if (n_columns := self._n_columns()) == 1:
-            return known_densities.risk_on_a_line(self._laws(), self.priors_, table)
+            return known_densities.risk_on_a_line(self._distributions(), self.priors_, table)
         if all(isinstance(density, _MULTIVARIATE_NORMAL) for density in densities):
             means, covariances = zip(*((each.mean, each.cov) for each in densities), strict=True)
             same = GaussianClassifier.from_params(means, covariances, self.priors_, self.classes_)

@@ -13,7 +13,7 @@ from sklearn.utils.metaestimators import available_if
 
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Vector
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -108,15 +108,17 @@ class UncertainRegressor(Regressor):
             raise AttributeError(fit.no_intervals)
         return self._first(fit.covariance(self._layout))
 
-    def _of_laws(
-        self, X: Input, ask: Callable[[Law], tuple[Vector, Vector]], pooled: bool = False
+    def _of_predictives(
+        self, X: Input, ask: Callable[[Predictive], tuple[Vector, Vector]], pooled: bool = False
     ) -> Array:
         fit = self._fitted
         width = fit.width
         fit.require_posteriors()
 
         def work(rows: Block) -> Array:
-            return np.array([ask(law) for law in fit.laws(rows, pooled=pooled)]).transpose(2, 0, 1)
+            return np.array(
+                [ask(predictive) for predictive in fit.predictives(rows, pooled=pooled)]
+            ).transpose(2, 0, 1)
 
         return inputs.predict_rows(self, X, partial(map_rows, work, width=width), self._by_row)
 
@@ -130,7 +132,9 @@ class UncertainRegressor(Regressor):
         """The mean response and, if asked, the sd of a new observation (NaN where infinite)."""
         if not return_std:
             return super().predict(X)
-        both = self._of_laws(X, lambda law: (law.mean, law.std()), pooled=True)
+        both = self._of_predictives(
+            X, lambda predictive: (predictive.mean, predictive.std()), pooled=True
+        )
         return both[..., 0], both[..., 1]
 
     def predict_interval(self, X: Input, level: float = 0.95, *, noise: bool = True) -> Array:
@@ -139,7 +143,10 @@ class UncertainRegressor(Regressor):
         They are for a new observation or, with ``noise=False``, for its mean.
         """
         level = checks.interval_level(level)
-        return self._of_laws(X, lambda law: (law.interval if noise else law.mean_interval)(level))
+        return self._of_predictives(
+            X,
+            lambda predictive: (predictive.interval if noise else predictive.mean_interval)(level),
+        )
 
     def sample(self, n: int, seed: int | None = None) -> Array:
         """Draws of the coefficients, intercept first: shape (n, terms), or (n, k, terms)."""

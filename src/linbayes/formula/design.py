@@ -25,7 +25,7 @@ from linbayes.formula.functions import RESTRICTED
 from linbayes.formula.knots import Counts
 from linbayes.formula.learning import Wanted
 from linbayes.formula.nulls import Nullable
-from linbayes.formula.parser import Formula, Product, Varying, parse
+from linbayes.formula.parser import Formula, Product, RandomEffect, parse
 from linbayes.formula.powers import recoding
 from linbayes.formula.responses import censoring, trials
 from linbayes.formula.responses.logs import logged_response
@@ -260,13 +260,13 @@ class Design:
 
     @cached_property
     def groups(self) -> list[GroupTerm]:
-        alike: dict[object, list[Varying]] = {}
+        alike: dict[object, list[RandomEffect]] = {}
         for each in self.formula.varying:
             key = each if each.grouping.op == SERIES else frozenset(each.grouping.children)
             alike.setdefault(key, []).append(each)
         return list(map(self._group_term, alike.values()))
 
-    def _group_term(self, parts: list[Varying]) -> GroupTerm:
+    def _group_term(self, parts: list[RandomEffect]) -> GroupTerm:
         node = parts[0].grouping
         kind = SeriesTerm if node.op == SERIES else GroupTerm
         return kind(

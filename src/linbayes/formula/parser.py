@@ -42,7 +42,7 @@ _APART = {
 
 
 @dataclass(frozen=True)
-class Varying:
+class RandomEffect:
     """One (terms | grouping) of a formula."""
 
     grouping: Node
@@ -66,7 +66,7 @@ class Formula:
     named: tuple[str, ...]  # the columns that the text names
     swept: tuple[str, ...]  # those that only "." brought in
     offsets: tuple[Node, ...]
-    varying: tuple[Varying, ...]
+    varying: tuple[RandomEffect, ...]
     strata: tuple[Node, ...]
     nests: tuple[Node, ...] = ()  # the factors that stand before a "/"
 
@@ -216,7 +216,9 @@ class _Parser(FactorParser):
         found: Terms = {}
         for grouping in map(grouping_node, nest):
             text = f"({' + '.join(names)} {bar.kind} {grouping.name})"
-            node = Node(text, "group", value=Varying(grouping, terms, intercept, bar.kind == "|"))
+            node = Node(
+                text, "group", value=RandomEffect(grouping, terms, intercept, bar.kind == "|")
+            )
             found[frozenset([node])] = (node,)
         return found
 
@@ -237,7 +239,7 @@ class _Parser(FactorParser):
         within = f" | {':'.join(column.text for column in columns)}" if columns else ""
         text = f"{function}({', '.join([time.text + within, *texts])})"
         times = replace(self.join(text, SERIES, time, *columns), value=function, options=options)
-        node = Node(times.text, "group", value=Varying(times, (), True, True))
+        node = Node(times.text, "group", value=RandomEffect(times, (), True, True))
         return {frozenset([node]): (node,)}
 
     def remove_product(self, terms: Terms) -> None:

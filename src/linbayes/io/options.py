@@ -15,8 +15,8 @@ from linbayes.io.declared_options import ReadingOptions
 
 
 @dataclass(frozen=True)
-class Habits:
-    """Habits record how a model's training data was written, to settle ambiguous new files."""
+class ParsingOptions:
+    """These options record how a model's training data was written, to settle new files."""
 
     decimal: str | None = None
     date_formats: dict[str, str] = field(default_factory=dict)  # by column
@@ -47,12 +47,12 @@ class Reading:
     missing: tuple[str, ...] | None = None
     names: tuple[str, ...] | None = None
     comment: str | None = None
-    habits: Habits = field(default_factory=Habits)
+    parsing: ParsingOptions = field(default_factory=ParsingOptions)
 
     @property
     def marks(self) -> tuple[str, ...]:
         """Return the marks for missing values, beyond the usual words."""
-        return self.habits.missing if self.missing is None else self.missing
+        return self.parsing.missing if self.missing is None else self.missing
 
     def __post_init__(self) -> None:
         if isinstance(self.names, str):

@@ -20,7 +20,7 @@ from linbayes.io.csv.parse import DelimitedFile
 from linbayes.io.formats.columnar import ColumnarFile
 from linbayes.io.interop import with_tidy_names
 from linbayes.io.joining import join
-from linbayes.io.options import Habits, Reading
+from linbayes.io.options import ParsingOptions, Reading
 from linbayes.io.paths import Reader, Stamp, open_file
 from linbayes.parallel.parts import LocalParts, Parts
 
@@ -35,14 +35,14 @@ class Table(ABC):
     notices: Sequence[Notice] = ()  # of how it was read, each announced as it was found
     hints: Sequence[str] = ()  # guesses at an encoding or a header, which may explain a lost column
 
-    def habits(self, kinds: Mapping[str, Kind]) -> Habits:
+    def parsing(self, kinds: Mapping[str, Kind]) -> ParsingOptions:
         """Return how these columns were written, as far as that was given or found."""
         schema, reading = self.schema, self.reading
         marks = {schema.marks[name] for name in kinds if name in schema.marks} or set(
             schema.marks.values()
         )
         dates = {name: schema.date_formats.get(name, []) for name in kinds if kinds[name] == "date"}
-        return Habits(
+        return ParsingOptions(
             reading.decimal or (marks.pop() if len(marks) == 1 else None),
             {name: formats[0] for name, formats in dates.items() if len(formats) == 1},
             reading.marks,

@@ -16,7 +16,7 @@ from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.inference.retransformation import OwnMeans
+from linbayes.core.inference.retransformation import Retransformation
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
@@ -24,11 +24,11 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
-from linbayes.core.summaries.scatter import Reach
+from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.io.open import open_table
-from linbayes.io.options import Habits, Reading
+from linbayes.io.options import ParsingOptions, Reading
 from linbayes.io.tables import Table
 from linbayes.model.data.batches import Batches
 from linbayes.model.data.subsample import SampledTable
@@ -49,17 +49,19 @@ class State:
     notices: tuple[Notice, ...] = ()  # besides the fit's own
     check: PosteriorCheck | None = None
     missing: dict[str, int] = field(default_factory=dict)  # dropped rows, by the empty column
-    reach: dict[str, Reach] = field(default_factory=dict)  # of the numeric predictors, if known
+    training_ranges: dict[str, TrainingRange] = field(default_factory=dict)  # of numbers, if known
     average: Average | None = None  # of the training rows, if known
-    habits: Habits = field(default_factory=Habits)
+    parsing: ParsingOptions = field(default_factory=ParsingOptions)
     imputation: Imputation | None = None
     batches: Batches = field(default_factory=Batches)
-    own_means: OwnMeans | None = None  # of the training rows, where means come from logs
+    retransformation: Retransformation | None = (
+        None  # of the training rows, where means come from logs
+    )
     fitted_on_pandas: bool = False  # a call without data then answers in pandas too
 
     def table(self, data: object, reading: Reading | None = None) -> Table:
         """Open new data, read as the model's own was, with its groups' traits filled in."""
-        table = open_table(data, replace(reading or Reading(), habits=self.habits))
+        table = open_table(data, replace(reading or Reading(), parsing=self.parsing))
         traits = self.imputation.traits if self.imputation else {}
         if not traits or isinstance(table, TraitTable | SampledTable):
             return table

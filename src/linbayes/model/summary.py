@@ -124,9 +124,9 @@ def _notes(state: State) -> list[str]:
             "Coefficients, predictions and scores are on the log scale. "
             f'For {design.logged[0]} itself, predict with units="original".'
         )
-    if (own_means := state.own_means) is not None:
-        if own_means.denied_share:
+    if (retransformation := state.retransformation) is not None:
+        if retransformation.denied_share:
             notes.append("Some rows deny the means that follow from its logs. Its quantiles stand.")
-        elif own_means.smeared_noise is not None:
+        elif retransformation.smeared_noise is not None:
             notes.append("The noise is not Gaussian, so means in those units use Duan's smearing.")
     return notes

@@ -30,8 +30,8 @@ from linbayes.model.spec import Options, Spec
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import subject_kinds
 from linbayes.model.subjects.spans import joined
-from linbayes.workflows.nested import Likelihood, likelihood_of, p_values
-from linbayes.workflows.row_scores import RowScores, scores_by_row
+from linbayes.workflows.nested import MaximisedLikelihood, likelihood_of, p_values
+from linbayes.workflows.row_scores import LeftOutScores, scores_by_row
 
 
 def specs_to_compare(
@@ -190,7 +190,7 @@ def _modelled(state: State) -> object:
     return state.design.strata if state.method.has_baseline else None
 
 
-def _criteria(state: State, likelihood: Likelihood) -> tuple[float, float]:
+def _criteria(state: State, likelihood: MaximisedLikelihood) -> tuple[float, float]:
     """Return the AIC and the BIC. Those of `reml` are of its refit by maximum likelihood."""
     if not state.method.entry.restricted:
         return _total(state, "aic"), _total(state, "bic")
@@ -198,7 +198,7 @@ def _criteria(state: State, likelihood: Likelihood) -> tuple[float, float]:
     return stats["aic"], stats["bic"]
 
 
-def _of_censored(request: Request, by_model: list[RowScores | None]) -> dict[str, Vector]:
+def _of_censored(request: Request, by_model: list[LeftOutScores | None]) -> dict[str, Vector]:
     """Return the columns that only a censored response has."""
     if not request.state.design.censored:
         return {}
@@ -212,7 +212,7 @@ def _total(state: State, name: str) -> float:
     return float(sum(stats.get(name, math.nan) for stats in state.fit.statistics(state.layout)))
 
 
-def _mean_scores(scores: RowScores | None) -> tuple[float, float]:
+def _mean_scores(scores: LeftOutScores | None) -> tuple[float, float]:
     """Return the mean log score and the mean squared error, each summed over the responses."""
     if scores is None:
         return math.nan, math.nan
@@ -220,7 +220,7 @@ def _mean_scores(scores: RowScores | None) -> tuple[float, float]:
 
 
 def _differences(
-    by_model: list[RowScores | None], log_jacobians: Matrix, log_scores: Vector
+    by_model: list[LeftOutScores | None], log_jacobians: Matrix, log_scores: Vector
 ) -> dict[str, Vector]:
     """Return how far each mean log score is below the best, with a paired standard error."""
     best = int(np.nan_to_num(log_scores, nan=-np.inf).argmax())

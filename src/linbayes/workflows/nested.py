@@ -24,16 +24,16 @@ _NO_GAIN = 1e-6  # a likelihood-ratio statistic that is only the error of two se
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class MaximisedLikelihood:
     value: float = math.nan
     n_parameters: float = math.nan
 
 
-def likelihood_of(state: State, rows: UsableRows) -> Likelihood:
+def likelihood_of(state: State, rows: UsableRows) -> MaximisedLikelihood:
     """A restricted one changes with the plain terms, so `reml` is refitted by the whole one."""
     fit = state.fit
     if not fit.classical or state.method.sandwiched or getattr(state.method, "penalised", False):
-        return Likelihood()
+        return MaximisedLikelihood()
     if state.method.entry.restricted and not state.precisions:
         method = registry.make_method("tobit", state.design.further)
         fit = method.run(rows.source(state.design, method.response_family))
@@ -41,7 +41,7 @@ def likelihood_of(state: State, rows: UsableRows) -> Likelihood:
     value, aic = (
         sum(stats.get(name, math.nan) for stats in each) for name in ("log_likelihood", "aic")
     )
-    return Likelihood(value, np.rint(aic / 2 + value))
+    return MaximisedLikelihood(value, np.rint(aic / 2 + value))
 
 
 def _factor(wide: Design, narrow: Design, origin: Matrix, chunk: Chunk) -> Matrix:
@@ -124,7 +124,9 @@ def _tail(statistic: float, df: float, n_at_limit: int) -> float:
     return float(comb(count, held) @ tails / 2**count)
 
 
-def p_values(states: Sequence[State], each: Sequence[Likelihood], rows: UsableRows) -> Vector:
+def p_values(
+    states: Sequence[State], each: Sequence[MaximisedLikelihood], rows: UsableRows
+) -> Vector:
     """Each against the nearest before it that holds it, or that it holds."""
     found = np.full(len(states), np.nan)
     for at in range(len(states)):

@@ -26,7 +26,7 @@ from linbayes.parallel.parts import merge_all
 
 
 @dataclass(frozen=True)
-class RowScores:
+class LeftOutScores:
     """The rows' left-out scores, in their order."""
 
     counts: Vector
@@ -62,8 +62,12 @@ def _by_row(
         logs = forecast[0].log_density(block.bounds)[:, None] if logs is None else logs
     else:
         pairs = list(zip(forecast, block.y.T, strict=True))
-        logs = np.column_stack([law.log_density(y) for law, y in pairs]) if logs is None else logs
-        squares = np.column_stack([(y - law.mean) ** 2 for law, y in pairs])
+        logs = (
+            np.column_stack([predictive.log_density(y) for predictive, y in pairs])
+            if logs is None
+            else logs
+        )
+        squares = np.column_stack([(y - predictive.mean) ** 2 for predictive, y in pairs])
     weights = block.weighted(np.ones(len(block)))
     places = np.asarray(chunk.columns.get(SUBJECT, chunk.columns[PLACE]))
     batches = np.asarray(chunk.columns.get(FOLD, places))
@@ -81,7 +85,7 @@ def _by_subject(table: Matrix) -> Matrix:
     return table[first]
 
 
-def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
+def scores_by_row(request: Request, rows: UsableRows) -> LeftOutScores | None:
     """Score each row by a fit without it. Return None if any row then lacks a score."""
     state = request.state
     if state.fit.no_intervals and not state.design.classes:
@@ -108,7 +112,7 @@ def scores_by_row(request: Request, rows: UsableRows) -> RowScores | None:
         units = table[:, -1]
     elif state.row_design.sampled:
         units = table[:, 0]
-    return RowScores(counts, table[:, 1], logs, squares, censored, units)
+    return LeftOutScores(counts, table[:, 1], logs, squares, censored, units)
 
 
 def with_refitted_leave_one_out(state: State, table: Table) -> State:

@@ -480,7 +480,8 @@ def test_every_interface_gives_one_model(formula, name, family, estimator, tmp_p
     printed = run("fit", rows, formula, "--model", name, "--link", "probit", "-o", saved).stdout
     assert "probit scale" in printed and "odds" not in printed
     same_models(lb.load(saved), model, DATA)
-    assert json.loads(saved.read_text())["model"]["family"] == {"name": family, "link": "probit"}
+    in_file = json.loads(saved.read_text())["model"]
+    assert (in_file["family"], in_file["link"]) == (family, "probit")
     fitted = getattr(lb, estimator)(link="probit").fit(X[:, 1:], DATA[formula[0]].to_numpy())
     close(fitted.coefficients()["estimate"], model.coefficients()["estimate"], 1e-6)
 

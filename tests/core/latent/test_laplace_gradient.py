@@ -8,7 +8,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.core.fits.strategy import Approximation
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.profile import Profile
 from linbayes.core.methods import laplace
 from linbayes.core.methods.latent import LatentModel
@@ -24,7 +24,7 @@ ROWS = wide_table(120).with_columns(
 GROUPED = "a + (1 | f)"
 
 
-class Settled(FamilyScales):
+class Settled(FamilyEvidence):
     """A problem whose coefficients are found closely enough for differences of its values."""
 
     def solve(self, points, rest):

@@ -1,7 +1,6 @@
 """Each switch of the strategy: where it lies, and that the answers on its two sides agree."""
 
 import math
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -13,6 +12,7 @@ from linbayes.core.families.binomial import Binomial
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement
 from linbayes.core.latent import ep
 from linbayes.core.latent.strategy import Sizes, choose_strategy, forced
+from tests.support import ROOT
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -323,7 +323,7 @@ def test_the_summary_says_where_few_rows_change_the_prior(formula, name, n, word
 
 def test_released_files_get_a_strategy_from_their_method():
     seen = set()
-    for path in (Path(__file__).parents[2] / "model" / "golden").glob("*/bayes-logistic*.json"):
+    for path in (ROOT / "tests/model/storage/golden").glob("*/bayes-logistic*.json"):
         model = lb.load(path)
         assert strategy_of(model).approximation == model.stats["method"]
         seen.add(strategy_of(model).reason)

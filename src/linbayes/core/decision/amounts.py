@@ -13,7 +13,7 @@ from linbayes.common import checks
 from linbayes.common.arrays import Indices, Matrix, Vector, finite_array
 from linbayes.common.labels import label_of
 from linbayes.core.decision.loss import Cost
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.errors import InputError, listing, quoted
 
 
@@ -49,14 +49,14 @@ class UnitLoss:
         return ((self.under, self.over),)
 
 
-def best_amount(law: Law, under: Vector, over: Vector) -> tuple[Vector, Vector]:
+def best_amount(predictive: Predictive, under: Vector, over: Vector) -> tuple[Vector, Vector]:
     """Return each row's amount of least expected cost, and that cost.
 
     This is the newsvendor problem. The amount q is the quantile under / (under + over) of the
     predictive distribution, and it costs under E(y - q)₊ + over E(q - y)₊. All arrays are (rows,).
     """
-    amount = law.quantile(under / (under + over))
-    too_many, too_few = law.partial_expectations(amount)
+    amount = predictive.quantile(under / (under + over))
+    too_many, too_few = predictive.partial_expectations(amount)
     return amount, under * too_few + over * too_many
 
 
@@ -104,10 +104,10 @@ class Ranges:
         """Return the number of the range that each value falls in."""
         return np.searchsorted(self.cuts, y)
 
-    def probabilities(self, law: Law) -> Matrix:
+    def probabilities(self, predictive: Predictive) -> Matrix:
         """Return F(upper cut) - F(lower cut) under the predictive distribution: (rows, ranges)."""
-        n = len(law.mean)
-        at_cuts = [law.cdf_and_sf(np.full(n, cut)) for cut in self.cuts]
+        n = len(predictive.mean)
+        at_cuts = [predictive.cdf_and_sf(np.full(n, cut)) for cut in self.cuts]
         at_edges = [(np.zeros(n), np.ones(n)), *at_cuts, (np.ones(n), np.zeros(n))]
         below, above = np.array(at_edges).transpose(1, 2, 0)
         # Each difference is taken in the tail where it keeps its digits.

@@ -7,24 +7,24 @@ import math
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import weighted_sum
 
 
 def score_sums(
-    laws: list[Law], y: Matrix, counts: Vector | None, level: float
+    predictives: list[Predictive], y: Matrix, counts: Vector | None, level: float
 ) -> tuple[float, Matrix]:
     """Return the total count of the rows, and four sums over them for each response.
 
-    `laws` has a predictive distribution for each column of y. The sums, (responses, 4), are of the
+    There is a predictive distribution for each column of y. The sums, (responses, 4), are of the
     squared error, the absolute error, the log density and whether the interval covers y.
     """
     sums = []
-    for law, observed in zip(laws, y.T, strict=True):
-        error = observed - law.mean
-        lower, upper = law.interval(level)
+    for predictive, observed in zip(predictives, y.T, strict=True):
+        error = observed - predictive.mean
+        lower, upper = predictive.interval(level)
         covered = np.where(np.isnan(lower), np.nan, (lower <= observed) & (observed <= upper))
-        by_row = np.column_stack([error**2, abs(error), law.log_density(observed), covered])
+        by_row = np.column_stack([error**2, abs(error), predictive.log_density(observed), covered])
         sums.append(weighted_sum(by_row, counts))
     return weighted_sum(np.ones(len(y)), counts), np.array(sums)
 

@@ -15,7 +15,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one
 from linbayes.common.labels import label_of
 from linbayes.core.decision.proportions import as_count
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties
 from linbayes.core.summaries.concordance import concordance
@@ -52,7 +52,7 @@ class CensoredScores:
 
     @staticmethod
     def of(
-        law: Law,
+        predictive: Predictive,
         risk: Vector,
         rows: Block,
         times: Sequence[float],
@@ -68,11 +68,11 @@ class CensoredScores:
         assert rows.bounds is not None
         survival = np.zeros((len(rows), len(times)))
         for column, time in enumerate(times):
-            survival[:, column] = law.cdf_and_sf(np.full(len(rows), time))[1]
+            survival[:, column] = predictive.cdf_and_sf(np.full(len(rows), time))[1]
         entry = rows.bounds["entry"]
         if times and (late := entry > 0).any():
-            survival[late] /= or_one(law.cdf_and_sf(np.maximum(entry, 0.0))[1][late, None])
-        log_likelihood = law.log_density(rows.bounds)
+            survival[late] /= or_one(predictive.cdf_and_sf(np.maximum(entry, 0.0))[1][late, None])
+        log_likelihood = predictive.log_density(rows.bounds)
         if unlogged:  # a density takes the Jacobian 1 / y, and a probability takes none
             log_y = np.where(is_exact(rows.bounds), rows.bounds["low"], 0.0)
             log_likelihood = log_likelihood - log_y

@@ -24,7 +24,7 @@ class Accelerated(LocationScale):
 
     links: ClassVar[tuple[Link, ...]] = (LOG_TIME,)
     response = TIME
-    spread = SIGMA
+    dispersion_parameter = SIGMA
     of_times = True
 
     @abstractmethod

@@ -17,13 +17,13 @@ from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import Response
-from linbayes.core.families.univariate import ETA, Scalar
+from linbayes.core.families.univariate import ETA, UnivariateFamily
 
 _MOST_LOG_ODDS = 100.0  # past which the mean is held, so that the shapes' polygammas stay finite
 
 
 @dataclass(frozen=True)
-class Beta(Scalar):
+class Beta(UnivariateFamily):
     """The beta family. Its derivatives are written in the log odds λ of the mean, for any link."""
 
     link: ProbabilityLink = field(default=LOGIT, kw_only=True)
@@ -35,7 +35,7 @@ class Beta(Scalar):
         requirement="beta needs shares from 0 to 1. Divide a percentage by 100.",
         closed=True,
     )
-    spread = Parameter("precision", -1)
+    dispersion_parameter = Parameter("precision", -1)
     log_concave = False
 
     @property

@@ -12,11 +12,11 @@ import numpy as np
 from linbayes.common.arrays import Array, Indices, Mask, Vector
 from linbayes.core.families.family import LOG_DISPERSION, AroundBase, Family, Responses
 from linbayes.core.families.jet import Jet, Values, partials
-from linbayes.core.families.univariate import ETA, OnePredictor, Scalar
+from linbayes.core.families.univariate import ETA, OnePredictor, UnivariateFamily
 from linbayes.core.summaries.bounds import Bounds, are_bounds, is_exact, midpoints
 
 
-class Location(Scalar):
+class LocationFamily(UnivariateFamily):
     """A family in which link(Y) - η is free of η, so a tail's derivative in η is the density.
 
     A band is the event low < Y ≤ high, in which an end of None is open.
@@ -82,7 +82,7 @@ class Location(Scalar):
                 yield end, sign * np.exp(np.minimum(log_density - log_mass, 300.0))
 
 
-class LocationScale(Location):
+class LocationScale(LocationFamily):
     """A family in which link(Y) = η + σ z for standard noise z. The dispersion is σ².
 
     Its probabilities depend on η and σ through z alone, so derivatives in η give those in σ.
@@ -130,7 +130,7 @@ class Censored(AroundBase, OnePredictor):
     A row contributes its density or its band's probability, over that of lasting until its entry.
     """
 
-    base: Location = field(kw_only=True)
+    base: LocationFamily = field(kw_only=True)
 
     def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(
@@ -217,7 +217,7 @@ class Censored(AroundBase, OnePredictor):
         if len(rows := np.flatnonzero(entry > self.response.low)):
             yield rows, entry[rows], None, True
 
-    def _base_of(self, rows: Indices, n_rows: int) -> Location:
+    def _base_of(self, rows: Indices, n_rows: int) -> LocationFamily:
         """Return the base family with the dispersions of these rows."""
         if np.shape(self.dispersion)[-1:] == (n_rows,):
             return self.base.at(np.take(self.dispersion, rows, axis=-1))

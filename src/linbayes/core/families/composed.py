@@ -4,16 +4,18 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from linbayes.core.families.distributional import Varying
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.distributional import DistributionalFamily
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, WithEnds
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.families.zeros import ExtraZeros
 
 
-def composed(family: OnePredictor, names: Sequence[str]) -> Compound:
+def composed(family: OnePredictor, names: Sequence[str]) -> CompoundFamily:
     """Wrap a family so that it has a predictor for each name, with the zeros or the ends last."""
-    varying = Varying(family, tuple(name for name in names if name in ("noise", "power")))
+    varying = DistributionalFamily(
+        family, tuple(name for name in names if name in ("noise", "power"))
+    )
     if "zeros" in names or "hurdle" in names:
         return ExtraZeros(varying, "hurdle" in names)
     if LOWER_CUT in names or UPPER_CUT in names:

@@ -16,7 +16,7 @@ import numpy as np
 from scipy.linalg import eigh
 
 from linbayes.common.arrays import Indices, Matrix, Vector
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 
 ROUNDING = 0.5
 """The step to which a level's mean is rounded, in sds of the predictor."""
@@ -124,8 +124,8 @@ def within_limits(part: Matrix, whole: Matrix, least: float, most: float) -> Mat
 
 
 def narrowed(
-    model: PredictorLaw, conditionings: Sequence[Conditioning], n_rows: int
-) -> Iterator[tuple[Indices, PredictorLaw]]:
+    model: CovariateModel, conditionings: Sequence[Conditioning], n_rows: int
+) -> Iterator[tuple[Indices, CovariateModel]]:
     """Yield each set of rows that share all their strata, and their model about their offsets."""
     if not conditionings or not n_rows:
         yield np.arange(n_rows), model

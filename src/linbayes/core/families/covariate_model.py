@@ -76,7 +76,7 @@ class Conditional:
 
 
 @dataclass(frozen=True)
-class PredictorLaw:
+class CovariateModel:
     """The parameters of the covariate model."""
 
     logits: tuple[Matrix, ...]  # for each category: (its levels, dummies of those before it)
@@ -150,10 +150,10 @@ def _pattern_keys(missing: Mask) -> Array:
     return np.ascontiguousarray(padded).view("u8")[:, 0]
 
 
-def averaged(models: Sequence[PredictorLaw]) -> PredictorLaw:
+def averaged(models: Sequence[CovariateModel]) -> CovariateModel:
     """Return the covariate model whose parameters are the means of these models' parameters."""
     by_category = zip(*(model.logits for model in models), strict=True)
-    return PredictorLaw(
+    return CovariateModel(
         logits=tuple(np.mean(logits, axis=0) for logits in by_category),
         slopes=np.mean([model.slopes for model in models], axis=0),
         covariance=np.mean([model.covariance for model in models], axis=0),

@@ -10,17 +10,17 @@ import numpy as np
 from linbayes.common.arrays import Array
 from linbayes.core.families.family import LOG_DISPERSION, SIGMA, Family, Responses
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.precisions import WithPrecisions
-from linbayes.core.families.univariate import ETA, POWER, OnePredictor, Scalar
+from linbayes.core.families.univariate import ETA, POWER, OnePredictor, UnivariateFamily
 
 # The variable of a family's jet that each predictor moves, and the rate at which it does.
 _MOVES = {"noise": (LOG_DISPERSION, 2.0), "power": (POWER, 1.0)}
 
 
 @dataclass(frozen=True)
-class Varying(Compound):
+class DistributionalFamily(CompoundFamily):
     """A distributional family: after η comes one predictor for each parameter in `names`.
 
     With any such parameter the saturated density varies too, so it counts as part of the loss.
@@ -49,14 +49,14 @@ class Varying(Compound):
     def for_responses(self, y: Responses) -> Family:
         return replace(self, family=cast(OnePredictor, self.family.for_responses(y)))
 
-    def scalar(self, eta: Array) -> Scalar:
+    def scalar(self, eta: Array) -> UnivariateFamily:
         family = self.family
         for name, predictor in zip(self.names, eta[1:], strict=False):
             family = family.moved(name, predictor)
-        return cast(Scalar, family)
+        return cast(UnivariateFamily, family)
 
     def reach(self, eta: Array) -> Values:
-        return np.sqrt(self.scalar(eta).dispersion) if self.spread is SIGMA else 1.0
+        return np.sqrt(self.scalar(eta).dispersion) if self.dispersion_parameter is SIGMA else 1.0
 
     def starting_eta(self, y: Responses) -> Array:
         return np.array([self.family.starting_eta(y), *(np.zeros(len(y)) for _ in self.names)])

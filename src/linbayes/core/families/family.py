@@ -109,7 +109,7 @@ class Family(ABC):
         """The links for which the family's formulas hold."""
 
     @property
-    def spread(self) -> Parameter | None:
+    def dispersion_parameter(self) -> Parameter | None:
         """The parameter that reports the dispersion, if the family has one."""
         return None
 
@@ -124,7 +124,7 @@ class Family(ABC):
         return False
 
     @property
-    def flat_spread(self) -> bool:
+    def flat_dispersion(self) -> bool:
         """Whether the prior on the log dispersion is flat in every model."""
         return False
 
@@ -230,8 +230,8 @@ class AroundBase(Family):
         return self.base.links
 
     @property
-    def spread(self) -> Parameter | None:
-        return self.base.spread
+    def dispersion_parameter(self) -> Parameter | None:
+        return self.base.dispersion_parameter
 
     @property
     def log_concave(self) -> bool:
@@ -242,8 +242,8 @@ class AroundBase(Family):
         return self.base.of_times
 
     @property
-    def flat_spread(self) -> bool:
-        return self.base.flat_spread
+    def flat_dispersion(self) -> bool:
+        return self.base.flat_dispersion
 
     @property
     def costly_density(self) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 from scipy.special import gammainc, gammaincc, gammaln, zeta
 
 from linbayes.common.arrays import Array, Vector, capped_exp
-from linbayes.core.families.censored import Location
+from linbayes.core.families.censored import LocationFamily
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet, partials
 from linbayes.core.families.links import LOG, Link
@@ -27,7 +27,7 @@ _STENCILS = (
 
 
 @dataclass(frozen=True)
-class Gamma(Location):
+class Gamma(LocationFamily):
     """The gamma family, in which η is the log of the mean."""
 
     link: Link = field(default=LOG, kw_only=True)
@@ -38,7 +38,7 @@ class Gamma(Location):
         low=0.0,
         requirement="gamma needs amounts above zero. For real zeros, use hurdle= or tweedie.",
     )
-    spread = Parameter("shape", -1, orthogonal=True)
+    dispersion_parameter = Parameter("shape", -1, orthogonal=True)
 
     def loss(self, y: Array, eta: Array) -> Array:
         gap = np.minimum(np.log(y) - eta, 300.0)

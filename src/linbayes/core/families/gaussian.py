@@ -23,7 +23,7 @@ class Gaussian(Family):
 
     links = (IDENTITY,)
     response = NUMBER
-    spread = SIGMA
+    dispersion_parameter = SIGMA
 
     def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, dispersion=dispersion)

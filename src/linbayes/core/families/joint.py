@@ -18,11 +18,11 @@ from linbayes.core.families.family import (
     RowTerms,
 )
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.families.univariate import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 
 
 @dataclass(frozen=True)
-class Joint(Family):
+class JointFamily(Family):
     """A family whose predictors share a dense Hessian.
 
     A row's curvatures are that Hessian's diagonal, and then the entries above it, row by row.
@@ -113,7 +113,7 @@ class Joint(Family):
 
 
 @dataclass(frozen=True)
-class Compound(AroundBase, Joint):
+class CompoundFamily(AroundBase, JointFamily):
     """A distribution of numbers with several predictors, built around a family of one."""
 
     # In a posterior whose second predictor is the log of the noise: the typical size of that noise.
@@ -126,7 +126,7 @@ class Compound(AroundBase, Joint):
     def base(self) -> OnePredictor: ...
 
     @abstractmethod
-    def scalar(self, eta: Array) -> Scalar:
+    def scalar(self, eta: Array) -> UnivariateFamily:
         """Return the base family with each row's own parameters.
 
         If it is censored or has precisions, it has only the methods of `OnePredictor`.
@@ -162,10 +162,10 @@ class Compound(AroundBase, Joint):
 
 
 @dataclass(frozen=True)
-class Wrapper(Compound):
+class Wrapper(CompoundFamily):
     """A family that adds predictors after those of an `inner` one."""
 
-    inner: Compound
+    inner: CompoundFamily
 
     @property
     def base(self) -> OnePredictor:
@@ -174,10 +174,10 @@ class Wrapper(Compound):
     def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, inner=self.inner.at(dispersion), curvature=curvature)
 
-    def scalar(self, eta: Array) -> Scalar:
+    def scalar(self, eta: Array) -> UnivariateFamily:
         return self.inner.scalar(eta)
 
 
-def has_noise(family: Family) -> TypeGuard[Compound]:
+def has_noise(family: Family) -> TypeGuard[CompoundFamily]:
     """Say whether a family has a formula for its noise, to be fitted with the mean integrated."""
-    return isinstance(family, Compound) and family.noise_unit > 0
+    return isinstance(family, CompoundFamily) and family.noise_unit > 0

@@ -12,7 +12,7 @@ from linbayes.core.families.family import LOG_DISPERSION, Parameter
 from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.log_gamma import stirling_remainder
 from linbayes.core.families.poisson import Poisson, counts_at
-from linbayes.core.families.univariate import ETA, Scalar
+from linbayes.core.families.univariate import ETA, UnivariateFamily
 
 
 def _log_ratio(y: Array, mean: Array, theta: Values) -> Array:
@@ -24,7 +24,7 @@ def _log_ratio(y: Array, mean: Array, theta: Values) -> Array:
 class NegativeBinomial(Poisson):
     """The negative binomial family, which is Poisson with a gamma factor on each row's mean."""
 
-    spread = Parameter("theta", -1, orthogonal=True)
+    dispersion_parameter = Parameter("theta", -1, orthogonal=True)
 
     def at(self, dispersion: Values, curvature: str = "observed") -> Poisson:  # type: ignore[override]
         """Return the family at this dispersion, which is `Poisson` at a dispersion of 0."""
@@ -138,7 +138,7 @@ class NegativeBinomial(Poisson):
         rate = rng.gamma(theta + 1, 1 / (theta + used))  # given when the first event came
         return 1 + counts_at(rate * np.maximum(mean - used, 0.0), rng)
 
-    def limit(self) -> tuple[Scalar, str]:
+    def limit(self) -> tuple[UnivariateFamily, str]:
         return Poisson(), (
             "The counts show no overdispersion, so theta is infinite and this is the Poisson fit."
         )

@@ -30,7 +30,7 @@ class Normal(LocationScale):
 
     links: ClassVar[tuple[Link, ...]] = (IDENTITY,)
     response = NUMBER
-    spread = SIGMA
+    dispersion_parameter = SIGMA
 
     def standardised(self, y: Array, eta: Array) -> Array:
         return (self.link(y) - eta) / np.sqrt(self.dispersion)

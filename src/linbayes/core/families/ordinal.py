@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Jet
-from linbayes.core.families.joint import Joint, Wrapper
+from linbayes.core.families.joint import JointFamily, Wrapper
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
@@ -37,7 +37,7 @@ def log_between(lower: Jet, upper: Jet, has_lower: Mask, has_upper: Mask) -> Jet
 
 
 @dataclass(frozen=True, eq=False)
-class Ordinal(Joint):
+class Ordinal(JointFamily):
     """The cumulative link model. A row's two predictors are η + d at the cut points around it."""
 
     class_weights: Vector

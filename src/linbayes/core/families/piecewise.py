@@ -91,7 +91,7 @@ class Hazard(Family):
 
 
 @dataclass(frozen=True)
-class Spans:
+class Exposures:
     """Some rows' exposures to each constant, as a product of two sparse matrices.
 
     A row has a part of its first piece, a part of its last, and the run of whole pieces between.
@@ -150,7 +150,7 @@ class PieceLikelihood(Hazard):
         ends = before + self.pieces.of_events(rows.bounds["low"])
         return np.array([first, last, in_first, in_last, ends, is_exact(rows.bounds), lengths]).T
 
-    def spans(self, y: Matrix) -> Spans:
+    def spans(self, y: Matrix) -> Exposures:
         """Return the exposures of prepared rows."""
         first, last, ends = y.T[[_FIRST, _LAST, _END]].astype(np.intp)
         size, n_pieces = len(self.rates), len(self.pieces)
@@ -170,4 +170,4 @@ class PieceLikelihood(Hazard):
         places = np.column_stack([first, last, size - 1 + present.cumsum()[keys]])
         compressed = values.ravel(), places.ravel(), 3 * np.arange(len(y) + 1)
         segments = sparse.csr_array(compressed, (len(y), pieces.shape[0]))
-        return Spans(segments, pieces, ends, np.ascontiguousarray(y[:, _SEEN]), y[:, _LENGTH])
+        return Exposures(segments, pieces, ends, np.ascontiguousarray(y[:, _SEEN]), y[:, _LENGTH])

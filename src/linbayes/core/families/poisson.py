@@ -12,7 +12,7 @@ from linbayes.common.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.families.jet import Jet
 from linbayes.core.families.links import LOG, Link
 from linbayes.core.families.response import COUNT
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 
 _CLEAR, _MATTERS = 2.6, 1.15  # an excess of variance: as a z value, and as a ratio
 
@@ -23,7 +23,7 @@ def counts_at(means: Array, rng: np.random.Generator) -> Array:
 
 
 @dataclass(frozen=True)
-class Poisson(Scalar):
+class Poisson(UnivariateFamily):
     """The Poisson family, in which η is the log of the mean."""
 
     link: Link = field(default=LOG, kw_only=True)

@@ -8,7 +8,7 @@ from typing import Self, cast
 from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.family import AroundBase, Responses, RowTerms
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.families.univariate import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.summaries.precisions import unpacked
 
 
@@ -75,5 +75,5 @@ class WithPrecisions(AroundBase, OnePredictor):
     def excess(self, y: Responses, mean: Vector) -> tuple[Vector, Vector]:
         values, precision = unpacked(y)
         assert precision is not None
-        squares, counts = cast(Scalar, self.base).excess(values, mean)
+        squares, counts = cast(UnivariateFamily, self.base).excess(values, mean)
         return precision * squares, counts

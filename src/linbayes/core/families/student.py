@@ -24,7 +24,7 @@ class StudentT(LocationScale):
 
     links = (IDENTITY,)
     response = NUMBER
-    spread = SIGMA
+    dispersion_parameter = SIGMA
     log_concave = False
 
     def _weighted_error(self, y: Array, eta: Array) -> tuple[Array, Array, Array]:

@@ -29,7 +29,7 @@ from linbayes.core.families.links import LOG, LOGIT, Link
 from linbayes.core.families.log_gamma import log_gamma
 from linbayes.core.families.poisson import counts_at
 from linbayes.core.families.response import Response
-from linbayes.core.families.univariate import ETA, POWER, Scalar
+from linbayes.core.families.univariate import ETA, POWER, UnivariateFamily
 
 _MARGIN = 0.01  # between the power and 1 or 2
 _REACH = 7.5  # sds of the number of amounts, beyond which terms are below rounding
@@ -101,7 +101,7 @@ def _column(jet: Jet, rows: Indices) -> Jet:
 
 
 @dataclass(frozen=True)
-class Tweedie(Scalar):
+class Tweedie(UnivariateFamily):
     """The Tweedie family, for a power between 1 and 2."""
 
     power: Values = 1.5
@@ -110,8 +110,8 @@ class Tweedie(Scalar):
 
     links = (LOG,)
     response = Response("amount", 0.0, requirement="an amount can't be negative.", closed=True)
-    spread = Parameter("dispersion", 1)
-    flat_spread = True
+    dispersion_parameter = Parameter("dispersion", 1)
+    flat_dispersion = True
     costly_density = True
 
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:

@@ -82,7 +82,11 @@ class OnePredictor(Family):
         return replace(self, dispersion=dispersion, curvature=curvature)
 
     def with_precisions(self, precision: Values) -> Self:
-        return self.at(self.dispersion / precision, self.curvature) if self.spread else self
+        return (
+            self.at(self.dispersion / precision, self.curvature)
+            if self.dispersion_parameter
+            else self
+        )
 
     def moved(self, name: str, eta: Array) -> Self:
         """Return the family with the named parameter set by a predictor.
@@ -153,7 +157,7 @@ class OnePredictor(Family):
 
 
 @dataclass(frozen=True)
-class Scalar(OnePredictor):
+class UnivariateFamily(OnePredictor):
     """A likelihood of one predictor that is also the distribution of a new response, given η."""
 
     @abstractmethod
@@ -184,7 +188,7 @@ class Scalar(OnePredictor):
         """Name the family's further parameters, given which ends of its range occur in the rows."""
         return ()
 
-    def limit(self) -> tuple[Scalar, str] | None:
+    def limit(self) -> tuple[UnivariateFamily, str] | None:
         """Return the family that this one becomes at a dispersion of 0, and a notice to say so."""
         return None
 

@@ -19,8 +19,8 @@ from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.probabilities import averaged_log_proba, log_proba_at, mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.posterior.levels import LevelSpread, whole_root
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.posterior.levels import LevelCovariance, whole_root
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.errors import InputError
@@ -30,16 +30,21 @@ _WORKING_NUMBERS = 32  # about as many as a row's probabilities take, besides it
 
 
 @dataclass(frozen=True)
-class Normal:
-    """A Gaussian over flattened coefficients: mean + root @ z + own * ζ, for standard z and ζ."""
+class MultivariateNormal:
+    """A Gaussian over flattened coefficients: mean + root @ z + independent_sds * ζ.
+
+    Both z and ζ are standard normal.
+    """
 
     mean: Vector
     root: Matrix
-    own: Vector | None = None  # sds apart from the root, which a large category's levels have
+    independent_sds: Vector | None = (
+        None  # sds apart from the root, which a large category's levels have
+    )
 
-    def whole(self) -> Normal:
+    def whole(self) -> MultivariateNormal:
         """Return the same Gaussian with all of its covariance in the root."""
-        return Normal(self.mean, whole_root(self.root, self.own))
+        return MultivariateNormal(self.mean, whole_root(self.root, self.independent_sds))
 
 
 def link_of(fit: RegressionFit) -> ProbabilityLink:
@@ -63,7 +68,7 @@ class Classes(Outcome):
 
     class_weights: Vector  # of the training rows
     predictive: str = "quadrature"  # how the probabilities are averaged
-    prior: Normal | None = None  # the first one, where a Bayesian fit can be updated
+    prior: MultivariateNormal | None = None  # the first one, where a Bayesian fit can be updated
     history: History = field(default_factory=History)
     converged: bool | None = None  # where the solver says so, and not the notices
     # The raw coefficients that the rows leave undetermined, where the posterior doesn't say.
@@ -83,7 +88,7 @@ class Classes(Outcome):
     ) -> Array:
         """Return intervals for the probabilities, each multiplied by exp(shift) and normalised."""
 
-    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         raise InputError(NOT_NUMBERS)
 
     def width(self, fit: RegressionFit) -> int:
@@ -93,7 +98,7 @@ class Classes(Outcome):
         """Return about how many numbers a row takes when it is averaged over the posterior."""
         if fit.scales is not None:
             return fit.width
-        if isinstance(posterior := fit.responses[0].posterior, LevelSpread):
+        if isinstance(posterior := fit.responses[0].posterior, LevelCovariance):
             return int(posterior.roots.shape[2]) + _WORKING_NUMBERS
         return fit.n_predictors * len(fit.centre) + _WORKING_NUMBERS
 

@@ -12,9 +12,9 @@ from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
-    from linbayes.core.fits.classes import Normal
+    from linbayes.core.fits.classes import MultivariateNormal
     from linbayes.core.fits.regression import RegressionFit
-    from linbayes.core.posterior.gaussian_mixture import Factored
+    from linbayes.core.posterior.gaussian_mixture import GaussianMixture
     from linbayes.core.priors.learned import PredictorPrior
 
 
@@ -43,7 +43,9 @@ def table(fit: RegressionFit, layout: Layout) -> Columns | None:
     return stacked(layout.terms, tables, "class", layout.outcomes[-len(tables) :])
 
 
-def _of_plain_classifier(fit: RegressionFit, layout: Layout, prior: Normal) -> list[MarginalPriors]:
+def _of_plain_classifier(
+    fit: RegressionFit, layout: Layout, prior: MultivariateNormal
+) -> list[MarginalPriors]:
     """Return the priors of each reported predictor, from the joint one of the free predictors."""
     (predictor,) = fit.predictors()
     shape = predictor.centred.shape
@@ -53,13 +55,15 @@ def _of_plain_classifier(fit: RegressionFit, layout: Layout, prior: Normal) -> l
         MarginalPriors.of(layout, predictor.centre, mean, root)
         for mean, root in zip(means, roots, strict=True)
     ]
-    if prior.own is None:
+    if prior.independent_sds is None:
         return priors
     # The levels of a large category have independent parts too, in columns that aren't centred.
-    return [MarginalPriors(shared.mean, np.hypot(shared.sd, prior.own)) for shared in priors]
+    return [
+        MarginalPriors(shared.mean, np.hypot(shared.sd, prior.independent_sds)) for shared in priors
+    ]
 
 
-def of_latent_model(prior: PredictorPrior, posterior: Factored) -> MarginalPriors:
+def of_latent_model(prior: PredictorPrior, posterior: GaussianMixture) -> MarginalPriors:
     """Return a latent model's priors, with each learned sd at its posterior geometric mean."""
     dense = prior.dense
     root: Matrix = dense.basis

@@ -33,7 +33,7 @@ from linbayes.core.linalg.factor import (
     singular_decomposition,
     triangularise,
 )
-from linbayes.core.linalg.low_rank import Thin
+from linbayes.core.linalg.low_rank import LowRankCovariance
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.blocks import Block, map_rows
 from linbayes.core.summaries.layout import Layout
@@ -77,7 +77,9 @@ class GaussianFit(Fit):
     groups: tuple[Moments | None, ...] = ()  # of each class's rows, if it was fitted to any
     tails: tuple[FourthMoments | None, ...] = ()
     stats: dict[str, float] = field(default_factory=dict)
-    own: Matrix | None = None  # with few rows the factors are short, and these sds add a diagonal
+    independent_sds: Matrix | None = (
+        None  # with few rows the factors are short, and these sds add a diagonal
+    )
     observed: Matrix | None = None  # where rows had holes: their weight, by class and column
     tuning: Tuning | None = None  # where the covariances and their power were chosen
 
@@ -166,15 +168,19 @@ class GaussianFit(Fit):
         if self.shared:
             number = 0
         factor: Matrix = self.factors[number]
-        if self.own is None:
+        if self.independent_sds is None:
             return factor
         check_square_fits(factor.shape[1], "A covariance matrix")
-        return triangularise(factor, np.diag(self.own[number]))
+        return triangularise(factor, np.diag(self.independent_sds[number]))
 
     @cached_property
-    def _thin(self) -> list[Thin]:
+    def _thin(self) -> list[LowRankCovariance]:
         """The low-rank covariance of each class, or nothing where the factors are square."""
-        covariances = [] if self.own is None else list(map(Thin, self.own, self.factors))
+        covariances = (
+            []
+            if self.independent_sds is None
+            else list(map(LowRankCovariance, self.independent_sds, self.factors))
+        )
         return covariances * (len(self.means) if self.shared else 1)
 
     @cached_property
@@ -271,8 +277,8 @@ class GaussianFit(Fit):
     def _whitening(self, shares: Vector) -> tuple[Callable[[Matrix], Matrix], ...]:
         """Return products with W from the right and left, where W whitens these covariances."""
         root = np.vstack(list(shares[:, None, None] * self.factors))
-        if self.own is not None:
-            thin = Thin(column_norms(shares[:, None] * self.own), root)
+        if self.independent_sds is not None:
+            thin = LowRankCovariance(column_norms(shares[:, None] * self.independent_sds), root)
             return thin.whitened, thin.slopes
         inverse = self.inverses[0] if self.shared else invert(triangularise(root))
         return inverse.__rmatmul__, inverse.__matmul__
@@ -316,7 +322,9 @@ class GaussianFit(Fit):
         )
         offsets = self.offsets * len(kept) / self.means.shape[1]
         tuning = None if self.tuning is None else replace(self.tuning, offsets=offsets)
-        return replace(self, means=self.means[:, kept], factors=factors, own=None, tuning=tuning)
+        return replace(
+            self, means=self.means[:, kept], factors=factors, independent_sds=None, tuning=tuning
+        )
 
     def log_proba_without(self, x: Matrix, lacking: Mask, priors: Vector | None) -> Matrix:
         """Return the log probabilities of rows that each lack some coordinates."""
@@ -330,7 +338,10 @@ class GaussianFit(Fit):
 
     def sds(self) -> Matrix:
         """Return the sd of each column in each class."""
-        sds = np.hypot(np.linalg.norm(self.factors, axis=1), 0.0 if self.own is None else self.own)
+        sds = np.hypot(
+            np.linalg.norm(self.factors, axis=1),
+            0.0 if self.independent_sds is None else self.independent_sds,
+        )
         return np.array(np.broadcast_to(sds, self.means.shape))
 
     def draws(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Indices]:
@@ -346,7 +357,7 @@ class GaussianFit(Fit):
             z = x[labels == number]
             if self._thin:
                 thin = self._thin[number]
-                moves = z[:, :width] * thin.own + z[:, width:] @ thin.root
+                moves = z[:, :width] * thin.independent_sds + z[:, width:] @ thin.root
             else:
                 moves = z @ self.factor(number)
             x[labels == number, :width] = mean + moves

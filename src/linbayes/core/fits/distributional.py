@@ -11,10 +11,10 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.families.composed import composed
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.normal import Normal
 from linbayes.core.families.tweedie import Tweedie, power_of
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.draws import named_dispersions
 from linbayes.core.fits.fit import Columns
 from linbayes.core.fits.numbers import Numbers
@@ -25,9 +25,9 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.predictive.distributional import JointLaw
-from linbayes.core.predictive.gaussian import MOST_VARIANCE, TAILS, heteroscedastic_law
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.distributional import JointPredictive
+from linbayes.core.predictive.gaussian import MOST_VARIANCE, TAILS, heteroscedastic_predictive
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, map_rows, one_response
 from linbayes.core.summaries.layout import Layout, labelled
 
@@ -47,12 +47,12 @@ class Distributional(Numbers):
 
     response_unit: float = 1.0  # the typical response, in whose units a Tweedie dispersion is held
 
-    def whole_family(self, fit: RegressionFit) -> Compound:
+    def whole_family(self, fit: RegressionFit) -> CompoundFamily:
         """Return the family of all the predictors, at the posterior's geometric mean dispersion.
 
         A Tweedie power is fixed at its estimate, as the mean doesn't depend on it.
         """
-        base = Normal() if _is_gaussian(fit) else cast(Scalar, fit.family)
+        base = Normal() if _is_gaussian(fit) else cast(UnivariateFamily, fit.family)
         dispersions = fit.posterior.dispersions
         if (power := tweedie_power(fit)) is not None:
             base = replace(cast(Tweedie, base), power=power, typical=self.response_unit)
@@ -64,19 +64,21 @@ class Distributional(Numbers):
     def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
         if _is_gaussian(fit):
             return map_rows(lambda piece: fit.joint.eta(piece)[:1].T, rows, width=fit.width)
-        return self.means_of_laws(fit, rows)
+        return self.means_of_predictives(fit, rows)
 
     def has_errors_at_estimates(self, fit: RegressionFit) -> bool:
         return True
 
-    def family_laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def family_predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the one response's predictive distribution, averaged over all its predictors."""
         if _is_gaussian(fit):
             return [_gaussian_predictive(fit, rows)]
         if fit.classical:
             return [_classical_predictive(fit, rows)]
         predictors = _with_dispersion(fit, rows, fit.joint.of_rows(rows)[0])
-        return [JointLaw(cast(Compound, fit.whole_family), predictors, _rule_sizes(fit))]
+        return [
+            JointPredictive(cast(CompoundFamily, fit.whole_family), predictors, _rule_sizes(fit))
+        ]
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return each row's gradient and Hessian of the loss, in all predictors but a power."""
@@ -165,15 +167,17 @@ def _gaussian_moments(fit: RegressionFit, rows: Block) -> tuple[Vector, Mixture,
     return eta, errors, dispersions, np.tensordot(weights, predictors.covariances, 1)
 
 
-def _gaussian_predictive(fit: RegressionFit, rows: Block) -> Law:
+def _gaussian_predictive(fit: RegressionFit, rows: Block) -> Predictive:
     """Return the predictive distribution of a Gaussian response with a formula for its noise."""
     eta, errors, dispersions, covariances = _gaussian_moments(fit, rows)
     covariance, log_sd_variance = covariances[:, 1].T
     widened = np.exp(TAILS * np.minimum(log_sd_variance, MOST_VARIANCE))
-    return heteroscedastic_law(eta, errors, dispersions, log_sd_variance, widened, covariance)
+    return heteroscedastic_predictive(
+        eta, errors, dispersions, log_sd_variance, widened, covariance
+    )
 
 
-def _classical_predictive(fit: RegressionFit, rows: Block) -> JointLaw:
+def _classical_predictive(fit: RegressionFit, rows: Block) -> JointPredictive:
     """Return a classical fit's predictive distribution.
 
     A new response is averaged over the effects of new groups and, unless it is a time, over the
@@ -185,8 +189,8 @@ def _classical_predictive(fit: RegressionFit, rows: Block) -> JointLaw:
     covariances = of_new_groups.covariances.copy()
     if not fit.of_times:
         covariances[..., 0, 0] = with_errors.covariances[..., 0, 0] * widening(dof)
-    return JointLaw(
-        cast(Compound, fit.whole_family),
+    return JointPredictive(
+        cast(CompoundFamily, fit.whole_family),
         predictors=replace(of_new_groups, covariances=covariances),
         rule_sizes=_rule_sizes(fit),
         of_new_groups=of_new_groups,

@@ -11,7 +11,7 @@ from linbayes.common.arrays import Array, Indices, Mask, Matrix, affine
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_values
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
@@ -49,7 +49,7 @@ def curves(
 
 
 def _new_effects(
-    posterior: Factored, rows: Block, effects: Coefficients, nodes: Indices, seed: int
+    posterior: GaussianMixture, rows: Block, effects: Coefficients, nodes: Indices, seed: int
 ) -> Iterator[tuple[int, Mask, Array]]:
     """Yield, for new levels: their grouping, their rows, and offsets by draw, term and row."""
     for number, group in enumerate(rows.groups):
@@ -82,7 +82,7 @@ def coefficient_draws(
 
 def named_dispersions(fit: RegressionFit, dispersions: Array) -> Columns:
     """Return draws of the dispersion as the parameter that users know, if the family has one."""
-    parameter = fit.family.spread
+    parameter = fit.family.dispersion_parameter
     if parameter is None or fit.known_errors:
         return {}
     return {parameter.name: parameter.value(fit.weight_unit * dispersions.ravel())}
@@ -122,7 +122,7 @@ def sample(fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator)
     return drawn(layout.terms, reported[:, None], "response", layout.outcomes[:1], **columns)
 
 
-def _without_series(posterior: Factored, layout: Layout, n_draws: int) -> Factored:
+def _without_series(posterior: GaussianMixture, layout: Layout, n_draws: int) -> GaussianMixture:
     """Leave out the points of any series where that saves work, as the table doesn't hold them."""
     if not layout.paths or posterior.marginal_of is not None:
         return posterior

@@ -14,9 +14,9 @@ from linbayes.core.families.piecewise import event_terms, survived
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.predictive.cox import CoxLaw, StepBaseline
-from linbayes.core.predictive.piecewise import PiecewiseLaw
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.cox import CoxPredictive, StepBaseline
+from linbayes.core.predictive.piecewise import PiecewisePredictive
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
@@ -148,7 +148,7 @@ class CoxBaseline(Baseline):
                 times[members, draw] = np.append(baseline.times, np.nan)[places]
         return times
 
-    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, which is NaN where the data leaves η undetermined."""
         posterior = fit.responses[0].posterior
         assert isinstance(posterior, SharedBasis)
@@ -158,7 +158,7 @@ class CoxBaseline(Baseline):
         x = dense(rows.x) - fit.centre
         root = posterior.root(classical=True)[1:, : posterior.basis.shape[1]]
         last = self.last_times[rows.stratum]
-        return [CoxLaw(eta, last, self.baselines, rows.stratum, x, root, posterior.dof)]
+        return [CoxPredictive(eta, last, self.baselines, rows.stratum, x, root, posterior.dof)]
 
     def recentred(self, fit: RegressionFit, gap: Vector, coefficients: Matrix) -> Matrix:
         """Leave the coefficients, since it is the baseline that depends on the centre."""
@@ -223,7 +223,7 @@ class PiecewiseBaseline(Baseline):
         curvatures = (2 * middle - above - below) / _STEP**2
         return gradients[:, None], curvatures[:, None, None]
 
-    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, from the joint posterior of η and the log hazards."""
         posterior, strata = fit.posterior, rows.stratum
         places = self.places(fit)
@@ -235,7 +235,7 @@ class PiecewiseBaseline(Baseline):
         for stratum in np.unique(strata):
             members = strata == stratum
             with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
-        predictive = PiecewiseLaw(
+        predictive = PiecewisePredictive(
             eta=fit.linear_predictor(rows, 0),
             last=self.longest[strata],
             eta_mixture=posterior.of_rows(rows, fit.centre),

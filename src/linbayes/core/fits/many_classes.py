@@ -193,4 +193,4 @@ def _contrast_dofs(fit: RegressionFit, layout: Layout) -> Array:
         return np.full(fit.n_predictors, posterior.dof)
     (predictor,) = fit.predictors()
     weights = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
-    return np.reshape(predictor.spread(weights).dof, (fit.n_predictors, -1))
+    return np.reshape(predictor.error_distribution(weights).dof, (fit.n_predictors, -1))

@@ -11,11 +11,11 @@ from linbayes.common.arrays import Array, Matrix, Vector, affine, is_sparse
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.scale_errors import for_new_rows
-from linbayes.core.predictive.accelerated import AcceleratedLaw
-from linbayes.core.predictive.averaged import AveragedLaw
+from linbayes.core.predictive.accelerated import AcceleratedPredictive
+from linbayes.core.predictive.averaged import AveragedPredictive
 from linbayes.core.predictive.lifetimes import InPeriods, MeanAtEstimates, MedianOfMean
 from linbayes.core.predictive.of_family import predictive_distribution
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, map_rows
 
 if TYPE_CHECKING:
@@ -31,21 +31,23 @@ class Numbers(Outcome):
         link = fit.family.link
         is_plug_in = link.linear or (fit.classical and not rows.groups)
         if fit.of_times or not is_plug_in:
-            return self.means_of_laws(fit, rows)
+            return self.means_of_predictives(fit, rows)
         eta = map_rows(fit.eta, rows)
         # An infinite column must show in the result, where the estimators look for it.
         return link.inverse(eta if link.linear else eta + 0 * eta)
 
-    def means_of_laws(self, fit: RegressionFit, rows: Block) -> Matrix:
+    def means_of_predictives(self, fit: RegressionFit, rows: Block) -> Matrix:
         """Return the means of the rows' predictive distributions, as one column."""
-        return map_rows(lambda piece: fit.laws(piece)[0].mean[:, None], rows, width=fit.width)
+        return map_rows(
+            lambda piece: fit.predictives(piece)[0].mean[:, None], rows, width=fit.width
+        )
 
-    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the family's predictive distributions, with any adjustment that the fit calls for.
 
         Only a fit of one response has such adjustments.
         """
-        predictives = self.family_laws(fit, rows, pooled)
+        predictives = self.family_predictives(fit, rows, pooled)
         if fit.row_effects is not None:
             with_row_effects = fit.row_effects.predictive(
                 fit.predictors()[0].family,
@@ -56,7 +58,7 @@ class Numbers(Outcome):
             )
             return [with_row_effects]
         if self.has_errors_at_estimates(fit) and (averaged := fit.over_scales) is not None:
-            predictives = [MeanAtEstimates(averaged.laws(rows)[0], predictives[0])]
+            predictives = [MeanAtEstimates(averaged.predictives(rows)[0], predictives[0])]
         if fit.periods is not None:
             predictives = [InPeriods(predictives[0], fit.periods)]
         if fit.median_of_mean:
@@ -64,10 +66,10 @@ class Numbers(Outcome):
         return predictives
 
     def has_errors_at_estimates(self, fit: RegressionFit) -> bool:
-        """Say whether `family_laws` takes a classical fit's hyperparameters as known."""
+        """Say whether `family_predictives` takes a classical fit's hyperparameters as known."""
         return fit.of_times
 
-    def family_laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def family_predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the predictive distributions that the family itself gives, by response."""
         centre = fit.centre
         if not is_sparse(rows.x):  # dense rows are centred once, for the mean and the variance
@@ -85,20 +87,24 @@ class Numbers(Outcome):
                 errors = posterior.of_rows(rows, centre)
                 dispersions = posterior.dispersions
             dispersions = fit.row_dispersions(dispersions, rows)
-            predictives.append(self.law(fit, rows, eta, errors, dispersions))
+            predictives.append(self.predictive(fit, rows, eta, errors, dispersions))
         return predictives
 
-    def law(
+    def predictive(
         self, fit: RegressionFit, rows: Block, eta: Vector, errors: Mixture, dispersions: Array
-    ) -> Law:
+    ) -> Predictive:
         """Return one response's distribution, given η's mean and errors and each dispersion."""
         if fit.of_times and fit.dispersion_root is not None:
-            predictive: Law = _of_classical_times(fit, rows, eta, errors, dispersions)
+            predictive: Predictive = _of_classical_times(fit, rows, eta, errors, dispersions)
         else:
             predictive = predictive_distribution(
                 fit.family, eta, errors, dispersions, plug_in=fit.classical
             )
-        if fit.scales is not None and isinstance(predictive, AveragedLaw) and predictive.plug_in:
+        if (
+            fit.scales is not None
+            and isinstance(predictive, AveragedPredictive)
+            and predictive.plug_in
+        ):
             variance = np.ravel(fit.posterior.new_variances(rows))
             return replace(predictive, new_group_variance=variance)
         return predictive
@@ -106,7 +112,7 @@ class Numbers(Outcome):
 
 def _of_classical_times(
     fit: RegressionFit, rows: Block, eta: Vector, errors: Mixture, dispersions: Array
-) -> AcceleratedLaw:
+) -> AcceleratedPredictive:
     """Return the predictive distribution of a time, for a fit that estimated σ along with η.
 
     As in a Cox model, probabilities are at the estimates, and the errors enter only the confidence
@@ -117,7 +123,7 @@ def _of_classical_times(
         fit.family, eta, averaged_over, dispersions, plug_in=not rows.groups
     )
     joint_errors = _joint_errors(fit, rows, errors, dispersions)
-    return replace(cast(AcceleratedLaw, predictive), errors=joint_errors)
+    return replace(cast(AcceleratedPredictive, predictive), errors=joint_errors)
 
 
 def _joint_errors(

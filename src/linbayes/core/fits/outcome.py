@@ -10,16 +10,16 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.family import Family, Responses
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.predictor import Precision, Predictor
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
-    from linbayes.core.families.joint import Compound
     from linbayes.core.families.ordinal import Ordinal
     from linbayes.core.families.softmax import Softmax
     from linbayes.core.fits.classes import Classes
@@ -54,7 +54,7 @@ class Outcome(ABC):
         """Return the mean of each response, or the log probability of each class."""
 
     @abstractmethod
-    def laws(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Law]:
+    def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the predictive distribution of each response."""
 
     def whole_family(self, fit: RegressionFit) -> Family:
@@ -86,7 +86,7 @@ class Outcome(ABC):
         family = fit.whole_family.at(fit.row_dispersions(dispersions, rows))
         if fit.n_predictors == 1:
             return np.asarray(family.link.inverse(eta[0] + family.mean_shift()))
-        means = cast("Compound | Ordinal | Softmax", family).means(eta)
+        means = cast("CompoundFamily | Ordinal | Softmax", family).means(eta)
         return np.asarray(means[0]) if len(means) == 1 else np.zeros((len(rows), 0))
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
@@ -105,7 +105,9 @@ class Outcome(ABC):
     def n_held_fixed(self, fit: RegressionFit) -> float:
         """Count the estimates that leave-one-out holds fixed, or infinity if it needs refits."""
         if fit.scales is None:
-            plugs_in = fit.classical and fit.family.spread and not fit.family.link.linear
+            plugs_in = (
+                fit.classical and fit.family.dispersion_parameter and not fit.family.link.linear
+            )
             return 1.0 if plugs_in or fit.dispersion_root is not None else 0.0
         if fit.n_predictors > 1:
             return math.inf

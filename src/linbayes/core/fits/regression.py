@@ -24,13 +24,13 @@ from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.repeats import Repeats, repeats_notice
 from linbayes.core.fits.strategy import Strategy
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.posterior.stacked import JointPosterior
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma
@@ -46,7 +46,7 @@ from linbayes.errors import InputError
 if TYPE_CHECKING:
     from linbayes.core.factors.level_sums import LevelSums
     from linbayes.core.fits.classes import Classes
-    from linbayes.core.posterior.hyperparameters import Scales
+    from linbayes.core.posterior.hyperparameters import Hyperparameters
 
 
 def in_periods(clock: Clock, rows: Block) -> Block:
@@ -92,7 +92,7 @@ class RegressionFit(Fit):
     family: Family = field(default_factory=Gaussian)  # of the first predictor
     outcome: Outcome = field(default_factory=Numbers)
     several: Stacking | None = None  # given where there is more than one predictor
-    scales: Scales | None = None  # the hyperparameters of a latent model
+    scales: Hyperparameters | None = None  # the hyperparameters of a latent model
     null_space: NullSpace | None = None  # where the posterior itself doesn't hold it
     spans_constant: bool = False  # with no intercept: whether R² is centred all the same
     method: str = ""  # of an iterative fit, in the words of its statistics
@@ -164,9 +164,9 @@ class RegressionFit(Fit):
         return self.outcome.whole_family(self)
 
     @property
-    def posterior(self) -> Factored:
+    def posterior(self) -> GaussianMixture:
         """The posterior of a latent model's one response."""
-        return cast(Factored, self.responses[0].posterior)
+        return cast(GaussianMixture, self.responses[0].posterior)
 
     @cached_property
     def joint(self) -> JointPosterior:
@@ -233,9 +233,11 @@ class RegressionFit(Fit):
         posterior = response.posterior
         if self.n_predictors > 1:  # the outcome has set it
             return family
-        if self.classical and family.spread and not family.link.linear:
+        if self.classical and family.dispersion_parameter and not family.link.linear:
             # This is the likelihood's own dispersion, which the errors rest on.
-            reported = family.spread.dispersion(response.stats[family.spread.name])
+            reported = family.dispersion_parameter.dispersion(
+                response.stats[family.dispersion_parameter.name]
+            )
             return family.at(reported / self.weight_unit)
         if posterior is None:
             return family
@@ -307,12 +309,12 @@ class RegressionFit(Fit):
     def predict(self, rows: Block) -> Matrix:
         return self.outcome.predict(self, rows)
 
-    def laws(self, rows: Block, *, pooled: bool = False) -> list[Law]:
+    def predictives(self, rows: Block, *, pooled: bool = False) -> list[Predictive]:
         """Return each response's predictive distribution. Weights count if they are precisions.
 
         `pooled` distributions are cheaper, and right in their mean and sd alone.
         """
-        return self.outcome.laws(self, rows, pooled)
+        return self.outcome.predictives(self, rows, pooled)
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
         return self.classes.log_proba(self, rows, priors)

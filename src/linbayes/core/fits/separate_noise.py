@@ -13,8 +13,8 @@ from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.posterior.predictor import Precision
-from linbayes.core.predictive.gaussian import MOST_VARIANCE, heteroscedastic_law
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.gaussian import MOST_VARIANCE, heteroscedastic_predictive
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -37,12 +37,12 @@ class SeparateNoise(Numbers):
             return precision
         return precision * capped_exp(-2 * self.log_sd.linear_predictor(rows.noise, 0))
 
-    def law(
+    def predictive(
         self, fit: RegressionFit, rows: Block, eta: Vector, errors: Mixture, dispersions: Array
-    ) -> Law:
+    ) -> Predictive:
         """Return the predictive distribution with each row's own σ, and the error of that σ."""
         if rows.noise is None:
-            return super().law(fit, rows, eta, errors, dispersions)
+            return super().predictive(fit, rows, eta, errors, dispersions)
         (posterior,) = self.log_sd.require_posteriors()
         centre = self.log_sd.centre
         log_sds = self.log_sd.linear_predictor(rows.noise, 0)
@@ -52,13 +52,13 @@ class SeparateNoise(Numbers):
             count = errors.changes.shape[1]  # after imputation, one more than the root may have
             errors = replace(errors, noise_changes=np.pad(changes, ((0, 0), (0, 1)))[:, :count])
         if fit.classical:
-            return super().law(fit, rows, eta, errors, dispersions)
+            return super().predictive(fit, rows, eta, errors, dispersions)
         weights = fit.posterior.weights
         node_logs = np.log(fit.posterior.dispersions) / 2
         between_nodes = weights @ (node_logs - weights @ node_logs) ** 2
         variance = np.maximum(posterior.of_rows(rows.noise, centre).std() ** 2 - between_nodes, 0.0)
         widened = None if self.in_nodes else np.exp(2 * np.minimum(variance, MOST_VARIANCE))
-        return heteroscedastic_law(eta, errors, dispersions, variance, widened)
+        return heteroscedastic_predictive(eta, errors, dispersions, variance, widened)
 
     def n_held_fixed(self, fit: RegressionFit) -> float:
         return len(self.log_sd.responses[0].centred)

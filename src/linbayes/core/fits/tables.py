@@ -46,7 +46,9 @@ def estimates(
     errors = _errors(fit, layout, response)
     test = ""
     if fit.outcome.has_tests(fit):
-        plugs_in_dispersion = fit.family.spread is not None and fit.dispersion_root is None
+        plugs_in_dispersion = (
+            fit.family.dispersion_parameter is not None and fit.dispersion_root is None
+        )
         test = "t" if plugs_in_dispersion or np.isfinite(errors.dof).any() else "z"
     table = estimate_table(response.coefficients, errors, level, test=test, ratio=ratio)
     if ratio:

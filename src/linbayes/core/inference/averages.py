@@ -19,14 +19,14 @@ from typing import ClassVar, TypeAlias
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Link, Log
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 
-RowFunction: TypeAlias = Callable[[Compound, Array], Array]
+RowFunction: TypeAlias = Callable[[CompoundFamily, Array], Array]
 """It takes a family and η, of shape (predictors, ...), to values of shape (means, ...)."""
 
 _LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
@@ -53,7 +53,7 @@ def estimate_and_moves(predictor: Predictor) -> tuple[VarianceComponents, Varian
 
 
 @dataclass(frozen=True)
-class Part:
+class WeightedRows:
     """Rows to sum over, with their weights."""
 
     rows: Block
@@ -61,13 +61,13 @@ class Part:
     # For each grouping, the columns of the rows that stand for its population. `rows` has 0 there.
     population: tuple[Matrix, ...] = ()
 
-    def piece(self, span: slice) -> Part:
+    def piece(self, span: slice) -> WeightedRows:
         population = tuple(z[span] for z in self.population)
-        return Part(self.rows.piece(span), self.weight[span], population)
+        return WeightedRows(self.rows.piece(span), self.weight[span], population)
 
-    def take(self, chosen: Indices) -> Part:
+    def take(self, chosen: Indices) -> WeightedRows:
         rows = self.rows.take(chosen).piece(slice(None))
-        return Part(rows, self.weight[chosen], tuple(z[chosen] for z in self.population))
+        return WeightedRows(rows, self.weight[chosen], tuple(z[chosen] for z in self.population))
 
 
 @dataclass(frozen=True)
@@ -183,14 +183,14 @@ class MeanResponse:
             return None
         return totals.value[:, None] + totals.gradient @ self.draws + totals.remainder
 
-    def summed(self, parts: Sequence[Part]) -> Totals:
+    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts, which are versions of the same rows."""
         width = self.predictor.centred.size * len(self.predictor.centred)
         spans = parts[0].rows.spans(width=width)
         tiles = ([part.piece(span) for part in parts] for span in spans)
         return reduce(operator.add, map(self._sum_tile, tiles))
 
-    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+    def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         """Return each row's first mean at each column of offsets: shape (rows, columns).
 
         A column holds the coefficients' offsets, and then `n_further` normals. There is one value
@@ -199,7 +199,9 @@ class MeanResponse:
         variances = self._variances(part, None if self.follows_eta else components)
         return self._means(self.predictor.eta_at(part.rows, offsets), variances)[0]
 
-    def _variances(self, part: Part, components: VarianceComponents | None) -> Matrix | float:
+    def _variances(
+        self, part: WeightedRows, components: VarianceComponents | None
+    ) -> Matrix | float:
         """Return the variance of what is averaged out of η: (rows, values of the components).
 
         It is Σ zᵀ G z over the groupings, with covariances G, plus the noise of a logged response.
@@ -232,7 +234,7 @@ class MeanResponse:
         first, second = self.link.derivatives(eta, variance)
         return first[None], second * covariances[:, 0, 0] / 2
 
-    def _sum_tile(self, parts: list[Part]) -> Totals:
+    def _sum_tile(self, parts: list[WeightedRows]) -> Totals:
         """Sum the versions of a few rows. A row that is loose in one version takes draws in all."""
         n_rows, n_predictors = len(parts[0].rows), len(self.predictor.centred)
         covariances = [np.zeros((n_rows, n_predictors, n_predictors))] * len(parts)
@@ -249,7 +251,7 @@ class MeanResponse:
         )
         return reduce(operator.add, by_part)
 
-    def _sum_part(self, part: Part, covariances: Array, loose: Mask) -> Totals:
+    def _sum_part(self, part: WeightedRows, covariances: Array, loose: Mask) -> Totals:
         """Sum one version of the rows, given the posterior covariance of each row's η."""
         predictor, rows, weight = self.predictor, part.rows, part.weight
         eta = predictor.eta(rows)
@@ -274,7 +276,9 @@ class MeanResponse:
             remainder = np.zeros((len(means), 0))
         return Totals(means @ weight, predictor.gradient_of(rows, gradients * weight), remainder)
 
-    def _changes_by_components(self, part: Part, eta: Matrix, means: Matrix, tight: Mask) -> Matrix:
+    def _changes_by_components(
+        self, part: WeightedRows, eta: Matrix, means: Matrix, tight: Mask
+    ) -> Matrix:
         """Return what each value in `varied` adds to the sum over rows whose η is well known."""
         assert self.varied is not None
         changes = np.zeros((len(means), len(self.varied)))
@@ -283,7 +287,7 @@ class MeanResponse:
             changes += part.weight[run] @ (moved - means[:, run, None])
         return changes
 
-    def _sum_at_draws(self, part: Part, eta: Matrix, loose: Mask) -> Matrix:
+    def _sum_at_draws(self, part: WeightedRows, eta: Matrix, loose: Mask) -> Matrix:
         """Return the weighted sum of the loose rows' means at each draw: shape (means, draws)."""
         assert self.draws is not None
         run_length = _CELLS_AT_ONCE // (len(eta) * self.draws.shape[1])
@@ -293,7 +297,7 @@ class MeanResponse:
         )
         return reduce(operator.add, by_run)
 
-    def _means_at_draws(self, part: Part, eta: Matrix) -> Array:
+    def _means_at_draws(self, part: WeightedRows, eta: Matrix) -> Array:
         """Return each row's means, given its posterior mean η: shape (means, rows, draws)."""
         assert self.draws is not None
         drawn_eta = self.predictor.times(part.rows, self.draws)

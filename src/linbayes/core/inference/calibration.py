@@ -16,7 +16,7 @@ from linbayes.core.decision.ranking import Ranking, auc_within
 from linbayes.core.decision.scores import ClassScores
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.fits.history import History
-from linbayes.core.solvers.likelihood import Likelihood
+from linbayes.core.solvers.likelihood import GlmLikelihood
 from linbayes.core.solvers.newton import newton
 from linbayes.core.solvers.objective import Objective
 from linbayes.core.summaries.blocks import Block, Source
@@ -40,7 +40,7 @@ def _logistic(x: Matrix, offset: Vector, counts: Matrix, precision: float = 0.0)
     rows = Block(np.vstack([x, x]), y, counts.ravel(), offset=np.tile(offset, 2))
     layout = Layout(("score",) * n_slopes)
     source = Source(LocalParts.of([rows.take(np.flatnonzero(counts))]), layout)
-    likelihood = Likelihood(Binomial(), layout.names, np.zeros(n_slopes), np.zeros(n_slopes))
+    likelihood = GlmLikelihood(Binomial(), layout.names, np.zeros(n_slopes), np.zeros(n_slopes))
     size = n_slopes + 1
     objective = Objective(source, likelihood, np.arange(size), np.full(size, precision))
     solution = newton(objective, np.zeros(size), History(), 1e-9, 30)

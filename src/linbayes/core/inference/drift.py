@@ -44,7 +44,7 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class Step:
+class UpdateError:
     """One update: the drift after it, and estimates of its error in posterior sds."""
 
     drift: Drift
@@ -76,7 +76,7 @@ def is_approximate(fit: Fit) -> bool:
     return not linear(fit).predictors()[0].family.link.linear
 
 
-def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> Step:
+def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> UpdateError:
     """Estimate the error of the update that led from one fit to the other.
 
     It is the larger of two. This step's is the part of the loss's slope along the move that a
@@ -95,9 +95,10 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
         drift.by_chance + len(move) * math.log(after.weight / before.weight),
     )
     if _slope_sd(after) < _slope_sd(before) / 2 or _has_flattened(before, old, new):
-        return Step(drift, math.inf, True)  # the earlier classes were separated, and these aren't
+        # The earlier classes were separated, and these aren't.
+        return UpdateError(drift, math.inf, True)
     if not min(old_squares, new_squares) > 0:
-        return Step(drift, 0.0, False)
+        return UpdateError(drift, 0.0, False)
     weight, *sums = new_rows.total(partial(_sums_along, old, new, float(old_squares) ** -0.5))
     old_slope, old_curvature, new_slope, new_curvature = before.weight / weight * np.array(sums)
     # The new rows stand in for the earlier ones, as far as those can have held their information.
@@ -113,7 +114,7 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
         coefficient_error = max(
             coefficient_error, (drift.strain - drift.by_chance) * float(eta_sd) / 2
         )
-    return Step(drift, error, bool(unusual), coefficient_error)
+    return UpdateError(drift, error, bool(unusual), coefficient_error)
 
 
 def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:

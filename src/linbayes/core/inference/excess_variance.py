@@ -17,10 +17,10 @@ import numpy as np
 from linbayes.common.arrays import Matrix, Vector, capped_exp
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.families.tweedie import Tweedie
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.fits.fit import VarianceTest
 from linbayes.core.inference.influence import typical_dispersion
@@ -51,7 +51,7 @@ def has_variance_function(family: Family) -> bool:
     return isinstance(family, Poisson | Gamma | Tweedie)
 
 
-def _moments(family: Scalar, mean: Vector, *, above_zero: bool) -> Matrix:
+def _moments(family: UnivariateFamily, mean: Vector, *, above_zero: bool) -> Matrix:
     """Return the mean and the next three central moments: shape (4, rows).
 
     The cumulants are V, V V' and V (V'² + V V''), for the variance function V. With `above_zero`,
@@ -79,10 +79,12 @@ def _moments(family: Scalar, mean: Vector, *, above_zero: bool) -> Matrix:
     )
 
 
-def _row_family(family: Family, dispersion: Vector | float, eta: Matrix) -> Scalar:
+def _row_family(family: Family, dispersion: Vector | float, eta: Matrix) -> UnivariateFamily:
     """Return the family of one predictor that these rows have, at this dispersion."""
     family = family.at(dispersion)
-    return cast(Scalar, family.scalar(eta) if isinstance(family, Compound) else family)
+    return cast(
+        UnivariateFamily, family.scalar(eta) if isinstance(family, CompoundFamily) else family
+    )
 
 
 def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector]:

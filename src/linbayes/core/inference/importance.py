@@ -32,9 +32,9 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import MOST_PARETO_K, PosteriorCheck
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.priors.learned import PredictorPrior
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.errors import InputError
 
@@ -68,7 +68,7 @@ def check_posterior(
     root = gaussian_root(fit)
     (predictor,) = fit.predictors()
     source = source.kept()
-    if not np.allclose(Tally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
+    if not np.allclose(ClassTally.of(source).weights, fit.class_weights, rtol=1e-9, atol=0):
         raise InputError(OTHER_ROWS)
     rng = np.random.default_rng(seed)
     size = root.shape[1]
@@ -108,7 +108,7 @@ def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block)
 
 
 def check_integrated(
-    problem: FamilyScales, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
+    problem: FamilyEvidence, nodes: Nodes, mean: Vector, sd: Vector, draws: int, seed: int | None
 ) -> PosteriorCheck:
     """Check a latent model's claimed mean and sd of the dense coefficients.
 

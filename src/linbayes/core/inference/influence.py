@@ -15,9 +15,9 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Numbers, Vector, capped_exp, or_one
 from linbayes.core.families.family import Family
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.ordinal import Ordinal
-from linbayes.core.families.piecewise import Hazard, PieceLikelihood, Spans
+from linbayes.core.families.piecewise import Exposures, Hazard, PieceLikelihood
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
@@ -36,7 +36,7 @@ class Derivatives:
 
 def typical_dispersion(family: Family) -> Numbers:
     """Return the dispersion that a predictor's family is held at, or 1 if it has none."""
-    return getattr(family.base if isinstance(family, Compound) else family, "dispersion", 1.0)
+    return getattr(family.base if isinstance(family, CompoundFamily) else family, "dispersion", 1.0)
 
 
 @dataclass(frozen=True)
@@ -89,7 +89,7 @@ class Influence:
         if isinstance(family, Ordinal):
             cuts = 1 + family.constants_of(family.prepared(rows))
             return np.asarray(values[0] + values[cuts, np.arange(len(rows))])
-        return values[: family.n_predictors] if isinstance(family, Compound) else values
+        return values[: family.n_predictors] if isinstance(family, CompoundFamily) else values
 
     def _terms(self, rows: Block, eta: Matrix, log_factor: float) -> tuple[Numbers, Matrix, Array]:
         """Return each row's log likelihood, and its loss's gradient and Hessian in η.
@@ -100,7 +100,7 @@ class Influence:
         if isinstance(family, Ordinal):
             y = family.prepared(rows)
         dispersion = typical_dispersion(family) * np.exp(log_factor)
-        if self.predictor.family.spread is not None:
+        if self.predictor.family.dispersion_parameter is not None:
             dispersion = dispersion / self.predictor.precision(rows)
         family = family.for_responses(y)
         expected = self.expected and rows.bounds is None
@@ -132,7 +132,7 @@ class HazardInfluence(Influence):
     def _likelihood(self) -> PieceLikelihood:
         return PieceLikelihood(pieces=self.pieces, rates=self._rates)
 
-    def _averaged(self, spans: Spans, directions: Matrix) -> Matrix:
+    def _averaged(self, spans: Exposures, directions: Matrix) -> Matrix:
         """Return the moves of the pieces' log hazards, averaged over each row's expected events."""
         totals = spans.over(self._rates[:, None])
         return np.asarray(

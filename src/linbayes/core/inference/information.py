@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.family import Family
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.integration.rules import hermite
@@ -45,7 +45,7 @@ def information_roots(
         precision = np.reshape(predictor.precision(rows), (-1, 1, 1))
         return np.sqrt(precision * (weights @ by_node)[:, None, None])
     # A family of one predictor has the same methods, but for that axis of η.
-    of_rows = cast(Compound, family.with_precisions(predictor.precision(rows)))
+    of_rows = cast(CompoundFamily, family.with_precisions(predictor.precision(rows)))
     steps = _steps(of_rows, eta, len(eta))
     if not hasattr(of_rows, "cdf"):
         return _root_of_information(lambda moved: _of_classes(of_rows.means(moved)), eta, steps)
@@ -56,7 +56,7 @@ def information_roots(
 def roots_with_scale(predictor: Predictor, rows: Block, dispersion: float, watched: float) -> Array:
     """Return the same roots for a single predictor and the log of the dispersion together."""
     family = predictor.family.at(dispersion).with_precisions(predictor.precision(rows))
-    of_rows = cast(Compound, family)
+    of_rows = cast(CompoundFamily, family)
     eta = predictor.eta(rows)
     edges = _bin_edges(of_rows, eta, watched)
 
@@ -78,7 +78,7 @@ def _expected_curvatures(family: Family, eta: Matrix) -> Matrix:
     return curvatures.reshape(eta.shape)
 
 
-def _steps(family: Compound, eta: Matrix, n_parameters: int) -> Matrix:
+def _steps(family: CompoundFamily, eta: Matrix, n_parameters: int) -> Matrix:
     """Return the steps of the differences. That of a mean in the response's units follows those."""
     steps = np.full((n_parameters, eta.shape[1]), _STEP)
     if family.link.linear:
@@ -97,13 +97,13 @@ def _of_classes(means: Matrix) -> Matrix:
     return np.vstack([1 - means, means]) if len(means) == 1 else means
 
 
-def _of_bins(family: Compound, edges: Matrix, eta: Matrix) -> Matrix:
+def _of_bins(family: CompoundFamily, edges: Matrix, eta: Matrix) -> Matrix:
     """Return each bin's probability, by row. The first and the last bin are unbounded."""
     below = family.cdf(edges, _repeated(eta, len(edges)))
     return np.diff(below, axis=0, prepend=0.0, append=1.0)
 
 
-def _bin_edges(family: Compound, eta: Matrix, watched: float | None) -> Matrix:
+def _bin_edges(family: CompoundFamily, eta: Matrix, watched: float | None) -> Matrix:
     """Return edges, (edges, rows), that cut each row's response into bins, finer in the tails."""
     drawn = family.simulated(_repeated(eta, _N_BINS * _DRAWS_IN_BIN), np.random.default_rng(0))
     drawn = np.sort(drawn, axis=0)

@@ -18,7 +18,7 @@ from numpy.typing import ArrayLike
 from linbayes.common.arrays import Mask, Matrix, Vector, finite_array, log_sum_exp
 from linbayes.core.decision.loss import least_risk, log_of
 from linbayes.core.inference.boundary import Boundary
-from linbayes.core.inference.user_distributions import Law
+from linbayes.core.inference.user_distributions import UserDistribution
 from linbayes.errors import ConvergenceWarning, InputError
 
 _TIE = 1e-12  # between log risks, relative to their size
@@ -40,25 +40,32 @@ class Sampler(Protocol):
     def rvs(self, *, size: int, random_state: np.random.Generator) -> Matrix: ...
 
 
-def _check_comparable(laws: Sequence[Law]) -> None:
+def _check_comparable(distributions: Sequence[UserDistribution]) -> None:
     """Refuse classes whose densities are not with respect to one measure."""
-    if len({law.discrete for law in laws}) > 1:
+    if len({distribution.discrete for distribution in distributions}) > 1:
         raise InputError(
             "Some classes are discrete and some continuous, and a mass can't be compared with a "
             "density. Give all of one kind."
         )
-    if len({law.lattice for law in laws} - {None}) > 1:
+    if len({distribution.lattice for distribution in distributions} - {None}) > 1:
         raise InputError("Discrete classes must share their values: shift them by whole numbers.")
 
 
-def _best_actions(laws: Sequence[Law], log_regrets: Matrix, x: Vector) -> tuple[Mask, Vector]:
+def _best_actions(
+    distributions: Sequence[UserDistribution], log_regrets: Matrix, x: Vector
+) -> tuple[Mask, Vector]:
     """Mark the actions that are best at each point, to rounding: (points, actions).
 
     The second result is the lead of the best over the next, in log expected regret. `log_regrets`
     is (classes, actions), with the priors in it. Where no density can be computed, all tie.
     """
-    log_densities = np.column_stack([law.log_density(x) for law in laws])
-    inside = np.column_stack([(law.support[0] < x) & (x < law.support[1]) for law in laws])
+    log_densities = np.column_stack([distribution.log_density(x) for distribution in distributions])
+    inside = np.column_stack(
+        [
+            (distribution.support[0] < x) & (x < distribution.support[1])
+            for distribution in distributions
+        ]
+    )
     top = log_densities.max(axis=1)
     underflowed = (inside & np.isneginf(log_densities)).any(axis=1) & (top < _UNDERFLOW)
     unknown = underflowed | (top < _FARTHEST) | np.isposinf(top)
@@ -72,23 +79,36 @@ def _best_actions(laws: Sequence[Law], log_regrets: Matrix, x: Vector) -> tuple[
     return best, np.partition(gaps, 1, axis=1)[:, 1]
 
 
-def _bulk(laws: Sequence[Law]) -> tuple[float, float]:
+def _bulk(distributions: Sequence[UserDistribution]) -> tuple[float, float]:
     """Return an interval outside which no class has mass to speak of."""
-    return min(law.bulk[0] for law in laws), max(law.bulk[1] for law in laws)
+    return min(distribution.bulk[0] for distribution in distributions), max(
+        distribution.bulk[1] for distribution in distributions
+    )
 
 
-def _locate_changes(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
+def _locate_changes(
+    distributions: Sequence[UserDistribution], stakes: Matrix
+) -> tuple[Vector, Mask]:
     """Return rising points and the best actions at each, with every change tightly bracketed.
 
     It starts from the distributions' own points, and bisects each interval in which the best action
     changes or might. `stakes` is (classes, actions): each cost times the prior of its class.
     """
-    _check_comparable(laws)
-    judge = partial(_best_actions, laws, log_of(stakes - stakes.min(axis=1, keepdims=True)))
-    lattice = next((law.lattice for law in laws if law.lattice is not None), None)
-    x = np.unique(np.concatenate([law.points for law in laws]))
+    _check_comparable(distributions)
+    judge = partial(
+        _best_actions, distributions, log_of(stakes - stakes.min(axis=1, keepdims=True))
+    )
+    lattice = next(
+        (
+            distribution.lattice
+            for distribution in distributions
+            if distribution.lattice is not None
+        ),
+        None,
+    )
+    x = np.unique(np.concatenate([distribution.points for distribution in distributions]))
     best, lead = judge(x)
-    low, high = _bulk(laws)
+    low, high = _bulk(distributions)
     most_points = len(x) + _MOST_ADDED_POINTS
     for _ in range(_MOST_HALVINGS):
         changes = (best[1:] != best[:-1]).any(axis=1)
@@ -106,7 +126,11 @@ def _locate_changes(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
         if lattice is not None:
             middle = np.append(np.floor(middle - lattice), np.ceil(middle - lattice)) + lattice
         middle = np.setdiff1d(middle, x)
-        if not len(middle) or len(x) > most_points or (laws[0].discrete and lattice is None):
+        if (
+            not len(middle)
+            or len(x) > most_points
+            or (distributions[0].discrete and lattice is None)
+        ):
             break
         places = np.searchsorted(x, middle)
         new_best, new_lead = judge(middle)
@@ -115,7 +139,9 @@ def _locate_changes(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, Mask]:
     return x, best
 
 
-def risk_on_a_line(laws: Sequence[Law], priors: Vector, table: Matrix) -> float:
+def risk_on_a_line(
+    distributions: Sequence[UserDistribution], priors: Vector, table: Matrix
+) -> float:
     """Return the Bayes risk for one column: Σ over intervals of minᵢ Σₖ P(k) L[k, i] Pₖ(interval).
 
     The intervals are those in which the best action stays the same. `table` is the loss L.
@@ -123,26 +149,26 @@ def risk_on_a_line(laws: Sequence[Law], priors: Vector, table: Matrix) -> float:
     stakes = priors[:, None] * table
     if table.shape[1] == 1:
         return float(stakes.sum())
-    x, best = _locate_changes(laws, stakes)
+    x, best = _locate_changes(distributions, stakes)
     cuts = x[:-1][(best[1:] != best[:-1]).any(axis=1)]
     with np.errstate(all="ignore"):
-        below = [law.cdf(cuts) if len(cuts) else cuts for law in laws]
+        below = [distribution.cdf(cuts) if len(cuts) else cuts for distribution in distributions]
     masses = np.diff(below, prepend=0.0, append=1.0)
     return float((np.maximum(masses, 0.0).T @ stakes).min(axis=1).sum())
 
 
-def _thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
+def _thresholds(distributions: Sequence[UserDistribution], stakes: Matrix) -> tuple[Vector, bool]:
     """Find where the best action changes, and say whether any action is ever best alone.
 
     Across a stretch where actions tie, or where no class has mass, the threshold is its middle.
     """
-    x, best = _locate_changes(laws, stakes)
+    x, best = _locate_changes(distributions, stakes)
     untied = best.sum(axis=1) == 1
     x = x[untied]
     changes = np.flatnonzero(np.diff(best[untied].argmax(axis=1)))
     roots = (x[changes] + x[changes + 1]) / 2
     # Many crossings where no class has mass to speak of are a formula's rounding noise.
-    low, high = _bulk(laws)
+    low, high = _bulk(distributions)
     is_noise = np.zeros(len(roots), dtype=bool)
     for in_tail in (roots < low, roots > high):
         if in_tail.sum() > _MOST_ROOTS_IN_A_TAIL:
@@ -151,12 +177,12 @@ def _thresholds(laws: Sequence[Law], stakes: Matrix) -> tuple[Vector, bool]:
 
 
 def boundary_on_a_line(
-    pair: tuple[Hashable, Hashable], laws: Sequence[Law], stakes: Vector
+    pair: tuple[Hashable, Hashable], distributions: Sequence[UserDistribution], stakes: Vector
 ) -> Boundary:
     """Find where two classes tie, given what it costs to miss each, times its prior."""
     if not stakes.all():
         raise InputError("A class with a prior of 0 never wins, so it has no boundary.")
-    roots, decided = _thresholds(laws, stakes[:, None] * (1 - np.eye(2)))
+    roots, decided = _thresholds(distributions, stakes[:, None] * (1 - np.eye(2)))
     kinds = ("empty" if decided else "everywhere", "point", "two points", "several points")
     log_odds = math.log(stakes[0] / stakes[1])
     shift = f" {'-' if log_odds < 0 else '+'} {abs(log_odds):.6g}" if log_odds else ""
@@ -170,7 +196,9 @@ def boundary_on_a_line(
         w=None,
         x0=None,
         roots=roots,
-        _left_side=partial(_log_ratio, laws[0].log_density, laws[1].log_density, log_odds),
+        _left_side=partial(
+            _log_ratio, distributions[0].log_density, distributions[1].log_density, log_odds
+        ),
     )
 
 

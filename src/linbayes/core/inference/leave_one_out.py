@@ -29,7 +29,7 @@ from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.lifetimes import InPeriods
 from linbayes.core.predictive.of_family import predictive_distribution
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, Source, one_response, weighted_sum
 from linbayes.core.summaries.precisions import packed
 
@@ -50,7 +50,7 @@ def removed_weight(weight: Vector | None, precisions: bool) -> Matrix | float:
 class LeftOut:
     """For each row, what the fit would predict without one count of it."""
 
-    forecast: Any  # a `Law` for each response, or a classifier's matrix of log probabilities
+    forecast: Any  # a `Predictive` for each response, or a classifier's matrix of log probabilities
     log_density: Matrix  # of what was seen, by response
     unsafe: Mask  # the rows that need a refit
     leverage: Vector
@@ -78,8 +78,8 @@ def left_out(fit: Fit, rows: Block) -> LeftOut:
     if fit.periods is not None and rows.bounds is not None:
         spanned = left_out(replace(fit, periods=None), fit.as_fitted(rows))
         logs = spanned.log_density - fit.periods.within_periods(rows.bounds)[1][:, None]
-        laws = [InPeriods(law, fit.periods) for law in spanned.forecast]
-        return replace(spanned, forecast=laws, log_density=logs)
+        predictives = [InPeriods(predictive, fit.periods) for predictive in spanned.forecast]
+        return replace(spanned, forecast=predictives, log_density=logs)
     by_response = [
         _left_out_of_response(fit, predictor, one_response(rows, number))
         for number, predictor in enumerate(fit.predictors())
@@ -118,7 +118,7 @@ def _reweighted(weights: Vector, log_densities: Matrix) -> tuple[Matrix, Vector]
 
 def _predictive(
     family: Family, means: Matrix, errors: Mixture, dispersions: Matrix, weights: Matrix
-) -> Law:
+) -> Predictive:
     """Return the predictive distribution of rows that each have their own components' weights.
 
     `means`, `dispersions` and `weights` have shape (rows, components). `errors` has η's variances.

@@ -26,8 +26,8 @@ from linbayes.core.fits.hazards import (
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import (
     MeanResponse,
-    Part,
     Totals,
+    WeightedRows,
     estimate_and_moves,
     shared_draws,
 )
@@ -238,7 +238,7 @@ class MeanLifetime(MeanResponse):
             last_asked=horizon.time or horizon.within or 0.0,
         )
 
-    def summed(self, parts: Sequence[Part]) -> Totals:
+    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts' rows."""
         width = self.curves.weights.shape[1] * (1 if self.draws is None else self.draws.shape[1])
         by_run = []
@@ -251,7 +251,7 @@ class MeanLifetime(MeanResponse):
                 ]
         return reduce(operator.add, by_run)
 
-    def _require_watched(self, part: Part) -> None:
+    def _require_watched(self, part: WeightedRows) -> None:
         """Refuse a time past the last one that a baseline hazard was estimated for."""
         if self.last_times is None:
             return
@@ -274,7 +274,7 @@ class MeanLifetime(MeanResponse):
     def effort(self) -> int:
         return 2 * self.curves.weights.shape[1] * (11 if self.population else 1)
 
-    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+    def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         """Return each row's mean at each column of offsets: shape (rows, columns).
 
         A column holds the coefficients' offsets, and then `n_further` normals.
@@ -299,7 +299,7 @@ class MeanLifetime(MeanResponse):
                 means[run] = curves.weights[stratum] @ by_time
         return means
 
-    def _values_by_row(self, values: Matrix, part: Part) -> Array:
+    def _values_by_row(self, values: Matrix, part: WeightedRows) -> Array:
         """Return v for these rows, whose precisions divide their σ²."""
         precision = self.predictor.precision(part.rows)
         if np.ndim(precision):
@@ -321,7 +321,7 @@ class MeanLifetime(MeanResponse):
         )
         return reduce(operator.add, by_node)
 
-    def _sum_stratum(self, part: Part, stratum: int) -> Totals:
+    def _sum_stratum(self, part: WeightedRows, stratum: int) -> Totals:
         """Sum the means of some rows of one stratum. The gradient is by central differences."""
         predictor, curves, weight = self.predictor, self.curves, part.weight
         eta = predictor.eta(part.rows).T

@@ -26,7 +26,7 @@ _TRIES_PER_TURN = 4.0  # about how many independent tests those amount to, at a 
 _ROUNDING = 1e-12  # a sum of squares this small, against the predictor's, is no misfit
 
 
-class RowScores(NamedTuple):
+class RowGradient(NamedTuple):
     """The gradient of one count of each row's loss, its curvature and η: (predictors, rows)."""
 
     score: Matrix
@@ -50,7 +50,7 @@ class Bends(NamedTuple):
     cycle: Cycle
 
 
-def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowScores]:
+def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict[str, RowGradient]:
     """Return the scores of the first formula, under "", and those of each further formula."""
     eta = fit.predictors()[0].eta(rows)
     gradients, hessians = fit.outcome.row_terms(fit, rows, eta)
@@ -59,15 +59,15 @@ def row_scores(fit: RegressionFit, rows: Block, formulas: Sequence[str]) -> dict
         # The baseline class is tested like the others, so that its choice doesn't matter.
         score = np.vstack([-score.sum(axis=0), score])
         information = np.vstack([hessians.sum(axis=(1, 2)), information])
-        return {"": RowScores(score, information, np.zeros_like(score))}
-    scores = [RowScores(score[[k]], information[[k]], eta[[k]]) for k in range(len(score))]
+        return {"": RowGradient(score, information, np.zeros_like(score))}
+    scores = [RowGradient(score[[k]], information[[k]], eta[[k]]) for k in range(len(score))]
     if fit.outcome.noise is not None:
         squares = score**2 / information
-        scores.append(RowScores(1 - squares, np.full_like(squares, 2.0), np.zeros_like(squares)))
+        scores.append(RowGradient(1 - squares, np.full_like(squares, 2.0), np.zeros_like(squares)))
     return dict(zip(("", *formulas), scores, strict=False))
 
 
-def summands(scores: RowScores, counts: Vector | None, typical_eta: float) -> Array:
+def summands(scores: RowGradient, counts: Vector | None, typical_eta: float) -> Array:
     """Return what `missed_bends` needs the sums of: shape (4, predictors, rows).
 
     They are the score, the information, the squared score, and the information times the square of

@@ -20,7 +20,7 @@ from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.hazards import cox_baseline
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
-from linbayes.core.posterior.hyperparameters import Scales
+from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.imputations import RubinsRules
 from linbayes.core.predictive.cox import StepBaseline
 from linbayes.core.summaries.layout import Layout, labelled
@@ -230,13 +230,13 @@ def _statistics(by_fit: Sequence[dict[str, float]]) -> dict[str, float]:
     return statistics
 
 
-def _hyperparameters(by_fit: Sequence[Scales], classical: bool) -> Scales:
+def _hyperparameters(by_fit: Sequence[Hyperparameters], classical: bool) -> Hyperparameters:
     """Mix the fits' distributions of the hyperparameters. Classical estimates are averaged."""
 
     def averaged(tables: list[dict[str, float]]) -> dict[str, float]:
         return {name: float(np.mean([table[name] for table in tables])) for name in tables[0]}
 
-    mixed = Scales.of_sample(
+    mixed = Hyperparameters.of_sample(
         np.hstack([scales.values for scales in by_fit]),
         np.hstack([scales.weights for scales in by_fit]) / len(by_fit),
         averaged([scales.edf for scales in by_fit]),

@@ -13,7 +13,7 @@ import numpy as np
 from linbayes.common.arrays import Matrix, Vector, runs
 from linbayes.core.decision.goals import Goal
 from linbayes.core.fits.fit import Columns
-from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.whitened_parameters import typical_components
 from linbayes.core.integration.mixture import Mixture
@@ -47,7 +47,7 @@ def eta_spreads(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
         selector = np.zeros((len(run), n_predictors, len(run)))
         selector[:, 0] = np.eye(len(run))
         piece = rows.piece(slice(run[0], run[-1] + 1))
-        yield predictor.spread(predictor.gradient_of(piece, selector))
+        yield predictor.error_distribution(predictor.gradient_of(piece, selector))
 
 
 def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
@@ -67,7 +67,7 @@ def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
 
 
 def _drawn_means(
-    mean: MeanResponse, part: Part, n: int, held: VarianceComponents | None
+    mean: MeanResponse, part: WeightedRows, n: int, held: VarianceComponents | None
 ) -> tuple[Matrix, Vector]:
     """Return draws of the options' means, (options, n), and the average of the drawn offsets.
 
@@ -86,7 +86,7 @@ def _drawn_means(
     return means, offset_sum / n
 
 
-def _intervals(mean: MeanResponse, part: Part, means: Matrix, level: float) -> Matrix:
+def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: float) -> Matrix:
     """Return the lower and upper end for each option's mean: (2, options).
 
     If a mean depends on η alone, they are those of η through the inverse link. Otherwise they are
@@ -107,7 +107,9 @@ def _intervals(mean: MeanResponse, part: Part, means: Matrix, level: float) -> M
     return np.hstack(by_run)
 
 
-def contest(mean: MeanResponse, part: Part, goal: Goal, cost: Vector, level: float) -> Columns:
+def contest(
+    mean: MeanResponse, part: WeightedRows, goal: Goal, cost: Vector, level: float
+) -> Columns:
     """Return each option's mean with its interval, its chance of being best, and its regret.
 
     The options are the rows of `part`, and an option's value f is the goal's utility of its mean,

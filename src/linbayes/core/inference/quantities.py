@@ -83,7 +83,7 @@ class Quantity:
         """The derivative of each quantity in its own value on the unbounded scale."""
         return np.maximum(self.scale.derivatives(self.scale(self.value))[0], 1e-300)
 
-    def spread(self, predictor: Predictor) -> Mixture:
+    def error_distribution(self, predictor: Predictor) -> Mixture:
         """Return the distribution of each quantity's linear part, on the unbounded scale.
 
         It includes the error that estimated variances add. Under maximum likelihood that error is
@@ -91,7 +91,7 @@ class Quantity:
         """
         dense, *groups = predictor.split(self.gradient)
         predictor = replace(predictor, posterior=for_sums(predictor.posterior, dense, groups))
-        errors = predictor.spread(self.gradient / self._slope[:, None])
+        errors = predictor.error_distribution(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
             errors.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]
             if self.aligned and is_maximum_likelihood(predictor.posterior):
@@ -108,7 +108,7 @@ class Quantity:
         level = checks.interval_level(level)
         scale = self.scale
         centre = scale(self.value)
-        errors = self.spread(predictor)
+        errors = self.error_distribution(predictor)
         gradient = self.gradient / self._slope[:, None]
         if self.drawn is None:
             is_t = predictor.classical and len(errors.weights) == 1

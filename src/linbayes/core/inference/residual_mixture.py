@@ -17,7 +17,7 @@ from operator import add
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, capped_exp, or_one
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
@@ -39,7 +39,7 @@ _RARE = 2e-4  # a factor with less than this of the rows, and of the mean, is dr
 
 
 @dataclass(frozen=True)
-class Cells:
+class ResidualBins:
     """Bins of rows that are alike in their linear predictors, precision and residual."""
 
     keys: Matrix  # (cells, coordinates): the whole numbers that identify each cell
@@ -48,19 +48,19 @@ class Cells:
     sums: Matrix
 
     @staticmethod
-    def gathered(keys: Matrix, values: Matrix) -> Cells:
+    def gathered(keys: Matrix, values: Matrix) -> ResidualBins:
         """Add up the rows of `values` that have the same row of `keys`."""
         order = np.lexsort(keys.T)
         starts = np.flatnonzero(np.diff(keys[order], axis=0, prepend=np.inf).any(axis=1))
-        return Cells(keys[order[starts]], np.add.reduceat(values[order], starts))
+        return ResidualBins(keys[order[starts]], np.add.reduceat(values[order], starts))
 
-    def __add__(self, other: Cells) -> Cells:
-        return Cells.gathered(
+    def __add__(self, other: ResidualBins) -> ResidualBins:
+        return ResidualBins.gathered(
             np.vstack([self.keys, other.keys]), np.vstack([self.sums, other.sums])
         )
 
 
-def _cells(predictor: Predictor, step: float, units: Units) -> Cells:
+def _cells(predictor: Predictor, step: float, units: Units) -> ResidualBins:
     """Bin some rows. `step` is a cell's width in the residual log y - η."""
     rows = units.rows
     precisions = predictor.precision(rows)
@@ -77,7 +77,9 @@ def _cells(predictor: Predictor, step: float, units: Units) -> Cells:
     )
     values = np.column_stack([np.ones(len(y)), y > 0, log_y, kernel.means, log_precisions, eta.T])
     # The odd offset keeps round values, such as a predictor of 0, away from the cells' edges.
-    return Cells.gathered(np.floor(keys + 0.382), values * (units.copies * units.power)[:, None])
+    return ResidualBins.gathered(
+        np.floor(keys + 0.382), values * (units.copies * units.power)[:, None]
+    )
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,7 @@ class _CellMeans:
     eta: Matrix  # (the kernel's predictors, cells)
 
     @staticmethod
-    def of(cells: Cells, family: Compound) -> _CellMeans:
+    def of(cells: ResidualBins, family: CompoundFamily) -> _CellMeans:
         """Divide each cell's sums by its weight."""
         sums = cells.sums
         if isinstance(family, ExtraZeros) and family.hurdle:  # its zeros say nothing of the rest
@@ -171,7 +173,7 @@ def _multiplier(shares: Vector, gaps: Vector, start: float) -> float:
 
 
 def _candidates(
-    rows: _CellMeans, family: Compound, widest: float, narrowing: Narrowing
+    rows: _CellMeans, family: CompoundFamily, widest: float, narrowing: Narrowing
 ) -> Iterator[tuple[float, RowEffects]]:
     """Fit a mixture for each dispersion of the kernel, and yield each with its score.
 
@@ -207,7 +209,7 @@ def _candidates(
         yield float(score), RowEffects(log_factors, chances, float(dispersion), narrowing)
 
 
-def _log_variance(kernel: Compound, rows: _CellMeans) -> float:
+def _log_variance(kernel: CompoundFamily, rows: _CellMeans) -> float:
     """Return the typical variance of log y under the kernel, without a count's Poisson part.
 
     That is the geometric mean over the rows of log(1 + variance / mean²), as for a lognormal.
@@ -233,7 +235,7 @@ def row_effects(predictor: Predictor, units: Parts[Units], relative_variance: fl
     rows = _CellMeans.of(cells, family)
     widest = float(typical_dispersion(family))
     # The kernel of a Poisson or of extra zeros is a negative binomial that the fit never estimated.
-    is_unfitted = predictor.family.spread is None or isinstance(family, ExtraZeros)
+    is_unfitted = predictor.family.dispersion_parameter is None or isinstance(family, ExtraZeros)
     if family.response.whole and is_unfitted:
         widest = min(relative_variance, _WIDEST)
     scored = (

@@ -19,7 +19,7 @@ _SURPRISING = 4.0
 _ROBUST_VETO = 0.1  # a robust p-value from which a pattern is put down to uneven noise
 
 
-class Test(NamedTuple):
+class ResidualTest(NamedTuple):
     """A test statistic, with its p-value and its name. The name is empty if there was no test."""
 
     statistic: float
@@ -27,25 +27,25 @@ class Test(NamedTuple):
     name: str
 
 
-NO_TEST = Test(0.0, 1.0, "")
+NO_TEST = ResidualTest(0.0, 1.0, "")
 
 
-def chi_square_test(statistic: float, dof: int, name: str = "Chi-square") -> Test:
+def chi_square_test(statistic: float, dof: int, name: str = "Chi-square") -> ResidualTest:
     if not dof:
         return NO_TEST
     freedom = f"{dof} degree{'' if dof == 1 else 's'} of freedom"
-    return Test(float(statistic), float(chdtrc(dof, statistic)), f"{name} on {freedom}")
+    return ResidualTest(float(statistic), float(chdtrc(dof, statistic)), f"{name} on {freedom}")
 
 
-def _f_test(statistic: float, dof: int, error_dof: float) -> Test:
+def _f_test(statistic: float, dof: int, error_dof: float) -> ResidualTest:
     name = f"F on {dof} and {error_dof:.0f} degrees of freedom"
-    return Test(float(statistic), float(fdtrc(dof, error_dof, statistic)), name)
+    return ResidualTest(float(statistic), float(fdtrc(dof, error_dof, statistic)), name)
 
 
 class Pattern(NamedTuple):
     """The result of regressing the residuals on a basis."""
 
-    test: Test
+    test: ResidualTest
     share: float  # of the residuals' variance that it explains, less what chance would give
     fitted: Vector  # (rows,): the part of each standardised residual that it explains
 
@@ -135,7 +135,7 @@ class Residuals:
             max(share, 0.0) * (self.counts @ self.z**2) / (self.counts @ self.sharpness**2)
         )
 
-    def slopes_within(self, codes: Indices, values: Vector) -> tuple[Test, float]:
+    def slopes_within(self, codes: Indices, values: Vector) -> tuple[ResidualTest, float]:
         """Test whether the slope along some values differs by level, as a random slope would.
 
         The values and the residuals are centred in each level, and the results are as in `within`.
@@ -153,7 +153,7 @@ class Residuals:
         spent = max(self.spent, len(np.unique(codes)))
         return replace(self, z=z, sharpness=self.sharpness * x, spent=spent).within(codes)
 
-    def within(self, codes: Indices) -> tuple[Test, float]:
+    def within(self, codes: Indices) -> tuple[ResidualTest, float]:
         """Test whether rows of one level are alike, by a one-way analysis of variance.
 
         The results are the F test, and the intraclass correlation (F - 1) / (F - 1 + m), for
@@ -174,7 +174,7 @@ class Residuals:
         f = between / (n_levels - 1) / (max(total - between, 1e-12 * between) / (n - n_levels))
         return _f_test(f, n_levels - 1, n - n_levels), (f - 1) / (f - 1 + n / n_levels)
 
-    def kurtosis(self) -> tuple[Test, float]:
+    def kurtosis(self) -> tuple[ResidualTest, float]:
         """Return the one-sided test of heavy tails, and the excess kurtosis.
 
         This is Anscombe and Glynn's test (1983), which turns the sample kurtosis into a normal
@@ -193,10 +193,10 @@ class Residuals:
         x = (kurtosis - mean) / math.sqrt(variance)
         root = np.cbrt((1 - 2 / a) / max(1 + x * math.sqrt(2 / (a - 4)), 1e-3))
         score = (1 - 2 / (9 * a) - float(root)) / math.sqrt(2 / (9 * a))
-        return Test(score, float(ndtr(-score)), "Anscombe and Glynn's z"), kurtosis - 3
+        return ResidualTest(score, float(ndtr(-score)), "Anscombe and Glynn's z"), kurtosis - 3
 
 
-def _robust_test(score: Vector, by_unit: Matrix) -> Test:
+def _robust_test(score: Vector, by_unit: Matrix) -> ResidualTest:
     """Return a score test whose variance is estimated from independent units.
 
     For U = `by_unit`, which is (units, k), scoreᵀ (UᵀU)⁺ score is chi-squared on k degrees of

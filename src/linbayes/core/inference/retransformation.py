@@ -18,7 +18,7 @@ from scipy.special import ndtri
 
 from linbayes.common.arrays import Array, Mask, Matrix, Vector, capped_exp, or_one
 from linbayes.common.columns import Categories, Column
-from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.residuals import ResidualDistribution
 
 _FALSE_ALARMS = 0.01  # the chance that each of two tests is allowed, over all of a model's cells
 # The shares by which an answer may be off, however many rows show it.
@@ -29,7 +29,7 @@ _LEAST_GAP = 0.02  # of the mean, where the effect itself is small
 _NEGLIGIBLE = 0.1  # standard errors of the mean log, by which smearing must move a mean
 
 
-class Sums(NamedTuple):
+class CellSums(NamedTuple):
     """Weighted sums over the rows of each cell, of y + shift and of what the model expects of it.
 
     A variance takes each row's `chance` in place of its weight.
@@ -53,7 +53,7 @@ class Sums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Residuals:
+class LoggedRows:
     """Some rows on the log scale. A censored row has the means of its terms over its range."""
 
     weight: Vector
@@ -63,24 +63,24 @@ class Residuals:
     z: Matrix  # by row, values that the standardised residual may have
     shares: Vector  # of those values
 
-    def law(self) -> ResidualLaw:
+    def distribution(self) -> ResidualDistribution:
         """Return the empirical distribution of the standardised residuals."""
-        return ResidualLaw.of(self.z.ravel(), np.outer(self.weight, self.shares).ravel())
+        return ResidualDistribution.of(self.z.ravel(), np.outer(self.weight, self.shares).ravel())
 
-    def summands(self, law: ResidualLaw) -> Matrix:
-        """Return the terms of `Sums`, with the rows on the last axis."""
+    def summands(self, distribution: ResidualDistribution) -> Matrix:
+        """Return the terms of `CellSums`, with the rows on the last axis."""
         eta, sd, weight, chance = self.eta, self.sd, self.weight, self.chance
         seen = capped_exp(eta[:, None] + sd[:, None] * self.z) @ self.shares
-        factor = law.log_factor(sd)
+        factor = distribution.log_factor(sd)
         z = self.z @ self.shares
         smeared = capped_exp(eta + factor)
-        relative = chance * law.relative_variance(sd)
-        terms = Sums(
+        relative = chance * distribution.relative_variance(sd)
+        terms = CellSums(
             weight=weight,
             chance=chance,
             seen=weight * seen,
             smeared=weight * smeared,
-            gaussian=weight * capped_exp(eta + sd**2 * law.moment(2) / 2),
+            gaussian=weight * capped_exp(eta + sd**2 * distribution.moment(2) / 2),
             ratio=weight * (capped_exp(sd[:, None] * self.z - factor[:, None]) @ self.shares),
             squared_gap=chance * (seen - smeared) ** 2,
             variance=relative * smeared**2,
@@ -96,12 +96,12 @@ class Residuals:
 
 
 @dataclass(frozen=True)
-class Cells:
+class ColumnCells:
     """The rows as one column divides them: by its labels, or from each of its edges to the next."""
 
     labels: tuple[str, ...]
     edges: Vector  # where each cell but the first begins
-    sums: Matrix  # by field of `Sums`, and by cell
+    sums: Matrix  # by field of `CellSums`, and by cell
 
     def holding(self, values: Column, chosen: Mask, *, boolean: bool) -> Mask:
         """Return whether each of a column's values lies in one of the chosen cells."""
@@ -111,7 +111,7 @@ class Cells:
         labels = set(compress(self.labels, chosen))
         return np.array([label in labels for label in categories.labels], bool)[categories.codes]
 
-    def merge(self, other: Cells) -> Cells:
+    def merge(self, other: ColumnCells) -> ColumnCells:
         """Return the sums of both sets of rows, with the labels of either."""
         if self.labels == other.labels:
             return replace(self, sums=self.sums + other.sums)
@@ -129,16 +129,16 @@ class Denial:
 
     column: str
     cell: int
-    own: float  # the mean of the cell's responses
+    observed: float  # the mean of the cell's responses
     expected: float  # the model's mean for those rows
 
 
 @dataclass(frozen=True)
-class OwnMeans:
+class Retransformation:
     """What a model keeps of its training rows, where its means are worked out from logs."""
 
-    residuals: ResidualLaw
-    columns: dict[str, Cells]  # the name "" has one cell, of all the rows
+    residuals: ResidualDistribution
+    columns: dict[str, ColumnCells]  # the name "" has one cell, of all the rows
     shift: float  # the logs are of the response plus this
     least: float  # of the responses
     level_variance: float  # the variance of the fitted log, at the average row
@@ -147,15 +147,15 @@ class OwnMeans:
     can_smear: bool
 
     @cached_property
-    def _all(self) -> Sums:
+    def _all(self) -> CellSums:
         """The sums over all the rows."""
-        return Sums(*self.columns[""].sums[:, 0])
+        return CellSums(*self.columns[""].sums[:, 0])
 
     @cached_property
-    def _noise(self) -> ResidualLaw:
+    def _noise(self) -> ResidualDistribution:
         """The distribution of a new row's noise, over the sd that the model gives it."""
-        law = self.residuals.centred() if self.centred else self.residuals
-        return law.scaled() if self.gaussian_fit else law
+        distribution = self.residuals.centred() if self.centred else self.residuals
+        return distribution.scaled() if self.gaussian_fit else distribution
 
     @cached_property
     def _is_gaussian(self) -> bool:
@@ -169,7 +169,7 @@ class OwnMeans:
         return change < _NEGLIGIBLE * sd / math.sqrt(n) or not self._noise.denies_gaussian(n)
 
     @property
-    def smeared_noise(self) -> ResidualLaw | None:
+    def smeared_noise(self) -> ResidualDistribution | None:
         """The distribution that means are to be averaged over, or None if that is Gaussian."""
         return self._noise if self.can_smear and not self._is_gaussian else None
 
@@ -187,7 +187,7 @@ class OwnMeans:
     def denied_share(self) -> float:
         """The share of the rows that are in denied cells, counted once for each column."""
         by_column = (
-            Sums(*cells.sums).weight @ self.denied_cells(name)
+            CellSums(*cells.sums).weight @ self.denied_cells(name)
             for name, cells in self.columns.items()
         )
         return float(sum(by_column) / self._all.weight)
@@ -226,7 +226,7 @@ class OwnMeans:
         An amount's tail makes the gap a weak test, and the larger of two variances keeps it safe.
         The logs make a strong one, and where they show a fault a modest gap bears it out.
         """
-        sums = Sums(*self.columns[column].sums)
+        sums = CellSums(*self.columns[column].sums)
         of_factor = self._judges_factor(column)
         weight = or_one(sums.weight)
         overall = self._all
@@ -248,7 +248,7 @@ class OwnMeans:
             is_clear=(sums.weight > 0) & ((scores > critical) | (has_fault & is_borne_out)),
         )
 
-    def _log_scores(self, sums: Sums) -> Vector:
+    def _log_scores(self, sums: CellSums) -> Vector:
         """Return by cell the larger normal score: of its residuals' mean, or of their variance."""
         overall = self._all
         weight = or_one(sums.weight)

@@ -28,7 +28,7 @@ from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import one_response
 from linbayes.core.summaries.layout import Layout
@@ -87,7 +87,11 @@ class Sandwich:
     def _dispersion(self) -> Vector | None:
         """The loadings of the log dispersion, where the coefficients' errors depend on it."""
         family, predictor = self.predictor.family, self.predictor
-        if family.spread is None or family.flat_spread or isinstance(family, Gaussian):
+        if (
+            family.dispersion_parameter is None
+            or family.flat_dispersion
+            or isinstance(family, Gaussian)
+        ):
             return None
         if predictor.level_means or self._in_columns:
             return None
@@ -298,7 +302,12 @@ class Sandwich:
         return np.asarray(root[-1] @ self.directions.coordinates(whole))
 
     def _stretched(
-        self, fit: RegressionFit, posterior: Factored, change: Matrix, dof: float, layout: Layout
+        self,
+        fit: RegressionFit,
+        posterior: GaussianMixture,
+        change: Matrix,
+        dof: float,
+        layout: Layout,
     ) -> RegressionFit:
         """Give a latent model the covariance change @ change.T, and any `shift` of its mean."""
         (response,) = fit.responses

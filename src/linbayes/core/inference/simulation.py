@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Log
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.families.response import CLASS
@@ -54,7 +54,7 @@ class Simulation:
         """
         eta = self.eta(rows)
         # A family of one predictor has `simulated` too, without that axis of η.
-        family = cast(Compound, self.family(rows))
+        family = cast(CompoundFamily, self.family(rows))
         variance: Array | float
         if self.predictor.n_predictors > 1:
             mean, variance = family.moments(eta)

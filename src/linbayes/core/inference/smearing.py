@@ -16,14 +16,14 @@ from typing import cast
 import numpy as np
 
 from linbayes.common.arrays import Array, Matrix, Vector
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Log, log_mean_factor
-from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
 from linbayes.core.inference.influence import typical_dispersion
-from linbayes.core.inference.retransformation import OwnMeans
+from linbayes.core.inference.retransformation import Retransformation
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.residuals import ResidualDistribution
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Block
 
@@ -32,7 +32,7 @@ def noise_sds(predictor: Predictor, rows: Block, eta: Matrix) -> Vector:
     """Return the sd of each row's noise on the scale of the link, at the estimates."""
     family = predictor.family.with_precisions(predictor.precision(rows))
     if predictor.n_predictors > 1:
-        family = cast(Compound, family).scalar(eta)
+        family = cast(CompoundFamily, family).scalar(eta)
     return np.sqrt(family.link_variance(eta[0])) * np.ones(len(rows))
 
 
@@ -53,18 +53,18 @@ def at_average_row(predictor: Predictor, average: Average) -> Vector:
 class Smearing:
     """The residuals that a mean is averaged over, and the stretch that gives it its error."""
 
-    noise: ResidualLaw  # the distribution of a standardised residual
+    noise: ResidualDistribution  # the distribution of a standardised residual
     shift: float
     average: Average
     stretch: float  # the factor on the error of η at the average row
 
     @staticmethod
-    def of(own_means: OwnMeans | None, average: Average | None) -> Smearing | None:
+    def of(retransformation: Retransformation | None, average: Average | None) -> Smearing | None:
         """Return the smearing that a model's rows call for, if any."""
-        if own_means is None or average is None or own_means.smeared_noise is None:
+        if retransformation is None or average is None or retransformation.smeared_noise is None:
             return None
-        stretch = math.sqrt(own_means.smeared_variance / own_means.level_variance)
-        return Smearing(own_means.smeared_noise, own_means.shift, average, stretch)
+        stretch = math.sqrt(retransformation.smeared_variance / retransformation.level_variance)
+        return Smearing(retransformation.smeared_noise, retransformation.shift, average, stretch)
 
     def level_moves(self, predictor: Predictor) -> Vector:
         """Return what the stretch adds to the intercept, for a unit offset in each coefficient."""
@@ -103,7 +103,9 @@ class Smearing:
         return SmearedMean(**shared, inner=inner, smearing=self)
 
 
-def _smeared(noise: ResidualLaw, shift: float, family: Compound, eta: Array) -> Array:
+def _smeared(
+    noise: ResidualDistribution, shift: float, family: CompoundFamily, eta: Array
+) -> Array:
     """Return the smeared mean of y, where the family gives each row's log its own variance."""
     mean, variance = family.moments(eta)
     return Log(shift).inverse(mean + noise.log_factor(np.sqrt(variance)))[None]
@@ -124,7 +126,7 @@ class SmearedMean(MeanResponse):
     inner: MeanResponse  # whose draws are stretched
     smearing: Smearing
 
-    def _with_factor(self, part: Part) -> Part:
+    def _with_factor(self, part: WeightedRows) -> WeightedRows:
         """Return the rows with an offset that turns the Gaussian factor into the smeared one."""
         if self.predictor.n_predictors > 1:
             return part
@@ -132,7 +134,7 @@ class SmearedMean(MeanResponse):
         change = self.smearing.noise.log_factor(sd) - log_mean_factor(sd**2)
         return replace(part, rows=replace(part.rows, offset=part.rows.plus_offset(change)))
 
-    def summed(self, parts: Sequence[Part]) -> Totals:
+    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean, with a gradient that includes the stretch of the level."""
         totals = self.inner.summed(list(map(self._with_factor, parts)))
         moves = totals.gradient[:, :1] * self.smearing.level_moves(self.predictor)
@@ -146,7 +148,7 @@ class SmearedMean(MeanResponse):
     def effort(self) -> int:
         return self.inner.effort
 
-    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+    def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         """Return each row's mean at each column of offsets, once those are stretched."""
         offsets = self.smearing.stretched(self.predictor, offsets)
         held = _at_estimate(self.predictor, components)

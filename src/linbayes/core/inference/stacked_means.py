@@ -16,14 +16,14 @@ from typing import cast
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, runs
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import LOG, LOGIT, Log, log_mean_factor
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.averages import (
     MeanResponse,
-    Part,
     RowFunction,
     Totals,
+    WeightedRows,
     estimate_and_moves,
     shared_draws,
 )
@@ -40,18 +40,18 @@ _SMALL_MOVE = 1e-3  # of forward differences in the variance components, in stan
 _NODES_BY_DIMENSION = (1, 11, 7, 5)  # on each axis of a Gauss-Hermite product rule
 
 
-def _family_means(family: Compound, eta: Array) -> Array:
+def _family_means(family: CompoundFamily, eta: Array) -> Array:
     """Return the family's mean, or each class's probability."""
     return np.asarray(family.means(eta))
 
 
-def _unlogged_mean(shift: float, family: Compound, eta: Array) -> Array:
+def _unlogged_mean(shift: float, family: CompoundFamily, eta: Array) -> Array:
     """Return the lognormal mean of y, where the family describes log(y + shift)."""
     mean, variance = family.moments(eta)
     return capped_exp(mean + log_mean_factor(variance))[None] - shift
 
 
-def _summed_survival(times: Vector, weights: Vector, family: Compound, eta: Array) -> Array:
+def _summed_survival(times: Vector, weights: Vector, family: CompoundFamily, eta: Array) -> Array:
     """Return Σ weight × P(T > time), over the times of a `Horizon`'s rule."""
     pairs = zip(times, weights, strict=True)
     terms = (weight * family.survival(time, eta) for time, weight in pairs)
@@ -141,7 +141,7 @@ class StackedMeans(MeanResponse):
     def effort(self) -> int:
         return self.row_effort
 
-    def summed(self, parts: Sequence[Part]) -> Totals:
+    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts' rows."""
         assert self.varied is not None
         run_length = max(2**17 // (self.predictor.n_predictors * max(len(self.varied), 8)), 1)
@@ -152,11 +152,11 @@ class StackedMeans(MeanResponse):
         )
         return reduce(operator.add, by_run)
 
-    def moved(self, part: Part, offsets: Matrix, components: VarianceComponents) -> Matrix:
+    def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         """Return each row's first mean at each column of offsets: shape (rows, columns)."""
         return self._averaged(part, self.predictor.eta_at(part.rows, offsets), components)[0]
 
-    def _averaged(self, part: Part, eta: Array, components: VarianceComponents) -> Array:
+    def _averaged(self, part: WeightedRows, eta: Array, components: VarianceComponents) -> Array:
         """Average `function` over the population's groups: shape (means, rows, columns).
 
         η has shape (predictors, rows, columns). There is one value of the components, or one for
@@ -164,7 +164,7 @@ class StackedMeans(MeanResponse):
         """
         assert self.function is not None
         precision = np.reshape(self.predictor.precision(part.rows), (-1, 1))
-        family = cast(Compound, self.predictor.family)
+        family = cast(CompoundFamily, self.predictor.family)
         family = family.at(components.dispersions).with_precisions(precision)
         if not part.population or self.link.linear:
             return self.function(family, eta)
@@ -178,7 +178,7 @@ class StackedMeans(MeanResponse):
             average += weight * self.function(family, moved)
         return np.asarray(average)
 
-    def _group_covariances(self, part: Part, components: VarianceComponents) -> Array:
+    def _group_covariances(self, part: WeightedRows, components: VarianceComponents) -> Array:
         """Return the covariance that a population's groups give the G predictors that have any.
 
         The shape is (rows, values of the components, G, G), with one row if all rows are alike.
@@ -194,7 +194,7 @@ class StackedMeans(MeanResponse):
             by_grouping.append(np.tensordot(products, covariance, ([3, 4], [1, 2])))
         return np.moveaxis(reduce(operator.add, by_grouping), 3, 1)
 
-    def _sum_rows(self, part: Part) -> Totals:
+    def _sum_rows(self, part: WeightedRows) -> Totals:
         """Sum the means of few enough rows to take at once."""
         assert self.varied is not None
         predictor, weight, estimate = self.predictor, part.weight, self.estimate

@@ -30,7 +30,7 @@ def pooled_and_new(fit: RegressionFit, layout: Layout, average: Average, level: 
         # The first row has no effect of any group. The second is of a new level.
         z = np.outer([0.0, 0.0 if group.timeline else 1.0], typical.sum(axis=1))
         groups.append(LevelRows(np.array([0, group.n_levels]), z, ("",)))
-    (predictive,) = fit.laws(replace(rows, groups=tuple(groups)))
+    (predictive,) = fit.predictives(replace(rows, groups=tuple(groups)))
     lower, upper = predictive.interval(level)
     names = ["the mean over studies", "a new study's true value"]
     return {"": names, "estimate": predictive.mean, "lower": lower, "upper": upper}

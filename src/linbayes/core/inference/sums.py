@@ -20,7 +20,7 @@ from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.predictive.mixed import Shares
 from linbayes.core.predictive.of_family import predictive_distribution
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.parallel.threads import ordered_map, threaded_pass
 
@@ -32,8 +32,8 @@ _FAR_TAIL = 2e-4  # the share of the draws that come from hyperparameters which 
 
 
 @dataclass(frozen=True)
-class DrawnLaw:
-    """The empirical distributions of some simulated sums. It is a `Law` without a density."""
+class DrawnPredictive:
+    """The empirical distributions of some simulated sums: a `Predictive` without a density."""
 
     mean: Vector
     draws: Matrix  # (sums, draws), sorted
@@ -70,7 +70,7 @@ class DrawnLaw:
         return np.maximum(gaps, 0.0).mean(axis=1), np.maximum(-gaps, 0.0).mean(axis=1)
 
 
-def laws_of_sums(
+def predictives_of_sums(
     predictor: Predictor,
     rows: Block,
     edges: Indices,
@@ -78,7 +78,7 @@ def laws_of_sums(
     shift: float | None,
     shares: Shares | None,
     smearing: Smearing | None,
-) -> Sequence[Law | DrawnLaw]:
+) -> Sequence[Predictive | DrawnPredictive]:
     """Return the distributions of the sums of the rows between each two edges, in runs of sums.
 
     `means` are those sums' means. With `shift`, the model is of log(y + shift) and the sums are of
@@ -99,12 +99,12 @@ def laws_of_sums(
     ]
 
 
-def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Law:
+def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Predictive:
     """Return the distribution of each block's sum of Gaussian responses, in closed form."""
     weights = [predictor.gradient_of(rows, np.ones((1, 1, len(rows)))) for rows in by_sum]
     noises = [np.sum(np.ones(len(rows)) / predictor.precision(rows)) for rows in by_sum]
     dispersions = np.outer(noises, predictor.require_posterior().dispersions)
-    errors = predictor.spread(np.vstack(weights))
+    errors = predictor.error_distribution(np.vstack(weights))
     return predictive_distribution(Gaussian(), means, errors, dispersions, plug_in=False)
 
 
@@ -116,7 +116,7 @@ def _simulated(
     shift: float | None,
     shares: Shares | None,
     smearing: Smearing | None,
-) -> DrawnLaw:
+) -> DrawnPredictive:
     """Simulate the sums. Each batch of draws has its own seed, so threads change nothing."""
     n = int(np.clip(_WORK / (len(rows) + len(predictor.mean)), _LEAST_DRAWS, _MOST_DRAWS))
     cells_per_draw = len(predictor.mean) + (len(rows) if shares else 0)
@@ -144,4 +144,4 @@ def _simulated(
     with threaded_pass():
         batches = list(ordered_map(of_batch, range(-(-n // batch))))
     of_means, draws = np.sort(np.concatenate(batches, axis=2))
-    return DrawnLaw(means, draws, of_means)
+    return DrawnPredictive(means, draws, of_means)

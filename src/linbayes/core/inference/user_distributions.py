@@ -30,7 +30,7 @@ _MOST_PANELS = 10**6
 
 
 @dataclass(frozen=True)
-class Law:
+class UserDistribution:
     """A distribution on the line, with points that are dense wherever its density has detail."""
 
     log_density: Callable[[Vector], Vector]
@@ -68,7 +68,7 @@ def _logged(function: Callable[[Array], Array], x: Array) -> Array:
     return np.asarray(log_of(function(x)))
 
 
-def law_of(label: object, density: UserDensity) -> Law:
+def distribution_of(label: object, density: UserDensity) -> UserDistribution:
     """Check what was given for the class `label`, and return it as a distribution on the line.
 
     A density that lacks a cdf or a quantile function is integrated numerically.
@@ -91,16 +91,18 @@ def law_of(label: object, density: UserDensity) -> Law:
                 "outside one period, the same for every class."
             )
         points = _search_points(quantile, low, high)
-        return Law(log_density, density.cdf, points, (low, high), (first, last))
+        return UserDistribution(log_density, density.cdf, points, (low, high), (first, last))
     listed = getattr(getattr(density, "dist", density), "xk", None)  # of rv_discrete(values=...)
     if listed is not None:
         values = listed + (low - listed[0])  # shifted by any loc
-        return Law(log_density, density.cdf, values, (low, high), discrete=True)
+        return UserDistribution(log_density, density.cdf, values, (low, high), discrete=True)
     # Every value near the median, then steps of 0.2%. Further out, log masses lose their digits.
     farthest = max(1e9, 1e3 * abs(median))
     steps = np.union1d(np.arange(4096), np.geomspace(4096, farthest, 6000).round())
     values = np.unique(np.clip(median + np.append(-steps, steps), low, high))
-    return Law(log_density, density.cdf, values, (low, high), discrete=True, lattice=median % 1)
+    return UserDistribution(
+        log_density, density.cdf, values, (low, high), discrete=True, lattice=median % 1
+    )
 
 
 def _on_the_line(label: object, log_density: Callable[[Array], Array], x: Vector) -> Vector:
@@ -141,7 +143,7 @@ def _simpson(log_density: Callable[[Vector], Vector], left: Vector, right: Vecto
     return np.asarray((right - left) * (np.array([1, 4, 1]) / 6 @ heights))
 
 
-def _integrated(label: object, log_density: Callable[[Vector], Vector]) -> Law:
+def _integrated(label: object, log_density: Callable[[Vector], Vector]) -> UserDistribution:
     """Tabulate the cdf of a bare density by adaptive Simpson panels, which must sum to 1."""
     sizes = 2.0 ** np.arange(-60, 60, 1 / 64)
     edges = np.concatenate([-sizes[::-1], [0.0], sizes])
@@ -162,7 +164,7 @@ def _integrated(label: object, log_density: Callable[[Vector], Vector]) -> Law:
             f"The density of class {quoted(label)} integrates to {below[-1]:.6g}, and not 1. If it "
             "is narrow or discrete, give a distribution with cdf and ppf, as SciPy's have."
         )
-    return Law(log_density, partial(_tabulated_cdf, log_density, edges, below), edges)
+    return UserDistribution(log_density, partial(_tabulated_cdf, log_density, edges, below), edges)
 
 
 def _tabulated_cdf(

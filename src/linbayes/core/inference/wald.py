@@ -16,7 +16,7 @@ from linbayes.core.posterior.classical import satterthwaite_of
 from linbayes.core.posterior.predictor import Predictor
 
 
-class Test(NamedTuple):
+class WaldTest(NamedTuple):
     """A Wald statistic with its degrees of freedom. The F statistic is chi_square / df."""
 
     df: float
@@ -46,7 +46,7 @@ def _for_each_predictor(predictor: Predictor, slopes: Matrix) -> Matrix:
     return dense(np.kron(np.eye(len(predictor.centred)), np.pad(slopes, ((0, 0), (1, after)))))
 
 
-def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
+def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> WaldTest:
     """Test that the sums of slopes in `tested` are zero, given that those in `absent` are.
 
     Each row of the two holds the weights of one sum. For estimates b with covariance V, the
@@ -67,11 +67,11 @@ def wald(predictor: Predictor, tested: Matrix, absent: Matrix) -> Test:
     sizes = np.sqrt(row_squares(loadings))
     # Few clusters leave a covariance of too low a rank for many coefficients at once.
     if not len(tested) or len(factor) < len(rows) or (factor.diagonal() <= 1e-11 * sizes).any():
-        return Test(len(tested), math.nan, math.inf)
+        return WaldTest(len(tested), math.nan, math.inf)
     return _test_whitened(predictor, solve(factor, rows, transposed=True)[len(absent) :])
 
 
-def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: float) -> Test:
+def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: float) -> WaldTest:
     """Test that a curve is zero, in its least certain directions, which the penalty spares.
 
     This is Wood's test (Biometrika, 2013). A fractional rank blends its last two directions so
@@ -82,25 +82,30 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
     left, values, _ = svd(rows @ predictor.root, full_matrices=False)
     rank = min(max(rank, 1.0), float((values > 1e-7 * values[0]).sum()))
     if not rank:
-        return Test(0, math.nan, math.inf)
+        return WaldTest(0, math.nan, math.inf)
     count = math.ceil(rank)
     whitened = (left[:, :count] / values[:count]).T @ rows
     z = whitened @ predictor.centred.ravel()
     fraction = rank - (count - 1)
-    dof = min(predictor.spread(predictor.padded(whitened)).dof_given_smoothness(), residual_dof)
+    dof = min(
+        predictor.error_distribution(predictor.padded(whitened)).dof_given_smoothness(),
+        residual_dof,
+    )
     plain = float(z[:-1] @ z[:-1] + fraction * z[-1] ** 2)
     blend = math.sqrt(2 * fraction * (1 - fraction)) * float(z[-2:].prod())
-    p_value = (Test(rank, plain + blend, dof).p_value + Test(rank, plain - blend, dof).p_value) / 2
+    p_value = (
+        WaldTest(rank, plain + blend, dof).p_value + WaldTest(rank, plain - blend, dof).p_value
+    ) / 2
     if p_value < 1e-300:
-        return Test(rank, plain - abs(blend), dof)
+        return WaldTest(rank, plain - abs(blend), dof)
     share = float(betaincinv(dof / 2, rank / 2, p_value))  # the F whose p-value that is
-    return Test(rank, dof * (1 - share) / share, dof)
+    return WaldTest(rank, dof * (1 - share) / share, dof)
 
 
-def _test_whitened(predictor: Predictor, rows: Matrix) -> Test:
+def _test_whitened(predictor: Predictor, rows: Matrix) -> WaldTest:
     """Test that some uncorrelated sums of unit variance, with these weights, are all zero."""
     z = rows @ predictor.centred.ravel()
-    return Test(len(z), float(z @ z), _denominator(predictor, rows))
+    return WaldTest(len(z), float(z @ z), _denominator(predictor, rows))
 
 
 def _denominator(predictor: Predictor, rows: Matrix) -> float:
@@ -113,11 +118,11 @@ def _denominator(predictor: Predictor, rows: Matrix) -> float:
     posterior = None if predictor.factored is None else predictor.factored.for_errors
     nodes = satterthwaite_of(posterior)
     if posterior is None or nodes is None or not nodes.tests_by_axis or posterior.stretch:
-        return predictor.spread(predictor.padded(rows)).joint_dof()
+        return predictor.error_distribution(predictor.padded(rows)).joint_dof()
     loadings = rows @ posterior.gaussians.plain_root(rows.shape[1])
     changes = nodes.changes(loadings @ loadings.swapaxes(1, 2))
     directions = np.linalg.eigh((changes @ changes).sum(axis=0))[1].T
-    dofs = np.atleast_1d(predictor.spread(predictor.padded(directions @ rows)).dof)
+    dofs = np.atleast_1d(predictor.error_distribution(predictor.padded(directions @ rows)).dof)
     if dofs.min() <= 2:  # a squared t then has no mean
         return min(float(dofs.mean()), 2.0)
     return 2 + 1 / float(np.mean(1 / (dofs - 2)))

@@ -25,7 +25,7 @@ from linbayes.common.arrays import (
 from linbayes.core.decision.goals import Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.inference.averages import MeanResponse, Part, estimate_and_moves
+from linbayes.core.inference.averages import MeanResponse, WeightedRows, estimate_and_moves
 from linbayes.core.inference.information import information_roots, roots_with_scale
 from linbayes.core.integration.mixture import t_variance
 from linbayes.core.integration.rules import hermite
@@ -60,7 +60,7 @@ def touched(predictor: Predictor, rows: Block) -> Mask:
 
 
 @dataclass(frozen=True)
-class Unknowns:
+class WhitenedParameters:
     """The whitened parameters ξ of a mean response, with the loadings that a design needs."""
 
     mean: MeanResponse
@@ -71,7 +71,7 @@ class Unknowns:
     @staticmethod
     def of(
         mean: MeanResponse, sets: Sequence[Mask], n_rows: int, *, censored: Fit | None = None
-    ) -> Unknowns:
+    ) -> WhitenedParameters:
         """Whiten some sets of places in the flat vector, each as if independent of the others.
 
         The first set has the dense coefficients, and any further normals join it. What censored
@@ -105,7 +105,7 @@ class Unknowns:
             root = np.hstack(blocks)
             scale = np.pad(scale, (0, root.shape[1] - len(scale)))
         edges = np.cumsum([0, *(block.shape[1] for block in blocks)])
-        return Unknowns(mean, root, tuple(map(slice, edges[:-1], edges[1:])), scale)
+        return WhitenedParameters(mean, root, tuple(map(slice, edges[:-1], edges[1:])), scale)
 
     @cached_property
     def components(self) -> VarianceComponents:
@@ -121,14 +121,14 @@ class Unknowns:
         return float(posterior.weights @ posterior.dispersions * t_variance(posterior.dof))
 
     def _linearised(
-        self, mean: MeanResponse, part: Part, scale: Callable[[Matrix], Matrix]
+        self, mean: MeanResponse, part: WeightedRows, scale: Callable[[Matrix], Matrix]
     ) -> tuple[Vector, Matrix]:
         """Return the rows' means on some scale, and their loadings, by forward differences."""
         offsets = _STEP * np.hstack([0 * self.root[:, :1], self.root])
         values = scale(mean.moved(part, offsets, self.components))
         return values[:, 0], (values[:, 1:] - values[:, :1]) / _STEP
 
-    def prospects(self, part: Part, goal: Goal, cost: Vector) -> Prospects:
+    def prospects(self, part: WeightedRows, goal: Goal, cost: Vector) -> Prospects:
         """Return the options' means on the link's scale, as linear in the first set of ξ."""
         mean, link = self.mean, self.mean.link
         if mean.follows_eta:
@@ -148,7 +148,7 @@ class Unknowns:
         def scale(chances: Matrix) -> Matrix:
             return np.log(-np.log(np.clip(chances, 1e-300, 1 - 1e-16)))
 
-        return self._linearised(lasting, Part(rows, np.ones(len(rows))), scale)
+        return self._linearised(lasting, WeightedRows(rows, np.ones(len(rows))), scale)
 
     def of_scores(self, rows: Block, lasting: MeanResponse | None) -> Matrix:
         """Return the loadings of each row's η on the first set of ξ.
@@ -182,7 +182,7 @@ class Unknowns:
         variances = row_squares(loadings[:, 0])
         return information_roots(predictor, rows, variances, self.dispersion, watched) @ loadings
 
-    def with_cluster_effect(self, sd: float) -> Unknowns:
+    def with_cluster_effect(self, sd: float) -> WhitenedParameters:
         """Add a last unknown: a small share of an effect of this sd on every row's predictor."""
         column = _STEP * sd * np.eye(len(self.root), 1)
         scale = None if self.scale is None else np.append(self.scale, 0.0)

@@ -28,7 +28,7 @@ _FALL_OUTSIDE = 50.0  # the fall in log density that stands for an infinite or u
 
 
 @dataclass(frozen=True)
-class Profiled(Proposal):
+class CopulaProposal(Proposal):
     """A copula proposal, whose `axes` are a square root of the copula's correlation matrix.
 
     The scores axes @ z are mapped to each coordinate's margin by interpolation in three tables,
@@ -40,7 +40,7 @@ class Profiled(Proposal):
     log_slopes: Matrix  # the log of d offset / d score, which is the Jacobian
 
     @staticmethod
-    def of(log_density: Batched, mode: Mode, signs: Mask) -> Profiled:
+    def of(log_density: Batched, mode: Mode, signs: Mask) -> CopulaProposal:
         """Shape the margins from four evaluations along each coordinate.
 
         The correlations are those of Laplace's approximation at the mode.
@@ -61,7 +61,7 @@ class Profiled(Proposal):
 
         eigenvalues, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
         correlation_root = (vectors * np.sqrt(np.abs(eigenvalues))) @ vectors.T
-        return Profiled(
+        return CopulaProposal(
             centre=mode.point,
             # The widest come first, so that the order of the terms is immaterial.
             axes=correlation_root[:, np.argsort(-sds)],

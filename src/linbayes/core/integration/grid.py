@@ -15,7 +15,7 @@ _NEGLIGIBLE = 28.0  # the grid ends this far below the peak's log density: exp(-
 _WIDEST_STEP = 0.45  # of the first rule that is tried
 
 
-class Rule(NamedTuple):
+class GridRule(NamedTuple):
     """Nodes, their shares of an integral, and the log of that integral."""
 
     nodes: Vector
@@ -23,7 +23,7 @@ class Rule(NamedTuple):
     log_integral: float
 
 
-def integrate(log_density: LogDensity, low: float, high: float) -> Rule:
+def integrate(log_density: LogDensity, low: float, high: float) -> GridRule:
     """Integrate exp(log_density) from `low` to `high` by the trapezium rule.
 
     For a smooth density that vanishes at both ends, this rule converges geometrically. The grid
@@ -38,7 +38,7 @@ def integrate(log_density: LogDensity, low: float, high: float) -> Rule:
             break
         rule = finer
     has_weight = rule.weights > 0
-    return Rule(rule.nodes[has_weight], rule.weights[has_weight], rule.log_integral)
+    return GridRule(rule.nodes[has_weight], rule.weights[has_weight], rule.log_integral)
 
 
 def _range_of_mass(log_density: LogDensity, low: float, high: float) -> tuple[float, float]:
@@ -54,10 +54,10 @@ def _range_of_mass(log_density: LogDensity, low: float, high: float) -> tuple[fl
         nodes = np.linspace(low, high, 64)
 
 
-def _trapezium(log_density: LogDensity, low: float, high: float, n_nodes: int) -> Rule:
+def _trapezium(log_density: LogDensity, low: float, high: float, n_nodes: int) -> GridRule:
     """Apply the trapezium rule. The ends have no mass, so their weights need no halving."""
     nodes = np.linspace(low, high, n_nodes)
     values = log_density(nodes)
     log_total = float(log_sum_exp(values))
     weights = np.exp(values - log_total)
-    return Rule(nodes, weights / weights.sum(), log_total + float(np.log(nodes[1] - nodes[0])))
+    return GridRule(nodes, weights / weights.sum(), log_total + float(np.log(nodes[1] - nodes[0])))

@@ -14,7 +14,7 @@ from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.correction import closest_if_separated
-from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of
+from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of
 from linbayes.core.latent.integral import Integrated, pools_of
 from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sampled import resampled
@@ -22,11 +22,11 @@ from linbayes.core.latent.skew import with_skew
 from linbayes.core.latent.strategy import EP_FAILED, after_failed_ep
 from linbayes.core.latent.thin_levels import integrated_closely
 from linbayes.core.latent.variational import closest_gaussian
-from linbayes.core.latent.working_likelihood import HeldSites, searched_by_holding
+from linbayes.core.latent.working_likelihood import FixedWorkingLikelihood, searched_by_holding
 from linbayes.core.posterior.conditionals import Conditionals
 
 
-def approximated(problem: FamilyScales) -> tuple[FamilyScales, Integrated]:
+def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
     """Return the problem with the strategy that was followed in the end, and its posterior."""
     problem, integrated = integrated_closely(problem, *highest_mode(problem))
     strategy = problem.strategy
@@ -41,7 +41,7 @@ def approximated(problem: FamilyScales) -> tuple[FamilyScales, Integrated]:
     return problem, integrated
 
 
-def highest_mode(problem: FamilyScales) -> tuple[FamilyScales | HeldSites, Mode]:
+def highest_mode(problem: FamilyEvidence) -> tuple[FamilyEvidence | FixedWorkingLikelihood, Mode]:
     """Find the hyperparameters' mode, or the higher of two where a smooth has a rougher one.
 
     The first result is the density to integrate, which has the sites from near that mode.
@@ -62,7 +62,9 @@ def highest_mode(problem: FamilyScales) -> tuple[FamilyScales | HeldSites, Mode]
     return density, mode
 
 
-def _climbed(problem: FamilyScales, start: Vector) -> tuple[FamilyScales | HeldSites, Mode]:
+def _climbed(
+    problem: FamilyEvidence, start: Vector
+) -> tuple[FamilyEvidence | FixedWorkingLikelihood, Mode]:
     if not len(start):
         return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
     if problem.strategy.holds_sites:
@@ -70,7 +72,7 @@ def _climbed(problem: FamilyScales, start: Vector) -> tuple[FamilyScales | HeldS
     return problem.searched(start)
 
 
-def _refined(problem: FamilyScales, integrated: Integrated) -> tuple[FamilyScales, Integrated]:
+def _refined(problem: FamilyEvidence, integrated: Integrated) -> tuple[FamilyEvidence, Integrated]:
     """Take the strategy's refinement, and strike it out if it finds nothing to mend."""
     if problem.strategy.refinement is Refinement.SKEW:
         mixture = with_skew(problem.rows, problem.family, integrated.posterior)
@@ -82,7 +84,7 @@ def _refined(problem: FamilyScales, integrated: Integrated) -> tuple[FamilyScale
     return problem, replace(integrated, posterior=mixture)
 
 
-def _if_separated(problem: FamilyScales, integrated: Integrated) -> Integrated | None:
+def _if_separated(problem: FamilyEvidence, integrated: Integrated) -> Integrated | None:
     """Give each node its closest Gaussian, if several classes are nearly separated."""
     family, strategy = problem.family, problem.strategy
     if not isinstance(family, Softmax) or problem.layout.paths:

@@ -89,7 +89,7 @@ class Reml:
 
 
 @dataclass(frozen=True)
-class MaximumLikelihood(Reml):
+class Ml(Reml):
     """The likelihood with the plain coefficients at their best. The sds are in the unit of η."""
 
     unit: float = 1.0

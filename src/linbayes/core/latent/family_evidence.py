@@ -22,7 +22,7 @@ from linbayes.core.latent import ep
 from linbayes.core.latent.correction import corrected
 from linbayes.core.latent.laplace_gradient import RowDerivatives, evidence_gradient
 from linbayes.core.latent.newton import find_mode
-from linbayes.core.latent.problem import Evaluated, ScaleProblem, differenced
+from linbayes.core.latent.problem import Evaluated, HyperparameterDensity, differenced
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.latent.warm_starts import ByGradients, ByValues
@@ -34,7 +34,7 @@ _FINE_SPACING = 1e-3  # of differences in an exact gradient that is smooth
 
 
 @dataclass(frozen=True, kw_only=True)
-class FamilyScales(ScaleProblem):
+class FamilyEvidence(HyperparameterDensity):
     """A problem that fits the rows again at every node."""
 
     rows: LatentRows
@@ -156,11 +156,11 @@ class FamilyScales(ScaleProblem):
         )
         return evidence_gradient(self, points, solution, derivatives)
 
-    def searched(self, start: Vector) -> tuple[FamilyScales, Mode]:
+    def searched(self, start: Vector) -> tuple[FamilyEvidence, Mode]:
         """Return a copy that starts from near the posterior mode, and that mode."""
         spacing = min(max(1 / math.sqrt(self.n), 0.02), 0.2)  # about the least posterior sd
         laplace = self.using(Approximation.LAPLACE)
-        search: ByGradients[FamilyScales] | ByValues[FamilyScales] = ByValues(laplace, spacing)
+        search: ByGradients[FamilyEvidence] | ByValues[FamilyEvidence] = ByValues(laplace, spacing)
         if laplace.uses_gradient:
             # Where rows can curve the wrong way the gradient has jumps, which wide steps average.
             search = ByGradients(laplace, _FINE_SPACING if self.family.log_concave else spacing / 2)

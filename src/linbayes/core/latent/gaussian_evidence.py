@@ -27,7 +27,7 @@ from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import FITTED_EXACTLY
 from linbayes.core.latent.problem import (
     Evaluated,
-    ScaleProblem,
+    HyperparameterDensity,
     average_information,
     chained,
     differenced,
@@ -106,7 +106,7 @@ class GaussianRows:
 
 
 @dataclass(frozen=True, kw_only=True)
-class GaussianScales(ScaleProblem):
+class GaussianEvidence(HyperparameterDensity):
     """The hyperparameters' density under Gaussian noise. The log sds in θ are relative to σ."""
 
     rows: GaussianRows

@@ -47,7 +47,7 @@ class NoiseColumns:
 
 
 @dataclass(frozen=True)
-class UnevenNoise:
+class Heteroscedastic:
     """The passes over the rows that the restricted likelihood needs at each value of the slopes."""
 
     source: Source
@@ -110,7 +110,7 @@ class _Fitted:
 def _gradient(
     columns: NoiseColumns, slopes: Vector, fitted: _Fitted, block: Block
 ) -> tuple[Vector]:
-    """Return one block's part of `UnevenNoise.gradient`."""
+    """Return one block's part of `Heteroscedastic.gradient`."""
     total = np.zeros(len(slopes))
     for rows in block.pieces():
         # The columns have a mean of 0, so the ones add up to nothing.

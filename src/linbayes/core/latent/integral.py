@@ -23,7 +23,7 @@ from linbayes.common.arrays import (
     runs,
 )
 from linbayes.common.notices import Notice
-from linbayes.core.integration.copula_proposal import Profiled
+from linbayes.core.integration.copula_proposal import CopulaProposal
 from linbayes.core.integration.lattice import (
     KNOWN,
     Nodes,
@@ -35,12 +35,12 @@ from linbayes.core.integration.lattice import (
 from linbayes.core.integration.mode import Mode
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
-from linbayes.core.latent.problem import CELLS, Evaluated, ScaleProblem, mimics_noise
+from linbayes.core.latent.problem import CELLS, Evaluated, HyperparameterDensity, mimics_noise
 from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.latent.walks import other_modes
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored
-from linbayes.core.posterior.hyperparameters import Scales, scale_values
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
+from linbayes.core.posterior.hyperparameters import Hyperparameters, scale_values
 from linbayes.core.priors.series import series_in
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import listing
@@ -62,9 +62,9 @@ FITTED_EXACTLY = Notice(
 class Integrated:
     """The result of integrating over the hyperparameters."""
 
-    posterior: Factored
+    posterior: GaussianMixture
     nodes: Nodes  # those that the posterior keeps
-    scales: Scales
+    scales: Hyperparameters
     log_evidence: float
     notices: list[Notice]
     converged: bool  # whether the coefficients did
@@ -75,7 +75,7 @@ class Integrated:
 class _Sample:
     """The weighted nodes around one mode of the posterior."""
 
-    problem: ScaleProblem
+    problem: HyperparameterDensity
     mode: Mode
     proposal: Proposal
     nodes: Nodes
@@ -100,7 +100,7 @@ class _Sample:
         return few, self.evaluated.conditionals(kept)
 
 
-def _sampled(problem: ScaleProblem, mode: Mode, proposal: Proposal, size: int) -> _Sample:
+def _sampled(problem: HyperparameterDensity, mode: Mode, proposal: Proposal, size: int) -> _Sample:
     """Place so many nodes by a proposal, and weigh them by the posterior's density."""
     points, log_volumes = proposal.placed(size)
     evaluated = problem.evaluate(points)
@@ -108,7 +108,7 @@ def _sampled(problem: ScaleProblem, mode: Mode, proposal: Proposal, size: int) -
     return _Sample(problem, mode, proposal, nodes, evaluated)
 
 
-def _first_proposal(problem: ScaleProblem, mode: Mode) -> Proposal:
+def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
     """Return the proposal that the curvature at the mode suggests, or the profiles around it."""
     # An sd that is known this well widens no interval by more than 0.4%.
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
@@ -117,11 +117,11 @@ def _first_proposal(problem: ScaleProblem, mode: Mode) -> Proposal:
         known = _ALWAYS_FREE
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= problem.strategy.copula_from:
-        return Profiled.of(problem.log_density, mode, problem.is_sd)
+        return CopulaProposal.of(problem.log_density, mode, problem.is_sd)
     return proposal
 
 
-def _adapted(problem: ScaleProblem, mode: Mode) -> _Sample:
+def _adapted(problem: HyperparameterDensity, mode: Mode) -> _Sample:
     """Sample around a mode, refitting the proposal to the weighted nodes up to three times."""
     proposal = _first_proposal(problem, mode)
     size = proposal.size(problem.most_nodes)
@@ -165,7 +165,7 @@ def _stretched(proposal: Proposal, factor: float) -> Proposal:
     return replace(proposal, axes=proposal.axes * np.where(is_free, factor, 1.0))
 
 
-def _last_size(problem: ScaleProblem, proposal: Proposal) -> int:
+def _last_size(problem: HyperparameterDensity, proposal: Proposal) -> int:
     """Return how many nodes to place once the proposal is adapted, if more are worth having."""
     if _surveys(problem, proposal):
         return _SURVEY
@@ -173,18 +173,18 @@ def _last_size(problem: ScaleProblem, proposal: Proposal) -> int:
     return _ALONG_SERIES if has_curved_tail and problem.most_nodes >= _ALONG_SERIES else 0
 
 
-def _surveys(problem: ScaleProblem, proposal: Proposal) -> bool:
+def _surveys(problem: HyperparameterDensity, proposal: Proposal) -> bool:
     """Say whether the groupings' hyperparameters need, and can afford, the largest lattice."""
     return problem.most_nodes > _SURVEY and proposal.n_free > 1 and bool(problem.layout.groups)
 
 
-def sampled_scales(problem: ScaleProblem, proposal: Proposal) -> Nodes:
+def sampled_scales(problem: HyperparameterDensity, proposal: Proposal) -> Nodes:
     """Return weighted nodes from one proposal, without adapting it."""
     size = _SURVEY if _surveys(problem, proposal) else proposal.size(problem.most_nodes)
     return weigh(problem.log_density, proposal, size)
 
 
-def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
+def integrate_scales(problem: HyperparameterDensity, mode: Mode) -> Integrated:
     """Integrate around this mode, and around any others that the terms' priors call for."""
     samples = [_adapted(problem, peak) for peak in (mode, *other_modes(problem, mode))]
     masses = np.array([sample.nodes.log_integral for sample in samples])
@@ -202,10 +202,10 @@ def integrate_scales(problem: ScaleProblem, mode: Mode) -> Integrated:
     fine = mixed([sample.proposal.filled_in(sample.nodes) for sample in samples])
     conditionals = _joined(by_mode).pooled(few.weights, pools_of(problem, few.points))
     dispersions = problem.dispersions(few.points)
-    posterior = Factored(problem.structure, few.weights, dispersions, conditionals)
+    posterior = GaussianMixture(problem.structure, few.weights, dispersions, conditionals)
     values, of_variance = reported_scales(problem, fine)
     edf = _edf(problem, conditionals, few.weights)
-    scales = Scales.of_sample(values, fine.weights, edf, of_variance)
+    scales = Hyperparameters.of_sample(values, fine.weights, edf, of_variance)
     converged = float(shares @ [sample.converged for sample in samples]) >= 0.99
     main = samples[shares.argmax()]
     notices = scale_notices(problem, main.mode, main.nodes, converged)
@@ -222,7 +222,7 @@ def _joined(parts: Sequence[Conditionals]) -> Conditionals:
     return replace(whole, information=first.information) if shared else whole
 
 
-def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
+def pools_of(problem: HyperparameterDensity, points: Matrix) -> Indices:
     """Return the pool of each node, for nodes in one pool to share their information.
 
     The rows' sites change most with the groupings' sds, so the nodes are sorted by those.
@@ -234,7 +234,9 @@ def pools_of(problem: ScaleProblem, points: Matrix) -> Indices:
     return np.argsort(np.argsort(key)) * count // len(points)
 
 
-def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[str, float]]:
+def reported_scales(
+    problem: HyperparameterDensity, nodes: Nodes
+) -> tuple[Matrix, dict[str, float]]:
     """Return the reported hyperparameters, and each grouping's share of the variance.
 
     The first has a row for each hyperparameter and then the dispersion, and a column for each node.
@@ -251,7 +253,9 @@ def reported_scales(problem: ScaleProblem, nodes: Nodes) -> tuple[Matrix, dict[s
     return np.vstack([np.hstack(values), dispersions]), _variance_shares(problem, nodes, roots)
 
 
-def _variance_shares(problem: ScaleProblem, nodes: Nodes, roots: list[Array]) -> dict[str, float]:
+def _variance_shares(
+    problem: HyperparameterDensity, nodes: Nodes, roots: list[Array]
+) -> dict[str, float]:
     """Return each grouping's median share of the variance that the groupings and the noise give η.
 
     That is NaN for a grouping that only a further formula has.
@@ -270,7 +274,7 @@ def _variance_shares(problem: ScaleProblem, nodes: Nodes, roots: list[Array]) ->
     return shares
 
 
-def _edf(problem: ScaleProblem, nodes: Conditionals, weights: Vector) -> dict[str, float]:
+def _edf(problem: HyperparameterDensity, nodes: Conditionals, weights: Vector) -> dict[str, float]:
     """Return the posterior mean of each smooth's effective degrees of freedom."""
     if not any(predictor.layout.smooths for predictor in problem.prior.predictors):
         return {}
@@ -303,7 +307,7 @@ def by_smooth(layout: Layout, shares: Vector, line: float = 1.0) -> dict[str, fl
 
 
 def scale_notices(
-    problem: ScaleProblem, mode: Mode, nodes: Nodes | None = None, converged: bool = True
+    problem: HyperparameterDensity, mode: Mode, nodes: Nodes | None = None, converged: bool = True
 ) -> list[Notice]:
     """Warn of an exact fit, or of a search or an integral that can't be trusted."""
     continuous = problem.learns_dispersion and not problem.family.response.whole

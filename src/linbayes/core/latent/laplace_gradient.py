@@ -22,11 +22,11 @@ from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import LOG_DISPERSION, Family
-from linbayes.core.families.joint import Joint
+from linbayes.core.families.joint import JointFamily
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.latent.correction import skew_gradient
 from linbayes.core.latent.designs import Designs
-from linbayes.core.latent.problem import ScaleProblem, chained
+from linbayes.core.latent.problem import HyperparameterDensity, chained
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.sites import Solution
 from linbayes.core.summaries.blocks import Block
@@ -83,7 +83,7 @@ def dispersion_score(
 ) -> tuple[Vector]:
     """Return ∂ℓ/∂s for some rows, which is the whole gradient where nothing is integrated out."""
     eta = designs.eta(rows, coefficients)
-    if isinstance(family, Joint):
+    if isinstance(family, JointFamily):
         jet = family.log_density(rows.y, eta, 1, in_dispersion=True)
     else:
         assert isinstance(family, OnePredictor)
@@ -93,7 +93,7 @@ def dispersion_score(
 
 
 def evidence_gradient(
-    problem: ScaleProblem,
+    problem: HyperparameterDensity,
     points: Matrix,
     mode: Solution,
     derivatives: RowDerivatives,

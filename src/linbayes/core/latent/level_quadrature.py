@@ -36,24 +36,24 @@ _NEGLIGIBLE = 1e-9  # the weight of a point that a rule leaves out
 
 
 @dataclass(frozen=True)
-class Rule:
+class NormalRule:
     """Points and weights that average over a standard normal vector."""
 
     points: Matrix  # (points, effects of a level)
     weights: Vector
 
     @staticmethod
-    def of(n_effects: int, sd: float) -> Rule:
+    def of(n_effects: int, sd: float) -> NormalRule:
         """Choose a rule for levels whose effects leave this sd in the linear predictor."""
         if n_effects > 2:  # a product of Hermite rules would have thousands of points
             points = normal_points(128 if n_effects <= 4 else 256, n_effects)
-            return Rule(points, np.full(len(points), 1 / len(points)))
+            return NormalRule(points, np.full(len(points), 1 / len(points)))
         wanted = 2 * round(2 + 3 * sd / n_effects) + 1
         axis, shares = hermite(min(wanted, 41 if n_effects == 1 else 15))
         points = np.array(list(combinations(axis, repeat=n_effects)))
         weights = np.prod(list(combinations(shares, repeat=n_effects)), axis=1)
         kept = weights > _NEGLIGIBLE
-        return Rule(points[kept], weights[kept])
+        return NormalRule(points[kept], weights[kept])
 
 
 @dataclass(frozen=True)
@@ -126,7 +126,7 @@ def _expected_terms(
 
 
 def _quadrature_sites(
-    rows: LatentRows, family: Family, rule: Rule, around: Solution, averages: bool
+    rows: LatentRows, family: Family, rule: NormalRule, around: Solution, averages: bool
 ) -> tuple[Sites, Vector]:
     """Return sites from the rule placed on a solution, and how far off centre it was.
 
@@ -180,7 +180,7 @@ def _log_determinant(triangles: Array) -> Vector:
 def integrate_levels(
     rows: LatentRows,
     family: Family,
-    rule: Rule,
+    rule: NormalRule,
     start: Solution,
     log_prior: Vector,
     *,

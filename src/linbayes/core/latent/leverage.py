@@ -17,7 +17,7 @@ from linbayes.common.arrays import Array, Vector, capped_exp, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import SIGMA
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.latent.designs import Designs, damped_where_loose
 from linbayes.core.latent.rows import summed_terms
 from linbayes.core.predictive.gaussian import TAILS
@@ -28,9 +28,9 @@ _MOST_VARIANCE = 0.5  # of κζ, which it has on one degree of freedom
 _STEP = 0.01  # of the difference in ζ that finds κ
 
 
-def _exponents(family: Compound, eta: Array) -> Array | float:
+def _exponents(family: CompoundFamily, eta: Array) -> Array | float:
     """Return each row's κ, which is 1 where the noise is the scale of a location family."""
-    if family.spread is SIGMA:
+    if family.dispersion_parameter is SIGMA:
         return 1.0
     moved = eta.copy()
     moved[1] += _STEP
@@ -47,7 +47,11 @@ def _leverages(covariances: Array, curvatures: Array) -> Array:
 
 
 def _adjust(
-    family: Compound, eta: Array, curvatures: Array, leverages: Array, exponents: Array | float
+    family: CompoundFamily,
+    eta: Array,
+    curvatures: Array,
+    leverages: Array,
+    exponents: Array | float,
 ) -> Array:
     """Adjust the curvatures in place, and return the loss that keeps ζ above a floor.
 
@@ -65,7 +69,7 @@ def _adjust(
 
 
 def restricted_expansion(
-    family: Compound,
+    family: CompoundFamily,
     before: Gaussians | None,
     coefficients: Coefficients,
     designs: Designs,
@@ -94,7 +98,9 @@ def restricted_expansion(
     return *sums, rows.weighted(change).sum(axis=-1)
 
 
-def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Block) -> Coefficients:
+def towards_mean(
+    family: CompoundFamily, mode: Gaussians, designs: Designs, rows: Block
+) -> Coefficients:
     """Return the gradient that leads from that mode to the mean, to first order."""
     eta, covariances = designs.eta(rows, mode.mean), designs.covariances(rows, mode)
     curvatures = family.terms(rows.y, eta, True)[2]
@@ -113,7 +119,7 @@ def towards_mean(family: Compound, mode: Gaussians, designs: Designs, rows: Bloc
 
 
 def information_at_mean(
-    family: Compound, mode: Gaussians, shift: Coefficients, designs: Designs, rows: Block
+    family: CompoundFamily, mode: Gaussians, shift: Coefficients, designs: Designs, rows: Block
 ) -> tuple[Information]:
     """Return the rows' information, allowing for the error of their noise.
 

@@ -38,7 +38,7 @@ _HIGHER = 1e-6  # in log likelihood, by which a second maximum must pass the fir
 TEST_GAIN, _TEST_STEP, _MOST_TEST_STEPS = 0.01, 0.02, 12  # at which a search for a test ends
 
 
-class Likelihood(HasValues, HasGradients, Protocol):
+class MarginalLikelihood(HasValues, HasGradients, Protocol):
     """A log likelihood of the hyperparameters, with the coefficients integrated or profiled out."""
 
     @property
@@ -70,7 +70,7 @@ class Likelihood(HasValues, HasGradients, Protocol):
         """Return a point near another maximum, at which some smooth is rougher, if there is one."""
 
 
-AnyLikelihood = TypeVar("AnyLikelihood", bound=Likelihood)
+AnyLikelihood = TypeVar("AnyLikelihood", bound=MarginalLikelihood)
 
 
 @dataclass(frozen=True)
@@ -120,9 +120,11 @@ def _with_exact_zeros(mode: Mode) -> Mode:
     return replace(mode, point=np.where(np.abs(mode.point) < _NEARLY_ZERO, 0.0, mode.point))
 
 
-def greatest_value(likelihood: Likelihood, start: Vector) -> float:
+def greatest_value(likelihood: MarginalLikelihood, start: Vector) -> float:
     """Return the height of the maximum near `start`, closely enough for a likelihood ratio test."""
-    search: ByValues[Likelihood] | _Differenced[Likelihood] | _Guide[Likelihood]
+    search: (
+        ByValues[MarginalLikelihood] | _Differenced[MarginalLikelihood] | _Guide[MarginalLikelihood]
+    )
     if not likelihood.uses_gradient:
         search = ByValues(likelihood, _TEST_STEP)
     elif likelihood.cheap:
@@ -137,7 +139,7 @@ def _is_sharp(information: Matrix) -> bool:
     return len(information) > 0 and bool((np.linalg.eigvalsh(information) > _SHARP).all())
 
 
-def _off_zero(likelihood: Likelihood, point: Vector) -> Vector:
+def _off_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
     is_nearly_zero = likelihood.is_signed_sd & (np.abs(point) < _NEARLY_ZERO)
     return np.where(is_nearly_zero, _NEARLY_ZERO, point)
 

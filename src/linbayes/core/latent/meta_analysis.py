@@ -11,9 +11,9 @@ from scipy.special import ndtri, stdtrit
 
 from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.integration.lattice import Nodes, weighted_quantiles
-from linbayes.core.latent.gaussian_evidence import GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianEvidence
 from linbayes.core.latent.variance_errors import coordinates_of, widened, with_variance_errors
-from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
+from linbayes.core.posterior.classical import ClassicalEstimate, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.roots import Roots
 
@@ -24,8 +24,8 @@ _DOFS = np.geomspace(1.0, 1e9, 4001)  # a table for inverting t's quantile
 
 
 def of_studies(
-    problem: GaussianScales, theta: Vector, sample: Nodes, estimate: Conditionals, unknown: Mask
-) -> Estimated:
+    problem: GaussianEvidence, theta: Vector, sample: Nodes, estimate: Conditionals, unknown: Mask
+) -> ClassicalEstimate:
     """Return the result at the estimate `theta`, given a sample from the likelihood of θ.
 
     With one row for each study it is Knapp and Hartung's: the covariance times q = RSS / (k - p),
@@ -50,7 +50,7 @@ def of_studies(
         common = _covariance(problem, homogeneous, root)
         factor, dof = _no_narrower(q, dof, float(np.linalg.eigvalsh(common).max(initial=1e-300)))
         degrees = np.full(problem.structure.n_columns, dof)
-        result = Estimated(
+        result = ClassicalEstimate(
             structure=problem.structure,
             weights=np.ones(1),
             dispersions=np.ones(1),
@@ -72,7 +72,9 @@ def of_studies(
     )
 
 
-def _between_studies(problem: GaussianScales, sample: Nodes, roots: Roots, root: Matrix) -> Matrix:
+def _between_studies(
+    problem: GaussianEvidence, sample: Nodes, roots: Roots, root: Matrix
+) -> Matrix:
     """Return the covariance that the median heterogeneity brings, under the estimate's weights.
 
     That is the derivative of the coefficients' covariance, as more of that heterogeneity is added.
@@ -84,13 +86,13 @@ def _between_studies(problem: GaussianScales, sample: Nodes, roots: Roots, root:
     return (_covariance(problem, moved, root) - np.eye(len(root))) / _STEP
 
 
-def _covariance(problem: GaussianScales, roots: Roots, root: Matrix) -> Matrix:
+def _covariance(problem: GaussianEvidence, roots: Roots, root: Matrix) -> Matrix:
     """Return the plain coefficients' covariance under a prior, in the coordinates of `root`."""
     whitened = solve_triangular(root, _flat_root(problem, roots))
     return np.asarray(whitened @ whitened.T)
 
 
-def _flat_root(problem: GaussianScales, roots: Roots) -> Matrix:
+def _flat_root(problem: GaussianEvidence, roots: Roots) -> Matrix:
     """Return an upper triangular root of the covariance of the plain coefficients' coordinates."""
     rows = problem.rows.solve(roots)[0].basis_root()[0, : problem.prior.n_flat]
     upper = np.linalg.qr(rows[::-1].T, mode="r")

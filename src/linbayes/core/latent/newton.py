@@ -38,7 +38,7 @@ Terms = Callable[[Designs, Block, Array], RowTerms]
 
 
 @dataclass(frozen=True)
-class Trial:
+class NewtonTrial:
     """The sums from one pass over the rows, at a point u."""
 
     point: Coefficients
@@ -53,7 +53,7 @@ class Trial:
 class NewtonStep:
     """An accepted trial, and the step that leads on from it."""
 
-    trial: Trial
+    trial: NewtonTrial
     factor: Factor
     newton: Step
 
@@ -87,13 +87,13 @@ class Target:
         """Return the work that gives a trial's sums."""
         return partial(expansion, family, None, coefficients)
 
-    def accepts(self, trial: Trial, last: NewtonStep) -> Mask:
+    def accepts(self, trial: NewtonTrial, last: NewtonStep) -> Mask:
         """Say at which nodes the last step has helped."""
         most = last.trial.value + self.slack + 1e-9 * np.abs(last.trial.value)
         return np.asarray(trial.value + trial.lag <= most)
 
     def step(
-        self, family: Family, trial: Trial, factor: Factor, last: NewtonStep | None
+        self, family: Family, trial: NewtonTrial, factor: Factor, last: NewtonStep | None
     ) -> NewtonStep:
         return NewtonStep(trial, factor, factor.solve(trial.gradient, trial.point))
 
@@ -118,7 +118,7 @@ class _RootOfTerms(Target):
     def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
         return partial(expansion, family, self.terms, coefficients)
 
-    def accepts(self, trial: Trial, last: NewtonStep) -> Mask:
+    def accepts(self, trial: NewtonTrial, last: NewtonStep) -> Mask:
         return last.factor.solve(trial.gradient, trial.point).squared_length < 2 * last.gain
 
 
@@ -203,7 +203,7 @@ def seek(
         work = target.row_pass(at_nodes, prior.coefficients(point), step)
         loss, gradient, cross, *lag = rows.total(len(roots), work)
         value = loss + prior.penalty(point)
-        trial = Trial(point, value, gradient, cross, sum(lag), is_observed)
+        trial = NewtonTrial(point, value, gradient, cross, sum(lag), is_observed)
         most_loss = 1e100 if n_passes < _MOST_RETREATS else np.inf
         if step is None and not (usable := value < most_loss).all():
             point = point.scaled(np.where(usable, 1.0, _SHORTER))

@@ -12,7 +12,7 @@ from linbayes.common.arrays import Array, Matrix, Rows, Vector, capped_exp, row_
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.families.family import Family
-from linbayes.core.families.piecewise import PieceLikelihood, Spans, event_terms
+from linbayes.core.families.piecewise import Exposures, PieceLikelihood, event_terms
 from linbayes.core.latent.shifted import ConstantsDesign
 from linbayes.core.latent.sites import Sites
 from linbayes.core.summaries.blocks import Block
@@ -42,7 +42,7 @@ class PieceDesign(ConstantsDesign):
         return eta + np.array([np.log(baselines), constants[:, spans.ends]])
 
     def _expected(
-        self, rows: Block, spans: Spans, risks: Matrix, rates: Matrix, at_events: Matrix
+        self, rows: Block, spans: Exposures, risks: Matrix, rates: Matrix, at_events: Matrix
     ) -> Coefficients:
         """Sum the columns times risk x exposure x rate, plus a value at each row's event."""
         by_row = risks * spans.over(rates.T).T + at_events
@@ -50,7 +50,7 @@ class PieceDesign(ConstantsDesign):
         return self._gradient(rows, by_row, by_constant)
 
     def _cross(
-        self, rows: Block, spans: Spans, risks: Matrix, rates: Matrix, at_events: Matrix
+        self, rows: Block, spans: Exposures, risks: Matrix, rates: Matrix, at_events: Matrix
     ) -> Information:
         """Return the columns' cross-products under the weights that `_expected` sums them by."""
 

@@ -28,7 +28,7 @@ from linbayes.parallel.progress import report_step
 from linbayes.parallel.threads import ordered_map, threaded_pass
 
 T = TypeVar("T")
-P = TypeVar("P", bound="ScaleProblem")
+P = TypeVar("P", bound="HyperparameterDensity")
 
 CELLS = 2**21  # of all the nodes that are worked on at once
 _DIFFERENCE = 1e-5  # the step of central differences, about the cube root of a double's precision
@@ -45,7 +45,7 @@ class Evaluated:
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScaleProblem(ABC):
+class HyperparameterDensity(ABC):
     """The density of a model's hyperparameters, by some criterion, as a function of points.
 
     A point is log(√dispersion / unit), if the dispersion is learned, and then the prior's θ.

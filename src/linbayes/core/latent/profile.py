@@ -14,8 +14,8 @@ import numpy as np
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.latent import ep
-from linbayes.core.latent.criterion import Constraint, MaximumLikelihood
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.criterion import Constraint, Ml
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.laplace_gradient import (
     RowDerivatives,
     dispersion_score,
@@ -43,10 +43,10 @@ class ProfiledSolution(Solution):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Profile(FamilyScales):
-    """The profile likelihood, which is a `maximum.Likelihood`."""
+class Profile(FamilyEvidence):
+    """The profile likelihood, which is a `maximum.MarginalLikelihood`."""
 
-    criterion: MaximumLikelihood
+    criterion: Ml
     gain: float = _GAIN  # in the log likelihood of 100 rows, at which the coefficients have settled
     ample_gain: float = 0.0  # at which they have settled in any case, where only values are wanted
     warm_gradient: Coefficients | None = None  # of the determinant, where `warm` was found

@@ -18,7 +18,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor, Step
 from linbayes.core.families.family import Family
 from linbayes.core.latent.laplace_gradient import RowDerivatives
-from linbayes.core.latent.newton import NEAR, NewtonStep, Target, Trial
+from linbayes.core.latent.newton import NEAR, NewtonStep, NewtonTrial, Target
 from linbayes.core.latent.rows import LatentRows
 
 
@@ -65,14 +65,14 @@ class ProfiledMode(Target):
     tolerance: float = 0.0  # for the node of most weight
     close_enough: ClassVar[float] = 1e-6
 
-    def accepts(self, trial: Trial, last: NewtonStep) -> Mask:
+    def accepts(self, trial: NewtonTrial, last: NewtonStep) -> Mask:
         """Accept a step that has cost the log posterior no more than the determinant gains."""
         assert isinstance(last, ProfiledStep)
         allowance = np.maximum(last.tilt, 0.0) + self.slack + 1e-9 * np.abs(last.trial.value)
         return trial.value <= last.trial.value + allowance
 
     def step(
-        self, family: Family, trial: Trial, factor: Factor, last: NewtonStep | None
+        self, family: Family, trial: NewtonTrial, factor: Factor, last: NewtonStep | None
     ) -> NewtonStep:
         """Return the step by the held gradient if that is long, or else by a fresh one."""
         held = last.of_determinant if isinstance(last, ProfiledStep) else self.first_gradient
@@ -84,7 +84,7 @@ class ProfiledMode(Target):
         fresh = RowDerivatives.of(self.rows, family, given, in_dispersion=False).of_determinant
         return ProfiledStep(trial, factor, self._newton(trial, factor, fresh), fresh, True)
 
-    def _newton(self, trial: Trial, factor: Factor, of_determinant: Coefficients) -> Step:
+    def _newton(self, trial: NewtonTrial, factor: Factor, of_determinant: Coefficients) -> Step:
         if self.added_gradient is not None:
             of_determinant = of_determinant + self.added_gradient
         return factor.solve_profiled(trial.gradient, trial.point, of_determinant, self.profiled)

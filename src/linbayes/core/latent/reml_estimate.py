@@ -13,11 +13,11 @@ from linbayes.core.factors.protocol import joined_information
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
-from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
+from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
 from linbayes.core.latent.maximum import ZERO, Maximum
 from linbayes.core.latent.restricted import Restricted, Solved
 from linbayes.core.latent.variance_errors import MANY_DEGREES
-from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
+from linbayes.core.posterior.classical import ClassicalEstimate, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 
 _STEP = 1e-5  # in standard errors of the hyperparameters, for the derivatives of a variance
@@ -91,7 +91,7 @@ class Perturbations:
             prior.coefficients(self.estimate.point),
         )
 
-    def posterior(self, degrees: Vector) -> Estimated:
+    def posterior(self, degrees: Vector) -> ClassicalEstimate:
         """Return the result of the fit. `degrees` is NaN for a coefficient that is undetermined."""
         likelihood = self.maximum.likelihood
         problem = likelihood.problem
@@ -99,7 +99,7 @@ class Perturbations:
         # A fit that is too large to keep every node mostly has no need of them.
         keeps_all = problem.most_nodes > 2 * len(self.points) or least < MANY_DEGREES
         of_smooths = self.axes[likelihood.n_noise :][~problem.prior.of_groups]
-        return Estimated(
+        return ClassicalEstimate(
             structure=problem.structure,
             weights=np.ones(1),
             # With a formula for the noise, its own fit holds σ.
@@ -123,7 +123,7 @@ class Perturbations:
         return centred, np.vstack([self.noise_changes / 2, of_slopes])
 
     @cached_property
-    def with_sigma(self) -> tuple[GaussianScales, Mode]:
+    def with_sigma(self) -> tuple[GaussianEvidence, Mode]:
         """The likelihood in log σ and θ, and its mode, with the noise's slopes held."""
         likelihood = self.maximum.likelihood
         problem, count = likelihood.problem, likelihood.n_noise

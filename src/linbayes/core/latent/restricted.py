@@ -17,8 +17,8 @@ from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.latent.criterion import Constraint, Reml
-from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
-from linbayes.core.latent.heteroscedastic import UnevenNoise
+from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
+from linbayes.core.latent.heteroscedastic import Heteroscedastic
 from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.priors.roots import Roots
@@ -44,10 +44,10 @@ class Solved:
 
 @dataclass(frozen=True)
 class Restricted:
-    """The restricted likelihood, which is a `maximum.Likelihood`. It needs no warm starts."""
+    """The restricted likelihood, which is a `MarginalLikelihood` that needs no warm starts."""
 
-    problem: GaussianScales  # with an even noise
-    noise: UnevenNoise | None = None
+    problem: GaussianEvidence  # with an even noise
+    noise: Heteroscedastic | None = None
     stops_early: bool = False
     uses_gradient: bool = True
 

@@ -28,10 +28,10 @@ from linbayes.core.families.joint import has_noise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.designs import Designs
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.skew import SLIGHT, split
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
 
 _ADAPTING_POINTS = 512  # of a first round, which only adapts the proposal
@@ -43,7 +43,7 @@ _LOOSE = 0.16  # the variance of a log noise sd, which it has on three degrees o
 _FOR_LOOSE_COUNTS = 16384  # points of a further round
 
 
-def resampled(problem: FamilyScales, integrated: Integrated) -> Factored | None:
+def resampled(problem: FamilyEvidence, integrated: Integrated) -> GaussianMixture | None:
     """Return a mixture fitted by adaptive importance sampling, or None if too few points count.
 
     The model has no groups. z are the standard coordinates of the heaviest node's Gaussian.
@@ -89,7 +89,7 @@ def resampled(problem: FamilyScales, integrated: Integrated) -> Factored | None:
     return split(posterior, node_roots, shares, mean + steps @ root.T, root @ roots)
 
 
-def _square_roots(posterior: Factored, heaviest: int) -> Array:
+def _square_roots(posterior: GaussianMixture, heaviest: int) -> Array:
     """Return a root of each node's covariance with no spare columns: (nodes, coefficients, z).
 
     A category's prior has more coordinates than coefficients, which would waste the points. The
@@ -101,7 +101,7 @@ def _square_roots(posterior: Factored, heaviest: int) -> Array:
 
 
 def _log_posterior(
-    problem: FamilyScales, integrated: Integrated, node: int, root: Matrix
+    problem: FamilyEvidence, integrated: Integrated, node: int, root: Matrix
 ) -> Callable[[Matrix], Vector] | None:
     """Return the log posterior of z at one node, or None if the root doesn't span the prior."""
     prior = problem.roots(integrated.nodes.points[[node]]).columns

@@ -19,17 +19,17 @@ from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Constraint, Reml
 from linbayes.core.latent.integral import by_smooth, reported_scales, sampled_scales
-from linbayes.core.latent.maximum import TEST_GAIN, ZERO, Likelihood, greatest_value
-from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.latent.maximum import TEST_GAIN, ZERO, MarginalLikelihood, greatest_value
+from linbayes.core.latent.problem import HyperparameterDensity
 from linbayes.core.latent.variance_errors import coordinates_of
-from linbayes.core.posterior.hyperparameters import Scales, scale_names
+from linbayes.core.posterior.hyperparameters import Hyperparameters, scale_names
 from linbayes.core.summaries.layout import Layout
 
 _CLEAR_OF_ZERO = 0.4  # an sd's lowest quantile over its median, past which 0 needs no test
 _AS_GOOD_AS_ZERO = 1e-4  # a factor on an sd; at 0 itself the gradient's formula would be 0 / 0
 
 
-def likelihood_sample(problem: ScaleProblem, mode: Mode, row_sd: float = 1.0) -> Nodes:
+def likelihood_sample(problem: HyperparameterDensity, mode: Mode, row_sd: float = 1.0) -> Nodes:
     """Return weighted points of θ, from the side of 0 on which the mode has each sd.
 
     `row_sd` is the error with which one row measures η, in the unit of the sds.
@@ -53,8 +53,11 @@ def likelihood_sample(problem: ScaleProblem, mode: Mode, row_sd: float = 1.0) ->
 
 
 def confidence_scales(
-    problem: ScaleProblem, sample: Nodes, likelihood: Likelihood, greatest_at: Vector
-) -> Scales:
+    problem: HyperparameterDensity,
+    sample: Nodes,
+    likelihood: MarginalLikelihood,
+    greatest_at: Vector,
+) -> Hyperparameters:
     """Return each scale's confidence distribution, from a `likelihood_sample` of the problem.
 
     The tests of 0 are by `likelihood`, which may have σ profiled out.
@@ -63,7 +66,7 @@ def confidence_scales(
     drawn = reported_scales(problem, sample)[0]
     if layout.plain_groups:  # a correlation is undefined at the one point whose sd is 0
         drawn = np.nan_to_num(drawn)
-    scales = Scales.of_sample(drawn, sample.weights, {}, {})
+    scales = Hyperparameters.of_sample(drawn, sample.weights, {}, {})
     values = scales.values.copy()
     probabilities = np.cumsum(scales.weights) - scales.weights / 2
     groupings = {group.name: k for k, group in enumerate(layout.groups) if not group.timeline}
@@ -76,7 +79,9 @@ def confidence_scales(
     return replace(scales, values=values)
 
 
-def with_estimates(scales: Scales, problem: ScaleProblem, point: Vector, factor: Factor) -> Scales:
+def with_estimates(
+    scales: Hyperparameters, problem: HyperparameterDensity, point: Vector, factor: Factor
+) -> Hyperparameters:
     """Add the estimates at `point`, and the smooths' degrees of freedom by the factor there."""
     is_zero = (np.abs(point) < ZERO) & (np.arange(len(point)) >= problem.learns_dispersion)
     estimate = Nodes(np.where(is_zero, 0.0, point)[None], np.ones(1), 0.0)
@@ -89,7 +94,7 @@ def with_estimates(scales: Scales, problem: ScaleProblem, point: Vector, factor:
 
 
 def _p_value_of_zero(
-    likelihood: Likelihood, greatest_at: Vector, layout: Layout, grouping: int, term: str
+    likelihood: MarginalLikelihood, greatest_at: Vector, layout: Layout, grouping: int, term: str
 ) -> float:
     """Test one sd by the likelihood ratio, which follows Stram and Lee's mixture of chi-squares."""
     group = layout.groups[grouping]

@@ -21,7 +21,7 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.posterior.conditionals import StoredFactors
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
 
 SLIGHT = 0.12  # a skewness, which moves the ends of an interval by 1.5% of its width
@@ -29,7 +29,9 @@ _BETWEEN = 0.3  # b: the share of an axis's variance that lies between the compo
 _MOST_AXES = 4  # each adds two components
 
 
-def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored | None:
+def with_skew(
+    rows: LatentRows, family: Family, posterior: GaussianMixture
+) -> GaussianMixture | None:
     """Split each node along its most skewed axes, or return None if the skew is slight.
 
     The model has one predictor, and no groups or smooths.
@@ -54,8 +56,8 @@ def with_skew(rows: LatentRows, family: Family, posterior: Factored) -> Factored
 
 
 def split(
-    posterior: Factored, node_roots: Array, shares: Vector, steps: Array, roots: Array
-) -> Factored:
+    posterior: GaussianMixture, node_roots: Array, shares: Vector, steps: Array, roots: Array
+) -> GaussianMixture:
     """Put several components in place of each node's Gaussian, mean + node_root @ z.
 
     In z, they have the means `steps` and the covariance roots `roots`, and `shares` of the weight.

@@ -16,9 +16,9 @@ from typing import Any
 from linbayes.common.notices import Notice
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.factors.structure import Structure
-from linbayes.core.families.distributional import Varying
+from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.family import Averageable, Family, Tiltable
-from linbayes.core.families.joint import Joint
+from linbayes.core.families.joint import JointFamily
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
 from linbayes.core.summaries.layout import Layout
@@ -215,10 +215,10 @@ def _refinement(family: Family | None, sizes: Sizes, approximation: Approximatio
     if approximation is Approximation.EP and not family.log_concave:
         is_small = sizes.n_coefficients <= _MOST_SKEWED_COEFFICIENTS
         return Refinement.SKEW if is_small else Refinement.NONE
-    if approximation is not Approximation.CORRECTED or not isinstance(family, Joint):
+    if approximation is not Approximation.CORRECTED or not isinstance(family, JointFamily):
         return Refinement.NONE
     most_weight = _SAMPLED_ROWS / _importance_points(sizes)
-    if isinstance(family, Varying) and family.is_gaussian:
+    if isinstance(family, DistributionalFamily) and family.is_gaussian:
         most_weight = min(most_weight, _PLENTY_FOR_EACH * sizes.n_coefficients)
     is_small = sizes.n_coefficients <= _MOST_SAMPLED_COEFFICIENTS and sizes.weight <= most_weight
     return Refinement.IMPORTANCE if is_small and not family.costly_density else Refinement.NONE

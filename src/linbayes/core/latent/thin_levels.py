@@ -19,15 +19,15 @@ from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of, rounded
+from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of, rounded
 from linbayes.core.latent.integral import Integrated, integrate_scales, reported_scales
-from linbayes.core.latent.level_quadrature import Rule, integrate_levels
-from linbayes.core.latent.problem import CELLS, ScaleProblem, chained, differenced
+from linbayes.core.latent.level_quadrature import NormalRule, integrate_levels
+from linbayes.core.latent.problem import CELLS, HyperparameterDensity, chained, differenced
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.strategy import with_quadrature
 from linbayes.core.latent.thin_series import require_rows_along_paths
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.hyperparameters import Scales
+from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.summaries.layout import Grouping
 from linbayes.errors import InputError
 
@@ -40,10 +40,10 @@ _FEW_NODES = 61  # up to which they have too few in the tails to read an interva
 
 
 @dataclass(frozen=True, kw_only=True)
-class ByQuadrature(FamilyScales):
+class ByQuadrature(FamilyEvidence):
     """A problem that places a rule on each innermost level, at each node."""
 
-    rule: Rule
+    rule: NormalRule
 
     def batches(self, points: Matrix) -> Iterator[Matrix]:
         sums = len(self.rule.weights) * self.structure.n_innermost_levels
@@ -52,7 +52,7 @@ class ByQuadrature(FamilyScales):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ThinScales(ByQuadrature):
+class ThinEvidence(ByQuadrature):
     """The hyperparameters' density, with the innermost levels integrated by quadrature."""
 
     @property
@@ -83,7 +83,7 @@ class ThinScales(ByQuadrature):
             gradient[:, 0] = (up - down) / (2 * _SPACING)
         return np.concatenate(values), gradient, solutions[0]
 
-    def climbed(self, start: Vector) -> tuple[ThinScales, Mode]:
+    def climbed(self, start: Vector) -> tuple[ThinEvidence, Mode]:
         """Return the mode, and this problem with the sites near there to start from."""
         problem = self
 
@@ -106,7 +106,7 @@ class InnermostLevels:
 
     @staticmethod
     def of(
-        problem: FamilyScales, node: Conditionals, grouping: int, variances: Matrix
+        problem: FamilyEvidence, node: Conditionals, grouping: int, variances: Matrix
     ) -> InnermostLevels:
         """Summarise the posterior variances of a grouping's effects, by term and level."""
         group = problem.prior.predictors[0].groups[grouping]
@@ -148,13 +148,13 @@ def innermost_variances(node: Conditionals, grouping: int) -> Matrix:
     return information.innermost_variances(node.roots, grouping)[0] * node.unit[0] ** 2
 
 
-def innermost_of(problem: ScaleProblem) -> int:
+def innermost_of(problem: HyperparameterDensity) -> int:
     """Return the number of the innermost grouping, for a problem that has one."""
     assert problem.structure.innermost is not None
     return problem.structure.innermost
 
 
-def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, InnermostLevels]:
+def other_thin_levels(problem: FamilyEvidence, node: Conditionals) -> dict[str, InnermostLevels]:
     """Summarise, by name, each grouping but the innermost that has many levels of few rows."""
     structure, groups = problem.structure, problem.layout.groups
     suspects = [
@@ -175,7 +175,7 @@ def other_thin_levels(problem: FamilyScales, node: Conditionals) -> dict[str, In
     return by_name
 
 
-def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
+def needs_averaging(problem: FamilyEvidence, node: Conditionals) -> bool:
     """Say whether another grouping's levels are too thin to be taken at their mode."""
     others = other_thin_levels(problem, node).values()
     return any(
@@ -183,7 +183,7 @@ def needs_averaging(problem: FamilyScales, node: Conditionals) -> bool:
     )
 
 
-def refuse_other_thin_groupings(problem: FamilyScales, node: Conditionals) -> None:
+def refuse_other_thin_groupings(problem: FamilyEvidence, node: Conditionals) -> None:
     """Refuse what averaging leaves biased. Only the innermost levels can have quadrature."""
     inner = problem.layout.groups[innermost_of(problem)].name
     for name, levels in other_thin_levels(problem, node).items():
@@ -200,8 +200,8 @@ def _learns_levels(grouping: Grouping) -> bool:
 
 
 def integrated_closely(
-    problem: FamilyScales, searched: ScaleProblem, mode: Mode
-) -> tuple[FamilyScales, Integrated]:
+    problem: FamilyEvidence, searched: HyperparameterDensity, mode: Mode
+) -> tuple[FamilyEvidence, Integrated]:
     """Return a problem and its posterior: by quadrature, unless the approximation will do.
 
     `searched` and `mode` are what the search under that approximation gave.
@@ -215,7 +215,7 @@ def integrated_closely(
     require_rows_along_paths(problem, mode)
     rule = None
     start = mode.point
-    if isinstance(searched, FamilyScales):  # refitting every node would be wasted on thin levels
+    if isinstance(searched, FamilyEvidence):  # refitting every node would be wasted on thin levels
         rule = _rule_for(problem, conditionals_of(searched.first_guess(start[None])))
     if rule is None:
         integrated = integrate_scales(searched, mode)
@@ -224,7 +224,7 @@ def integrated_closely(
     if rule is not None:
         warm = problem.using(Approximation.LAPLACE).solve(start[None], np.zeros(1), 0.05).sites
         strategy = with_quadrature(problem.strategy, problem.n, len(rule.weights))
-        thin = problem.as_kind(ThinScales, strategy=strategy, warm=warm, rule=rule)
+        thin = problem.as_kind(ThinEvidence, strategy=strategy, warm=warm, rule=rule)
         problem, mode = thin.climbed(start)
         integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
     refuse_other_thin_groupings(problem, _likeliest(integrated))
@@ -237,7 +237,7 @@ def _likeliest(integrated: Integrated) -> Conditionals:
     return posterior.nodes.take(np.array([posterior.weights.argmax()]))
 
 
-def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrated:
+def _with_smooth_scales(problem: ThinEvidence, integrated: Integrated) -> Integrated:
     """Read the hyperparameters' intervals from a kernel estimate, where the nodes are few.
 
     Each node is drawn towards the mean and given a Gaussian kernel, so the covariance is kept.
@@ -252,11 +252,11 @@ def _with_smooth_scales(problem: ThinScales, integrated: Integrated) -> Integrat
     repeated = np.repeat(weights, len(kernel)) / len(kernel)
     sample = Nodes(scattered.reshape(-1, len(mean)), repeated, integrated.log_evidence)
     values, shares = reported_scales(problem, sample)
-    scales = Scales.of_sample(values, sample.weights, integrated.scales.edf, shares)
+    scales = Hyperparameters.of_sample(values, sample.weights, integrated.scales.edf, shares)
     return replace(integrated, scales=scales, sample=sample)
 
 
-def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
+def _rule_for(problem: FamilyEvidence, node: Conditionals) -> NormalRule | None:
     """Return a rule for the innermost grouping, if it needs one."""
     innermost = innermost_of(problem)
     approximation = problem.strategy.approximation
@@ -277,4 +277,4 @@ def _rule_for(problem: FamilyScales, node: Conditionals) -> Rule | None:
     if not (is_biased or (is_corrected and needs_averaging(problem, node))):
         return None
     # The approximation makes the levels seem narrower than they are.
-    return Rule.of(n_effects, 1.6 * math.sqrt(np.quantile(levels.variances, 0.9)))
+    return NormalRule.of(n_effects, 1.6 * math.sqrt(np.quantile(levels.variances, 0.9)))

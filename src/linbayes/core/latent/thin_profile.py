@@ -17,8 +17,8 @@ from linbayes.core.fits.strategy import Approximation, Reason
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent import ep
-from linbayes.core.latent.family_evidence import FamilyScales, conditionals_of
-from linbayes.core.latent.level_quadrature import Rule, integrate_levels
+from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of
+from linbayes.core.latent.level_quadrature import NormalRule, integrate_levels
 from linbayes.core.latent.maximum import Maximum, find_maximum
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sites import Solution
@@ -69,7 +69,7 @@ class ThinProfile(Profile, ByQuadrature):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PathProfile(Profile):
+class SeriesProfile(Profile):
     """The profile likelihood by expectation propagation, as a series' times are linked."""
 
     def solve(
@@ -80,7 +80,7 @@ class PathProfile(Profile):
         ep_tolerance: float = ep.TOLERANCE,
     ) -> Solution:
         tight = min(ep.TOLERANCE, self.gain**0.25)
-        return FamilyScales.solve(self, points, rest, ep_tolerance=tight)
+        return FamilyEvidence.solve(self, points, rest, ep_tolerance=tight)
 
 
 def closer_maximum(laplace: Maximum[Profile], integral: str = "auto") -> Maximum[Profile] | None:
@@ -122,7 +122,7 @@ def _by_propagation(problem: Profile, is_forced: bool) -> Profile | None:
     if not isinstance(problem.family, Tiltable) or (is_short and not is_forced):
         return None
     strategy = problem.strategy.using(Approximation.EP, Reason.THIN_LEVELS)
-    return problem.as_kind(PathProfile, strategy=strategy)
+    return problem.as_kind(SeriesProfile, strategy=strategy)
 
 
 def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | None:
@@ -143,6 +143,6 @@ def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | N
     if len(grouping.terms) > _MOST_EFFECTS or not is_wanted:
         return None
     # Laplace's approximation makes the levels seem narrower than they are.
-    rule = Rule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
+    rule = NormalRule.of(len(grouping.terms), 1.3 * math.sqrt(np.quantile(levels.variances, 0.9)))
     strategy = problem.strategy.using(Approximation.QUADRATURE, Reason.THIN_LEVELS)
     return problem.as_kind(ThinProfile, strategy=strategy, rule=rule, averages=averages)

@@ -21,7 +21,7 @@ from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.correction import skew_gradient
 from linbayes.core.latent.designs import Designs
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
@@ -31,7 +31,7 @@ _STEP = 0.5  # of differences, in standard errors
 _POINTS = 32  # of the rule that averages a row's loss over its predictors
 
 
-def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
+def require_rows_along_paths(problem: FamilyEvidence, mode: Mode) -> None:
     """Refuse a model of several classes if Laplace's approximation would shrink its series."""
     family, layout = problem.family, problem.layout
     if not layout.paths or family.response is not CLASS or family.n_predictors == 1:
@@ -46,9 +46,9 @@ def require_rows_along_paths(problem: FamilyScales, mode: Mode) -> None:
         )
 
 
-def _misleads(problem: FamilyScales, mode: Mode) -> bool:
+def _misleads(problem: FamilyEvidence, mode: Mode) -> bool:
     """Say whether the hyperparameters' mode is far from that of a more exact integral."""
-    laplace = problem.as_kind(FamilyScales).using(Approximation.LAPLACE)
+    laplace = problem.as_kind(FamilyEvidence).using(Approximation.LAPLACE)
     axes = Proposal.around(mode, problem.is_sd).axes.T
     errors = np.linalg.norm(axes[:, problem.is_sd], axis=1)
     if not (known := errors < _LOOSE).any():
@@ -61,7 +61,7 @@ def _misleads(problem: FamilyScales, mode: Mode) -> bool:
     return bool(np.linalg.norm(step) > _TOLERATED and in_log_sds > _TOLERATED_SHARE)
 
 
-def _next_term(problem: FamilyScales, points: Matrix) -> Vector:
+def _next_term(problem: FamilyEvidence, points: Matrix) -> Vector:
     """Return what Laplace's log evidence lacks, from the loss's third and fourth derivatives."""
     solution = problem.solve(points, np.zeros(len(points)), 1e-4)
     family = problem.family.at(problem.dispersions(points)[:, None])

@@ -14,8 +14,8 @@ from dataclasses import replace
 import numpy as np
 
 from linbayes.common.arrays import Array, Mask, Matrix, Vector
-from linbayes.core.latent.problem import ScaleProblem
-from linbayes.core.posterior.classical import Estimated, SatterthwaiteNodes
+from linbayes.core.latent.problem import HyperparameterDensity
+from linbayes.core.posterior.classical import ClassicalEstimate, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.groups import GroupPrior
 from linbayes.core.priors.learned import LearnedPrior
@@ -40,7 +40,7 @@ def coordinates_of(prior: LearnedPrior, chosen: Callable[[GroupPrior], bool]) ->
     return np.concatenate(by_term)
 
 
-def _directions(problem: ScaleProblem, theta: Vector) -> list[Array]:
+def _directions(problem: HyperparameterDensity, theta: Vector) -> list[Array]:
     """Return, for each grouping, roots of covariances that span those which the model allows."""
     prior = problem.prior
     of_plain_groups = coordinates_of(prior, lambda group: not group.grouping.timeline)
@@ -72,7 +72,7 @@ def widened(roots: Roots, directions: list[Array], amounts: Matrix) -> Roots:
 
 
 def _differences(
-    problem: ScaleProblem, estimate: Conditionals, directions: list[Array]
+    problem: HyperparameterDensity, estimate: Conditionals, directions: list[Array]
 ) -> tuple[Matrix, Vector, Matrix]:
     """Return a step along each direction, and the log determinant's differences over those.
 
@@ -106,7 +106,9 @@ def _differences(
     return steps, once, second
 
 
-def with_variance_errors(problem: ScaleProblem, point: Vector, estimate: Conditionals) -> Estimated:
+def with_variance_errors(
+    problem: HyperparameterDensity, point: Vector, estimate: Conditionals
+) -> ClassicalEstimate:
     """Return the result at one node, at `point`, with Satterthwaite's degrees of freedom."""
     directions = _directions(problem, problem.theta(point[None])[0])
     steps, first, second = _differences(problem, estimate, directions)
@@ -124,7 +126,7 @@ def with_variance_errors(problem: ScaleProblem, point: Vector, estimate: Conditi
     eigenvalues, axes = np.linalg.eigh(information)
     axes = axes / np.sqrt(np.maximum(eigenvalues, _LEAST_INFORMATION))
     roots = widened(estimate.roots, directions, amounts)
-    return Estimated(
+    return ClassicalEstimate(
         structure=problem.structure,
         weights=np.ones(1),
         dispersions=problem.dispersions(point[None]),

@@ -16,13 +16,13 @@ import numpy as np
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import FromValues, Mode, maximise
-from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.latent.problem import HyperparameterDensity
 
 _FEW_NODES = 100  # a problem that can afford fewer is searched only where a term favours it
 _NEGLIGIBLE = 9.0  # a fall in the log of a part's mass
 
 
-def may_wander(problem: ScaleProblem, point: Vector) -> bool:
+def may_wander(problem: HyperparameterDensity, point: Vector) -> bool:
     """Say whether some term's second component may have mass, if the first has its mode here.
 
     The point must end with θ, whatever comes before that.
@@ -31,7 +31,7 @@ def may_wander(problem: ScaleProblem, point: Vector) -> bool:
     return any(prior.favours_other_mode(theta[place]) for prior, place in problem.prior.groups)
 
 
-def other_modes(problem: ScaleProblem, mode: Mode) -> Iterator[Mode]:
+def other_modes(problem: HyperparameterDensity, mode: Mode) -> Iterator[Mode]:
     """Yield the modes that have any mass, besides `mode`, where every term is in its first part."""
     (theta,) = problem.theta(mode.point[None])
     offers = [
@@ -56,7 +56,7 @@ def other_modes(problem: ScaleProblem, mode: Mode) -> Iterator[Mode]:
 
 
 def _starting_points(
-    problem: ScaleProblem, point: Vector, offers: Sequence[tuple[slice, list[Vector]]]
+    problem: HyperparameterDensity, point: Vector, offers: Sequence[tuple[slice, list[Vector]]]
 ) -> Matrix:
     """Return copies of a point, with each term's first start in the first, and so on."""
     points = np.tile(point, (max(len(starts) for _, starts in offers), 1))
@@ -66,7 +66,7 @@ def _starting_points(
     return points
 
 
-def _log_mass(problem: ScaleProblem, mode: Mode) -> float:
+def _log_mass(problem: HyperparameterDensity, mode: Mode) -> float:
     """Return the log of the integral around a mode, by Laplace's method."""
     (height,) = problem.log_density(mode.point[None])
     axes = Proposal.around(mode, problem.is_sd).axes

@@ -23,10 +23,10 @@ from linbayes.core.factors.protocol import Information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.problem import (
     Evaluated,
-    ScaleProblem,
+    HyperparameterDensity,
     average_information,
     chained,
     differenced,
@@ -45,7 +45,7 @@ _EP_TOLERANCE = 0.05  # which is for the worst of many rows
 
 
 @dataclass(frozen=True, kw_only=True)
-class HeldSites(ScaleProblem):
+class FixedWorkingLikelihood(HyperparameterDensity):
     """A problem whose rows are replaced by their sites at some anchors."""
 
     anchors: Matrix  # the points at which the sites were found; only their dispersions differ
@@ -222,7 +222,9 @@ def _made_concave(solution: Solution, structure: Structure) -> Solution:
     return replace(solution, sites=replace(concave, constant=concave.constant + gap))
 
 
-def _held(problem: FamilyScales, point: Vector, moves: Vector) -> tuple[HeldSites, Solution]:
+def _held(
+    problem: FamilyEvidence, point: Vector, moves: Vector
+) -> tuple[FixedWorkingLikelihood, Solution]:
     """Fit the rows at anchors about a point, which are `moves` away in the dispersion."""
     anchors = point[None]
     if problem.learns_dispersion:
@@ -233,7 +235,7 @@ def _held(problem: FamilyScales, point: Vector, moves: Vector) -> tuple[HeldSite
     if not problem.family.log_concave and problem.family.n_predictors > 1:
         solution = _made_concave(solution, problem.structure)
     held = problem.as_kind(
-        HeldSites,
+        FixedWorkingLikelihood,
         anchors=anchors,
         sites=replace(solution.sites, constant=solution.sites.constant + constant),
         information=solution.information or solution.sites.cross,
@@ -242,7 +244,7 @@ def _held(problem: FamilyScales, point: Vector, moves: Vector) -> tuple[HeldSite
     return held, solution
 
 
-def _first_approximation(problem: FamilyScales) -> Approximation:
+def _first_approximation(problem: FamilyEvidence) -> Approximation:
     """Choose the approximation of the first rounds, which only bring the search near the mode."""
     strategy = problem.strategy
     if strategy.approximation is Approximation.EP and not strategy.cheap_factors:
@@ -251,7 +253,9 @@ def _first_approximation(problem: FamilyScales) -> Approximation:
     return Approximation.CORRECTED if len(problem.prior.is_sd) else Approximation.LAPLACE
 
 
-def searched_by_holding(problem: FamilyScales, start: Vector) -> tuple[HeldSites, Mode]:
+def searched_by_holding(
+    problem: FamilyEvidence, start: Vector
+) -> tuple[FixedWorkingLikelihood, Mode]:
     """Find the mode in rounds: the sites at a point, and then the best point for those sites."""
     spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)  # about the least posterior sd
     moves = spacing * np.array([-1.0, 0.0, 1.0])

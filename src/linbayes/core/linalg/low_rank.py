@@ -12,20 +12,20 @@ from linbayes.core.linalg.factor import singular_decomposition
 
 
 @dataclass(frozen=True)
-class Thin:
-    """The covariance Σ = D² + rootᵀ root, with D = diag(own), held without a square matrix.
+class LowRankCovariance:
+    """The covariance Σ = D² + rootᵀ root, with `independent_sds` on the diagonal of D.
 
     With the singular value decomposition root D⁻¹ = U S Vᵀ, it is Σ = D (I + V S² Vᵀ) D. So
     W = D⁻¹ (I + V S² Vᵀ)^(-1/2) is a whitening matrix: W Wᵀ = Σ⁻¹.
     """
 
-    own: Vector  # the sd of each column's independent part, which must be positive
+    independent_sds: Vector  # the sd of each column's independent part, which must be positive
     root: Matrix  # (rank, columns)
 
     @cached_property
     def _axes(self) -> tuple[Matrix, Vector]:
         """Return V, and the diagonal of S²."""
-        _, values, right = singular_decomposition(self.root / self.own)
+        _, values, right = singular_decomposition(self.root / self.independent_sds)
         return right, values**2
 
     def _decorrelated(self, rows: Matrix) -> Matrix:
@@ -35,14 +35,14 @@ class Thin:
 
     def whitened(self, rows: Matrix) -> Matrix:
         """Return rows @ W, whose squared lengths are the rows' squared Mahalanobis distances."""
-        return self._decorrelated(rows / self.own)
+        return self._decorrelated(rows / self.independent_sds)
 
     def slopes(self, columns: Matrix) -> Matrix:
         """Return W @ columns, which turns slopes on whitened rows into slopes on the raw ones."""
-        return (self._decorrelated(columns.T) / self.own).T
+        return (self._decorrelated(columns.T) / self.independent_sds).T
 
     @property
     def log_determinant(self) -> float:
         """Return log det Σ."""
         _, added_variances = self._axes
-        return float(2 * np.log(self.own).sum() + np.log1p(added_variances).sum())
+        return float(2 * np.log(self.independent_sds).sum() + np.log1p(added_variances).sum())

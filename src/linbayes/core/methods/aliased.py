@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.solvers.absorbed import Absorbed
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
@@ -29,7 +29,7 @@ def aliased_columns(moments: Moments, layout: Layout, label: str = "") -> list[N
     """
     if not layout.n_plain or max(moments.weight, moments.n_rows) <= layout.n_plain:
         return []
-    return _notices(Problem(moments, layout.plain), label)
+    return _notices(LeastSquaresProblem(moments, layout.plain), label)
 
 
 def aliased_with_levels(levels: LevelMoments, layout: Layout) -> list[Notice]:
@@ -68,7 +68,7 @@ def _moments(source: Source, layout: Layout) -> Moments:
     return source.fold(partial(ColumnSummary.of, layout), ColumnSummary.merge).moments
 
 
-def _notices(design: Problem, label: str) -> list[Notice]:
+def _notices(design: LeastSquaresProblem, label: str) -> list[Notice]:
     """Return one notice that names the design's dependent columns, or none at full rank."""
     names = np.array(design.layout.names)[design.span.dependent]
     if not len(names):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from linbayes.common.notices import Notice
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.fit import with_constant
 from linbayes.core.fits.regression import RegressionFit, in_periods
 from linbayes.core.fits.strategy import Approximation, Reason
@@ -148,8 +148,14 @@ class BayesFamily(FamilyMethod):
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         layout = source.layout
-        if previous is not None and (layout.has_scales or layout.formulas or self.family.spread):
-            learned = self.family.spread.name if self.family.spread else "each part"
+        if previous is not None and (
+            layout.has_scales or layout.formulas or self.family.dispersion_parameter
+        ):
+            learned = (
+                self.family.dispersion_parameter.name
+                if self.family.dispersion_parameter
+                else "each part"
+            )
             raise refuse_update(self.name, f"{learned} is")
         # A posterior of one component has a fixed prior, which an update can carry forward.
         is_mixture = previous is not None and len(previous.require_posteriors()[0].weights) > 1
@@ -242,7 +248,7 @@ class BayesFamily(FamilyMethod):
         )
 
 
-def _warning_sums(family: Scalar, fit: RegressionFit, block: Block) -> tuple[float, ...]:
+def _warning_sums(family: UnivariateFamily, fit: RegressionFit, block: Block) -> tuple[float, ...]:
     """Sum the family's two measures of excess variance and the means, and count the loose zeros."""
     totals = np.zeros(4)
     for rows in with_flat_response(block).pieces(width=fit.width):

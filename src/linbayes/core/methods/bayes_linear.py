@@ -26,7 +26,7 @@ from linbayes.core.priors.stated import (
     stated_sentence,
 )
 from linbayes.core.solvers.absorbed import Absorbed
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
@@ -145,7 +145,7 @@ class BayesLinear(LinearMethod):
 
     def _has_shrunk(self, fit: RegressionFit, layout: Layout) -> bool:
         if fit.repeats and fit.moments:  # they count once, so there are fewer than the fit reports
-            return self.shrinks(Problem(fit.moments, layout, self.precisions).n, layout)
+            return self.shrinks(LeastSquaresProblem(fit.moments, layout, self.precisions).n, layout)
         return self.shrinks(fit.n, layout)
 
     def largest_array(self, layout: Layout, n_rows: int | None) -> int:
@@ -191,11 +191,13 @@ class BayesLinear(LinearMethod):
             _require_known_repeats(previous, fit, layout)
         return fit
 
-    def _summary(self, previous: RegressionFit | None, source: Source) -> Absorbed | Problem:
+    def _summary(
+        self, previous: RegressionFit | None, source: Source
+    ) -> Absorbed | LeastSquaresProblem:
         absorbed = self.absorbed(source, previous) if self.prior == "weak" else None
         return absorbed or self.summarised(source, previous)
 
-    def _fit_summary(self, summary: Absorbed | Problem) -> RegressionFit:
+    def _fit_summary(self, summary: Absorbed | LeastSquaresProblem) -> RegressionFit:
         """Fit a model without groups or smooths, from the moments of its rows."""
         layout = summary.layout
         improper = self._improper_parts(layout)
@@ -218,7 +220,9 @@ class BayesLinear(LinearMethod):
             fits, notices + warnings, no_intervals=why, no_evidence=why, improper=improper
         )
 
-    def _fit_responses(self, problem: Problem) -> tuple[list[ResponseFit], list[Notice]]:
+    def _fit_responses(
+        self, problem: LeastSquaresProblem
+    ) -> tuple[list[ResponseFit], list[Notice]]:
         layout, sigma = problem.layout, self.known_sigma
         root = unit_root(problem.moments, layout, problem.n)
         if self.shrinks(problem.n, layout):
@@ -247,11 +251,11 @@ class BayesLinear(LinearMethod):
         return " and ".join(names)
 
 
-def _expanded(summary: Absorbed | Problem) -> Problem:
+def _expanded(summary: Absorbed | LeastSquaresProblem) -> LeastSquaresProblem:
     """Return the summary with a column for each level of any category that it absorbed."""
-    if isinstance(summary, Problem):
+    if isinstance(summary, LeastSquaresProblem):
         return summary
-    return Problem(summary.levels.expanded(), summary.layout, summary.precisions)
+    return LeastSquaresProblem(summary.levels.expanded(), summary.layout, summary.precisions)
 
 
 def _require_known_repeats(previous: RegressionFit, fit: RegressionFit, layout: Layout) -> None:
@@ -277,13 +281,13 @@ def _fit_absorbed(absorbed: Absorbed, response: int, sigma: float | None) -> Res
     return replace(fit, prior=absorbed.weak_marginals(response))
 
 
-def _has_noise(problem: Problem, response: int) -> bool:
+def _has_noise(problem: LeastSquaresProblem, response: int) -> bool:
     """Say whether there is enough noise to search for log σ. An exact fit has a limit instead."""
     rss = fit_least_squares(problem, response, None).stats["rss"]
     return rss > 1e-14 * problem.total_squares(response)
 
 
-def _why_improper(problem: Problem, response: int) -> Notice:
+def _why_improper(problem: LeastSquaresProblem, response: int) -> Notice:
     if not problem.dimensions:
         return problem.too_few_rows(1)
     name = problem.layout.outcomes[response]

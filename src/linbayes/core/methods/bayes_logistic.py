@@ -16,7 +16,7 @@ from linbayes.common.notices import Notice
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.fits.classes import Normal, TwoClasses
+from linbayes.core.fits.classes import MultivariateNormal, TwoClasses
 from linbayes.core.fits.history import History
 from linbayes.core.fits.logistic import (
     gaussian_posterior,
@@ -48,10 +48,10 @@ from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.posterior.levels import contrast_root
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD
 from linbayes.core.priors.stated import Prior, names_a_power
-from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.likelihood import GlmLikelihood, needed_shift
 from linbayes.core.solvers.newton import scaled_descent
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.levels import summarise_levels
@@ -124,7 +124,7 @@ class BayesLogistic(NominalRegression):
         """Say whether a large category is fitted as a grouping, whose sd is known."""
         return self._is_weak and layout.large is not None and self.n_predictors(layout) == 1
 
-    def _learns_bases(self, layout: Layout, tally: Tally) -> bool:
+    def _learns_bases(self, layout: Layout, tally: ClassTally) -> bool:
         """Say whether the default gives each basis term a scale, and not one to all the slopes."""
         if self.prior is not None or shrinks(None, layout, tally.weights):
             return False
@@ -156,7 +156,7 @@ class BayesLogistic(NominalRegression):
             )
         if not self._has_learned_bases(fit, layout):
             return check_posterior(fit, source, draws, seed)
-        tally = Tally.of(source)
+        tally = ClassTally.of(source)
         if not np.allclose(tally.weights, fit.class_weights, rtol=1e-9, atol=0):
             raise InputError(OTHER_ROWS)
         if self._is_by_level(layout):
@@ -174,7 +174,7 @@ class BayesLogistic(NominalRegression):
         if previous is not None and needs_stacking(layout):
             raise refuse_update(self.name, "each scale is" if layout.has_scales else "it is")
         source = source.kept()
-        tally = Tally.of(source)
+        tally = ClassTally.of(source)
         if previous is None and not (partial and self.n_predictors(layout)):
             require_two_classes(source, tally)
         self.check_classes(len(layout.outcomes))
@@ -188,13 +188,18 @@ class BayesLogistic(NominalRegression):
             return self._fit_by_level(source, tally)
         return self._fit_gaussian(source, tally, None, names_aliases=not partial)
 
-    def _fit_latent(self, source: Source, tally: Tally) -> RegressionFit:
+    def _fit_latent(self, source: Source, tally: ClassTally) -> RegressionFit:
         stacked = classes_model(self.link, source, self.prior, self.method)
         fit = stacked.model.fit(widen=self.prior is None)
         return classes_fit(fit, stacked.stacking, tally.weights, self.predictive)
 
     def _fit_gaussian(
-        self, source: Source, tally: Tally, previous: RegressionFit | None, *, names_aliases: bool
+        self,
+        source: Source,
+        tally: ClassTally,
+        previous: RegressionFit | None,
+        *,
+        names_aliases: bool,
     ) -> RegressionFit:
         """Fit a model that has no hyperparameters to integrate over, or update any earlier fit."""
         layout = source.layout
@@ -257,13 +262,13 @@ class BayesLogistic(NominalRegression):
         )
         return fit if previous is None else _with_marginal_priors(fit, previous)
 
-    def _model_by_level(self, source: Source, tally: Tally) -> LatentModel:
+    def _model_by_level(self, source: Source, tally: ClassTally) -> LatentModel:
         family = self.family_for(source.layout)
         return LatentModel.by_level(
             family, source, self.method, class_summary(family, tally.weights)
         )
 
-    def _fit_by_level(self, source: Source, tally: Tally) -> RegressionFit:
+    def _fit_by_level(self, source: Source, tally: ClassTally) -> RegressionFit:
         """Fit a large category as a grouping, and report it as the design's own columns."""
         layout, large = source.layout, source.layout.large
         assert large is not None
@@ -277,7 +282,7 @@ class BayesLogistic(NominalRegression):
             no_loadings = np.zeros((large.n_levels, plain_root.shape[1]))
             level_sds = np.full(large.n_levels, LEVEL_SD * self.link.unit)
             root, sds = contrast_root(large.columns.start, plain_root, no_loadings, level_sds)
-            prior = Normal(np.zeros(len(response.centred)), root, sds)
+            prior = MultivariateNormal(np.zeros(len(response.centred)), root, sds)
         outcome = TwoClasses(
             class_weights=tally.weights,
             predictive=self.predictive,
@@ -300,7 +305,7 @@ class BayesLogistic(NominalRegression):
         )
         return _with_marginal_priors(classifier, fit)
 
-    def _fit_mode(self, source: Source, tally: Tally, strategy: Strategy) -> RegressionFit:
+    def _fit_mode(self, source: Source, tally: ClassTally, strategy: Strategy) -> RegressionFit:
         """Find the mode under the weak prior by limited-memory BFGS, which needs no Hessian."""
         layout = source.layout
         if not self._is_weak or layout.priors is not None:
@@ -312,7 +317,7 @@ class BayesLogistic(NominalRegression):
         mean, sd = column_moments(source)
         centre = mean if layout.intercept else np.zeros(len(mean))
         shift = needed_shift(centre, sd, everything=not source.sparse)
-        likelihood = Likelihood(family, layout.names, centre, shift)
+        likelihood = GlmLikelihood(family, layout.names, centre, shift)
         of_intercept = self.link.intercept_sd**-2 if layout.intercept else 0.0
         of_one = np.append(of_intercept, (sd / (SLOPE_SD * self.link.unit)) ** 2)
         precision = np.tile(of_one, family.n_predictors)

@@ -98,8 +98,8 @@ def made_regular(
             covariance = covariance.shrunk(amount, np.where(constant, 0.0, target_sd))
             fault = classes.fault(kind, number, scatter)
             notices.append(Notice("rank", f"{fault} It was shrunk by {amount:.2g}."))
-        diagonal = 0.0 if covariance.own is None else covariance.own
-        regular.append(replace(covariance, own=np.where(constant, target_sd, diagonal)))
+        diagonal = 0.0 if covariance.independent_sds is None else covariance.independent_sds
+        regular.append(replace(covariance, independent_sds=np.where(constant, target_sd, diagonal)))
     if constant.any():
         text = (
             "Constant in every row, and so of no use to the classifier: "

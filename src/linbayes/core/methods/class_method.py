@@ -13,7 +13,7 @@ from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.method import F, Method
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, quoted
@@ -82,7 +82,7 @@ class NominalRegression(ClassRegression):
         return f"Coefficients are log odds of each class against {first}.{offset}"
 
 
-def require_two_classes(source: Source, tally: Tally) -> None:
+def require_two_classes(source: Source, tally: ClassTally) -> None:
     """Refuse rows that are all of one class."""
     present = np.flatnonzero(tally.weights)
     if len(present) < 2:

@@ -14,13 +14,13 @@ from typing import TypeAlias
 import numpy as np
 
 from linbayes.common.arrays import Mask, Matrix, Vector, column_norms, or_one
-from linbayes.core.fits.classes import Normal, gaussian_root
+from linbayes.core.fits.classes import MultivariateNormal, gaussian_root
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.slope_scale import SlopeScale
 from linbayes.core.linalg.factor import singular_decomposition, triangularise
 from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.plain_logistic import PlainModel, PlainPosterior
-from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen, kept_apart
+from linbayes.core.methods.wider_prior import PriorTrial, WeakPrior, fit_or_widen, kept_apart
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.default import (
     SLOPE_SD,
@@ -43,7 +43,7 @@ _MOST_FITS = 20
 class PriorAndPosterior:
     """A posterior, with the prior of the first rows and the statistics that describe that prior."""
 
-    prior: Normal | None  # None where it is no Gaussian, as when basis terms learn their scales
+    prior: MultivariateNormal | None  # None where basis terms learn their scales
     posterior: PlainPosterior
     stats: dict[str, float] = field(default_factory=dict)
 
@@ -80,7 +80,9 @@ def first_posterior(model: PlainModel, asked: ClassPrior) -> PriorAndPosterior:
     )
 
 
-def _weak_prior(model: PlainModel, stated: Prior | None, n_informative: float) -> Normal:
+def _weak_prior(
+    model: PlainModel, stated: Prior | None, n_informative: float
+) -> MultivariateNormal:
     """Return the weak prior, with any stated terms in their places. Its root is one predictor's."""
     layout = model.source.layout
     unit, terms = owned_root(model.moments, layout, n_informative)
@@ -94,10 +96,10 @@ def _weak_prior(model: PlainModel, stated: Prior | None, n_informative: float) -
     mean = np.zeros(len(root))
     if stated is not None:
         mean, root, _ = with_stated(stated, layout, model.centre, root)
-    return Normal(np.tile(mean, model.family.n_predictors), root)
+    return MultivariateNormal(np.tile(mean, model.family.n_predictors), root)
 
 
-def _compact(prior: Normal) -> Normal:
+def _compact(prior: MultivariateNormal) -> MultivariateNormal:
     """Return the same prior, with no more coordinates than its root has rows."""
     if prior.root.shape[1] <= len(prior.root):
         return prior
@@ -105,12 +107,12 @@ def _compact(prior: Normal) -> Normal:
     return replace(prior, root=root[:, root.any(axis=0)])
 
 
-def _for_all(prior: Normal) -> Normal:
+def _for_all(prior: MultivariateNormal) -> MultivariateNormal:
     """Return a prior whose root is one predictor's, with that root repeated for each."""
     return replace(prior, root=for_each_predictor(prior.root, len(prior.mean) // len(prior.root)))
 
 
-def _under(model: PlainModel, prior: Normal) -> PriorAndPosterior:
+def _under(model: PlainModel, prior: MultivariateNormal) -> PriorAndPosterior:
     prior = _compact(prior)
     return PriorAndPosterior(_for_all(prior), model.posterior(prior))
 
@@ -123,10 +125,10 @@ def _widened(
 ) -> PriorAndPosterior:
     """Fit under one predictor's weak root, or a wider one where it would overrule the rows."""
 
-    def trial(widths: Vector | float) -> Trial[PriorAndPosterior]:
+    def trial(widths: Vector | float) -> PriorTrial[PriorAndPosterior]:
         result = fit_under(root * widths)
         posterior = result.posterior  # whose mean is its move, as the default's is 0
-        return Trial(
+        return PriorTrial(
             result, posterior.log_evidence, posterior.converged, posterior.mean, posterior.root
         )
 
@@ -137,7 +139,9 @@ def _widened(
     return replace(result, stats=result.stats | stats)
 
 
-def _with_skewed_apart(model: PlainModel, weak: Normal, n_informative: float) -> PriorAndPosterior:
+def _with_skewed_apart(
+    model: PlainModel, weak: MultivariateNormal, n_informative: float
+) -> PriorAndPosterior:
     """Learn one sd for the slopes, but for skewed columns, which have the weak prior or a wider."""
     is_slope = _slope_coordinates(weak.root, 1)
     intercept, slopes = weak.root[:, ~is_slope], weak.root[:, is_slope]
@@ -156,7 +160,7 @@ def _with_skewed_apart(model: PlainModel, weak: Normal, n_informative: float) ->
 
 
 def _with_learned_sd(
-    model: PlainModel, weak: Normal, apart: Matrix | None = None
+    model: PlainModel, weak: MultivariateNormal, apart: Matrix | None = None
 ) -> PriorAndPosterior:
     """Return the posterior averaged over the slopes' sd, and the prior at a typical sd.
 
@@ -174,7 +178,7 @@ def _with_learned_sd(
         sd = math.exp(log_sd)
         # Steep slopes need a wide intercept too, as the classes may part far from the centre.
         factors = np.where(is_slope, sd / SLOPE_SD, max(sd / SLOPE_SD, 1.0))
-        of_one = Normal(weak.mean, np.hstack([weak_root * factors, apart]))
+        of_one = MultivariateNormal(weak.mean, np.hstack([weak_root * factors, apart]))
         prior = _for_all(of_one)
         posterior = model.posterior(of_one)
         scale = _scale_of(posterior.mean, posterior.root, prior, n_predictors, sd)
@@ -204,12 +208,12 @@ def updated_posterior(
     root = gaussian_root(previous)
     slope_sd = earlier.stats.get("slope_sd", SLOPE_SD)
     woken = _woken_root(model, root, slope_sd * model.family.link.unit)
-    prior = Normal(earlier.centred, np.hstack([root, woken]))
+    prior = MultivariateNormal(earlier.centred, np.hstack([root, woken]))
     first = previous.classes.prior
     if first is None:  # the earlier posterior may be a mixture, whose root has many columns
         prior = _compact(prior)
     else:
-        first = Normal(first.mean, np.hstack([first.whole().root, woken]))
+        first = MultivariateNormal(first.mean, np.hstack([first.whole().root, woken]))
     result = PriorAndPosterior(first, model.posterior(prior))
     if "slope_sd" in earlier.stats:
         learns = shrinks(asked, model.source.layout, model.tally.weights + previous.class_weights)
@@ -280,7 +284,7 @@ def _slope_coordinates(root: Matrix, n_predictors: int) -> Mask:
 
 
 def _scale_of(
-    mean: Vector, root: Matrix, prior: Normal, n_predictors: int, sd: float
+    mean: Vector, root: Matrix, prior: MultivariateNormal, n_predictors: int, sd: float
 ) -> SlopeScale:
     """Return a posterior in the coordinates in which its prior is standard normal."""
     units = or_one(column_norms(prior.root.T))[:, None]

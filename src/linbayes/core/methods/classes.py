@@ -34,11 +34,11 @@ from linbayes.core.methods.method import (
 )
 from linbayes.core.methods.prior_sentences import class_prior_sentence, has_shrunk
 from linbayes.core.methods.response_summary import ResponseSummary
-from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.methods.stacked import PlainPrior, StackedModel
 from linbayes.core.methods.strategy_sentences import strategy_sentences
 from linbayes.core.priors.learned import SHARED_SCALE, with_one_scale
 from linbayes.core.priors.stated import Prior, names_a_power
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
@@ -53,12 +53,12 @@ def class_summary(family: Family, class_weights: Vector) -> ResponseSummary:
 
 def _first_part(
     family: Family, source: Source, asked: ClassPrior, *, flat: bool, level: bool
-) -> Part:
+) -> PlainPrior:
     """Return the prior of the formula's coefficients. Without `level` they have no intercept."""
     if flat:
-        return Part.of(*flat_prior(source), level=level)
+        return PlainPrior.of(*flat_prior(source), level=level)
     stated = asked if isinstance(asked, Prior) else None
-    weights = Tally.of(source).weights
+    weights = ClassTally.of(source).weights
     summary = class_summary(family, weights)
     prior = prior_for_rows(family, source, stated, summary)
     if shrinks(asked, source.layout, weights):
@@ -68,7 +68,7 @@ def _first_part(
         # A learned sd is multiplied by the unit, which the weak prior's columns hold already.
         units = [prior.unit if owner == SHARED_SCALE else 1.0 for owner in prior.dense.owners]
         prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
-    return Part.of(prior, level=level)
+    return PlainPrior.of(prior, level=level)
 
 
 def needs_stacking(layout: Layout) -> bool:
@@ -135,14 +135,14 @@ class OrdinalLikelihood(ClassRegression):
 
     def _model(self, source: Source, asked: ClassPrior, method: str, *, flat: bool) -> StackedModel:
         """Return the latent model, whose predictors are η and a constant for each cut point."""
-        tally = Tally.of(source)
+        tally = ClassTally.of(source)
         require_two_classes(source, tally)
         family = Ordinal(tally.weights, link=self.link)
         cuts = [
             "|".join(pair) for pair in pairwise(compress(source.layout.outcomes, family.present))
         ]
         parts = [_first_part(family, source, asked, flat=flat, level=False)]
-        parts += [Part.constant(self.link.intercept_sd, flat=flat)] * len(cuts)
+        parts += [PlainPrior.constant(self.link.intercept_sd, flat=flat)] * len(cuts)
         stacking = Stacking.of(source.layout, cuts, len(cuts))
         unit = 1.0 if flat else self.link.unit
         return StackedModel.of(family, source, stacking, parts, method, unit)

@@ -13,12 +13,12 @@ import numpy as np
 from linbayes.common.arrays import row_squares
 from linbayes.common.notices import Notice
 from linbayes.core.families.composed import composed
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.precisions import WithPrecisions
 from linbayes.core.families.response import Response
 from linbayes.core.families.tweedie import Tweedie
-from linbayes.core.families.univariate import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.fits.distributional import Distributional, tweedie_power
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.aliased import further_rows
@@ -33,10 +33,10 @@ from linbayes.core.methods.latent_prior import (
     prior_for_rows,
     summarise_columns,
 )
-from linbayes.core.methods.stacked import Part, StackedModel
+from linbayes.core.methods.stacked import PlainPrior, StackedModel
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior
@@ -75,7 +75,7 @@ class CompoundModel:
     """A family's rows, with a predictor for the mean and for each further formula or constant."""
 
     name: str
-    family: Scalar
+    family: UnivariateFamily
     likelihood: OnePredictor  # that family, or its censored form
     source: Source
     # Whether the level of the noise is a coefficient with a flat prior, in place of a scale.
@@ -134,14 +134,14 @@ class CompoundModel:
             mean, design = flat_prior(source, in_units=base.link.linear)
         else:
             mean = prior_for_rows(base, source, stated)
-        parts = [Part.of(mean, design)]
+        parts = [PlainPrior.of(mean, design)]
         parts += (
             self._part(number, name, formula, flat, mean.unit)
             for number, (name, formula) in enumerate(source.layout.formulas.items())
         )
         for name in self.stacking.names[len(parts) - 1 :]:
             sd = _POWER_SD if name == "power" else base.link.intercept_sd  # else it is a cut point
-            parts.append(Part.constant(sd, flat=flat))
+            parts.append(PlainPrior.constant(sd, flat=flat))
         if isinstance(base, Tweedie):
             base = replace(base, typical=self._typical)
         if self.precisions:
@@ -152,7 +152,7 @@ class CompoundModel:
         )
         if "noise" in self.stacking.names and not flat:
             noise_unit = mean.unit if base.link.linear else 1.0
-            family = replace(cast(Compound, family), noise_unit=noise_unit)
+            family = replace(cast(CompoundFamily, family), noise_unit=noise_unit)
         return StackedModel.of(
             family,
             source,
@@ -163,7 +163,7 @@ class CompoundModel:
             free_noise_level=self.free_level,
         )
 
-    def _part(self, number: int, name: str, layout: Layout, flat: bool, unit: float) -> Part:
+    def _part(self, number: int, name: str, layout: Layout, flat: bool, unit: float) -> PlainPrior:
         """Return the prior of a further formula, given the `unit` of the mean's predictor.
 
         The intercept of the noise is the family's own dispersion, which has its own prior.
@@ -188,7 +188,7 @@ class CompoundModel:
             # All the learned scales are multiplied by the mean's unit, which isn't this one's.
             units = [1.0 if owner is None else unit for owner in prior.dense.owners]
             prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))
-        return Part.of(prior, design, level=name != "noise" or self.free_level)
+        return PlainPrior.of(prior, design, level=name != "noise" or self.free_level)
 
     def posterior(self, stated: Prior | None, method: str) -> RegressionFit:
         """Return the Bayesian fit."""
@@ -217,15 +217,15 @@ class CompoundModel:
             return self._finished(fit)
         return fit if self.source.layout.has_scales else without_scales(fit)
 
-    def _at_limit(self, family: Scalar, text: str, errors: str) -> RegressionFit:
+    def _at_limit(self, family: UnivariateFamily, text: str, errors: str) -> RegressionFit:
         """Fit the family that this one becomes with no dispersion, and warn with `text`."""
         if "noise" in self.stacking.names:
             raise InputError("The counts show no overdispersion, so noise= has nothing to model.")
         fit = replace(self, family=family, likelihood=family).estimate(errors=errors)
         (response,) = fit.responses
         posterior = replace(fit.posterior, dispersions=np.zeros(1))
-        assert self.family.spread is not None
-        stats = response.stats | {self.family.spread.name: math.inf}
+        assert self.family.dispersion_parameter is not None
+        stats = response.stats | {self.family.dispersion_parameter.name: math.inf}
         stats |= likelihood_statistics(
             stats["log_likelihood"], int(stats["n_parameters"]) + 1, fit.n
         )
@@ -305,7 +305,9 @@ def _as_if_a_scale(fit: RegressionFit, stacked: StackedModel) -> RegressionFit:
     return fit.with_statistics([stats])
 
 
-def _level_as_intercept(posterior: Factored, intercept: int, factor: float) -> Factored:
+def _level_as_intercept(
+    posterior: GaussianMixture, intercept: int, factor: float
+) -> GaussianMixture:
     """Move each node's dispersion, times this factor, into the coefficient at `intercept`."""
     mean = posterior.nodes.mean
     place = slice(intercept, intercept + 1)

@@ -22,13 +22,13 @@ from linbayes.core.linalg.span import find_span
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma, conjugate_from_root, conjugate_rows
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import InputError, listing
 
 
 def fit_conjugate(
-    problem: Problem, prior: NormalInverseGamma, sigma: float | None
+    problem: LeastSquaresProblem, prior: NormalInverseGamma, sigma: float | None
 ) -> RegressionFit:
     """Return the exact posterior of each response. It is a t, or a Gaussian if `sigma` is given."""
     layout = problem.layout
@@ -86,7 +86,9 @@ def fit_conjugate(
     return problem.result(responses, [], no_evidence=None if is_proper else why)
 
 
-def _augmented_factor(problem: Problem, prior_mean: Vector, prior_rows: Matrix) -> Matrix:
+def _augmented_factor(
+    problem: LeastSquaresProblem, prior_mean: Vector, prior_rows: Matrix
+) -> Matrix:
     """Return the triangular factor of the rows [Φ, y] stacked on the rows [P, P μ₀].
 
     P is `prior_rows`, with PᵀP = Λ₀. The unknowns are the value at the centre less the mean
@@ -111,7 +113,7 @@ def _augmented_factor(problem: Problem, prior_mean: Vector, prior_rows: Matrix) 
 
 
 def _log_evidence(
-    problem: Problem,
+    problem: LeastSquaresProblem,
     prior: NormalInverseGamma,
     sigma: float | None,
     log_det_ratio: float,

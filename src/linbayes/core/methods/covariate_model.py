@@ -6,7 +6,12 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Matrix, Vector, dense
 from linbayes.core.families.covariate_levels import within_limits
-from linbayes.core.families.covariate_model import MOST_LEVELS, PredictorLaw, dummies, numbers_given
+from linbayes.core.families.covariate_model import (
+    MOST_LEVELS,
+    CovariateModel,
+    dummies,
+    numbers_given,
+)
 from linbayes.core.fits.fit import linear
 from linbayes.core.methods.registry import make_method
 from linbayes.core.summaries.blocks import array_source
@@ -22,7 +27,7 @@ def learn_covariate_model(
     weight: Vector,
     rng: np.random.Generator | None = None,
     settled: tuple[Matrix, ...] = (),
-) -> PredictorLaw:
+) -> CovariateModel:
     """Draw the covariate model from its posterior or, without `rng`, estimate it.
 
     A number is NaN where its row is at a heap, such as an amount's zero. The first categories
@@ -33,7 +38,7 @@ def learn_covariate_model(
         earlier = dummies(codes[:, :category], n_levels[:category])
         logits.append(_logits(earlier, codes[:, category], n_levels[category], weight, rng))
     slopes, covariance = _numbers(dummies(codes, n_levels), values, weight, rng)
-    return PredictorLaw(tuple(logits), slopes, covariance)
+    return CovariateModel(tuple(logits), slopes, covariance)
 
 
 def _numbers(

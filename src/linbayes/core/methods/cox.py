@@ -159,7 +159,7 @@ def _maximise(sets: RiskSets, offset: Vector, history: History) -> _Maximum:
     """Maximise the partial likelihood by Newton's method, from slopes of 0."""
     objective = PartialLikelihood(sets, offset, sets.at(offset))
     optimum = newton(objective, np.zeros(len(sets.columns) - 1), history, _DECREMENT, _MOST_STEPS)
-    last = optimum.found
+    last = optimum.evaluation
     assert isinstance(last, RiskEvaluation) and optimum.factor is not None
     null = objective.null.log_likelihood
     return _Maximum(last.point, last.sums, optimum.factor, null, optimum.converged)

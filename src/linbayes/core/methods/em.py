@@ -13,7 +13,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, dense
 from linbayes.common.notices import Notice
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.tuning import Tuning
 from linbayes.core.methods.gaussian import GaussianClasses
@@ -125,7 +125,7 @@ def _expectation(
     """
     sd = fit.sds()[k]
     factor = fit.factor(k) / sd  # of the correlations
-    standardised = PredictorLaw((), np.zeros((1, len(sd))), factor.T @ factor)
+    standardised = CovariateModel((), np.zeros((1, len(sd))), factor.T @ factor)
     z = (x - fit.means[k]) / sd
     # These are the class's share, and the constants that a conditional's density leaves out.
     log_likelihood = np.log(weight.sum() / fit.weight) - ~lacking @ np.log(math.sqrt(math.tau) * sd)

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.core.families.censored import Location
+from linbayes.core.families.censored import LocationFamily
 from linbayes.core.families.family import Family
 from linbayes.core.families.precisions import WithPrecisions
-from linbayes.core.families.univariate import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.method import (
@@ -40,7 +40,7 @@ _FOLLOWS = {
 class FamilyMethod(Method[RegressionFit]):
     """A method for a family of numbers, with any formulas for its noise or its zeros."""
 
-    family: Scalar
+    family: UnivariateFamily
     noise: str | None = field(default=None, kw_only=True)
     zeros: str | None = field(default=None, kw_only=True)
     hurdle: str | None = field(default=None, kw_only=True)
@@ -86,7 +86,7 @@ class FamilyMethod(Method[RegressionFit]):
     @property
     def censors(self) -> bool:
         """Whether it can fit a censored response."""
-        return isinstance(self.family, Location)
+        return isinstance(self.family, LocationFamily)
 
     def compound(self, source: Source) -> CompoundModel:
         """Return the model of these rows with all of its predictors."""
@@ -116,7 +116,7 @@ class FamilyMethod(Method[RegressionFit]):
         return WithPrecisions(base=family) if self.precisions else family
 
     def _censored_family(self, layout: Layout) -> OnePredictor:
-        if layout.censored and isinstance(self.family, Location):
+        if layout.censored and isinstance(self.family, LocationFamily):
             return self.family.censored()
         return self.family
 
@@ -130,7 +130,7 @@ class FamilyMethod(Method[RegressionFit]):
             )
         elif not link.linear:
             sentences.append(f"Coefficients are on the {link.scale} scale of the mean.")
-        if fit.precisions and (parameter := self.family.spread):
+        if fit.precisions and (parameter := self.family.dispersion_parameter):
             sentences.append(
                 f"Weights are precisions, so {parameter.name} is that of a row of weight 1."
             )
@@ -159,7 +159,9 @@ class FamilyMethod(Method[RegressionFit]):
         return n_rows, weight, float(level)
 
 
-def _checked_sums(family: Scalar, layout: Layout, block: Block) -> tuple[int, float, float, float]:
+def _checked_sums(
+    family: UnivariateFamily, layout: Layout, block: Block
+) -> tuple[int, float, float, float]:
     """Check a block's responses, and sum its rows, weights, responses and offsets."""
     y = block.y.reshape(len(block))
     if not np.isfinite(y).all():

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.common.arrays import Mask, Matrix, Vector, row_squares
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.bulk import SKEWED, spread_over_bulk
 from linbayes.core.summaries.layout import labelled
@@ -28,7 +28,7 @@ _LEAST_INFORMATION = 1e-11  # for each row, in a standardised slope; less may be
 
 
 @dataclass(frozen=True, kw_only=True)
-class FlatDesign(Problem):
+class FlatDesign(LeastSquaresProblem):
     """The columns of a classical fit that have no prior, as a summary and as rows."""
 
     source: Source

@@ -35,7 +35,7 @@ from linbayes.core.priors.stated import covariance_factor
 from linbayes.core.solvers.blends import Blends
 from linbayes.core.solvers.class_scatters import BY_CLASS, ClassScatters
 from linbayes.core.solvers.covariance import Scatter
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.solvers.tuning import (
     SHRINKAGES,
     TAIL_DOFS,
@@ -127,7 +127,7 @@ class GaussianClasses(ClassMethod[GaussianFit]):
         _check_terms(layout)
         if n_classes * layout.n_slopes**2 > _MOST_CELLS:
             source = source.kept()
-            if not is_wide(int(Tally.of(source).rows.sum()), layout.n_slopes):
+            if not is_wide(int(ClassTally.of(source).rows.sum()), layout.n_slopes):
                 _check_size(n_classes, layout.n_slopes)
         stated = None if self.priors is None else class_priors(self.priors, layout.outcomes)
         if previous is not None and not previous.groups:
@@ -168,7 +168,7 @@ class GaussianClasses(ClassMethod[GaussianFit]):
             groups=groups,
             tails=tails,
             stats=classes.statistics(None if estimate.tuning else estimate.kind),
-            own=diagonals,
+            independent_sds=diagonals,
             tuning=estimate.tuning,
             n_rows=n_rows,
             weight=float(weights.sum()),
@@ -268,7 +268,9 @@ def _stacked_factors(covariances: list[Scatter]) -> tuple[Array, Matrix | None]:
         roots = [covariance.root for covariance in covariances]
         height = max(map(len, roots))
         padded = [np.pad(root, ((0, height - len(root)), (0, 0))) for root in roots]
-        return np.stack(padded), np.array([covariance.own for covariance in covariances])
+        return np.stack(padded), np.array(
+            [covariance.independent_sds for covariance in covariances]
+        )
     _check_size(len(covariances), len(covariances[0].offset))
     return np.stack([covariance.factor() for covariance in covariances]), None
 

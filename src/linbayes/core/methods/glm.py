@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.methods.event_counts import count_events
@@ -56,7 +56,7 @@ class MaximumLikelihood(FamilyMethod):
         plain = PlainGlm(
             name=self.name,
             family=self.family,
-            likelihood=cast(Scalar, self.likelihood_family(layout)),
+            likelihood=cast(UnivariateFamily, self.likelihood_family(layout)),
             sandwiched=self.sandwiched,
             n_rows=n_rows,
             weight=weight,

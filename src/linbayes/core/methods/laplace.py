@@ -18,7 +18,7 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
-from linbayes.core.latent.criterion import MaximumLikelihood
+from linbayes.core.latent.criterion import Ml
 from linbayes.core.latent.family_evidence import conditionals_of
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import Maximum, find_maximum, highest_maximum
@@ -37,12 +37,12 @@ from linbayes.core.methods.latent_prior import constant_response, placed, summar
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
-from linbayes.core.posterior.classical import Estimated, is_maximum_likelihood
+from linbayes.core.posterior.classical import ClassicalEstimate, is_maximum_likelihood
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.hyperparameters import Scales
+from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior, PredictorPrior
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout, labelled
 from linbayes.errors import InputError, counted
@@ -115,12 +115,12 @@ def maximise_likelihood(
     """
     problem = model.problem
     n, n_flat = problem.n, problem.prior.n_flat
-    if (spread := problem.family.spread) and n <= n_flat:
+    if (spread := problem.family.dispersion_parameter) and n <= n_flat:
         raise InputError(
             f"{counted(n, 'row')} is too few for {counted(n_flat, 'coefficient')} and "
             f"{spread.name}. Use a Bayesian model."
         )
-    criterion = MaximumLikelihood(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
+    criterion = Ml(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
     floor = problem.exact if exact is None else exact
     laplace = highest_maximum(problem.as_kind(Profile, criterion=criterion, exact=floor))
     closer = closer_maximum(laplace, "laplace" if errors == "classical" else integral)
@@ -131,7 +131,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     """Return the fit at the maximum, or refuse one whose estimates are not finite."""
     maximum, (_, design) = maxima.reported, formulas[0]
     problem, mode = maximum.likelihood, maximum.mode
-    first, spread = problem.prior.predictors[0], problem.family.spread
+    first, spread = problem.prior.predictors[0], problem.family.dispersion_parameter
     axes = Proposal.around(mode, problem.is_sd).axes
     (((value,), solution),) = problem.solved(maximum.points)
     posterior = _at_maximum(maximum, solution, axes, formulas)
@@ -174,11 +174,11 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
 
 def _at_maximum(
     maximum: Maximum[Profile], solution: Solution, axes: Matrix, formulas: Formulas
-) -> Estimated:
+) -> ClassicalEstimate:
     """Return the result with the observed information's errors, for these axes of θ's error."""
     problem = maximum.likelihood
     unknown = [start + _undetermined(design) for start, (_, design) in formulas.items()]
-    return Estimated(
+    return ClassicalEstimate(
         structure=problem.structure,
         weights=np.ones(1),
         dispersions=problem.dispersions(maximum.points),
@@ -225,13 +225,13 @@ def _checked(
     return notices
 
 
-def _has_unbounded_rest(design: Problem, root: Matrix, unit: float) -> bool:
+def _has_unbounded_rest(design: LeastSquaresProblem, root: Matrix, unit: float) -> bool:
     """Say whether any coefficient after the design's own has no finite estimate."""
     further = row_squares(root[design.layout.n_slopes + 1 :])
     return bool((further > (UNBOUNDED * max(unit, 1.0)) ** 2).any())
 
 
-def _n_flat(design: Problem) -> int:
+def _n_flat(design: LeastSquaresProblem) -> int:
     return design.span.rank + design.layout.intercept
 
 
@@ -248,12 +248,12 @@ def _restricted_maximum(maximum: Maximum[Profile], n_adjusted: int) -> Maximum[P
     return find_maximum(replace(problem, criterion=criterion), start)
 
 
-def _with_variance_errors(maximum: Maximum[Profile]) -> Estimated:
+def _with_variance_errors(maximum: Maximum[Profile]) -> ClassicalEstimate:
     estimate = conditionals_of(maximum.likelihood.solve(maximum.points, np.zeros(1)))
     return with_variance_errors(maximum.likelihood, maximum.mode.point, estimate)
 
 
-def _intervals(maximum: Maximum[Profile]) -> Scales:
+def _intervals(maximum: Maximum[Profile]) -> Hyperparameters:
     """Return the confidence distributions of the sds, correlations and dispersion."""
     problem = replace(maximum.likelihood, gain=_ROUGH_GAIN)
     first = problem.prior.predictors[0]
@@ -264,7 +264,7 @@ def _intervals(maximum: Maximum[Profile]) -> Scales:
     return confidence_scales(problem, sample, problem, maximum.mode.point)
 
 
-def _undetermined(design: Problem) -> Indices:
+def _undetermined(design: LeastSquaresProblem) -> Indices:
     """Return the raw coefficients of one formula that its rows can't determine."""
     if design.null_space is None:
         return np.zeros(0, np.intp)
@@ -286,7 +286,7 @@ def estimated_scale_sentences(
 ) -> list[str]:
     """Return what a summary says of how the hyperparameters were estimated, and of the errors."""
     posterior = fit.responses[0].posterior
-    if not isinstance(posterior, Estimated):
+    if not isinstance(posterior, ClassicalEstimate):
         return scale_sentences(layout, how)
     if closer := _CLOSER.get(posterior.integral):
         how = f"maximise the likelihood, by {closer}, as their rows say little"

@@ -35,7 +35,7 @@ from linbayes.core.methods.penalty import (
 from linbayes.core.solvers.l1 import SparseOptimum
 from linbayes.core.solvers.limits import AT_LIMIT, INTERIOR
 from linbayes.core.solvers.matrix_free import WideProblem, is_too_wide
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import Fingerprints, with_fingerprints
 from linbayes.core.summaries.layout import Layout
@@ -72,7 +72,7 @@ class LassoPenalty(PenalisedRegression):
 
         Without `alphas`, a cross-validated fit gives the path that it searched.
         """
-        problem = Problem(fit.require_moments("has no path"), layout)
+        problem = LeastSquaresProblem(fit.require_moments("has no path"), layout)
         if alphas is None:
             return [
                 self._path(problem, response, None) if result.path is None else result.path
@@ -82,12 +82,14 @@ class LassoPenalty(PenalisedRegression):
         checks.number("Each alpha", float(falling.min(initial=0.0)))
         return [self._path(problem, response, falling) for response in range(len(fit.responses))]
 
-    def _path(self, problem: Problem, response: int, alphas: Vector | None) -> PenaltyPath:
+    def _path(
+        self, problem: LeastSquaresProblem, response: int, alphas: Vector | None
+    ) -> PenaltyPath:
         penalty = self._penalty(problem, response)
         alphas = default_alphas(problem, response, penalty) if alphas is None else alphas
         return PenaltyPath(alphas, slopes_along(problem, response, alphas, penalty), None)
 
-    def _penalty(self, problem: Problem | WideProblem, response: int) -> ElasticNet:
+    def _penalty(self, problem: LeastSquaresProblem | WideProblem, response: int) -> ElasticNet:
         """Return one response's penalty at an alpha of 1, standardised if that was asked for."""
         if not self.standardized:
             return ElasticNet(self.l1_ratio, np.ones(len(problem.centre)), 1.0)
@@ -119,9 +121,11 @@ class LassoPenalty(PenalisedRegression):
     def _fit_by_cross_validation(self, source: Source, fold_of: Indices | None) -> RegressionFit:
         """Choose an alpha for each response, and fit all the rows at it."""
         folds = self._folds(source, fold_of)
-        problem = Problem(reduce(Moments.merge, folds), source.layout, self.precisions)
+        problem = LeastSquaresProblem(reduce(Moments.merge, folds), source.layout, self.precisions)
         training = [
-            Problem(reduce(Moments.merge, folds[:held_out] + folds[held_out + 1 :]), source.layout)
+            LeastSquaresProblem(
+                reduce(Moments.merge, folds[:held_out] + folds[held_out + 1 :]), source.layout
+            )
             for held_out in range(len(folds))
         ]
         searches = (
@@ -139,7 +143,9 @@ class LassoPenalty(PenalisedRegression):
         notices = [] if all(optimum.converged for optimum in optima) else [_UNVERIFIED]
         return wide.result([optimum.point for optimum in optima], stats, notices, _NO_INTERVALS)
 
-    def _solve(self, problem: Problem | WideProblem, response: int, alpha: float) -> SparseOptimum:
+    def _solve(
+        self, problem: LeastSquaresProblem | WideProblem, response: int, alpha: float
+    ) -> SparseOptimum:
         penalty = self._penalty(problem, response)
         return next(optima_along(problem, response, np.array([alpha]), penalty))
 
@@ -153,7 +159,9 @@ class LassoPenalty(PenalisedRegression):
             "n_iter": len(optimum.violations),
         }
 
-    def _fit_at(self, problem: Problem, choices: Sequence[ChosenAlpha]) -> RegressionFit:
+    def _fit_at(
+        self, problem: LeastSquaresProblem, choices: Sequence[ChosenAlpha]
+    ) -> RegressionFit:
         """Fit each response at its own alpha, from the summary of all the rows."""
         responses, notices = [], []
         for response, (alpha, path, limit) in enumerate(choices):

@@ -19,7 +19,7 @@ from linbayes.core.methods.penalty import ChosenAlpha, column_scales
 from linbayes.core.solvers.l1 import SparseOptimum, minimise_l1
 from linbayes.core.solvers.limits import INFINITE_PENALTY, INTERIOR, NO_PENALTY
 from linbayes.core.solvers.matrix_free import WideProblem
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.moments import Moments
 
 # The first path has scikit-learn's defaults: 100 alphas, of which the last is 1e-3 of the first.
@@ -69,7 +69,7 @@ class _SquaredLoss:
         return hessian
 
 
-def _squared_loss(problem: Problem | WideProblem, response: int) -> _SquaredLoss:
+def _squared_loss(problem: LeastSquaresProblem | WideProblem, response: int) -> _SquaredLoss:
     """Return the loss with no ridge, which works from a factor or else by passes over the rows."""
     no_ridge = np.zeros(len(problem.centre))
     if isinstance(problem, WideProblem):
@@ -94,7 +94,7 @@ def _squared_loss(problem: Problem | WideProblem, response: int) -> _SquaredLoss
 
 
 def optima_along(
-    problem: Problem | WideProblem,
+    problem: LeastSquaresProblem | WideProblem,
     response: int,
     alphas: Vector,
     penalty: ElasticNet,
@@ -114,7 +114,7 @@ def optima_along(
 
 
 def slopes_along(
-    problem: Problem,
+    problem: LeastSquaresProblem,
     response: int,
     alphas: Vector,
     penalty: ElasticNet,
@@ -125,7 +125,7 @@ def slopes_along(
     return np.array([optimum.point for optimum in optima])
 
 
-def default_alphas(problem: Problem, response: int, penalty: ElasticNet) -> Vector:
+def default_alphas(problem: LeastSquaresProblem, response: int, penalty: ElasticNet) -> Vector:
     """Return alphas that fall by three powers of ten, from the least that zeroes every slope."""
     products = problem.targets[:, response] @ problem.root / penalty.scales
     steepest = np.abs(products).max(initial=0.0)
@@ -139,8 +139,8 @@ def default_alphas(problem: Problem, response: int, penalty: ElasticNet) -> Vect
 class CrossValidation:
     """The search for one response's alpha, along a path that grows until it holds the best."""
 
-    problem: Problem  # of all the rows
-    training: list[Problem]  # of the rows outside each fold
+    problem: LeastSquaresProblem  # of all the rows
+    training: list[LeastSquaresProblem]  # of the rows outside each fold
     folds: list[Moments]
     response: int
     penalty: ElasticNet

@@ -17,7 +17,7 @@ from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
 from linbayes.core.latent.approximate import approximated, highest_mode
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import EXACT, can_interpolate, needs_proper_noise
 from linbayes.core.latent.rows import LatentRows
@@ -27,9 +27,9 @@ from linbayes.core.methods.default_rules import WIDENING
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import prior_for_rows
 from linbayes.core.methods.response_summary import ResponseSummary
-from linbayes.core.methods.wider_prior import Trial, WeakPrior, fit_or_widen
+from linbayes.core.methods.wider_prior import PriorTrial, WeakPrior, fit_or_widen
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.priors.default import LEVEL_SD
 from linbayes.core.priors.learned import LearnedPrior, PredictorPrior
 from linbayes.core.priors.stated import Prior
@@ -50,7 +50,7 @@ class LatentModel:
     In its constructors, `method` is "auto" or the approximation that the model must have.
     """
 
-    problem: FamilyScales
+    problem: FamilyEvidence
     source: Source | None = None  # with a column for each plain slope; widening reads it
     n_copies: int = 1  # of one formula's coefficients, as for several classes
 
@@ -101,12 +101,12 @@ class LatentModel:
             n_coefficients=designs.width,
             structure=designs.structure,
             n_prior_hyperparameters=len(learned.is_sd),
-            learns_dispersion=family.spread is not None and not free_noise_level,
+            learns_dispersion=family.dispersion_parameter is not None and not free_noise_level,
             has_scales=layout.has_scales,
             free_noise_level=free_noise_level,
         )
         can_be_swamped = can_interpolate(layout, moments.weight) and not family.response.whole
-        problem = FamilyScales(
+        problem = FamilyEvidence(
             prior=learned,
             structure=designs.structure,
             family=family,
@@ -177,13 +177,13 @@ class LatentModel:
         prior = replace(self.problem.prior, predictors=(replace(self._prior, dense=dense),))
         return replace(self, problem=replace(self.problem, prior=prior))
 
-    def _trial(self) -> Trial[tuple[LatentModel, RegressionFit]]:
+    def _trial(self) -> PriorTrial[tuple[LatentModel, RegressionFit]]:
         """Fit the model, and return what `fit_or_widen` judges its prior by."""
         fit = self.fit()
         (response,) = fit.responses
         prior_mean = self._prior.dense.mean
         faults = [notice for notice in fit.notices if notice.kind == "convergence"]
-        return Trial(
+        return PriorTrial(
             result=(self, fit),
             log_evidence=response.stats["log_evidence"],
             converged=all(notice == EP_FAILED for notice in faults),
@@ -215,7 +215,7 @@ class LatentModel:
 
 def _has_proper_dispersion(family: Family, layout: Layout, weight: float) -> bool:
     """Say whether the dispersion takes a half-t prior, in place of one that is flat in its log."""
-    if family.flat_spread:
+    if family.flat_dispersion:
         return False
     if not family.link.linear or layout.censored:
         return True
@@ -223,7 +223,7 @@ def _has_proper_dispersion(family: Family, layout: Layout, weight: float) -> boo
     return needs_proper_noise(layout, weight / 2)
 
 
-def _likeliest_root(posterior: Factored, n_plain: int) -> Matrix:
+def _likeliest_root(posterior: GaussianMixture, n_plain: int) -> Matrix:
     """Return a root of the plain coefficients' covariance at the likeliest node."""
     likeliest = posterior.weights.argmax()
     if isinstance(posterior.nodes, Conditionals) and len(posterior.weights) > 1:

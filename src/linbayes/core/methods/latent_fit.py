@@ -11,21 +11,21 @@ from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.integral import Integrated
-from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.latent.problem import HyperparameterDensity
 from linbayes.core.methods.default_rules import FLAT_NOISE
-from linbayes.core.posterior.hyperparameters import Scales
-from linbayes.core.posterior.levels import LevelSpread
+from linbayes.core.posterior.hyperparameters import Hyperparameters
+from linbayes.core.posterior.levels import LevelCovariance
 from linbayes.core.priors.learned import SHARED_SCALE
 from linbayes.core.summaries.layout import Layout
 
 
-def latent_fit(problem: ScaleProblem, integrated: Integrated) -> RegressionFit:
+def latent_fit(problem: HyperparameterDensity, integrated: Integrated) -> RegressionFit:
     """Return the fit that has this posterior, and the problem's strategy."""
     prior = problem.prior.predictors[0]
     moments = prior.column_summary.moments
     centred = prior.dense.mean + integrated.posterior.mean.plain(len(prior.dense.mean))[0]
     stats = {}
-    if dispersion := problem.family.spread:
+    if dispersion := problem.family.dispersion_parameter:
         stats[dispersion.name] = float(dispersion.value(integrated.scales.estimates[-1]))
     stats["log_evidence"] = integrated.log_evidence
     if SHARED_SCALE in prior.dense.scale_names:
@@ -49,7 +49,7 @@ def latent_fit(problem: ScaleProblem, integrated: Integrated) -> RegressionFit:
     )
 
 
-def _improper_parts(problem: ScaleProblem) -> str:
+def _improper_parts(problem: HyperparameterDensity) -> str:
     """Name the improper parts of the prior, which two models must share to compare evidence."""
     names = []
     if not problem.prior.predictors[0].dense.precision.all():
@@ -65,12 +65,14 @@ def with_level_columns(fit: RegressionFit, layout: Layout) -> RegressionFit:
     assert layout.large is not None and fit.scales is not None
     (response,) = fit.responses
     columns = layout.large.columns
-    centred, posterior = LevelSpread.of(columns.start, fit.posterior)
+    centred, posterior = LevelCovariance.of(columns.start, fit.posterior)
     centred[0] += response.centred[0] - fit.posterior.mean.plain(1)[0, 0]  # the prior's mean
     centre = np.insert(fit.centre, columns.start, np.zeros(len(columns)))
     assert response.prior is not None
     prior = response.prior.with_levels(columns, fit.posterior.group_roots[0][0, 0, 0])
     raw = layout.raw(centred, centre)
     response = ResponseFit(centred, raw, response.stats, posterior, prior=prior)
-    scales = Scales(fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {})
+    scales = Hyperparameters(
+        fit.scales.estimates[-1:], fit.scales.values[-1:], fit.scales.weights, {}, {}
+    )
     return replace(fit, centre=centre, responses=(response,), scales=scales)

@@ -102,7 +102,7 @@ def _log_means_over_medians(fit: RegressionFit, block: Block) -> tuple[float]:
     events = _events(block)
     total = 0.0
     for rows in events.pieces(width=fit.width) if len(events) else ():
-        (predictive,) = fit.laws(rows)
+        (predictive,) = fit.predictives(rows)
         total += float(rows.weighted(np.log(predictive.mean / MedianOfMean(predictive).mean)).sum())
     return (total,)
 

@@ -12,7 +12,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.repeats import Repeats, track_repeats
 from linbayes.core.methods.method import Method, spans_rows
 from linbayes.core.solvers.absorbed import Absorbed
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source, less_offset
 from linbayes.core.summaries.fingerprints import Fingerprints
 from linbayes.core.summaries.layout import Layout
@@ -71,12 +71,12 @@ class LinearMethod(Method[RegressionFit]):
 
     def summarised(
         self, source: Source, previous: RegressionFit | None, absorbed: Absorbed | None = None
-    ) -> Problem:
+    ) -> LeastSquaresProblem:
         """Return the least-squares problem of these rows and those of any earlier fit."""
         if absorbed:
-            return Problem(absorbed.levels.expanded(), source.layout, self.precisions)
+            return LeastSquaresProblem(absorbed.levels.expanded(), source.layout, self.precisions)
         earlier = previous.moments_of_all_rows() if previous else None
-        return Problem(summarise(source, earlier), source.layout, self.precisions)
+        return LeastSquaresProblem(summarise(source, earlier), source.layout, self.precisions)
 
     def with_repeats(
         self,
@@ -98,11 +98,11 @@ class LinearMethod(Method[RegressionFit]):
             earlier_summary=lambda: previous and previous.moments_of_all_rows(),
         )
 
-    def interpolated(self, repeats: Repeats | None, layout: Layout) -> Problem | None:
+    def interpolated(self, repeats: Repeats | None, layout: Layout) -> LeastSquaresProblem | None:
         """Return the distinct rows' problem, if some repeat and the terms can fit them all."""
         if repeats is None or not isinstance(repeats.distinct_rows, Moments):
             return None
-        problem = Problem(repeats.distinct_rows, layout, self.precisions)
+        problem = LeastSquaresProblem(repeats.distinct_rows, layout, self.precisions)
         return problem if spans_rows(problem, len(repeats.fingerprints)) else None
 
     def has_leave_one_out(self) -> bool:

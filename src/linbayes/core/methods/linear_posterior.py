@@ -21,7 +21,7 @@ from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.default import SLOPE_SD, as_matrix, with_stated
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import Prior
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.errors import InputError
 
@@ -43,7 +43,7 @@ class _FixedPrior:
 
 
 def fit_shrinking(
-    problem: Problem, unit_root: Array, sigma: float | None, *, by_default: bool
+    problem: LeastSquaresProblem, unit_root: Array, sigma: float | None, *, by_default: bool
 ) -> list[ResponseFit]:
     """Fit each response with standardised slopes ~ N(0, τ²σ²), where τ is half-Cauchy.
 
@@ -65,7 +65,7 @@ def fit_shrinking(
 
 
 def _integrate_tau(
-    problem: Problem, response: int, spectrum: Spectrum, sigma: float | None
+    problem: LeastSquaresProblem, response: int, spectrum: Spectrum, sigma: float | None
 ) -> ResponseFit:
     """Integrate over log τ. Given τ the posterior is Student's t, or Gaussian if σ is known."""
     dof = problem.dimensions
@@ -103,7 +103,11 @@ def _integrate_tau(
 
 
 def fit_fixed(
-    problem: Problem, response: int, stated: Prior | None, unit_root: Array, sigma: float | None
+    problem: LeastSquaresProblem,
+    response: int,
+    stated: Prior | None,
+    unit_root: Array,
+    sigma: float | None,
 ) -> ResponseFit:
     """Fit under the weak prior or a stated one. Neither scales with σ, so σ is integrated."""
     prior = _fixed_prior(problem, response, stated, unit_root, sigma)
@@ -134,7 +138,11 @@ def fit_fixed(
 
 
 def _fixed_prior(
-    problem: Problem, response: int, stated: Prior | None, unit_root: Array, sigma: float | None
+    problem: LeastSquaresProblem,
+    response: int,
+    stated: Prior | None,
+    unit_root: Array,
+    sigma: float | None,
 ) -> _FixedPrior:
     """Return the weak prior of one response, with any stated terms in their places."""
     layout = problem.layout
@@ -156,7 +164,9 @@ def _fixed_prior(
     return _FixedPrior(np.append(level, mean[1:]), root, False, marginals)
 
 
-def _least_rss(problem: Problem, response: int, stated: Prior | None, spectrum: Spectrum) -> float:
+def _least_rss(
+    problem: LeastSquaresProblem, response: int, stated: Prior | None, spectrum: Spectrum
+) -> float:
     """Return the least sum of squares of any fit, or 0 if σ's posterior is improper."""
     if stated is None:
         return 0.0 if _is_improper(problem, response, spectrum, 0) else float(spectrum.rss[0])
@@ -190,7 +200,7 @@ def _integrate_sigma(
 
 
 def mixture_spread(
-    problem: Problem,
+    problem: LeastSquaresProblem,
     spectrum: Spectrum,
     response: int,
     ratios: Vector,
@@ -223,7 +233,7 @@ def _log_gaussian(misfit: float, variance: float, dimensions: float) -> float:
     return -0.5 * (dimensions * math.log(2 * math.pi * variance) + misfit / variance)
 
 
-def _evidence_constant(problem: Problem, *, flat_intercept: bool) -> float:
+def _evidence_constant(problem: LeastSquaresProblem, *, flat_intercept: bool) -> float:
     """Return what the rows' precisions, and a flat intercept's integral, add to the evidence."""
     if flat_intercept and problem.layout.intercept:
         return problem.log_jacobian - math.log(problem.moments.weight) / 2
@@ -231,13 +241,19 @@ def _evidence_constant(problem: Problem, *, flat_intercept: bool) -> float:
 
 
 def _statistics(
-    problem: Problem, response: int, slopes: Vector, posterior: SharedBasis, evidence: float
+    problem: LeastSquaresProblem,
+    response: int,
+    slopes: Vector,
+    posterior: SharedBasis,
+    evidence: float,
 ) -> dict[str, float]:
     r_squared = problem.r_squared(response, problem.rss(response, slopes))
     return {"sigma": posterior.sigma, "r_squared": r_squared, "log_evidence": evidence}
 
 
-def _is_improper(problem: Problem, response: int, spectrum: Spectrum, column: int) -> bool:
+def _is_improper(
+    problem: LeastSquaresProblem, response: int, spectrum: Spectrum, column: int
+) -> bool:
     """Say whether σ's posterior piles up at 0. The response is this `column` of the spectrum."""
     if not problem.dimensions or not problem.targets[:, response].any():
         return True
@@ -247,7 +263,7 @@ def _is_improper(problem: Problem, response: int, spectrum: Spectrum, column: in
     return bool(is_exact and seen.sum() < problem.dimensions)
 
 
-def _least_squares_limit(problem: Problem, response: int) -> ResponseFit:
+def _least_squares_limit(problem: LeastSquaresProblem, response: int) -> ResponseFit:
     """Return the limit of an improper posterior, whose σ is 0 or undefined."""
     fit = fit_least_squares(problem, response, None)
     stats = {"sigma": 0.0, "r_squared": fit.stats["r_squared"], "log_evidence": math.nan}

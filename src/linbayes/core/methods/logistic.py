@@ -28,7 +28,7 @@ from linbayes.core.methods.penalty import (
     repeats_in_wide_table,
 )
 from linbayes.core.solvers.limits import AT_LIMIT
-from linbayes.core.solvers.start import Tally
+from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.class_folds import class_folds, given_folds
 from linbayes.core.summaries.fingerprints import fingerprints
@@ -142,7 +142,7 @@ class Logistic(NominalRegression):
                 'all the rows, or use model="bayes-logistic".'
             )
         source = source.kept()
-        tally = Tally.of(source)
+        tally = ClassTally.of(source)
         require_two_classes(source, tally)
         if needs_stacking(source.layout):
             model = classes_model(self.link, source, None, "laplace", flat=True)
@@ -156,7 +156,9 @@ class Logistic(NominalRegression):
         fit = self._fit_columns(standardized, tally, fold_of)
         return _in_original_units(fit, source.layout, scales)
 
-    def _fit_columns(self, source: Source, tally: Tally, fold_of: Indices | None) -> RegressionFit:
+    def _fit_columns(
+        self, source: Source, tally: ClassTally, fold_of: Indices | None
+    ) -> RegressionFit:
         """Fit with the penalty on the columns as they are here, and report that penalty."""
         problem = LogisticProblem(
             source,

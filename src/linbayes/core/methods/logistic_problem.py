@@ -27,13 +27,13 @@ from linbayes.core.linalg.factor import damped_cholesky, invert, singular_decomp
 from linbayes.core.methods.logistic_statistics import likelihood_ratio_statistics, null_start
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.solvers.l1 import minimise_l1
-from linbayes.core.solvers.likelihood import Likelihood, needed_shift
-from linbayes.core.solvers.logistic_path import Choice, LogisticPath
+from linbayes.core.solvers.likelihood import GlmLikelihood, needed_shift
+from linbayes.core.solvers.logistic_path import LogisticPath, PenaltyChoice
 from linbayes.core.solvers.newton import Optimum, newton, scaled_descent
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.problem import Problem, undetermined
+from linbayes.core.solvers.problem import LeastSquaresProblem, undetermined
 from linbayes.core.solvers.separation import reject_separation, typical_sizes
-from linbayes.core.solvers.start import Tally, draw_sample, rough_start, sampled_start
+from linbayes.core.solvers.start import ClassTally, draw_sample, rough_start, sampled_start
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.class_folds import Folds
 from linbayes.core.summaries.moments import MAX_COLUMNS, column_moments, summarise, without_response
@@ -53,7 +53,9 @@ class _Setup:
 
     objective: Objective
     squares: Vector  # the weighted sum of squares of the column behind each coordinate
-    design: Problem | None = None  # the columns' moments and span, where they were computed
+    design: LeastSquaresProblem | None = (
+        None  # the columns' moments and span, where they were computed
+    )
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,7 @@ class LogisticProblem:
     """Some rows, their family, a penalty and the solver's settings. An infinite C is no penalty."""
 
     source: Source
-    tally: Tally
+    tally: ClassTally
     family: Binomial | Softmax
     C: float
     l1_ratio: float
@@ -73,7 +75,7 @@ class LogisticProblem:
     def penalised(self) -> bool:
         return math.isfinite(self.C)
 
-    def cross_validated(self, folds: Folds) -> Choice:
+    def cross_validated(self, folds: Folds) -> PenaltyChoice:
         """Find the multiple of this penalty that has the least held-out log loss."""
         setup = self._plain_setup(*column_moments(self.source))
         gradient_scale = np.sqrt(setup.squares * self.tally.weights.min())
@@ -113,7 +115,7 @@ class LogisticProblem:
         shift = centre
         if rotation is None:
             shift = needed_shift(centre, sd, everything=not self.source.sparse)
-        likelihood = Likelihood(self.family, layout.names, centre, shift, rotation)
+        likelihood = GlmLikelihood(self.family, layout.names, centre, shift, rotation)
         n_predictors, width = likelihood.shape
         ridge = (1 - self.l1_ratio) / self.C * float(np.sum(self.family.coding[:, 0] ** 2))
         precision = np.tile(np.append(0.0, np.full(width - 1, ridge)), n_predictors)
@@ -135,10 +137,10 @@ class LogisticProblem:
         elif self.tally.rows.sum() * source.layout.n_slopes < _SMALL_CELLS and self.solver != "gd":
             tolerated /= 10  # gradient descent is left out, as a rotation changes its path
 
-        def design_of(rows: Source) -> Problem:
-            return Problem(summarise(rows.map(without_response)), source.layout)
+        def design_of(rows: Source) -> LeastSquaresProblem:
+            return LeastSquaresProblem(summarise(rows.map(without_response)), source.layout)
 
-        def is_plain(design: Problem) -> bool:
+        def is_plain(design: LeastSquaresProblem) -> bool:
             return design.span.directions is None and design.span.condition < tolerated
 
         design = design_of(sample or source)
@@ -286,7 +288,7 @@ class LogisticProblem:
             self.source,
             self.family,
             self.tally,
-            -optimum.found.loss,
+            -optimum.evaluation.loss,
             # Counting parameters means nothing once a penalty holds them back.
             math.nan if self.penalised else len(optimum.point),
             intercept=design.spans_constant if design else layout.intercept,
@@ -315,7 +317,7 @@ def _with_intercept(rotation: Matrix) -> Matrix:
     return padded
 
 
-def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: History) -> bool:
+def _clearly_finite(optimum: Optimum, setup: _Setup, tally: ClassTally, history: History) -> bool:
     """Say whether the optimum rules out separation, so that no linear program need look for it.
 
     Under separation and the logit link, some row's η has a variance of at least 1 / (gᵀH⁻¹g). A
@@ -331,5 +333,5 @@ def _clearly_finite(optimum: Optimum, setup: _Setup, tally: Tally, history: Hist
     root = setup.objective.push_forward(invert(optimum.factor)).reshape(*likelihood.shape, -1)
     # Summed over the rows. Separation leaves at least 1e13, even where rounding hides the rest.
     variance = float(weight * np.sum(root[:, 0] ** 2) + np.sum((rows @ root[:, 1:]) ** 2))
-    gain = history.decrement[-1] ** 2 * optimum.found.value
+    gain = history.decrement[-1] ** 2 * optimum.evaluation.value
     return variance < 1e8 and variance * gain < 1e-3 * weight / tally.rows.sum()

@@ -12,14 +12,14 @@ from linbayes.common.arrays import Vector, column_norms
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.history import History
-from linbayes.core.solvers.likelihood import Likelihood
+from linbayes.core.solvers.likelihood import GlmLikelihood
 from linbayes.core.solvers.newton import newton
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.start import Tally, mean_offset
+from linbayes.core.solvers.start import ClassTally, mean_offset
 from linbayes.core.summaries.blocks import Block, Source
 
 
-def null_start(objective: Objective, family: Binomial | Softmax, tally: Tally) -> Vector:
+def null_start(objective: Objective, family: Binomial | Softmax, tally: ClassTally) -> Vector:
     """Return the best point with no slopes. With an offset it is only near the best."""
     coefficients = np.zeros(objective.likelihood.shape)
     log_weights = np.log(tally.weights)
@@ -35,7 +35,7 @@ def null_start(objective: Objective, family: Binomial | Softmax, tally: Tally) -
 def likelihood_ratio_statistics(
     source: Source,
     family: Binomial | Softmax,
-    tally: Tally,
+    tally: ClassTally,
     log_likelihood: float,
     n_parameters: float,
     *,
@@ -61,14 +61,14 @@ def likelihood_ratio_statistics(
 
 
 def _null_log_likelihood(
-    source: Source, family: Binomial | Softmax, tally: Tally, intercept: bool
+    source: Source, family: Binomial | Softmax, tally: ClassTally, intercept: bool
 ) -> float:
     """Return the maximum with no slopes, which takes a search only if there is an offset."""
     if source.layout.offset:
-        likelihood = Likelihood(family, (), np.zeros(0), np.zeros(0))
+        likelihood = GlmLikelihood(family, (), np.zeros(0), np.zeros(0))
         free = np.arange(intercept)
         null = Objective(source.map(_without_columns), likelihood, free, np.zeros(len(free)))
-        return -newton(null, null_start(null, family, tally), History(), 1e-9, 200).found.loss
+        return -newton(null, null_start(null, family, tally), History(), 1e-9, 200).evaluation.loss
     if intercept:
         return float(xlogy(tally.weights, tally.weights / tally.weights.sum()).sum())
     classes = np.arange(len(tally.weights))

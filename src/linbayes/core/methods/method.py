@@ -16,7 +16,7 @@ from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
 from linbayes.core.priors.registry import process_of
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.fingerprints import fingerprints, first_copies
 from linbayes.core.summaries.layout import Layout
@@ -171,7 +171,7 @@ class Method(ABC, Generic[F]):
         A classical model without groups is left out, since it gives the textbook's numbers.
         """
         family = self.response_family
-        if family.spread is None or family.response.whole or layout.censored:
+        if family.dispersion_parameter is None or family.response.whole or layout.censored:
             return False
         return self.bayesian or layout.has_scales
 
@@ -181,7 +181,9 @@ class Method(ABC, Generic[F]):
         distinct = fingerprints(source)
         if distinct is not None and distinct.has_repeats(self.precisions):
             rows = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
-            if layout.has_scales or spans_rows(Problem(summarise(rows), layout), len(distinct)):
+            if layout.has_scales or spans_rows(
+                LeastSquaresProblem(summarise(rows), layout), len(distinct)
+            ):
                 fit = linear(self.fit(rows, None, **how))
                 return cast(F, fit.counting_repeats_once(distinct))
         return self.fit(source, None, **how)
@@ -272,7 +274,7 @@ def penalised(method: Method[Any]) -> Penalised:
     return method
 
 
-def spans_rows(problem: Problem, n_rows: int) -> bool:
+def spans_rows(problem: LeastSquaresProblem, n_rows: int) -> bool:
     """Say whether the terms can fit this many distinct rows exactly."""
     return problem.span.rank + problem.layout.intercept >= n_rows
 

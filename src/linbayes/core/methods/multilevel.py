@@ -15,7 +15,11 @@ from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales, require_replicates
+from linbayes.core.latent.gaussian_evidence import (
+    GaussianEvidence,
+    GaussianRows,
+    require_replicates,
+)
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.latent.strategy import Sizes, choose_strategy
@@ -25,7 +29,7 @@ from linbayes.core.methods.method import require_one_response
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, PredictorPrior, weak_prior
 from linbayes.core.priors.stated import Prior
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import with_fingerprints
 from linbayes.core.summaries.layout import Layout
@@ -53,7 +57,9 @@ class GaussianModel:
     @property
     def n(self) -> float:
         """The number of observations."""
-        return Problem(self.column_summary.moments, self.layout.plain, self.precisions).n
+        return LeastSquaresProblem(
+            self.column_summary.moments, self.layout.plain, self.precisions
+        ).n
 
     @cached_property
     def size(self) -> float:
@@ -92,7 +98,7 @@ class GaussianModel:
 
     def problem(
         self, prior: PredictorPrior, rows: GaussianRows, typical_weight: float = 1.0
-    ) -> GaussianScales:
+    ) -> GaussianEvidence:
         """Return the density of the hyperparameters, with the coefficients integrated out."""
         moments = self.column_summary.moments
         learned = LearnedPrior((prior,))
@@ -105,7 +111,7 @@ class GaussianModel:
             learns_dispersion=self.sigma is None,
             has_scales=self.layout.has_scales,
         )
-        return GaussianScales(
+        return GaussianEvidence(
             prior=learned,
             strategy=choose_strategy(None, sizes),
             structure=rows.structure,
@@ -120,7 +126,7 @@ class GaussianModel:
         )
 
 
-def _integrated(problem: GaussianScales) -> Integrated:
+def _integrated(problem: GaussianEvidence) -> Integrated:
     mode = problem.mode()
     integrated = integrate_scales(problem, mode)
     return replace(integrated, notices=problem.unresolved(mode) or integrated.notices)
@@ -175,7 +181,7 @@ def sums_for(
     )
     distinct_rows = repeats.distinct_rows if repeats else None
     sums = distinct_rows if isinstance(distinct_rows, LevelSums) else all_rows
-    n = Problem(sums.column_summary.moments, layout, precisions).n
+    n = LeastSquaresProblem(sums.column_summary.moments, layout, precisions).n
     require_replicates(layout, n, repeats_left_out=sums is not all_rows)
     return sums, repeats
 
@@ -202,7 +208,7 @@ def fit_multilevel(model: GaussianModel, sums: LevelSums) -> RegressionFit:
 
 
 def fit_bases(
-    design: Problem, response: int, sigma: float | None
+    design: LeastSquaresProblem, response: int, sigma: float | None
 ) -> tuple[ResponseFit, list[Notice]]:
     """Fit one response of a model whose only learned scales are those of its basis terms."""
     moments, layout = design.moments, design.layout

@@ -11,11 +11,11 @@ from scipy.special import fdtrc
 from linbayes.common.notices import dependent_columns
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.methods.linear_method import LinearMethod
-from linbayes.core.posterior.levels import LevelSpread
+from linbayes.core.posterior.levels import LevelCovariance
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.absorbed import Absorbed
 from linbayes.core.solvers.matrix_free import WideProblem, ridge_by_passes
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.refine import needs_refining, refine
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
@@ -67,7 +67,9 @@ class LeastSquares(LinearMethod):
         )
 
 
-def fit_least_squares(problem: Problem, response: int, source: Source | None) -> ResponseFit:
+def fit_least_squares(
+    problem: LeastSquaresProblem, response: int, source: Source | None
+) -> ResponseFit:
     """Fit one response, with the covariance σ̂² (ΦᵀWΦ)⁻¹, where σ̂² = RSS / (N - rank).
 
     Given the rows as `source`, it refines the solution if rounding may have cost digits. An RSS
@@ -101,14 +103,14 @@ def _fit_absorbed(absorbed: Absorbed, response: int) -> ResponseFit:
     rss = absorbed.within.rss(response, absorbed.slopes(response))
     stats = _statistics(absorbed.pooled, response, rss, dof, len(estimate.centred))
     sigma = stats["sigma"]
-    posterior = LevelSpread.single(
+    posterior = LevelCovariance.single(
         sigma * estimate.root, sigma * estimate.level_sds, rss / dof, dof
     )
     return absorbed.response(estimate.centred, stats, posterior)
 
 
 def _statistics(
-    problem: Problem, response: int, rss: float, dof: float, rank: int
+    problem: LeastSquaresProblem, response: int, rss: float, dof: float, rank: int
 ) -> dict[str, float]:
     """Return the usual summary of a linear model, with NaN for whatever is undefined.
 

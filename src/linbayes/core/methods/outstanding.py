@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.common.arrays import Array, log_sum_exp
 from linbayes.core.priors.default import SLOPE_SD
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 
 _LOG_TAUS = np.arange(-7.0, 5.0, 0.2)  # a coarse grid for the shared scale, enough to compare by
@@ -21,7 +21,11 @@ _ROWS_FOR_EACH = 5  # that is set apart
 
 
 def with_outstanding_apart(
-    problem: Problem, root: Array, spectrum: Spectrum, response: int, sigma: float | None
+    problem: LeastSquaresProblem,
+    root: Array,
+    spectrum: Spectrum,
+    response: int,
+    sigma: float | None,
 ) -> Spectrum:
     """Return the spectrum of the prior `root`, widened where a slope stands out, one at a time."""
     widths = np.ones(root.shape[-1])
@@ -35,7 +39,7 @@ def with_outstanding_apart(
 
 
 def _most_outstanding(
-    problem: Problem, spectrum: Spectrum, response: int, sigma: float | None
+    problem: LeastSquaresProblem, spectrum: Spectrum, response: int, sigma: float | None
 ) -> tuple[int, float] | None:
     """Return the coordinate that gains most from the weak prior, and the factor that gives it one.
 

@@ -13,19 +13,19 @@ from scipy.linalg import block_diag
 from linbayes.common.arrays import Array, Matrix, Vector, affine
 from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.families.family import LOG_DISPERSION, Family
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mode import Taylor, climb, maximise
 from linbayes.core.linalg.factor import damped_cholesky, invert
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.likelihood import GlmLikelihood, needed_shift
 from linbayes.core.solvers.newton import Optimum, newton
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.separation import reject_zeros_apart
-from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
+from linbayes.core.solvers.start import ClassTally, draw_sample, sampled_start
 from linbayes.core.summaries.blocks import Block, Source, weighted_sum, with_flat_response
 from linbayes.core.summaries.moments import summarise, without_response
 from linbayes.errors import counted
@@ -66,15 +66,15 @@ class PlainGlm:
     """A model of one predictor, and the totals of its rows."""
 
     name: str
-    family: Scalar
-    likelihood: Scalar  # the same, allowing for the rows' precisions
+    family: UnivariateFamily
+    likelihood: UnivariateFamily  # the same, allowing for the rows' precisions
     sandwiched: bool
     n_rows: int
     weight: float
     pearson_factor: float  # which takes the rows' precisions to an average of 1
 
     @property
-    def _first_family(self) -> Scalar:
+    def _first_family(self) -> UnivariateFamily:
         """The family that is fitted first: at a dispersion of 1, or in its limit if it has one."""
         limit = self.family.limit()
         return limit[0] if limit else self.likelihood
@@ -111,9 +111,9 @@ class PlainGlm:
 
     def _coefficients(
         self, source: Source, level: float, history: History
-    ) -> tuple[Problem, Objective, Optimum]:
+    ) -> tuple[LeastSquaresProblem, Objective, Optimum]:
         """Return the design, the loss of the first family, and its minimum."""
-        tally = Tally(np.array([self.n_rows], float), np.array([self.weight]))
+        tally = ClassTally(np.array([self.n_rows], float), np.array([self.weight]))
         sample = draw_sample(source, tally)
         design, objective = _whitened_objective(self._first_family, source, sample, self.weight)
         point = np.zeros(len(objective.precision))
@@ -138,8 +138,12 @@ class PlainGlm:
         """Estimate the dispersion, if the family has one and the rows can show it."""
         fitted = _FixedEta.of(objective, optimum)
         excess, square, total, log_saturated = fitted.residuals(self._first_family)
-        estimate = _Estimate(optimum, log_saturated - optimum.found.loss)
-        parameter, limit, size = self.family.spread, self.family.limit(), len(optimum.point)
+        estimate = _Estimate(optimum, log_saturated - optimum.evaluation.loss)
+        parameter, limit, size = (
+            self.family.dispersion_parameter,
+            self.family.limit(),
+            len(optimum.point),
+        )
         if parameter is None:
             warning = self.family.dispersion_warning(excess, square, total)
             if warning and self.sandwiched:
@@ -163,14 +167,16 @@ class PlainGlm:
         )
 
     def _statistics(self, estimate: _Estimate, history: History) -> dict[str, float]:
-        parameter, size = self.family.spread, len(estimate.optimum.point)
+        parameter, size = self.family.dispersion_parameter, len(estimate.optimum.point)
         stats = {parameter.name: float(parameter.value(estimate.dispersion))} if parameter else {}
         criteria = likelihood_statistics(estimate.log_likelihood, size + len(stats), self.weight)
         del criteria["n_parameters"]  # the rank is reported in its place
         stats |= {"rank": size, "df_residual": self.weight - size}
         return stats | criteria | {"n_iter": history.n_iter}
 
-    def _posterior(self, design: Problem, objective: Objective, estimate: _Estimate) -> SharedBasis:
+    def _posterior(
+        self, design: LeastSquaresProblem, objective: Objective, estimate: _Estimate
+    ) -> SharedBasis:
         assert estimate.optimum.factor is not None
         root = _unrotated(objective, invert(estimate.optimum.factor))
         dispersion = estimate.dispersion
@@ -193,7 +199,7 @@ class _FixedEta:
         centred[0] -= (centre - shift) @ centred[1:]
         return _FixedEta(objective.source.map(partial(_with_eta_as_offset, shift, centred)).kept())
 
-    def residuals(self, family: Scalar) -> _Residuals:
+    def residuals(self, family: UnivariateFamily) -> _Residuals:
         return _Residuals(*self.source.total(partial(_residual_sums, family)))
 
 
@@ -202,7 +208,7 @@ class _AtFixedEta:
     """The log likelihood as a function of the log dispersion alone, with exact derivatives."""
 
     rows: _FixedEta
-    family: Scalar
+    family: UnivariateFamily
     spacing: float = _SPACING
 
     def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
@@ -244,8 +250,8 @@ def _joint_maximum(profile: _Profile, start: Vector) -> _Estimate:
     objective, point = profile.objective, profile.optimum.point
     dispersion = math.exp(mode.point[0])
     family = profile.at_fixed_eta.family.at(dispersion, "expected")
-    assert family.spread is not None
-    if family.spread.orthogonal:
+    assert family.dispersion_parameter is not None
+    if family.dispersion_parameter.orthogonal:
         information = np.asarray(_under(objective, family).at(point, hessian=True).hessian)
     else:
         down, up = (
@@ -260,7 +266,7 @@ def _joint_maximum(profile: _Profile, start: Vector) -> _Estimate:
     return _Estimate(optimum, profile.value, dispersion)
 
 
-def _observed_information(objective: Objective, family: Scalar, point: Vector) -> Matrix:
+def _observed_information(objective: Objective, family: UnivariateFamily, point: Vector) -> Matrix:
     """Return the Hessian, whose rows of either sign the solver's sums must take apart."""
     convex, concave = (
         _under(objective, family.at(family.dispersion, part)).at(point, hessian=True).hessian
@@ -275,21 +281,21 @@ def _under(objective: Objective, family: Family) -> Objective:
 
 def _whitened_objective(
     family: Family, source: Source, sample: Source | None, weight: float
-) -> tuple[Problem, Objective]:
+) -> tuple[LeastSquaresProblem, Objective]:
     """Return the design, and the loss in coordinates whose columns are orthonormal on average."""
     layout = source.layout
-    design = Problem(summarise((sample or source).map(without_response)), layout)
+    design = LeastSquaresProblem(summarise((sample or source).map(without_response)), layout)
     tolerated = _ILL_CONDITIONED * (1 if sample is None else 10)
     is_well_posed = design.span.directions is None and design.span.condition < tolerated
     if sample is not None and not is_well_posed:
-        design = Problem(summarise(source.map(without_response)), layout)
+        design = LeastSquaresProblem(summarise(source.map(without_response)), layout)
     rotation, centre = design.span.basis * math.sqrt(design.moments.weight), design.centre
     if is_well_posed or source.sparse:  # rotating the sums is then enough
         shift = needed_shift(centre, design.moments.sd, everything=not source.sparse)
-        likelihood = Likelihood(family, layout.names, centre, shift)
+        likelihood = GlmLikelihood(family, layout.names, centre, shift)
         coordinates = rotation
     else:
-        likelihood = Likelihood(family, layout.names, centre, centre, rotation)
+        likelihood = GlmLikelihood(family, layout.names, centre, centre, rotation)
         coordinates = np.eye(rotation.shape[1])
     coordinates = block_diag([[1.0]], coordinates)[:, layout.reported.start :]
     no_penalty = np.zeros(coordinates.shape[1])
@@ -304,7 +310,7 @@ def _unrotated(objective: Objective, points: Array) -> Array:
 
 def _clearly_finite(optimum: Optimum) -> bool:
     """Say whether the last step was short. Towards an infinite maximum, each moves η by about 1."""
-    last_step = optimum.point - optimum.found.point
+    last_step = optimum.point - optimum.evaluation.point
     return optimum.converged and float(last_step @ last_step) < 1e-7
 
 
@@ -313,13 +319,13 @@ def _with_eta_as_offset(shift: Vector, coefficients: Vector, block: Block) -> Bl
     return Block(np.zeros((len(block), 0)), block.y, block.weight, offset=block.plus_offset(eta))
 
 
-def _residual_sums(family: Scalar, block: Block) -> tuple[float, ...]:
+def _residual_sums(family: UnivariateFamily, block: Block) -> tuple[float, ...]:
     mean = family.link.inverse(np.asarray(block.offset))
     by_row = (*family.excess(block.y, mean), mean, family.log_saturated(block.y))
     return tuple(float(weighted_sum(values, block.weight)) for values in by_row)
 
 
-def _in_log_dispersion(family: Scalar, block: Block) -> tuple[float, ...]:
+def _in_log_dispersion(family: UnivariateFamily, block: Block) -> tuple[float, ...]:
     """Return the log likelihood, and its first two derivatives in the log dispersion."""
     totals = np.zeros(3)
     for rows in block.pieces(width=4):

@@ -17,7 +17,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
-from linbayes.core.fits.classes import Normal
+from linbayes.core.fits.classes import MultivariateNormal
 from linbayes.core.fits.history import History
 from linbayes.core.fits.strategy import Approximation, Reason, Strategy
 from linbayes.core.latent.class_evidence import closer_evidence
@@ -30,9 +30,9 @@ from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.strategy import EP_FAILED, after_failed_ep
 from linbayes.core.posterior.several import for_each_predictor
 from linbayes.core.priors.roots import ColumnRoot, RepeatedRoot, Roots
-from linbayes.core.solvers.likelihood import Likelihood, needed_shift
+from linbayes.core.solvers.likelihood import GlmLikelihood, needed_shift
 from linbayes.core.solvers.objective import Objective
-from linbayes.core.solvers.start import Tally, draw_sample, sampled_start
+from linbayes.core.solvers.start import ClassTally, draw_sample, sampled_start
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.moments import Moments
 
@@ -67,7 +67,7 @@ class PlainModel:
     family: Binomial | Softmax
     source: Source
     moments: Moments  # of the columns
-    tally: Tally
+    tally: ClassTally
     centre: Vector
     strategy: Strategy
 
@@ -76,7 +76,7 @@ class PlainModel:
         """The root mean square of each column about the centre."""
         return np.hypot(self.moments.sd, self.moments.mean - self.centre)
 
-    def posterior(self, prior: Normal) -> PlainPosterior:
+    def posterior(self, prior: MultivariateNormal) -> PlainPosterior:
         """Return the posterior. A prior root of one predictor's height stands for each of them."""
         n_copies = len(prior.mean) // len(prior.root)
         ones = np.ones(n_copies * prior.root.shape[1])
@@ -125,7 +125,7 @@ class PlainModel:
             rows = rows.kept()
         return rows, shift
 
-    def _start(self, prior: Normal, history: History) -> tuple[Coefficients, float]:
+    def _start(self, prior: MultivariateNormal, history: History) -> tuple[Coefficients, float]:
         """Return the u that Newton's method starts from, and the decrement at which it may stop."""
         n_copies = len(prior.mean) // len(prior.root)
         origin = np.zeros(n_copies * prior.root.shape[1])
@@ -133,7 +133,7 @@ class PlainModel:
         if sample is None:
             return Coefficients.of_plain(origin[None]), _DECREMENT
         shift = needed_shift(self.centre, self.column_sizes, everything=True)
-        likelihood = Likelihood(self.family, self.source.layout.names, self.centre, shift)
+        likelihood = GlmLikelihood(self.family, self.source.layout.names, self.centre, shift)
         root = for_each_predictor(prior.root, n_copies)
         objective = Objective(self.source, likelihood, root, np.ones(len(origin)), prior.mean)
         no_ridge = np.zeros(len(origin))  # the prior already steadies the sample

@@ -73,7 +73,7 @@ def fit_with_precisions(fit_rows: Callable[[Source], F], source: Source) -> F:
     unit = weight / n_rows
     fit = fit_rows(source)
     (response,) = fit.responses
-    parameter = fit.family.spread
+    parameter = fit.family.dispersion_parameter
     assert parameter is not None
     restated = {parameter.name: response.stats[parameter.name] * unit**parameter.power}
     response = replace(response, stats=response.stats | restated)

@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Vector
 from linbayes.common.notices import Notice
 from linbayes.core.families.family import Family
-from linbayes.core.fits.classes import Normal
+from linbayes.core.fits.classes import MultivariateNormal
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.logistic import gaussian_posterior, logistic_fit, unordered_classes
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
@@ -37,7 +37,7 @@ def prior_alone(method: Any, layout: Layout) -> Fit:
         raise InputError(
             "Groups, smooths and a model of the noise or zeros need rows to learn from."
         )
-    if method.is_ordinal or method.response_family.flat_spread:
+    if method.is_ordinal or method.response_family.flat_dispersion:
         raise InputError(f"The {method.name} model needs rows to learn from.")
     if method.entry.classifies:
         return _of_classes(method, layout)
@@ -84,7 +84,7 @@ def _of_classes(method: BayesLogistic, layout: Layout) -> RegressionFit:
     method.check_classes(len(layout.outcomes))
     family = method.family_for(layout)
     count = family.n_predictors
-    prior = Normal(np.tile(of_one.mean, count), for_each_predictor(of_one.root, count))
+    prior = MultivariateNormal(np.tile(of_one.mean, count), for_each_predictor(of_one.root, count))
     outcome = unordered_classes(
         family.coding,
         class_weights=np.zeros(len(layout.outcomes)),
@@ -104,7 +104,7 @@ def _of_classes(method: BayesLogistic, layout: Layout) -> RegressionFit:
     )
 
 
-def _from_stated(prior: Prior, layout: Layout) -> Normal:
+def _from_stated(prior: Prior, layout: Layout) -> MultivariateNormal:
     """Return a stated prior over [intercept, slopes]. It must name every term."""
     places, mean, root = by_coefficient(prior, layout)
     names = ("Intercept", *layout.names)
@@ -114,12 +114,12 @@ def _from_stated(prior: Prior, layout: Layout) -> Normal:
             "With no rows there are no defaults, so the prior must name every term. It lacks "
             f"{listing(lacking)}."
         )
-    return _placed(Normal(mean, root), places, layout)
+    return _placed(MultivariateNormal(mean, root), places, layout)
 
 
 def _from_conjugate(
     prior: NormalInverseGamma, sigma: float | None, layout: Layout
-) -> tuple[Normal, float, float]:
+) -> tuple[MultivariateNormal, float, float]:
     """Return the coefficients' location and scale, σ, and the degrees of freedom of their t.
 
     A known `sigma` makes them Gaussian.
@@ -131,22 +131,22 @@ def _from_conjugate(
     dof = math.inf if sigma else 2 * prior.shape
     sigma = sigma or math.sqrt(prior.scale / prior.shape)
     root = sigma * np.linalg.inv(precision_root)
-    return _placed(Normal(mean, root), places, layout), sigma, dof
+    return _placed(MultivariateNormal(mean, root), places, layout), sigma, dof
 
 
-def _placed(named: Normal, places: Indices, layout: Layout) -> Normal:
+def _placed(named: MultivariateNormal, places: Indices, layout: Layout) -> MultivariateNormal:
     """Put a prior at its places among [intercept, slopes], with any other coefficient held at 0."""
     mean = np.zeros(layout.n_slopes + 1)
     mean[places] = named.mean
     root = np.zeros((len(mean), len(places)))
     root[places] = named.root
-    return Normal(mean, root)
+    return MultivariateNormal(mean, root)
 
 
 def _dispersions(family: Family, sigma: float | None) -> Vector:
     """Return equally likely dispersions: σ², 1, or the squared quantiles of a half-t(3) prior."""
     if family.link.linear:
         return np.array([(sigma or math.nan) ** 2])
-    if family.spread is None:
+    if family.dispersion_parameter is None:
         return np.ones(1)
     return t_quantile(0.5 + (np.arange(_DISPERSIONS) + 0.5) / (2 * _DISPERSIONS), 3.0) ** 2

@@ -16,8 +16,8 @@ from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.latent.criterion import Reml
-from linbayes.core.latent.gaussian_evidence import GaussianRows, GaussianScales
-from linbayes.core.latent.heteroscedastic import NoiseColumns, UnevenNoise
+from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
+from linbayes.core.latent.heteroscedastic import Heteroscedastic, NoiseColumns
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import highest_maximum
 from linbayes.core.latent.meta_analysis import of_studies
@@ -34,11 +34,11 @@ from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
-from linbayes.core.posterior.classical import Estimated
-from linbayes.core.posterior.hyperparameters import Scales
+from linbayes.core.posterior.classical import ClassicalEstimate
+from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior
-from linbayes.core.solvers.problem import Problem, undetermined
+from linbayes.core.solvers.problem import LeastSquaresProblem, undetermined
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -89,7 +89,7 @@ class RestrictedLikelihood(LinearMethod):
             raise refuse_update(self.name, "the model of the noise is")
         source = source.kept() if layout.noise else source
         sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
-        design = Problem(sums.column_summary.moments, layout.plain, self.precisions)
+        design = LeastSquaresProblem(sums.column_summary.moments, layout.plain, self.precisions)
         problem = self._problem(layout, sums, design)
         noise_design = None if layout.noise is None else _noise_design(source, self.precisions)
         nodes = _estimated(problem, source, noise_design)
@@ -135,7 +135,9 @@ class RestrictedLikelihood(LinearMethod):
         )
         return with_repeats_said(fit, repeats)
 
-    def _problem(self, layout: Layout, sums: LevelSums, design: Problem) -> GaussianScales:
+    def _problem(
+        self, layout: Layout, sums: LevelSums, design: LeastSquaresProblem
+    ) -> GaussianEvidence:
         """Return the rows' sums under a flat prior on the plain coefficients that they span."""
         basis = _flat_basis(design)
         rank = basis.shape[1]
@@ -156,30 +158,30 @@ class RestrictedLikelihood(LinearMethod):
 
 
 def _estimated(
-    problem: GaussianScales, source: Source, noise_design: Problem | None
+    problem: GaussianEvidence, source: Source, noise_design: LeastSquaresProblem | None
 ) -> Perturbations:
     """Maximise the restricted likelihood, and return the fits at its maximum and beside it."""
     if noise_design is None:
         likelihood = Restricted(problem, stops_early=problem.strategy.stops_early)
         return Perturbations.around(highest_maximum(likelihood))
     basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
-    noise = UnevenNoise(source, NoiseColumns(noise_design.centre, basis))
+    noise = Heteroscedastic(source, NoiseColumns(noise_design.centre, basis))
     maximum = highest_maximum(Restricted(problem, noise))
     noise.require_scatter(maximum.mode.point[: noise.n_slopes])
     return Perturbations.around(maximum)
 
 
-def _flat_basis(design: Problem) -> Matrix:
+def _flat_basis(design: LeastSquaresProblem) -> Matrix:
     return design.with_intercept(design.span.basis) * math.sqrt(design.moments.weight)
 
 
-def _log_volume(layout: Layout, design: Problem) -> float:
+def _log_volume(layout: Layout, design: LeastSquaresProblem) -> float:
     """Return what puts the restricted likelihood in the raw coefficients' measure, as R has it."""
     raw = layout.plain.raw(_flat_basis(design), design.centre)[layout.reported]
     return float(np.linalg.slogdet(raw)[1]) if len(raw) == raw.shape[1] else math.nan
 
 
-def _dependent(design: Problem) -> list[Notice]:
+def _dependent(design: LeastSquaresProblem) -> list[Notice]:
     if design.span.directions is None:
         return []
     return [dependent_columns(np.array(design.layout.names)[design.span.dependent])]
@@ -187,12 +189,14 @@ def _dependent(design: Problem) -> list[Notice]:
 
 def _errors_sentence(fit: RegressionFit) -> str:
     posterior = fit.responses[0].posterior
-    if isinstance(posterior, Estimated) and posterior.studies is not None:
+    if isinstance(posterior, ClassicalEstimate) and posterior.studies is not None:
         return "Tests and intervals are Knapp and Hartung's, and never below a common effect's."
     return "Tests and intervals take Satterthwaite's degrees of freedom."
 
 
-def _separate_noise(nodes: Perturbations, noise: Problem, design: Problem) -> SeparateNoise:
+def _separate_noise(
+    nodes: Perturbations, noise: LeastSquaresProblem, design: LeastSquaresProblem
+) -> SeparateNoise:
     """Return the regression of log σ. The columns of its root are the mean's own axes of error."""
     centred, root = nodes.noise_slopes()
     posterior = SharedBasis.single(root, 1.0, nodes.maximum.likelihood.dof, noise.null_space)
@@ -200,7 +204,7 @@ def _separate_noise(nodes: Perturbations, noise: Problem, design: Problem) -> Se
         noise.centre,
         (ResponseFit(centred, noise.layout.raw(centred, noise.centre), {}, posterior),),
         None,
-        scales=Scales(np.ones(1), np.ones((1, 1)), np.ones(1), {}, {}),
+        scales=Hyperparameters(np.ones(1), np.ones((1, 1)), np.ones(1), {}, {}),
         n_rows=design.moments.n_rows,
         weight=design.moments.weight,
         classical=True,
@@ -208,12 +212,12 @@ def _separate_noise(nodes: Perturbations, noise: Problem, design: Problem) -> Se
     return SeparateNoise(log_sd)
 
 
-def _noise_design(source: Source, precisions: bool) -> Problem:
+def _noise_design(source: Source, precisions: bool) -> LeastSquaresProblem:
     assert source.layout.noise is not None
     rows = source.map(partial(_noise_rows, precisions))
     columns = summarise_columns(replace(rows, layout=source.layout.noise, sparse=False))
     require_rows(source.layout, columns.moments.weight)
-    return Problem(columns.moments, source.layout.noise)
+    return LeastSquaresProblem(columns.moments, source.layout.noise)
 
 
 def _noise_rows(precisions: bool, block: Block) -> Block:

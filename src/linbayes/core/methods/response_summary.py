@@ -55,7 +55,7 @@ def summarise_response(family: Family, source: Source, columns: ColumnSummary) -
         events = min(above, below)
         if family.link.linear:
             return ResponseSummary(events, _uncensored_size(source, columns) if size else 0.0)
-        loose = events < _FEW_EVENTS and family.spread is not None
+        loose = events < _FEW_EVENTS and family.dispersion_parameter is not None
         level = (log_times / weight, _LEVEL_SD) if loose else None
         return ResponseSummary(events, 1.0, level, _is_closed_above if above < weight else None)
     if not family.link.mean_can_diverge:

@@ -27,7 +27,7 @@ from linbayes.core.methods.ridge_path import choose_alpha
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.limits import AT_LIMIT
 from linbayes.core.solvers.matrix_free import WideProblem, is_too_wide, ridge_by_passes
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.spectrum import Spectrum, diagonalise
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.fingerprints import Fingerprints, with_fingerprints
@@ -53,7 +53,7 @@ class RidgePenalty(PenalisedRegression):
 
         The alphas run from one that leaves under 1% of the fit to one that takes under 1% of it.
         """
-        problem = Problem(fit.require_moments("has no path"), layout)
+        problem = LeastSquaresProblem(fit.require_moments("has no path"), layout)
         spectrum = _spectrum(problem, self._scales(problem))
         eigenvalues = spectrum.values[spectrum.values > 0] ** 2
         if not len(eigenvalues):
@@ -62,7 +62,7 @@ class RidgePenalty(PenalisedRegression):
         slopes = spectrum.shrink(0, 1 / alphas)[0] @ spectrum.basis.T
         return PenaltyPath(alphas, slopes, None), problem.moments.sd[: layout.n_slopes]
 
-    def _scales(self, problem: Problem | WideProblem) -> Vector:
+    def _scales(self, problem: LeastSquaresProblem | WideProblem) -> Vector:
         """Return each column's scale in the penalty."""
         if self.standardized:
             return column_scales(*problem.column_moments)
@@ -134,7 +134,11 @@ def _with_noise_of_one_copy(response: ResponseFit, repeated: Fingerprints) -> Re
 
 
 def _response_fit(
-    problem: Problem, response: int, slopes: Vector, posterior: SharedBasis, slope_dof: float
+    problem: LeastSquaresProblem,
+    response: int,
+    slopes: Vector,
+    posterior: SharedBasis,
+    slope_dof: float,
 ) -> ResponseFit:
     """Return one response's result. `slope_dof` is the slopes' part of the hat matrix's trace."""
     stats = {
@@ -147,7 +151,9 @@ def _response_fit(
     return problem.response(centred, stats, posterior=posterior if has_intervals else None)
 
 
-def _solve_by_qr(problem: Problem, alpha: float, scales: Vector, dof: float) -> list[ResponseFit]:
+def _solve_by_qr(
+    problem: LeastSquaresProblem, alpha: float, scales: Vector, dof: float
+) -> list[ResponseFit]:
     """Fit each response as least squares with an extra row √alpha × scale for each slope.
 
     The noise variance is estimated as (RSS + penalty) / dof.
@@ -169,12 +175,14 @@ def _solve_by_qr(problem: Problem, alpha: float, scales: Vector, dof: float) -> 
     return responses
 
 
-def _spectrum(problem: Problem, scales: Vector) -> Spectrum:
+def _spectrum(problem: LeastSquaresProblem, scales: Vector) -> Spectrum:
     """Diagonalise the problem and its penalty, so that a variance ratio of r is alpha = 1 / r."""
     return diagonalise(problem.root, problem.targets, 1 / scales)
 
 
-def _solve_by_svd(problem: Problem, alpha: float, scales: Vector, dof: float) -> list[ResponseFit]:
+def _solve_by_svd(
+    problem: LeastSquaresProblem, alpha: float, scales: Vector, dof: float
+) -> list[ResponseFit]:
     """Find the same fit as `_solve_by_qr` for fewer rows than columns, with no square matrix."""
     spectrum = _spectrum(problem, scales)
     ratio = np.array([1 / alpha])

@@ -16,7 +16,7 @@ from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.inference.leave_one_out import removed_weight
 from linbayes.core.methods.penalty import ChosenAlpha
 from linbayes.core.solvers.limits import INFINITE_PENALTY, INTERIOR, NO_PENALTY
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.spectrum import Spectrum
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.fingerprints import Fingerprints, first_copies
@@ -27,7 +27,7 @@ _SMALL_CELLS = 2e6  # rows × rank; larger data gets fewer alphas and fewer pass
 
 
 def choose_alpha(
-    source: Source, problem: Problem, spectrum: Spectrum, repeated: Fingerprints | None
+    source: Source, problem: LeastSquaresProblem, spectrum: Spectrum, repeated: Fingerprints | None
 ) -> ChosenAlpha:
     """Find the alpha with the least leave-one-out error, summed over the responses.
 
@@ -77,7 +77,7 @@ def choose_alpha(
     return ChosenAlpha(_vertex(np.exp(grid), errors), path, limit)
 
 
-def _response_means(problem: Problem) -> Vector:
+def _response_means(problem: LeastSquaresProblem) -> Vector:
     return np.array([problem.response_mean(i) for i in range(problem.targets.shape[1])])
 
 

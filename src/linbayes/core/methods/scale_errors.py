@@ -10,26 +10,26 @@ from typing import TypeVar
 
 import numpy as np
 
-from linbayes.core.families.joint import Compound, Joint
+from linbayes.core.families.joint import CompoundFamily, JointFamily
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
-from linbayes.core.latent.family_evidence import FamilyScales
+from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import integrate_scales
-from linbayes.core.latent.problem import ScaleProblem
+from linbayes.core.latent.problem import HyperparameterDensity
 from linbayes.core.latent.reml_estimate import Perturbations
 from linbayes.core.latent.walks import may_wander
 from linbayes.core.methods.latent import LatentModel
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 
-F = TypeVar("F", bound=Factored)
+F = TypeVar("F", bound=GaussianMixture)
 
 _WELL_KNOWN = 0.1  # a standard error of a log sd, below which derivatives allow for it well
 _FURTHER_SD = 3.0  # of the standardised coefficients of a second predictor, which are log odds
 
 
-def _needs_integral(problem: ScaleProblem, mode: Mode) -> bool:
+def _needs_integral(problem: HyperparameterDensity, mode: Mode) -> bool:
     """Say whether a series or a surface has hyperparameters that are in doubt."""
     has_surface = any(smooth.shares is not None for smooth in problem.layout.smooths)
     if not (problem.layout.paths or has_surface):
@@ -51,21 +51,21 @@ def with_reml_scale_errors(posterior: F, nodes: Perturbations) -> F:
     return replace(posterior, integrated=integrated)
 
 
-def with_scale_errors(posterior: F, problem: FamilyScales, mode: Mode, n_first: int) -> F:
+def with_scale_errors(posterior: F, problem: FamilyEvidence, mode: Mode, n_first: int) -> F:
     """Attach that posterior to a fit by maximum likelihood, if it is needed.
 
     The first `n_first` flat coordinates are those of the first formula.
     """
     if not _needs_integral(problem, mode):
         return posterior
-    bayesian = problem.as_kind(FamilyScales, criterion=Bayes()).using(Approximation.CORRECTED)
-    if isinstance(problem.family, Joint):
+    bayesian = problem.as_kind(FamilyEvidence, criterion=Bayes()).using(Approximation.CORRECTED)
+    if isinstance(problem.family, JointFamily):
         # At some sds a series explains the extra zeros, and a flat prior has no posterior.
         (first,) = problem.prior.predictors
         precision = first.dense.precision.copy()
         precision[np.flatnonzero(precision == 0)[n_first:]] = _FURTHER_SD**-2
         first = replace(first, dense=replace(first.dense, precision=precision))
         bayesian = replace(bayesian, prior=replace(problem.prior, predictors=(first,)))
-    if problem.layout.noise and isinstance(problem.family, Compound):
+    if problem.layout.noise and isinstance(problem.family, CompoundFamily):
         bayesian = replace(bayesian, family=replace(problem.family, noise_unit=problem.unit))
     return replace(posterior, integrated=LatentModel(bayesian).integrated().posterior)

@@ -27,7 +27,7 @@ from linbayes.core.summaries.stacking import Stacking, class_mixing
 
 
 @dataclass(frozen=True)
-class Part:
+class PlainPrior:
     """The prior of one predictor's plain coefficients, in which the smooths come last."""
 
     dense: DensePrior
@@ -37,18 +37,20 @@ class Part:
     columns: ColumnSummary | None = None
 
     @staticmethod
-    def of(prior: PredictorPrior, design: FlatDesign | None = None, *, level: bool = True) -> Part:
+    def of(
+        prior: PredictorPrior, design: FlatDesign | None = None, *, level: bool = True
+    ) -> PlainPrior:
         """Return a formula's part. Without `level`, another parameter serves as its intercept."""
         dense = prior.dense if level else prior.dense.without_level()
         n_smooth = sum(smooth.root.shape[1] for smooth in prior.layout.smooths)
-        return Part(dense, prior.shift, n_smooth, design, prior.column_summary)
+        return PlainPrior(dense, prior.shift, n_smooth, design, prior.column_summary)
 
     @staticmethod
-    def constant(sd: float, *, flat: bool) -> Part:
+    def constant(sd: float, *, flat: bool) -> PlainPrior:
         """Return the part of a predictor that is the same in every row, such as a cut point."""
         basis = np.full((1, 1), 1.0 if flat else sd)
         precision = np.zeros(1) if flat else np.ones(1)
-        return Part(DensePrior(np.zeros(1), basis, precision, (None,)), np.zeros(0))
+        return PlainPrior(DensePrior(np.zeros(1), basis, precision, (None,)), np.zeros(0))
 
     @property
     def is_smooth(self) -> Mask:
@@ -57,7 +59,7 @@ class Part:
         return np.arange(n_coordinates) >= n_coordinates - self.n_smooth
 
 
-def _joined(stacking: Stacking, parts: Sequence[Part]) -> DensePrior:
+def _joined(stacking: Stacking, parts: Sequence[PlainPrior]) -> DensePrior:
     """Return one prior, with all the smooths' coordinates last. Classes share their scales."""
     if stacking.shared:
         basis = np.kron(class_mixing(len(parts)), parts[0].dense.basis)
@@ -91,14 +93,14 @@ class StackedModel:
 
     model: LatentModel
     stacking: Stacking
-    parts: Sequence[Part]
+    parts: Sequence[PlainPrior]
 
     @staticmethod
     def of(
         family: Family,
         source: Source,
         stacking: Stacking,
-        parts: Sequence[Part],
+        parts: Sequence[PlainPrior],
         method: str,
         unit: float = 1.0,
         *,

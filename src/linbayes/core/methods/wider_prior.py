@@ -49,7 +49,7 @@ _RIDGE = 1e-11  # which picks the shortest of redundant coordinates, as a catego
 
 
 @dataclass(frozen=True)
-class Trial(Generic[T]):
+class PriorTrial(Generic[T]):
     """A fit under one prior. Its coefficients are the prior's mean + move + root @ ξ."""
 
     result: T
@@ -93,7 +93,7 @@ class WeakPrior:
         """Mark the coordinates of one copy that move some slope."""
         return np.any(self.basis[~self._is_intercept, : self.size], axis=0)
 
-    def strain(self, trial: Trial[T], widths: Vector) -> tuple[Vector, Vector]:
+    def strain(self, trial: PriorTrial[T], widths: Vector) -> tuple[Vector, Vector]:
         """Return the size of each coordinate's posterior mean and its sd, in widened prior sds."""
         basis = self.basis * np.tile(widths, self.n_copies)
         units = or_one(column_norms(basis.T))[:, None]
@@ -108,7 +108,7 @@ class WeakPrior:
         )
         return np.sqrt(means), np.sqrt(variances)
 
-    def overrules(self, weak: Trial[T], wider: Trial[T], widths: Vector) -> bool:
+    def overrules(self, weak: PriorTrial[T], wider: PriorTrial[T], widths: Vector) -> bool:
         """Say whether the weak prior moves an estimate that plenty of rows determine without it.
 
         The evidence can't tell this, as it charges for every coordinate that is widened alike.
@@ -208,7 +208,9 @@ def kept_apart(source: Source, centre: Vector, slopes: Matrix, n_informative: fl
     return most_skewed(source, centre, slopes, max(int(n_informative / _ROWS_FOR_EACH), 1))
 
 
-def _if_converged(fit_under: Callable[[Vector], Trial[T]], widths: Vector) -> Trial[T] | None:
+def _if_converged(
+    fit_under: Callable[[Vector], PriorTrial[T]], widths: Vector
+) -> PriorTrial[T] | None:
     """Fit under a wider prior, in which a far row's predictor may overflow."""
     with suppress(FloatingPointError), np.errstate(all="ignore"):
         if (trial := fit_under(widths)).converged:
@@ -217,7 +219,7 @@ def _if_converged(fit_under: Callable[[Vector], Trial[T]], widths: Vector) -> Tr
 
 
 def fit_or_widen(
-    prior: WeakPrior, weak: Trial[T], fit_under: Callable[[Vector], Trial[T]]
+    prior: WeakPrior, weak: PriorTrial[T], fit_under: Callable[[Vector], PriorTrial[T]]
 ) -> tuple[T, dict[str, float]]:
     """Return the `weak` fit or a better one under a wider prior, and the statistic that says so.
 

@@ -16,7 +16,7 @@ from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
@@ -62,7 +62,7 @@ class SatterthwaiteNodes:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Estimated(Factored):
+class ClassicalEstimate(GaussianMixture):
     """One Gaussian over the coefficients, at the estimated hyperparameters.
 
     Alone it gives z intervals. Each field adds something that allows for the estimates' error.
@@ -75,7 +75,7 @@ class Estimated(Factored):
     components: VarianceComponents | None = None
     # With few groups, maximum likelihood makes their variances too small. The estimates stay, and
     # their errors are those of this result, which is at the greatest restricted likelihood.
-    restricted: Estimated | None = None
+    restricted: ClassicalEstimate | None = None
     # The raw coefficients that the rows leave undetermined, where `satterthwaite` doesn't say.
     unknown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
     integral: str = "laplace"  # over the effects, which may be "quadrature" or "ep" for thin groups
@@ -85,7 +85,7 @@ class Estimated(Factored):
         return self.nodes.mean.take(np.zeros(1, np.intp))
 
     @cached_property
-    def for_errors(self) -> Estimated:
+    def for_errors(self) -> ClassicalEstimate:
         """The restricted result with this one's means, if there is one, and otherwise itself."""
         if self.restricted is None:
             return self
@@ -152,23 +152,23 @@ class Estimated(Factored):
         return replace(Satterthwaite.of(errors.squares[:, 0], changes, np.zeros(1)), dof=dof)
 
     def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        errors = Factored.of_rows(self.for_errors, rows, centre, one)
+        errors = GaussianMixture.of_rows(self.for_errors, rows, centre, one)
         if self.studies is None:
             return errors
         return self._with_new_studies(errors, self._new_rows(0, rows.groups[0])[1].any(axis=1))
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        errors = Factored.of_sums(self.for_errors, dense, groups)
+        errors = GaussianMixture.of_sums(self.for_errors, dense, groups)
         if self.studies is None:
             return errors
         of_new_levels = groups[0][:, :, self.structure.n_levels[0] :]
         return self._with_new_studies(errors, of_new_levels.any(axis=(1, 2)))
 
     def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
-        return Factored.covariance_of_sums(self.for_errors, dense, groups)
+        return GaussianMixture.covariance_of_sums(self.for_errors, dense, groups)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
-        errors = Factored.of_coefficients(self.for_errors, layout, centre)
+        errors = GaussianMixture.of_coefficients(self.for_errors, layout, centre)
         squares = errors.squares.copy()
         squares[self.unknown] = np.nan
         if self.satterthwaite is None:
@@ -186,9 +186,9 @@ class Estimated(Factored):
 
 def satterthwaite_of(posterior: object) -> SatterthwaiteNodes | None:
     """Return the addition that gives a posterior of any kind its t errors, if it has that."""
-    return posterior.satterthwaite if isinstance(posterior, Estimated) else None
+    return posterior.satterthwaite if isinstance(posterior, ClassicalEstimate) else None
 
 
-def is_maximum_likelihood(posterior: object) -> TypeGuard[Estimated]:
+def is_maximum_likelihood(posterior: object) -> TypeGuard[ClassicalEstimate]:
     """Say whether a posterior's root has columns for the error of its hyperparameters."""
-    return isinstance(posterior, Estimated) and posterior.components is not None
+    return isinstance(posterior, ClassicalEstimate) and posterior.components is not None

@@ -21,7 +21,7 @@ from linbayes.core.priors.roots import Roots
 from linbayes.core.priors.series import SeriesRoot, series_in
 
 
-class NodeLaws(Protocol):
+class NodeGaussians(Protocol):
     """The distribution of the coefficients at each node of a mixture."""
 
     @property
@@ -38,7 +38,7 @@ class NodeLaws(Protocol):
 
     def gaussians(self, structure: Structure) -> Gaussians: ...
 
-    def with_mean(self, mean: Coefficients) -> NodeLaws: ...
+    def with_mean(self, mean: Coefficients) -> NodeGaussians: ...
 
 
 @dataclass(frozen=True)

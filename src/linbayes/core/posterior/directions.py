@@ -14,7 +14,7 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Matrix, Vector, or_one, row_squares
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.posterior.gaussian_mixture import Factored, Stretch
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture, Stretch
 from linbayes.core.posterior.predictor import Predictor
 
 _NEGLIGIBLE = 1e-9  # a singular value that counts as 0, in a root whose rows have length 1
@@ -153,12 +153,12 @@ class Directions:
         change[tail, tail] = symmetric_root(conditional)
         return change
 
-    def moved(self, posterior: Factored, steps: Matrix) -> Factored:
+    def moved(self, posterior: GaussianMixture, steps: Matrix) -> GaussianMixture:
         """Move each node's mean, or all of them, by a row of steps in these coordinates."""
         mean = posterior.nodes.mean + self.effects.combined(steps)
         return replace(posterior, nodes=posterior.nodes.with_mean(mean))
 
-    def stretched(self, posterior: Factored, change: Matrix, dof: float) -> Factored:
+    def stretched(self, posterior: GaussianMixture, change: Matrix, dof: float) -> GaussianMixture:
         """Return the posterior whose offsets are `change` times its own, in these coordinates."""
         size = len(self.root) - 1
         growth = change - np.eye(self.size)

@@ -19,7 +19,7 @@ from linbayes.core.factors.structure import Structure
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.conditionals import Conditionals, NodeLaws
+from linbayes.core.posterior.conditionals import Conditionals, NodeGaussians
 from linbayes.core.posterior.forecast import Forecast
 from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
@@ -47,7 +47,7 @@ class Stretch:
 
 
 @dataclass(frozen=True)
-class Factored:
+class GaussianMixture:
     """The mixture Σₖ weightₖ N(meanₖ, covarianceₖ) over all coefficients, with dispersions.
 
     Its answers are offsets from the mixture's own mean. A set of weighted sums is given as `dense`,
@@ -58,7 +58,7 @@ class Factored:
     structure: Structure
     weights: Vector
     dispersions: Vector
-    nodes: NodeLaws
+    nodes: NodeGaussians
     # After imputation: the arguments of `Gaussians.with_further`.
     further: Matrix | None = field(default=None, kw_only=True)
     level_factors: tuple[float, ...] = field(default=(), kw_only=True)
@@ -66,9 +66,9 @@ class Factored:
     # By the number of a series: the new times that its levels past the known ones stand for.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
     # For a classical fit with a series or a surface: the same over all hyperparameters.
-    integrated: Factored | None = field(default=None, kw_only=True)
+    integrated: GaussianMixture | None = field(default=None, kw_only=True)
     # Where this is the marginal of some levels: the posterior of them all, and which are kept.
-    marginal_of: tuple[Factored, KeptLevels] | None = field(default=None, kw_only=True)
+    marginal_of: tuple[GaussianMixture, KeptLevels] | None = field(default=None, kw_only=True)
     stretch: Stretch | None = field(default=None, kw_only=True)
 
     @cached_property
@@ -111,7 +111,7 @@ class Factored:
         return pooled, replace(pooled, further=np.hstack([self.further, more]))
 
     @property
-    def for_errors(self) -> Factored:
+    def for_errors(self) -> GaussianMixture:
         """The posterior at whose hyperparameters the standard errors are taken."""
         return self
 
@@ -141,7 +141,7 @@ class Factored:
         return Mixture.single(squares[:, 0], self.design_dof)
 
     @property
-    def likeliest(self) -> Factored:
+    def likeliest(self) -> GaussianMixture:
         """A cheap stand-in, with the same mean and the covariance of the heaviest node."""
         if len(self.weights) == 1 or not isinstance(self.nodes, Conditionals):
             return self
@@ -154,7 +154,7 @@ class Factored:
         return self.nodes.group_roots
 
     @property
-    def pooled(self) -> Factored:
+    def pooled(self) -> GaussianMixture:
         return self
 
     @cached_property

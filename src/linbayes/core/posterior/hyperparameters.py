@@ -40,7 +40,7 @@ def scale_values(
 
 
 @dataclass(frozen=True)
-class Scales:
+class Hyperparameters:
     """The hyperparameters' estimates, and their marginal distributions.
 
     Each row of `values` is a weighted sample: one for each name, and last the dispersion's.
@@ -56,12 +56,12 @@ class Scales:
     @staticmethod
     def of_sample(
         values: Matrix, weights: Vector, edf: dict[str, float], shares: dict[str, float]
-    ) -> Scales:
+    ) -> Hyperparameters:
         """Summarise a sample by a fixed number of quantiles, with the medians as estimates."""
         kept = np.diff(ndtr(_EDGES), prepend=0.0, append=1.0)
         places = np.cumsum(kept) - kept / 2
         quantiles = np.array([weighted_quantiles(sample, weights, places) for sample in values])
-        return Scales(quantiles[:, len(kept) // 2], quantiles, kept, edf, shares)
+        return Hyperparameters(quantiles[:, len(kept) // 2], quantiles, kept, edf, shares)
 
     def quantiles(self, number: int, probabilities: Vector | Sequence[float] | float) -> Vector:
         return weighted_quantiles(self.values[number], self.weights, probabilities)

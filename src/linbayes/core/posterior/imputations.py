@@ -36,7 +36,7 @@ class RubinsRules:
     def least_dof(self, complete_dof: float) -> float:
         """Return the least of the coefficients' degrees of freedom, by Barnard and Rubin's rule.
 
-        `Imputations.spread` has the equation.
+        `Imputations.error_distribution` has the equation.
         """
         shares = self.missing_shares
         observed_shares = 1 - np.minimum(shares, _MOST_MISSING)
@@ -51,7 +51,7 @@ class Imputations:
     root: Matrix  # of what that adds to the dense coefficients' covariance; a column for each table
     complete_dof: float = np.inf  # of the noise, where it gives all the coefficients the same
 
-    def spread(self, pooled: Mixture, between: Vector) -> Satterthwaite:
+    def error_distribution(self, pooled: Mixture, between: Vector) -> Satterthwaite:
         """Give each pooled variance its degrees of freedom, from the part of it that is `between`.
 
         With a share γ missing, 1 / ν = γ² / (m - 1) + (ν₀ + 3) / ((ν₀ + 1) ν₀ (1 - γ)), where
@@ -111,6 +111,6 @@ def allowing_for_imputations(
             return question(posterior, *arguments, **named)
         pooled, wider = (question(member, *arguments, **named) for member in posterior.imputed_pair)
         between = wider.squares[:, 0] - pooled.squares[:, 0]
-        return posterior.imputations.spread(pooled, between)
+        return posterior.imputations.error_distribution(pooled, between)
 
     return answer

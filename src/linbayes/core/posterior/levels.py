@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Rows, Vector, affine, row_squares
 from linbayes.core.integration.mixture import Mixture, t_variance
 from linbayes.core.posterior.components import VarianceComponents, of_estimated_noise
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.imputations import RubinsRules
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.shared_basis import SharedBasis
@@ -61,10 +61,10 @@ def own_variances(x: Rows, independent_sds: Array) -> Array:
 
 
 @dataclass(frozen=True)
-class LevelSpread:
+class LevelCovariance:
     """A `Posterior` whose components' covariances are of low rank plus a diagonal.
 
-    In each component, [value at the centre, slopes] = mean + offset + root @ ξ + own * ζ, for
+    In each component, [value at the centre, slopes] = mean + offset + root @ ξ + sds * ζ, for
     independent standard normal ξ and ζ. With finite `dof` the components are t.
     """
 
@@ -72,7 +72,7 @@ class LevelSpread:
     dispersions: Vector
     offsets: Matrix  # (components, coefficients)
     roots: Array  # (components, coefficients, shared coordinates)
-    own: Matrix  # (components, coefficients): the independent sds
+    independent_sds: Matrix  # (components, coefficients): the independent sds
     dof: float = math.inf
 
     factored = None
@@ -82,9 +82,9 @@ class LevelSpread:
     @staticmethod
     def single(
         root: Matrix, independent_sds: Vector, noise: float = 1.0, dof: float = math.inf
-    ) -> LevelSpread:
+    ) -> LevelCovariance:
         """Return the mixture of one component."""
-        return LevelSpread(
+        return LevelCovariance(
             np.ones(1),
             np.array([noise]),
             0 * independent_sds[None],
@@ -94,7 +94,7 @@ class LevelSpread:
         )
 
     @staticmethod
-    def of(start: int, grouped: Factored) -> tuple[Vector, LevelSpread]:
+    def of(start: int, grouped: GaussianMixture) -> tuple[Vector, LevelCovariance]:
         """Recode a posterior whose one grouping is the category, and return its mean too.
 
         The levels become contrasts with the first, and follow `start` of the other slopes.
@@ -106,12 +106,12 @@ class LevelSpread:
         pairs = [contrast_root(start, root, loadings, sds) for root, loadings, sds in by_node]
         roots, independent_sds = map(np.array, zip(*pairs, strict=True))
         mean = grouped.weights @ means
-        return mean, LevelSpread(
+        return mean, LevelCovariance(
             grouped.weights, grouped.dispersions, means - mean, roots, independent_sds
         )
 
     @property
-    def pooled(self) -> LevelSpread:
+    def pooled(self) -> LevelCovariance:
         return self
 
     @property
@@ -124,19 +124,19 @@ class LevelSpread:
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         """Return the distribution of each row's linear predictor about its mean."""
         shared = [row_squares(affine(rows.x, centre, root)) for root in self.roots]
-        squares = np.column_stack(shared) + own_variances(rows.x, self.own)
+        squares = np.column_stack(shared) + own_variances(rows.x, self.independent_sds)
         return Mixture(self.weights, affine(rows.x, centre, self.offsets.T), squares, self.dof)
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
         """Return the distribution of each weighted sum of the coefficients about its mean."""
-        squares = row_squares(dense @ self.roots).T + dense**2 @ self.own.T**2
+        squares = row_squares(dense @ self.roots).T + dense**2 @ self.independent_sds.T**2
         return Mixture(self.weights, dense @ self.offsets.T, squares, self.dof)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
         """Return the distribution of each raw coefficient about its mean."""
         shared = np.column_stack([row_squares(layout.raw(root, centre)) for root in self.roots])
         offsets = layout.raw(self.offsets.T, centre)
-        return Mixture(self.weights, offsets, shared + self.own.T**2, self.dof)
+        return Mixture(self.weights, offsets, shared + self.independent_sds.T**2, self.dof)
 
     def root(self, *, classical: bool) -> Matrix:
         """Return a root of the mixture's covariance, or with `classical`, of a t's scale matrix."""
@@ -144,12 +144,14 @@ class LevelSpread:
         shared = np.hstack(list(self.roots * sds[:, None, None])) * math.sqrt(inflation)
         if len(sds) > 1:
             shared = np.hstack([shared, self.offsets.T * sds])
-        return whole_root(shared, np.sqrt(inflation * self.weights @ self.own**2))
+        return whole_root(shared, np.sqrt(inflation * self.weights @ self.independent_sds**2))
 
     def draw(self, n: int, rng: np.random.Generator) -> tuple[Matrix, Vector]:
         """Draw offsets of the coefficients, one draw to a column, and their dispersions."""
         nodes = rng.choice(len(self.weights), size=n, p=self.weights)
-        draws = rng.standard_normal((n, self.own.shape[1])) * self.own[nodes]
+        draws = (
+            rng.standard_normal((n, self.independent_sds.shape[1])) * self.independent_sds[nodes]
+        )
         z = rng.standard_normal((n, self.roots.shape[2]))
         for node in np.unique(nodes):
             draws[nodes == node] += z[nodes == node] @ self.roots[node].T

@@ -15,7 +15,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 
 if TYPE_CHECKING:
-    from linbayes.core.posterior.gaussian_mixture import Factored
+    from linbayes.core.posterior.gaussian_mixture import GaussianMixture
     from linbayes.core.posterior.imputations import RubinsRules
     from linbayes.core.posterior.shared_basis import NullSpace
 
@@ -41,7 +41,7 @@ class Posterior(Protocol):
         """The degrees of freedom that all its components have. They are infinite for Gaussians."""
 
     @property
-    def factored(self) -> Factored | None:
+    def factored(self) -> GaussianMixture | None:
         """This posterior as a latent model's, which alone can have groups, if it is one."""
 
     @property

@@ -35,7 +35,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
@@ -77,7 +77,7 @@ class Predictor:
         return len(self.stacking.widths)
 
     @property
-    def factored(self) -> Factored | None:
+    def factored(self) -> GaussianMixture | None:
         """The posterior, if it is a latent model's."""
         return None if self.posterior is None else self.posterior.factored
 
@@ -264,7 +264,7 @@ class Predictor:
         assert curvatures is not None
         return gradients.T, family.row_hessians(curvatures)
 
-    def spread(self, weights: Matrix) -> Mixture:
+    def error_distribution(self, weights: Matrix) -> Mixture:
         """Return the distribution of weighted sums about their means, NaN where undetermined."""
         if self.posterior is None:
             return Mixture.single(np.full(len(weights), np.nan))

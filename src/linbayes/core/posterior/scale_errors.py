@@ -20,7 +20,7 @@ from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.timeline import NewPoints
 
@@ -28,10 +28,10 @@ P = TypeVar("P")
 
 
 @dataclass(frozen=True)
-class AboutEstimate(Factored):
+class AboutEstimate(GaussianMixture):
     """A posterior over the hyperparameters too, whose errors are about a classical estimate."""
 
-    estimate: Factored
+    estimate: GaussianMixture
     recentred: bool = False  # whether the fit that holds it has moved to the posterior mean
 
     @cached_property
@@ -90,7 +90,7 @@ class AboutEstimate(Factored):
 
 def for_new_rows(posterior: P) -> P:
     """Return the posterior that says how far predictions err, which is most often this one."""
-    if not isinstance(posterior, Factored) or posterior.integrated is None:
+    if not isinstance(posterior, GaussianMixture) or posterior.integrated is None:
         return posterior
     integrated = posterior.integrated
     # A family at its limit, as a negative binomial that is Poisson, stays there.
@@ -111,7 +111,7 @@ def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
 
     Sums that involve no smooth or series keep the classical errors.
     """
-    if not isinstance(posterior, Factored) or posterior.integrated is None:
+    if not isinstance(posterior, GaussianMixture) or posterior.integrated is None:
         return posterior
     nodes = posterior.nodes
     assert isinstance(nodes, Conditionals)

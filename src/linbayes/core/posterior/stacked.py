@@ -13,7 +13,7 @@ from linbayes.core.factors.owners import Owners
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.posterior.classical import satterthwaite_of
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.imputations import allowing_for_imputations
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
@@ -27,7 +27,7 @@ _POOLS = 5  # the most Gaussians that the nodes are merged into, for a row's ave
 class JointPosterior:
     """A mixture of Gaussians over all the coefficients, read one row's predictors at a time."""
 
-    posterior: Factored
+    posterior: GaussianMixture
     predictor: Predictor
 
     @property
@@ -60,7 +60,7 @@ class JointPosterior:
         offsets = self.owners.eta(self.arranged(rows), effects - self.posterior.mean)
         return offsets.swapaxes(1, 2) + self.eta(rows)[:, :, None]
 
-    def new_covariances(self, rows: Block, posterior: Factored) -> Array:
+    def new_covariances(self, rows: Block, posterior: GaussianMixture) -> Array:
         """Return what the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
         size = len(self.stacking.widths)
         covariances = np.zeros((posterior.gaussians.n_nodes, len(rows), size, size))
@@ -147,7 +147,7 @@ class JointPosterior:
 
 @allowing_for_imputations
 def _errors_of_sums(
-    posterior: Factored, joint: JointPosterior, rows: Block, sums: Matrix
+    posterior: GaussianMixture, joint: JointPosterior, rows: Block, sums: Matrix
 ) -> Mixture:
     """Return the errors of weighted sums of a classical fit's predictors.
 

@@ -11,12 +11,12 @@ from scipy.special import ndtri
 from linbayes.common.arrays import Matrix, Vector, capped_exp
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.predictive.averaged import AveragedLaw
+from linbayes.core.predictive.averaged import AveragedPredictive
 from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
 
 
 @dataclass(frozen=True)
-class AcceleratedLaw(AveragedLaw):
+class AcceleratedPredictive(AveragedPredictive):
     """The distribution of T, where log T = η + σε, averaged over η and σ. It is a `Lifetime`."""
 
     family: Accelerated

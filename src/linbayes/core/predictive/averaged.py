@@ -12,7 +12,7 @@ from scipy.special import ndtri
 
 from linbayes.common.arrays import Indices, Matrix, Vector, log_sum_exp
 from linbayes.core.families.jet import Values
-from linbayes.core.families.univariate import OnePredictor, Scalar
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rules
 from linbayes.core.integration.rules import chi_square
@@ -33,7 +33,7 @@ class _Components(NamedTuple):
 
 
 @dataclass(frozen=True)
-class AveragedLaw:
+class AveragedPredictive:
     """The predictive distribution under a family of one predictor, by quadrature.
 
     Each row's η is `eta` plus `eta_mixture`, whose components each have a dispersion. A mixture
@@ -41,7 +41,7 @@ class AveragedLaw:
     estimate too, and is averaged over its scaled inverse chi-square distribution.
     """
 
-    family: Scalar  # with the dispersion of each component
+    family: UnivariateFamily  # with the dispersion of each component
     eta: Vector
     eta_mixture: Mixture
     plug_in: bool  # whether `mean` leaves out the error of `eta`

@@ -23,7 +23,7 @@ def conditional_mean_and_sd(
 
 
 @dataclass(frozen=True)
-class Lasted:
+class ConditionalSurvival:
     """The distribution of T for rows that are known to have had no event until `since`.
 
     T is still counted from time 0, so it is not the time that remains.

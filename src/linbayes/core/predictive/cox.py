@@ -15,7 +15,7 @@ from linbayes.core.predictive.hazards import (
     LOWER,
     PEAK_MARGIN,
     UPPER,
-    HazardLaw,
+    HazardPredictive,
     Peaks,
     RisingFunction,
     by_stratum,
@@ -80,7 +80,7 @@ class StepBaseline:
 
 
 @dataclass(frozen=True)
-class CoxLaw(HazardLaw):
+class CoxPredictive(HazardPredictive):
     """A Cox model's prediction: probabilities at the estimates, intervals by the delta method."""
 
     eta: Vector

@@ -23,7 +23,7 @@ from linbayes.common.arrays import Array, Indices, Matrix, Vector, log_sum_exp, 
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import LOG, Link
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.points import normal_points
@@ -37,18 +37,18 @@ _POINTS = 1024  # quasi-Monte Carlo points, for the quantiles of a function of t
 _ROWS_AT_ONCE = 128  # which bounds the memory that those points take
 _STEP = 1e-5  # of the delta method's differences, as a share of a standard error
 
-Function = Callable[[Compound, Array, Indices], Array]
+Function = Callable[[CompoundFamily, Array, Indices], Array]
 """A function of a family, its predictors, and the rows that their last axis stands for."""
 
 
 @dataclass(frozen=True)
-class JointLaw:
+class JointPredictive:
     """A distributional family, averaged over the joint distribution of each row's variables.
 
     For a family of times it is a `Lifetime`.
     """
 
-    family: Compound
+    family: CompoundFamily
     predictors: RowGaussians  # the variables that a new response is averaged over
     rule_sizes: tuple[int, ...]  # the number of quadrature nodes for each variable after η
     # A classical fit gives these three. Its mean is averaged only over the effects of new groups.
@@ -61,7 +61,7 @@ class JointLaw:
         """The mean of each row's first predictor."""
         return self.predictors.merged().means[0, :, 0]
 
-    def _family_at(self, variables: Array) -> Compound:
+    def _family_at(self, variables: Array) -> CompoundFamily:
         """Return the family at the log dispersion that is the last of these variables."""
         return self.family.at(np.exp(np.clip(variables[-1], -600.0, 600.0)))
 
@@ -121,7 +121,7 @@ class JointLaw:
     def _averaged_method(self, name: str, y: Vector, rows: Indices | None = None) -> Vector:
         """Average the family's method of this name, at y, for some rows or for all."""
 
-        def method(family: Compound, eta: Array, positions: Indices) -> Array:
+        def method(family: CompoundFamily, eta: Array, positions: Indices) -> Array:
             return getattr(family, name)(y[positions], eta)
 
         return self._averaged(method, y, np.arange(len(y)) if rows is None else rows)
@@ -204,7 +204,7 @@ class JointLaw:
         return self._interval(lambda family, eta, _: family.mean(eta), self.family.link, level)
 
     def log_density(self, y: Responses) -> Vector:
-        def log_likelihood(family: Compound, eta: Array, rows: Indices) -> Array:
+        def log_likelihood(family: CompoundFamily, eta: Array, rows: Indices) -> Array:
             return family.for_responses(y).log_likelihood(y[rows], eta)
 
         return self._averaged(log_likelihood, y, np.arange(len(y)), logs=True)
@@ -267,7 +267,7 @@ class JointLaw:
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the interval for P(T > time | T > since), from that for -log P."""
 
-        def cumulative_hazard(family: Compound, eta: Array, rows: Indices) -> Array:
+        def cumulative_hazard(family: CompoundFamily, eta: Array, rows: Indices) -> Array:
             survival = family.survival(np.maximum(time, since[rows]), eta) + 1e-300
             return np.maximum(-np.log(survival / _survival(family, eta, since[rows])), 1e-300)
 
@@ -278,7 +278,7 @@ class JointLaw:
         """Return the mean and sd of T, given that T > since."""
 
         def moment(power: int) -> Vector:
-            def integrand(family: Compound, eta: Array, rows: Indices) -> Array:
+            def integrand(family: CompoundFamily, eta: Array, rows: Indices) -> Array:
                 return _moment_above(family, eta, since[rows], power)
 
             return self._averaged(integrand, since, np.arange(len(since)))
@@ -289,18 +289,18 @@ class JointLaw:
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the interval for E[T | T > since]."""
 
-        def mean(family: Compound, eta: Array, rows: Indices) -> Array:
+        def mean(family: CompoundFamily, eta: Array, rows: Indices) -> Array:
             return _moment_above(family, eta, since[rows], 1) / _survival(family, eta, since[rows])
 
         return self._interval(mean, LOG, level)
 
 
-def _survival(family: Compound, eta: Array, since: Vector) -> Array:
+def _survival(family: CompoundFamily, eta: Array, since: Vector) -> Array:
     """Return P(T > since), kept above 0."""
     return np.where(since > 0, family.survival(since, eta), 1.0) + 1e-300
 
 
-def _moment_above(family: Compound, eta: Array, since: Vector, power: int) -> Array:
+def _moment_above(family: CompoundFamily, eta: Array, since: Vector, power: int) -> Array:
     """Return E[T ** power; T > since], for a power of 0, 1 or 2."""
     if not power:
         return family.survival(since, eta)

@@ -11,9 +11,9 @@ from scipy.special import ndtr, ndtri
 from linbayes.common.arrays import Vector, capped_exp, runs
 from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.predictive.gaussian import GaussianLaw
-from linbayes.core.predictive.protocol import Law
-from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.gaussian import GaussianPredictive
+from linbayes.core.predictive.protocol import Predictive
+from linbayes.core.predictive.residuals import ResidualDistribution
 
 _AT_ONCE = 2**16  # residuals times rows, so that the arrays stay in the processor's cache
 
@@ -23,25 +23,25 @@ def _with_normal_tails(mixture: Mixture) -> Mixture:
 
 
 @dataclass(frozen=True)
-class ExponentialLaw:
+class ExponentialPredictive:
     """The distribution of exp(L) - shift, where L has the predictive distribution `logs`.
 
     Quantiles and probabilities are exact. Expectations are those of a log-normal with the mean and
     sd of L, since the exponential of a t variable has no mean.
     """
 
-    logs: Law
+    logs: Predictive
     shift: float
     n: float  # the number of rows that the noise was estimated from, or infinity if it is known
     plug_in: bool = False  # whether expectations leave out what a t's tails add to the variances
 
     @cached_property
-    def _for_means(self) -> Law:
+    def _for_means(self) -> Predictive:
         """The distribution of L from which expectations are taken."""
         logs = self.logs
-        if not (self.plug_in and isinstance(logs, GaussianLaw)):
+        if not (self.plug_in and isinstance(logs, GaussianPredictive)):
             return logs
-        return GaussianLaw(
+        return GaussianPredictive(
             logs.mean, _with_normal_tails(logs.of_mean), _with_normal_tails(logs.of_new)
         )
 
@@ -108,7 +108,7 @@ class ExponentialLaw:
 
 
 @dataclass(frozen=True, kw_only=True)
-class SmearedLaw(ExponentialLaw):
+class SmearedPredictive(ExponentialPredictive):
     """The same distribution, with expectations by Duan's smearing estimate.
 
     They average exp(σ ε) over the fit's own standardised residuals ε, in place of normal ones.
@@ -116,7 +116,7 @@ class SmearedLaw(ExponentialLaw):
     """
 
     plug_in: bool = True
-    residuals: ResidualLaw
+    residuals: ResidualDistribution
     level_change: float  # what smearing adds to the variance of the log of a mean
 
     @cached_property

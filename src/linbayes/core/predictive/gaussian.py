@@ -16,7 +16,7 @@ TAILS = 1.96**2 - 1  # a variance v of log σ widens a 95% interval as exp(TAILS
 
 
 @dataclass(frozen=True)
-class GaussianLaw:
+class GaussianPredictive:
     """The distribution of a new Gaussian response. Both mixtures are centred on `mean`."""
 
     mean: Vector
@@ -46,14 +46,14 @@ class GaussianLaw:
         return below, below + self.mean - amount
 
 
-def heteroscedastic_law(
+def heteroscedastic_predictive(
     eta: Vector,
     errors: Mixture,
     dispersions: Array,
     log_sd_variance: Vector,
     widened: Vector | None,
     covariance: Values = 0.0,
-) -> GaussianLaw:
+) -> GaussianPredictive:
     """Return the predictive distribution of rows whose log noise sd is itself uncertain.
 
     A row's mean is `eta` plus `errors`, and each component of those has a σ² in `dispersions`.
@@ -79,4 +79,4 @@ def heteroscedastic_law(
     if widened is not None:
         squares = squares * factors / widened[:, None]
     conditioned = replace(by_node, offsets=offsets, squares=squares)
-    return GaussianLaw(eta, errors, conditioned.plus_noise(noise))
+    return GaussianPredictive(eta, errors, conditioned.plus_noise(noise))

@@ -70,7 +70,7 @@ class Peaks(NamedTuple):
         return raised
 
 
-class HazardLaw(ABC):
+class HazardPredictive(ABC):
     """The distribution of a time whose hazard is a baseline times exp(η). It is a `Lifetime`.
 
     The mean and sd depend on the unknown tail. So `mean` is the median, and `std` is NaN.

@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.common.arrays import Vector
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
-from linbayes.core.predictive.protocol import Law, Lifetime
+from linbayes.core.predictive.protocol import Lifetime, Predictive
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.clock import Clock
 
@@ -21,7 +21,7 @@ _NARROW = 0.01  # the level of an interval whose two ends are as good as the med
 class _Forwarding:
     """A distribution that passes every question on to an `inner` one."""
 
-    inner: Law
+    inner: Predictive
 
     @property
     def _lifetime(self) -> Lifetime:
@@ -110,7 +110,7 @@ class MedianOfMean(_Forwarding):
 class MeanAtEstimates(_Forwarding):
     """A classical prediction that is averaged over the hyperparameters, except for its mean."""
 
-    estimated: Law  # the prediction with the hyperparameters at their estimates
+    estimated: Predictive  # the prediction with the hyperparameters at their estimates
 
     @property
     def eta(self) -> Vector | None:

@@ -15,7 +15,7 @@ import numpy as np
 from scipy.special import ndtr, ndtri
 
 from linbayes.common.arrays import Array, Indices, Vector, or_one
-from linbayes.core.predictive.conditional_survival import Lasted
+from linbayes.core.predictive.conditional_survival import ConditionalSurvival
 
 _TOLERANCE = 1e-7  # of a quantile: as a share of its first bracket, or in normal scores
 _MOST_STEPS = 80  # of which 20 are bisections, and so alone narrow a bracket a millionfold
@@ -113,11 +113,11 @@ class Shares:
 
 
 @dataclass(frozen=True)
-class MixedLaw:
+class MixedPredictive:
     """Each row's predictive distribution, as the mixture of those of its completed versions."""
 
     # The versions' distribution. It has `eta` or `survival_interval` only if its model does.
-    each: Any
+    versions: Any
     shares: Shares
     whole: bool = False  # whether the response is an integer
     last: Vector | None = None  # in a hazard model, by version: the time past which it is silent
@@ -128,27 +128,27 @@ class MixedLaw:
 
     @property
     def eta(self) -> Vector:
-        return self.shares.mean(self.each.eta)
+        return self.shares.mean(self.versions.eta)
 
     @cached_property
     def mean(self) -> Vector:
         """Return the mean, or the median in a hazard model, whose tail is unknown."""
-        return self.shares.mean(self.each.mean) if self.last is None else self.quantile(0.5)
+        return self.shares.mean(self.versions.mean) if self.last is None else self.quantile(0.5)
 
     def std(self) -> Vector:
-        between = (self.each.mean - self._by_version(self.mean)) ** 2
-        return np.sqrt(self.shares.mean(self.each.std() ** 2 + between))
+        between = (self.versions.mean - self._by_version(self.mean)) ** 2
+        return np.sqrt(self.shares.mean(self.versions.std() ** 2 + between))
 
     def quantile(self, probability: float | Vector) -> Vector:
         """Return the quantiles, which are NaN where they would pass a hazard model's last time."""
-        by_version = self.each.quantile(self._by_version(probability))
+        by_version = self.versions.quantile(self._by_version(probability))
         if self.last is None:
             return self.shares.quantile(self._cdf, by_version, probability, self.whole)
         times = self.shares.quantile(self._cdf, np.fmin(by_version, self.last), probability)
         return np.where(self.shares.mean(self._cdf(self.last)) >= probability, times, np.nan)
 
     def _cdf(self, y: Vector) -> Vector:
-        return np.asarray(self.each.cdf_and_sf(y)[0])
+        return np.asarray(self.versions.cdf_and_sf(y)[0])
 
     def interval(self, level: float) -> tuple[Vector, Vector]:
         return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
@@ -156,29 +156,33 @@ class MixedLaw:
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
         """Return the interval for the mean. An end past a hazard model's last time is NaN."""
         if self.last is None:
-            return self.shares.interval(self.each.mean_interval(level), level)
-        lowers, uppers = np.fmin(self.each.mean_interval(level), self.last)
+            return self.shares.interval(self.versions.mean_interval(level), level)
+        lowers, uppers = np.fmin(self.versions.mean_interval(level), self.last)
         lower, upper = self.shares.interval((lowers, uppers), level)
         is_beyond = self.shares.mean((uppers >= self.last).astype(float)) > (1 - level) / 2
         last = self.last[self.shares.starts]
         return np.where(lower < last, lower, np.nan), np.where(is_beyond, np.nan, upper)
 
     def log_density(self, y: Vector) -> Vector:
-        return self.shares.log_mean(self.each.log_density(self._by_version(y)))
+        return self.shares.log_mean(self.versions.log_density(self._by_version(y)))
 
     def cdf_and_sf(self, y: Vector) -> tuple[Vector, Vector]:
-        below, above = self.each.cdf_and_sf(self._by_version(y))
+        below, above = self.versions.cdf_and_sf(self._by_version(y))
         return self.shares.mean(below), self.shares.mean(above)
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        below, above = self.each.partial_expectations(self._by_version(amount))
+        below, above = self.versions.partial_expectations(self._by_version(amount))
         return self.shares.mean(below), self.shares.mean(above)
 
-    def lasted(self, since: Vector) -> MixedLaw:
+    def lasted(self, since: Vector) -> MixedPredictive:
         """Condition on survival until these times, which is also evidence of what a row lacks."""
         times = self._by_version(since)
-        survival = np.where(times > 0, self.each.cdf_and_sf(times)[1], 1.0)
-        return replace(self, each=Lasted(self.each, times), shares=self.shares.times(survival))
+        survival = np.where(times > 0, self.versions.cdf_and_sf(times)[1], 1.0)
+        return replace(
+            self,
+            versions=ConditionalSurvival(self.versions, times),
+            shares=self.shares.times(survival),
+        )
 
     def survival_interval(self, time: float, level: float) -> tuple[Vector, Vector]:
-        return self.shares.interval(self.each.survival_interval(time, level), level)
+        return self.shares.interval(self.versions.survival_interval(time, level), level)

@@ -1,6 +1,6 @@
 """The choice of a predictive distribution for a family of one linear predictor.
 
-A new subclass of `Scalar` needs no entry here, since it inherits the nearest one.
+A new subclass of `UnivariateFamily` needs no entry here, since it inherits the nearest one.
 """
 
 from __future__ import annotations
@@ -11,18 +11,18 @@ from linbayes.common.arrays import Array, Vector
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.univariate import Scalar
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.predictive.accelerated import AcceleratedLaw
-from linbayes.core.predictive.averaged import AveragedLaw
-from linbayes.core.predictive.gaussian import GaussianLaw
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.accelerated import AcceleratedPredictive
+from linbayes.core.predictive.averaged import AveragedPredictive
+from linbayes.core.predictive.gaussian import GaussianPredictive
+from linbayes.core.predictive.protocol import Predictive
 
 
 @singledispatch
 def predictive_distribution(
     family: Family, eta: Vector, errors: Mixture, dispersions: Array, *, plug_in: bool
-) -> Law:
+) -> Predictive:
     """Return the distribution of new responses whose linear predictor is `eta` plus `errors`.
 
     There is a dispersion for each component of that mixture, or for each row and component. With
@@ -31,24 +31,24 @@ def predictive_distribution(
     raise TypeError(f"{type(family).__name__} is not a family of numbers with one predictor.")
 
 
-@predictive_distribution.register(Scalar)
+@predictive_distribution.register(UnivariateFamily)
 def _by_quadrature(
-    family: Scalar, eta: Vector, errors: Mixture, dispersions: Array, *, plug_in: bool
-) -> Law:
+    family: UnivariateFamily, eta: Vector, errors: Mixture, dispersions: Array, *, plug_in: bool
+) -> Predictive:
     """Average the family over η. At a dispersion of 0, its limiting family takes its place."""
     limit = None if dispersions.any() else family.limit()
-    return AveragedLaw(limit[0] if limit else family.at(dispersions), eta, errors, plug_in)
+    return AveragedPredictive(limit[0] if limit else family.at(dispersions), eta, errors, plug_in)
 
 
 @predictive_distribution.register(Accelerated)
 def _of_times(
     family: Accelerated, eta: Vector, errors: Mixture, dispersions: Array, *, plug_in: bool
-) -> Law:
-    return AcceleratedLaw(family.at(dispersions), eta, errors, plug_in)
+) -> Predictive:
+    return AcceleratedPredictive(family.at(dispersions), eta, errors, plug_in)
 
 
 @predictive_distribution.register(Gaussian)
 def _in_closed_form(
     family: Gaussian, eta: Vector, errors: Mixture, dispersions: Array, *, plug_in: bool
-) -> Law:
-    return GaussianLaw(eta, errors, errors.plus_noise(dispersions))
+) -> Predictive:
+    return GaussianPredictive(eta, errors, errors.plus_noise(dispersions))

@@ -40,7 +40,7 @@ from linbayes.core.predictive.hazards import (
     LOWER,
     PEAK_MARGIN,
     UPPER,
-    HazardLaw,
+    HazardPredictive,
     Peaks,
     RisingFunction,
     by_stratum,
@@ -80,7 +80,7 @@ class _RunningSums(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PiecewiseLaw(HazardLaw):
+class PiecewisePredictive(HazardPredictive):
     """The prediction of a piecewise exponential model, whose posterior is a Gaussian mixture."""
 
     eta: Vector

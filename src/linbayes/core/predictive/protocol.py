@@ -8,7 +8,7 @@ from linbayes.common.arrays import Vector
 from linbayes.core.families.jet import Values
 
 
-class Law(Protocol):
+class Predictive(Protocol):
     """The predictive distribution of a new response Y at each of some rows.
 
     Every vector has an entry for each row. NaN stands for an answer that is undefined or unknown.
@@ -40,7 +40,7 @@ class Law(Protocol):
         """Return E max(amount - Y, 0) and E max(Y - amount, 0)."""
 
 
-class Lifetime(Law, Protocol):
+class Lifetime(Predictive, Protocol):
     """The predictive distribution of a time T until an event.
 
     The further methods condition on T > since. A `since` of 0 sets no condition.

@@ -22,23 +22,23 @@ _CRITICAL_KURTOSIS = 5.0  # higher, since the sample kurtosis has a long upper t
 
 
 @dataclass(frozen=True)
-class ResidualLaw:
+class ResidualDistribution:
     """A histogram of residuals, of which only the occupied bins are kept."""
 
     values: Vector  # the mean of the residuals in each bin
     weights: Vector  # their total weight
 
     @staticmethod
-    def of(residuals: Vector, weights: Vector) -> ResidualLaw:
+    def of(residuals: Vector, weights: Vector) -> ResidualDistribution:
         """Bin weighted residuals that are in units of their sd."""
         bins = np.rint((np.clip(residuals, -_FARTHEST, _FARTHEST) + _FARTHEST) * _BINS_IN_AN_SD)
         summands = np.array([weights, weights * residuals])
         totals, sums = by_level(bins.astype(np.intp), _N_BINS, summands)
-        return ResidualLaw(sums[totals > 0] / totals[totals > 0], totals[totals > 0])
+        return ResidualDistribution(sums[totals > 0] / totals[totals > 0], totals[totals > 0])
 
-    def merge(self, other: ResidualLaw) -> ResidualLaw:
+    def merge(self, other: ResidualDistribution) -> ResidualDistribution:
         """Return the histogram of both sets of residuals."""
-        return ResidualLaw.of(
+        return ResidualDistribution.of(
             np.append(self.values, other.values), np.append(self.weights, other.weights)
         )
 
@@ -51,13 +51,13 @@ class ResidualLaw:
         """Return the mean of this power of the residuals."""
         return float(self.shares @ self.values**power)
 
-    def centred(self) -> ResidualLaw:
+    def centred(self) -> ResidualDistribution:
         """Shift the residuals to a mean of 0."""
-        return ResidualLaw(self.values - self.moment(1), self.weights)
+        return ResidualDistribution(self.values - self.moment(1), self.weights)
 
-    def scaled(self) -> ResidualLaw:
+    def scaled(self) -> ResidualDistribution:
         """Rescale to a mean square of 1, which gives back what fitting took from residuals."""
-        return ResidualLaw(self.values / (math.sqrt(self.moment(2)) or 1.0), self.weights)
+        return ResidualDistribution(self.values / (math.sqrt(self.moment(2)) or 1.0), self.weights)
 
     def denies_gaussian(self, n: float) -> bool:
         """Say whether the mean, skewness or kurtosis of n independent residuals is not normal.

@@ -16,20 +16,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from linbayes.common.arrays import Array, Vector
-from linbayes.core.families.distributional import Varying
+from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.jet import Values
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.integration.several import RowGaussians, lower_roots
-from linbayes.core.predictive.averaged import AveragedLaw
-from linbayes.core.predictive.distributional import JointLaw
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.averaged import AveragedPredictive
+from linbayes.core.predictive.distributional import JointPredictive
+from linbayes.core.predictive.protocol import Predictive
 
 _RULE_SIZE = 3  # quadrature nodes for each further predictor of the kernel
 
@@ -38,7 +38,7 @@ _RULE_SIZE = 3  # quadrature nodes for each further predictor of the kernel
 class Kernel:
     """The distribution of some rows given their factors, which lacks only its dispersion."""
 
-    family: Compound
+    family: CompoundFamily
     eta: Array  # the kernel's predictors, on the first axis, before any factor
     precisions: Values  # what each row divides the kernel's dispersion by
     means: Array  # the rows' means under the fitted model
@@ -50,19 +50,23 @@ class Kernel:
         It is the family itself, with two exceptions. A Poisson has no dispersion, and becomes a
         negative binomial. A Tweedie, or a count with extra zeros, becomes a hurdle model.
         """
-        compound = family if isinstance(family, Compound) else Varying(cast(OnePredictor, family))
+        compound = (
+            family
+            if isinstance(family, CompoundFamily)
+            else DistributionalFamily(cast(OnePredictor, family))
+        )
         eta = eta[: compound.n_predictors]
         means, variances = compound.moments(eta)
         has_extra_zero_counts = compound.response.whole and isinstance(compound, ExtraZeros)
         if has_extra_zero_counts or isinstance(compound.base, Tweedie):
             return Kernel._with_hurdle(compound, eta, precisions, means, variances)
-        if isinstance(compound, Varying) and type(compound.base) is Poisson:
-            compound = Varying(NegativeBinomial())
+        if isinstance(compound, DistributionalFamily) and type(compound.base) is Poisson:
+            compound = DistributionalFamily(NegativeBinomial())
         return Kernel(compound, eta, precisions, means)
 
     @staticmethod
     def _with_hurdle(
-        family: Compound, eta: Array, precisions: Values, means: Array, variances: Array
+        family: CompoundFamily, eta: Array, precisions: Values, means: Array, variances: Array
     ) -> Kernel:
         """Return a hurdle kernel, whose probability of a zero the factors can't change.
 
@@ -80,12 +84,14 @@ class Kernel:
             base_means = np.maximum(means / above_zero, 1e-300)
             precisions = 1 / np.maximum((1 + variances / means**2) * above_zero - 1, 1e-12)
         predictors = np.array([np.log(base_means), log_zero - np.log(above_zero)])
-        return Kernel(ExtraZeros(Varying(base), hurdle=True), predictors, precisions, means)
+        return Kernel(
+            ExtraZeros(DistributionalFamily(base), hurdle=True), predictors, precisions, means
+        )
 
 
 def _kernel_moments(
     family: Family, predictors: RowGaussians, dispersions: Vector, precisions: Values
-) -> tuple[Compound, Array, Array]:
+) -> tuple[CompoundFamily, Array, Array]:
     """Carry the posterior of the model's predictors over to the kernel's and its log precision.
 
     Return the kernel's family, the means as (rows, variables), and each row's covariance. The log
@@ -144,8 +150,8 @@ class RowEffects:
         predictors: RowGaussians,
         dispersions: Vector,
         precisions: Values,
-        of_model: Law,
-    ) -> Law:
+        of_model: Predictive,
+    ) -> Predictive:
         """Return the predictive distribution of some rows, with a component for each factor.
 
         `predictors` is their posterior, with one of `dispersions` for each of its components.
@@ -160,7 +166,7 @@ class RowEffects:
         means[..., 0] = self.narrowing.moved(eta, self.log_factors[:, None])
         means[..., -1] = np.log(self.dispersion * self.narrowing.shares(eta)) - log_precisions
         rule_sizes = (_RULE_SIZE,) * (kernel.n_predictors - 1) + (1,)
-        mixed = JointLaw(kernel, RowGaussians(self.chances, means, covariances), rule_sizes)
+        mixed = JointPredictive(kernel, RowGaussians(self.chances, means, covariances), rule_sizes)
         return WithModelMean(mixed, of_model)
 
     def simulated(
@@ -179,12 +185,12 @@ class RowEffects:
 class WithModelMean:
     """A distribution `mixed` over the factors, with the model's own mean and interval for that."""
 
-    mixed: Law
-    of_model: Law
+    mixed: Predictive
+    of_model: Predictive
 
     @property
     def eta(self) -> Vector:
-        return np.asarray(cast(AveragedLaw | JointLaw, self.of_model).eta)
+        return np.asarray(cast(AveragedPredictive | JointPredictive, self.of_model).eta)
 
     @property
     def mean(self) -> Vector:

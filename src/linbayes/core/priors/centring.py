@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.common.arrays import Indices, Matrix, Vector, kronecker, or_one
-from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
+from linbayes.core.summaries.layout import NumericFactor, TermEffects, TermPrior
 
 
 @dataclass(frozen=True)
@@ -50,7 +50,7 @@ def centre_of(factor: NumericFactor, columns: Columns) -> Vector:
     return centre
 
 
-def centred_effects(terms: Sequence[TermPrior], columns: Columns) -> Effects:
+def centred_effects(terms: Sequence[TermPrior], columns: Columns) -> TermEffects:
     """Return the centred products of terms that have the same categories, side by side.
 
     In each cell, (x - a)(z - b) = xz - bx - az + ab. So each lower term enters times minus the
@@ -75,6 +75,6 @@ def centred_effects(terms: Sequence[TermPrior], columns: Columns) -> Effects:
             cells[rows] += np.einsum("ikc,kj->ijc", lower.cells, weights)
         numeric_by_term.append(numeric)
         cells_by_term.append(cells)
-    return Effects(
+    return TermEffects(
         places, np.concatenate(numeric_by_term, axis=1), np.concatenate(cells_by_term, axis=1)
     )

@@ -16,7 +16,7 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Mask, Matrix, Vector, row_squares
 from linbayes.core.priors.roots import LevelRoot
-from linbayes.core.priors.scale import ScalePrior
+from linbayes.core.priors.scale import HierarchicalPrior
 from linbayes.core.summaries.layout import Grouping
 
 Parameters: TypeAlias = tuple[Vector, ...]
@@ -48,7 +48,7 @@ class Reported(NamedTuple):
 
 
 @dataclass(frozen=True)
-class GroupPrior(ScalePrior, ABC):
+class GroupPrior(HierarchicalPrior, ABC):
     """The prior of one grouping's effects in one fit.
 
     Its hyperprior may have a second component, which lies so far away in θ that no search would

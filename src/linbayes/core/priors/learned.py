@@ -27,7 +27,7 @@ from linbayes.core.priors.groups import GroupColumns, GroupPrior
 from linbayes.core.priors.hyperparameters import Sd
 from linbayes.core.priors.registry import kind_of
 from linbayes.core.priors.roots import ColumnRoot, Roots
-from linbayes.core.priors.scale import ScalePrior
+from linbayes.core.priors.scale import HierarchicalPrior
 from linbayes.core.priors.stated import Prior
 from linbayes.core.summaries.layout import Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
@@ -68,7 +68,7 @@ def scale_names_of(owner: Owner) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class DensePrior(ScalePrior):
+class DensePrior(HierarchicalPrior):
     """The prior of the coefficients that are in no grouping: β = mean + basis @ (sds * u).
 
     β is [the linear predictor at some shift of the columns, slopes]. Each coordinate of u is
@@ -237,14 +237,14 @@ class PredictorPrior:
 class _PlacedPrior(NamedTuple):
     """One term's prior within the whole."""
 
-    prior: ScalePrior
+    prior: HierarchicalPrior
     place: slice  # of its hyperparameters in θ
     unit: float
 
 
 @dataclass(frozen=True)
 class LearnedPrior:
-    """The prior of all a model's coefficients, given θ. Its methods join those of `ScalePrior`."""
+    """The prior of all a model's coefficients, given θ. It joins each `HierarchicalPrior`."""
 
     predictors: tuple[PredictorPrior, ...]
 

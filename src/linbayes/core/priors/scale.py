@@ -44,7 +44,7 @@ class Hyperparameter(Protocol):
         """Return the log density of its coordinate under its hyperprior."""
 
 
-class ScalePrior(ABC):
+class HierarchicalPrior(ABC):
     """A Gaussian prior on one term's coefficients, given hyperparameters θ that are learned.
 
     θ is (nodes, hyperparameters), where a node is one value at which the prior is wanted.

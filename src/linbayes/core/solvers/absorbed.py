@@ -24,10 +24,10 @@ from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
-from linbayes.core.posterior.levels import LevelSpread, against_baseline, contrast_root
+from linbayes.core.posterior.levels import LevelCovariance, against_baseline, contrast_root
 from linbayes.core.priors.default import LEVEL_SD, SLOPE_SD, as_matrix, unit_root
 from linbayes.core.priors.marginals import MarginalPriors
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.layout import LargeCategory, Layout
 from linbayes.core.summaries.levels import LevelMoments
 
@@ -58,17 +58,19 @@ class Absorbed:
     precisions: bool  # whether weights are precisions, and not counts
 
     @cached_property
-    def pooled(self) -> Problem:
+    def pooled(self) -> LeastSquaresProblem:
         """Return the regression that leaves the category out."""
-        return Problem(self.levels.pooled(), self.large.rest, self.precisions)
+        return LeastSquaresProblem(self.levels.pooled(), self.large.rest, self.precisions)
 
     @cached_property
-    def within(self) -> Problem:
+    def within(self) -> LeastSquaresProblem:
         """Return the regression on the rows' deviations from their levels' means."""
-        # The deviations have the rounding errors of the raw columns. `Problem` judges rounding by
-        # the mean, so the raw columns' size is put in its place.
+        # The deviations have the rounding errors of the raw columns. `LeastSquaresProblem` judges
+        # rounding by the mean, so the raw columns' size is put in its place.
         size = np.abs(self.pooled.moments.mean) + 1000 * self.pooled.moments.sd
-        return Problem(replace(self.levels.within, mean=size), self.large.rest, self.precisions)
+        return LeastSquaresProblem(
+            replace(self.levels.within, mean=size), self.large.rest, self.precisions
+        )
 
     @property
     def centre(self) -> Vector:
@@ -184,7 +186,7 @@ class Absorbed:
         log_weights = np.log(weights * sd * math.sqrt(math.tau)) + nodes**2 / 2
         return np.exp(mode.point[0] + sd * nodes), log_weights
 
-    def weak(self, response: int, sigma: float | None) -> tuple[Vector, LevelSpread, float]:
+    def weak(self, response: int, sigma: float | None) -> tuple[Vector, LevelCovariance, float]:
         """Return the weak prior's posterior mean, the posterior about it, and the log evidence.
 
         Unless `sigma` is given, the noise is integrated out under a flat prior on log σ².
@@ -209,7 +211,7 @@ class Absorbed:
         roots = np.array([node.root for node in nodes])
         level_sds = np.array([node.level_sds for node in nodes])
         mean = weights @ means
-        posterior = LevelSpread(weights, variances, means - mean, roots, level_sds)
+        posterior = LevelCovariance(weights, variances, means - mean, roots, level_sds)
         return mean, posterior, float(log_sum_exp(log_masses))
 
     def weak_marginals(self, response: int) -> MarginalPriors:
@@ -231,7 +233,7 @@ class Absorbed:
         return self.within.rss(response, slopes) + float(self.levels.weights @ residuals**2)
 
     def response(
-        self, centred: Vector, stats: dict[str, float], spread: LevelSpread
+        self, centred: Vector, stats: dict[str, float], spread: LevelCovariance
     ) -> ResponseFit:
         """Return one response's result, with its raw coefficients worked out."""
         return ResponseFit(centred, self.layout.raw(centred, self.centre), stats, spread)

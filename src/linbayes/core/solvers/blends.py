@@ -75,10 +75,12 @@ class Blends:
                 ]
             scaled = [term.scaled(math.sqrt(share / divisor)) for term, share in terms if share]
             diagonal = None
-            if scatter.own is not None:
-                diagonal = np.linalg.norm(np.array([term.own for term in scaled]), axis=0)
+            if scatter.independent_sds is not None:
+                diagonal = np.linalg.norm(
+                    np.array([term.independent_sds for term in scaled]), axis=0
+                )
             root = np.vstack([term.root for term in scaled])
-            yield replace(scaled[0], root=root, own=diagonal, offset=self.means[k])
+            yield replace(scaled[0], root=root, independent_sds=diagonal, offset=self.means[k])
             if class_share == 0:
                 return
 
@@ -149,7 +151,7 @@ class _Axes:
     def of(blend: Scatter, sd: Vector, shrinkages: Vector) -> _Axes:
         """Decompose B. With a shrinkage of NaN, the target is the diagonal that it already has."""
         if np.isnan(shrinkages).all():
-            diagonal = 0.0 if blend.own is None else blend.own
+            diagonal = 0.0 if blend.independent_sds is None else blend.independent_sds
             scale = np.hypot(diagonal, math.sqrt(_LEAST_SHRINKAGE) * sd)
             blend_shares = target_shares = np.ones(1)
         else:

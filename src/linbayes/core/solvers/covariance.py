@@ -17,7 +17,7 @@ from scipy.special import chdtrc
 from linbayes.common.arrays import Mask, Matrix, Vector, column_norms, or_one, row_squares
 from linbayes.core.fits.densities import FourthMoments
 from linbayes.core.linalg.factor import log_determinant, triangularise
-from linbayes.core.linalg.low_rank import Thin
+from linbayes.core.linalg.low_rank import LowRankCovariance
 from linbayes.core.linalg.span import find_span, varies
 from linbayes.core.summaries.moments import Moments, is_wide
 
@@ -27,7 +27,7 @@ COMPARED = ("shared", "diagonal", "full")
 
 @dataclass(frozen=True)
 class Scatter:
-    """The scatter matrix W = Σ w (x - mean)(x - mean)ᵀ, held as rootᵀ root + diag(own²).
+    """The scatter matrix W = Σ w (x - mean)(x - mean)ᵀ, held as rootᵀ root + diag(sds²).
 
     Once `scaled` has divided it by its degrees of freedom, it holds a covariance instead.
     """
@@ -36,42 +36,53 @@ class Scatter:
     weight: float  # of the rows behind it
     n_means: int  # that were estimated, each of which costs a degree of freedom
     offset: Vector  # the size of the means, which sets the rounding in each column
-    own: Vector | None = None  # the square root of the diagonal part, if there is one
+    independent_sds: Vector | None = None  # the square root of the diagonal part, if there is one
 
     @property
     def norms(self) -> Vector:
         """Return the square root of W's diagonal."""
-        return np.hypot(column_norms(self.root), 0.0 if self.own is None else self.own)
+        return np.hypot(
+            column_norms(self.root), 0.0 if self.independent_sds is None else self.independent_sds
+        )
 
     def factor(self) -> Matrix:
         """Return one matrix R with RᵀR = W, which takes in any diagonal part."""
-        return self.root if self.own is None else triangularise(self.root, np.diag(self.own))
+        return (
+            self.root
+            if self.independent_sds is None
+            else triangularise(self.root, np.diag(self.independent_sds))
+        )
 
     @property
-    def thin(self) -> Thin | None:
+    def thin(self) -> LowRankCovariance | None:
         """Return W as diagonal plus low rank, or None where that would not save much."""
-        if self.own is None or not self.own.all() or not is_wide(*self.root.shape):
+        if (
+            self.independent_sds is None
+            or not self.independent_sds.all()
+            or not is_wide(*self.root.shape)
+        ):
             return None
-        return Thin(self.own, self.root)
+        return LowRankCovariance(self.independent_sds, self.root)
 
     def shrunk(self, amount: float, target: Vector) -> Scatter:
         """Return (1 - amount) W + amount diag(target²)."""
         factor = math.sqrt(1 - amount)
-        earlier_diagonal = 0.0 if self.own is None else factor * self.own
+        earlier_diagonal = 0.0 if self.independent_sds is None else factor * self.independent_sds
         diagonal = np.hypot(earlier_diagonal, math.sqrt(amount) * target)
-        return replace(self, root=factor * self.root, own=diagonal)
+        return replace(self, root=factor * self.root, independent_sds=diagonal)
 
     def scaled(self, factors: Vector | float) -> Scatter:
         """Return the scatter of columns that have been multiplied by these factors."""
-        diagonal = None if self.own is None else self.own * factors
-        return replace(self, root=self.root * factors, own=diagonal)
+        diagonal = None if self.independent_sds is None else self.independent_sds * factors
+        return replace(self, root=self.root * factors, independent_sds=diagonal)
 
     @cached_property
     def singular_columns(self) -> Mask:
         """Mark the columns that make W singular, by being constant or linearly dependent."""
-        if self.own is None:
+        if self.independent_sds is None:
             return find_span(self.root, self.offset).dependent
-        singular = ~varies(self.own[None], self.offset)  # a positive diagonal rules a column out
+        # A positive diagonal rules a column out.
+        singular = ~varies(self.independent_sds[None], self.offset)
         if len(self.root) and singular.any():
             singular[singular] = find_span(self.root[:, singular], self.offset[singular]).dependent
         return singular
@@ -91,13 +102,15 @@ class Scatter:
 
 def pooled(classes: list[Scatter]) -> Scatter:
     """Add up the scatters of several classes, each of which is about its own mean."""
-    diagonals = [scatter.own for scatter in classes if scatter.own is not None]
+    diagonals = [
+        scatter.independent_sds for scatter in classes if scatter.independent_sds is not None
+    ]
     return Scatter(
         root=triangularise(*(scatter.root for scatter in classes)),
         weight=sum(scatter.weight for scatter in classes),
         n_means=len(classes),
         offset=column_norms(np.stack([scatter.offset for scatter in classes])),
-        own=column_norms(np.stack(diagonals)) if diagonals else None,
+        independent_sds=column_norms(np.stack(diagonals)) if diagonals else None,
     )
 
 
@@ -109,13 +122,20 @@ def scatters(groups: list[Moments], covariance: str) -> list[Scatter]:
     if covariance == "full":
         return classes
     if covariance == "diagonal":
-        return [replace(scatter, root=scatter.root[:0], own=scatter.norms) for scatter in classes]
+        return [
+            replace(scatter, root=scatter.root[:0], independent_sds=scatter.norms)
+            for scatter in classes
+        ]
     shared = pooled(classes)
     if covariance == "shared":
         return [shared]
     norms = np.where(varies(shared.root, shared.offset), shared.norms, 0.0)
     spherical = np.full(len(norms), math.sqrt(np.mean(norms**2)))
-    return [replace(shared, root=shared.root[:0], offset=np.zeros(len(norms)), own=spherical)]
+    return [
+        replace(
+            shared, root=shared.root[:0], offset=np.zeros(len(norms)), independent_sds=spherical
+        )
+    ]
 
 
 def compare_structures(groups: list[Moments], kinds: dict[str, list[Scatter]]) -> dict[str, float]:

@@ -20,7 +20,7 @@ _FAR_CENTRE = 20  # in sds from zero; its square, 400, is what a Hessian would l
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class GlmLikelihood:
     """The loss as a function of coefficients B, where η = B [1, (x - centre) @ rotation] + offset.
 
     B has a row for each linear predictor, which holds its value at the centre and then its slopes.

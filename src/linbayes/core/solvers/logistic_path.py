@@ -31,7 +31,7 @@ _MOST_DECADES = 12  # past the strength at which the smallest column starts to c
 
 
 @dataclass(frozen=True)
-class Trial:
+class PenaltyTrial:
     """One penalty, with each fold's coefficients and the mean log loss of the held-out rows."""
 
     strength: float
@@ -40,10 +40,10 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Choice:
+class PenaltyChoice:
     """The penalty of least held-out loss, and whether it lies at a limit of its range."""
 
-    best: Trial
+    best: PenaltyTrial
     limit: int = INTERIOR
 
 
@@ -66,10 +66,10 @@ class LogisticPath:
     def _held_out_weight(self) -> float:
         return sum(rows.total(lambda block: (block.total_weight,))[0] for _, rows in self.folds)
 
-    def choose(self, start: Vector) -> Choice:
+    def choose(self, start: Vector) -> PenaltyChoice:
         """Weaken the penalty until the held-out loss rises or settles. `start` has no slopes."""
         if not self._is_slope.any():
-            return Choice(self._trial(1.0, [start] * len(self.folds)))
+            return PenaltyChoice(self._trial(1.0, [start] * len(self.folds)))
         strongest, all_columns_count = self._strength_range(start)
         per_decade = 4 if self.l1_ratio else 2
         step = 10 ** (1 / per_decade)
@@ -97,11 +97,11 @@ class LogisticPath:
             has_settled = n_decades > 2 and np.ptp(decade) < negligible
             if has_settled or n_decades > _MOST_DECADES:
                 if best > 0 and decade[-1] < trials[best].loss + negligible / 10:
-                    return Choice(trials[last], NO_PENALTY)
+                    return PenaltyChoice(trials[last], NO_PENALTY)
                 break
         if best == 0:
-            return Choice(trials[0], INFINITE_PENALTY)
-        return Choice(self._refined(trials[best - 1], trials[best], trials[best + 1]))
+            return PenaltyChoice(trials[0], INFINITE_PENALTY)
+        return PenaltyChoice(self._refined(trials[best - 1], trials[best], trials[best + 1]))
 
     def _strength_range(self, start: Vector) -> tuple[float, float]:
         """Find a strength that leaves no slopes, and one that lets the smallest column count."""
@@ -123,7 +123,9 @@ class LogisticPath:
             strongest = min(strongest / max(l2_ratio, 1e-100), 1.001 * zeroing)
         return float(strongest), float(all_columns_count)
 
-    def _refined(self, stronger: Trial, best: Trial, weaker: Trial) -> Trial:
+    def _refined(
+        self, stronger: PenaltyTrial, best: PenaltyTrial, weaker: PenaltyTrial
+    ) -> PenaltyTrial:
         """Try the vertex of the parabola through three losses, in the log of the strength."""
         curvature = stronger.loss - 2 * best.loss + weaker.loss
         if not curvature > 0:
@@ -134,7 +136,7 @@ class LogisticPath:
         )
         return vertex if vertex.loss < best.loss else best
 
-    def _trial(self, strength: float, starts: Sequence[Vector]) -> Trial:
+    def _trial(self, strength: float, starts: Sequence[Vector]) -> PenaltyTrial:
         """Fit each fold from its own start at this strength, and score its held-out rows."""
         penalised = replace(self.objective, precision=strength * self.objective.precision)
         objectives = [replace(penalised, source=training) for training, _ in self.folds]
@@ -144,7 +146,7 @@ class LogisticPath:
             replace(penalised, source=held_out).at(point).loss
             for (_, held_out), point in zip(self.folds, points, strict=True)
         )
-        return Trial(strength, points, loss / self._held_out_weight)
+        return PenaltyTrial(strength, points, loss / self._held_out_weight)
 
     def _solver(
         self, first: Objective, near: Vector, strength: float

@@ -39,7 +39,7 @@ class Optimum:
     """Where a minimisation ended."""
 
     point: Vector
-    found: Evaluation  # the objective at the point, or one negligible step before it
+    evaluation: Evaluation  # the objective at the point, or one negligible step before it
     factor: Matrix | None  # the Hessian's upper Cholesky factor, if the method computed one
     converged: bool
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.solvers.likelihood import Likelihood
+from linbayes.core.solvers.likelihood import GlmLikelihood
 from linbayes.core.summaries.blocks import Source
 
 
@@ -32,7 +32,7 @@ class Objective:
     """
 
     source: Source
-    likelihood: Likelihood
+    likelihood: GlmLikelihood
     coordinates: Matrix | Indices
     precision: Vector
     origin: Vector | float = 0.0

@@ -20,7 +20,7 @@ from linbayes.errors import counted
 
 
 @dataclass(frozen=True)
-class Problem:
+class LeastSquaresProblem:
     """A regression reduced to a few rows, for which RSS = |targets[:, response] - root @ slopes|².
 
     [root, targets] is a square root of the scatter matrix of [x, y]. If the model has an intercept
@@ -131,9 +131,9 @@ class Problem:
         of_offsets = offsets[n_slopes + response] + offsets[:n_slopes] @ sizes
         return bool(math.sqrt(rss) <= EPS * (slack * of_centred + of_offsets))
 
-    def _about_means(self) -> Problem:
+    def _about_means(self) -> LeastSquaresProblem:
         """Return the same regression with an intercept."""
-        return Problem(self.moments, replace(self.layout, intercept=True))
+        return LeastSquaresProblem(self.moments, replace(self.layout, intercept=True))
 
     @cached_property
     def spans_constant(self) -> bool:
@@ -191,7 +191,7 @@ class Problem:
         return Notice("data", text)
 
 
-def undetermined(design: Problem) -> Indices:
+def undetermined(design: LeastSquaresProblem) -> Indices:
     """Return the positions of the raw coefficients that a design of deficient rank can't estimate.
 
     A coefficient is a linear function of the centred ones. It is estimable only if its weights on

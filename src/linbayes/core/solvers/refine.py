@@ -15,7 +15,7 @@ import numpy as np
 
 from linbayes.common.arrays import EPS, Indices, Matrix, Vector, column_norms, row_squares
 from linbayes.core.linalg import doubled
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Block, Source
 
 _CHEAP_CELLS = 200_000  # rows × coefficients, up to which a pass is made for a smaller gain
@@ -35,7 +35,7 @@ class _ResidualSums(NamedTuple):
 
 
 def needs_refining(
-    problem: Problem, raw: Vector, slopes: Vector, basis: Matrix, rss: float
+    problem: LeastSquaresProblem, raw: Vector, slopes: Vector, basis: Matrix, rss: float
 ) -> bool:
     """Say whether rounding may have cost digits that are worth another pass over the rows.
 
@@ -56,7 +56,7 @@ def needs_refining(
 
 
 def refine(
-    source: Source, problem: Problem, response: int, centred: Vector, basis: Matrix
+    source: Source, problem: LeastSquaresProblem, response: int, centred: Vector, basis: Matrix
 ) -> tuple[Vector, Vector, float]:
     """Return the centred coefficients, the raw ones and the RSS, each correct to rounding."""
     centre, layout = problem.centre, source.layout

@@ -28,14 +28,14 @@ _RELAXED = 100  # where Newton's method may then stop, if BFGS converged fast
 
 
 @dataclass(frozen=True)
-class Tally:
+class ClassTally:
     """The number of rows and the total weight in each class. A regression has one class."""
 
     rows: Vector
     weights: Vector
 
     @staticmethod
-    def of(source: Source) -> Tally:
+    def of(source: Source) -> ClassTally:
         """Count the rows of a classifier, in one pass."""
         n_classes = len(source.layout.outcomes)
 
@@ -46,10 +46,10 @@ class Tally:
             return rows, np.bincount(block.y, block.weight, minlength=n_classes).astype(np.float64)
 
         rows, weights = source.total(count)
-        return Tally(rows, weights)
+        return ClassTally(rows, weights)
 
 
-def draw_sample(source: Source, tally: Tally) -> Source | None:
+def draw_sample(source: Source, tally: ClassTally) -> Source | None:
     """Sample about equally many rows from each class, weighted so that they stand for all.
 
     Return None if the rows are sparse, or if the sample would be over a quarter of them.
@@ -81,7 +81,7 @@ def sampled_start(
     start: Vector,
     sample: Source,
     squares: Vector,
-    tally: Tally,
+    tally: ClassTally,
     history: History,
     tol: float,
     max_steps: int,

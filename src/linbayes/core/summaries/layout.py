@@ -29,7 +29,7 @@ class TermColumns:
 
 
 @dataclass(frozen=True)
-class Effects:
+class TermEffects:
     """A product of numbers, crossed with the cells of some categories, in the design's columns.
 
     The product has k columns, with the last factor's changing fastest. With no numbers it is 1.
@@ -45,8 +45,8 @@ class NumericFactor:
     """A number or a basis within a term, and the columns that tell where its centre is."""
 
     width: int
-    product: Effects | None = None  # the smallest that holds it, as its first factor
-    others: Effects | None = None  # that product without it, unless it stands alone
+    product: TermEffects | None = None  # the smallest that holds it, as its first factor
+    others: TermEffects | None = None  # that product without it, unless it stands alone
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ class TermPrior:
     term: str
     factors: tuple[NumericFactor, ...]
     # By the places of the factors left out: the term, and the lower ones that centring it brings.
-    expansion: Mapping[frozenset[int], Effects]
+    expansion: Mapping[frozenset[int], TermEffects]
     categories: frozenset[str]
     sources: frozenset[frozenset[str]]  # the data's columns that each factor is made from
     basis: bool  # its columns mean nothing one at a time

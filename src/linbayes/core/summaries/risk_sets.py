@@ -68,7 +68,7 @@ class EventTimes:
 
 
 @dataclass(frozen=True)
-class Spans:
+class RiskSpans:
     """The run of event times at which each row is at risk: those after `before`, up to `last`.
 
     Times are numbered from 1 in the joint list, and 0 stands for none in the row's stratum.
@@ -79,7 +79,7 @@ class Spans:
     events: Indices  # the rows that end in an event
 
     @staticmethod
-    def of(times: EventTimes, bounds: Bounds, strata: Indices) -> Spans:
+    def of(times: EventTimes, bounds: Bounds, strata: Indices) -> RiskSpans:
         """Place each row's entry and end among the event times of its stratum."""
 
         def within_stratum(values: Vector) -> Indices:
@@ -95,7 +95,7 @@ class Spans:
             before[brief] = np.where(
                 last[brief] - 1 > times.edges[strata[brief]], last[brief] - 1, 0
             )
-        return Spans(before, last, events)
+        return RiskSpans(before, last, events)
 
     def over(self, running: Array) -> Array:
         """Return each row's sum over its span, from cumulative sums that are (..., event times)."""
@@ -109,7 +109,7 @@ class RiskSets:
     """All that the partial likelihood needs of the rows, apart from their linear predictors."""
 
     times: EventTimes
-    spans: Spans
+    spans: RiskSpans
     columns: Matrix  # [1, x] transposed: (1 + slopes, rows)
     weight: Vector  # (rows,)
     # These have an entry for each of Efron's terms.
@@ -126,7 +126,7 @@ class RiskSets:
             bounds["low"][order], np.searchsorted(strata[order], np.arange(1, n_strata))
         )
         times = EventTimes(tuple(run[starts_of_ties(run)] for run in map(np.unique, by_stratum)))
-        spans = Spans.of(times, bounds, strata)
+        spans = RiskSpans.of(times, bounds, strata)
         n_times = times.edges[-1]
         places, event_weights = spans.last[events] - 1, weight[events]
         totals = np.bincount(places, event_weights, n_times)
@@ -285,7 +285,7 @@ class RowGradients:
         A row's is x - m at its event, if it has one, less exp(η) Σ (x - m) dΛ over its span, where
         dΛ is a step of the cumulative baseline hazard.
         """
-        spans = Spans.of(self.times, bounds, strata)
+        spans = RiskSpans.of(self.times, bounds, strata)
         event_places = spans.last[spans.events] - 1
         sums = spans.over(self.running)
         sums[:, spans.events] -= self.spared[:, event_places]

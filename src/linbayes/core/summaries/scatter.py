@@ -15,7 +15,7 @@ V = TypeVar("V", float, Vector)
 
 
 @dataclass(frozen=True)
-class Reach:
+class TrainingRange:
     """The range of a column in the training rows, and the limits past which a value is far out."""
 
     low: float
@@ -23,9 +23,9 @@ class Reach:
     far_below: float
     far_above: float
 
-    def merge(self, other: Reach) -> Reach:
+    def merge(self, other: TrainingRange) -> TrainingRange:
         """Return the range and the limits that cover both."""
-        return Reach(
+        return TrainingRange(
             min(self.low, other.low),
             max(self.high, other.high),
             min(self.far_below, other.far_below),
@@ -94,7 +94,7 @@ class ColumnScatter(Mean[float]):
         low, high = min(self.low, other.low), max(self.high, other.high)
         return ColumnScatter(weight, mean, mean_low, squares, low, high)
 
-    def reach(self) -> Reach:
+    def reach(self) -> TrainingRange:
         """Return the range, with a limit on each side past which a new value is far out.
 
         If an end of n rows is z sds from the mean, its limit is max(z, 1.5)² (1 + 20/n) / 2 sds
@@ -105,4 +105,4 @@ class ColumnScatter(Mean[float]):
         tails = np.maximum(ends / (sd or 1.0), 1.5) ** 2 / 2
         rounding = 1e-9 * max(abs(self.low), abs(self.high), 1e-140)
         below, above = np.maximum(sd * tails * (1 + 20 / self.weight), rounding).tolist()
-        return Reach(self.low, self.high, self.low - below, self.high + above)
+        return TrainingRange(self.low, self.high, self.low - below, self.high + above)

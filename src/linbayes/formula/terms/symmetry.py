@@ -10,7 +10,7 @@ from functools import cache, partial
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices
-from linbayes.core.summaries.layout import Effects, NumericFactor, TermPrior
+from linbayes.core.summaries.layout import NumericFactor, TermEffects, TermPrior
 from linbayes.formula.terms.interaction import Atom, Factors, Piece, name_of, subsets
 from linbayes.formula.terms.term import Term
 
@@ -99,7 +99,7 @@ def _places(factors: Factors, widths: Sequence[int]) -> dict[Term, Indices]:
     return dict(zip(factors, found, strict=True))
 
 
-def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> Effects:
+def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> TermEffects:
     """A cell's indicator is a sum over atoms: for each factor, "is the baseline" or a contrast."""
     counts, widths = [f.width for f in grouping], [f.width for f in numeric]
     cell_levels, numeric_places = _places(grouping, counts), _places(numeric, widths)
@@ -128,10 +128,10 @@ def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]
         if not subset:
             alone[piece] = same_numeric
     if not effects:
-        return Effects(
+        return TermEffects(
             np.zeros(0, np.intp), np.zeros((0, n_numeric)), np.zeros((0, n_numeric, n_cells))
         )
-    return Effects(
+    return TermEffects(
         np.concatenate([np.arange(piece.start, piece.start + piece.size) for piece in effects]),
         np.vstack([alone.get(piece, np.zeros((piece.size, n_numeric))) for piece in effects]),
         np.concatenate(list(effects.values())),

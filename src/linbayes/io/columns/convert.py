@@ -170,7 +170,7 @@ class Converter:
         inferred = self.schema.date_formats.get(name, [])
         if self.reading.date_format:  # which may be meant for another column
             return inferred or [self.reading.date_format]
-        in_training = self.reading.habits.date_formats.get(self._model_name(name))
+        in_training = self.reading.parsing.date_formats.get(self._model_name(name))
         if in_training is None or len(inferred) == 1 or (inferred and in_training.startswith("%Y")):
             return inferred
         return [
@@ -192,7 +192,7 @@ class Converter:
             return next(iter(elsewhere))
         if elsewhere:
             return None
-        habit = self.reading.habits.decimal
+        habit = self.reading.parsing.decimal
         if habit and not point_in_comma_file:
             return habit
         return "." if likely == "." and schema.separator != ";" else None
@@ -237,7 +237,7 @@ class Converter:
         else:
             labels = [label_of(value) for value in distinct]
         spelled = (
-            name in self.schema.spelled or self._model_name(name) in self.reading.habits.spelled
+            name in self.schema.spelled or self._model_name(name) in self.reading.parsing.spelled
         )
         if kind == "code" and values.dtype == pl.String and spelled:
             marked = zip(labels, is_missing(distinct), strict=True)

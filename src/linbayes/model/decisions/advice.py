@@ -23,7 +23,7 @@ from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.probability_best import contest
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.inference.whitened_parameters import Unknowns, touched
+from linbayes.core.inference.whitened_parameters import WhitenedParameters, touched
 from linbayes.core.priors.stated import term_place
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, listing
@@ -104,7 +104,7 @@ class _Study:
     """
 
     grid: ReferenceGrid
-    unknowns: Unknowns
+    unknowns: WhitenedParameters
     rows: Listed
     options: Listed | None
 
@@ -128,7 +128,7 @@ class _Study:
         sets = shared, used & ~shared & ~unnamed, used & ~shared & unnamed
         n_rows = max(len(rows), len(options or ()))
         censored = state.fit if state.design.censored and not state.method.has_baseline else None
-        unknowns = Unknowns.of(grid.mean, sets, n_rows, censored=censored)
+        unknowns = WhitenedParameters.of(grid.mean, sets, n_rows, censored=censored)
         return _Study(grid, unknowns, rows, options)
 
     @property

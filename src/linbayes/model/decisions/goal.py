@@ -16,7 +16,7 @@ from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.goals import Goal
 from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.averages import MeanResponse, Part
+from linbayes.core.inference.averages import MeanResponse, WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.probability_best import eta_spreads, offset_draws, tamed
 from linbayes.core.inference.stacked_means import mean_response
@@ -128,7 +128,7 @@ class Choice:
         """Say, by column, which rows lie beyond its training range."""
         columns = (
             (name, np.asarray(rows.columns[name]), reach)
-            for name, reach in self.state.reach.items()
+            for name, reach in self.state.training_ranges.items()
         )
         return {
             name: (values < reach.low) | (values > reach.high) for name, values, reach in columns
@@ -183,7 +183,7 @@ class ReferenceGrid:
     def block(self, rows: Chunk) -> Block:
         return self.choice.state.with_precisions(self.design.encode(rows), rows)
 
-    def part(self, rows: Chunk) -> Part:
+    def part(self, rows: Chunk) -> WeightedRows:
         """Encode the rows. The groups that they don't name stand for their population."""
         averaged = [np.full(len(rows), not named) for named in named_groups(self.design, rows)]
         return as_part(self.block(rows), np.ones(len(rows)), averaged)

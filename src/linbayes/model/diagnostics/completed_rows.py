@@ -9,7 +9,7 @@ import numpy as np
 from linbayes.common.columns import Chunk
 from linbayes.model.data.subsample import in_own_order
 from linbayes.model.imputation.joint_chain import Filling
-from linbayes.model.imputation.likelihood import Likelihood
+from linbayes.model.imputation.likelihood import DrawnLikelihood
 from linbayes.model.imputation.runs import (
     WARM_UP,
 )
@@ -26,7 +26,7 @@ def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
     filling = Filling.of(state.imputation.fillables, rows, state.standing_in(rows))
     rng = np.random.default_rng(0)
     design, new = state.design.foreseeing(state.design.new_levels(rows))
-    likelihood = Likelihood.drawn(design, weights, state.fit, rng, new)
+    likelihood = DrawnLikelihood.drawn(design, weights, state.fit, rng, new)
     for _ in range(WARM_UP):
-        filling = filling.swept(state.imputation.law, likelihood, rng)
+        filling = filling.swept(state.imputation.covariate_model, likelihood, rng)
     return filling.filled.take(np.argsort(order))

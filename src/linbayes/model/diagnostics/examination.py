@@ -12,7 +12,7 @@ from scipy.special import ndtr, ndtri
 from linbayes.common.arrays import Indices, Matrix, Vector, dense
 from linbayes.common.columns import Categories, Chunk
 from linbayes.core.families.family import Family
-from linbayes.core.inference.residual_tests import Pattern, Residuals, Test, bends, ranked
+from linbayes.core.inference.residual_tests import Pattern, Residuals, ResidualTest, bends, ranked
 from linbayes.core.summaries.blocks import Block
 from linbayes.formula.describing import written_column
 from linbayes.formula.design import Design
@@ -122,7 +122,7 @@ class Examination:
             skew = 1 - 2 * self.fitted
         elif (
             self.family.response.whole
-            and self.family.spread is None
+            and self.family.dispersion_parameter is None
             and not self.response.has_classes
         ):
             skew = np.ones(len(z))
@@ -140,7 +140,7 @@ class Examination:
         ratio = 1 + weight @ terms / weight.sum()
         score = weight @ terms / math.sqrt(weight**2 @ (variances / self.counts) or 1.0)
         claim = f"{self.subject} varies {ratio:.3g} times as much as the model allows"
-        test = Test(float(score), float(ndtr(-score)), "One-sided z")
+        test = ResidualTest(float(score), float(ndtr(-score)), "One-sided z")
         return Evidence(self.subject, claim, test, ratio, ratio >= _OVERDISPERSED)
 
     @cached_property

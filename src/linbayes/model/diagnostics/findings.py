@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from linbayes.core.inference.residual_tests import Test
+from linbayes.core.inference.residual_tests import ResidualTest
 from linbayes.model.diagnostics.remedies import Remedy
 
 CHANCE = 0.007  # of a false fault in each check, over all that it tries: about 5% in all the checks
@@ -23,7 +23,7 @@ class Evidence:
 
     about: str
     claim: str  # what it would show, as a clause: "y bends with x"
-    test: Test
+    test: ResidualTest
     size: float  # by which the worst is chosen
     is_large: bool
     n_tried: int = 0  # the tests that share its chance, where that is not all of the check's

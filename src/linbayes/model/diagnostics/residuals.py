@@ -22,7 +22,7 @@ _POINT = 1e-9  # the width below which a span is taken for a point
 
 
 @dataclass(frozen=True)
-class Spans:
+class CumulativeSpans:
     """For each row, P(Y < y) and P(Y ≤ y) under its predictive distribution."""
 
     low: Vector
@@ -49,9 +49,11 @@ def observed(state: State, rows: Chunk) -> Vector:
     return response_of(state).observed(rows)
 
 
-def spans_of(state: State, rows: Chunk, which: int = 0, *, held_out: bool = False) -> Spans:
+def spans_of(
+    state: State, rows: Chunk, which: int = 0, *, held_out: bool = False
+) -> CumulativeSpans:
     """Return the spans of complete rows. Training rows can be `held_out` in turn, by a formula."""
     request = Request(state)
     spans = request.response.cumulative_spans(request, rows, which, held_out=held_out)
     low, high = np.clip(spans, 0.0, 1.0)
-    return Spans(low, high)
+    return CumulativeSpans(low, high)

@@ -12,7 +12,7 @@ import numpy as np
 from scipy.special import chdtrc
 
 from linbayes.common.arrays import dense, or_one
-from linbayes.core.inference.residual_tests import Residuals, Test
+from linbayes.core.inference.residual_tests import Residuals, ResidualTest
 from linbayes.core.inference.studies import heterogeneity
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import less_offset
@@ -55,7 +55,9 @@ def needs_log(one: Examination) -> Finding | None:
     gain = math.log(as_is / max(logged, 1e-300)) / 2
     # The best power gains at least as much as the log, so this bounds the p-value of that test.
     statistic = 2 * gain * dof
-    test = Test(statistic, float(chdtrc(1, max(statistic, 0.0))), "Twice the log likelihood ratio")
+    test = ResidualTest(
+        statistic, float(chdtrc(1, max(statistic, 0.0))), "Twice the log likelihood ratio"
+    )
     responses = [node.text for node in design.formula.responses]
     responses[one.which] = f"log({responses[one.which]})"
     is_large = gain >= _LOG_GAIN_BY_ROW
@@ -203,7 +205,7 @@ def studies(one: Examination) -> Finding | None:
     x = np.column_stack([np.full(len(block), float(layout.intercept)), dense(block.x)])
     x[:, 1:] -= x[:, :1] * x[:, 1:].mean(axis=0)
     q, dof, p_value = heterogeneity(x, less_offset(block).y[:, one.which], block.weight)
-    test = Test(q, p_value, f"Cochran's Q on {dof} degrees of freedom")
+    test = ResidualTest(q, p_value, f"Cochran's Q on {dof} degrees of freedom")
 
     def fault(_: list[Evidence]) -> tuple[str, Remedy]:
         text = (

@@ -9,7 +9,12 @@ from scipy.special import ndtr
 
 from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.common.columns import Categories, Kind, match_name
-from linbayes.core.inference.residual_tests import Residuals, Test, bends, serial_correlation
+from linbayes.core.inference.residual_tests import (
+    Residuals,
+    ResidualTest,
+    bends,
+    serial_correlation,
+)
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.io.tables import Table
@@ -130,7 +135,7 @@ def _evidence(
         f"residuals {'are alike' if correlation > 0 else 'alternate'} along {name}{within}: "
         f"neighbours have a correlation of {correlation:.2f}"
     )
-    test = Test(score, float(2 * ndtr(-abs(score))), "Two-sided z")
+    test = ResidualTest(score, float(2 * ndtr(-abs(score))), "Two-sided z")
     # A column that merely runs in order finds what the time does, and says less.
     size = abs(score) * (1.2 if _is_named_as_time(name) else 1.0)
     return Evidence(

@@ -9,7 +9,7 @@ from scipy.special import ndtr
 
 from linbayes.common.arrays import Vector
 from linbayes.core.fits.fit import of_numbers
-from linbayes.core.inference.residual_tests import Residuals, Test
+from linbayes.core.inference.residual_tests import Residuals, ResidualTest
 from linbayes.errors import counted, listing
 from linbayes.model.diagnostics.examination import MOST_COLUMNS, Examination
 from linbayes.model.diagnostics.findings import USUAL_CHANCE, Evidence, Finding, judged
@@ -56,7 +56,9 @@ def _chances_of_zero(one: Examination) -> Vector | None:
     top = np.diff(np.unique(y)).min(initial=1.0) / 2 if one.in_units else 0.0
     return np.concatenate(
         [
-            of_numbers(state.fit).laws(piece)[one.which].cdf_and_sf(np.full(len(piece), top))[0]
+            of_numbers(state.fit)
+            .predictives(piece)[one.which]
+            .cdf_and_sf(np.full(len(piece), top))[0]
             for piece in one.block.pieces(width=state.fit.width)
         ]
     )
@@ -80,7 +82,7 @@ def _number_of_zeros(one: Examination, is_zero: Vector, chances: Vector) -> Find
         f"{one.subject} has {counted(round(seen), 'zero')}, where the model expects about "
         f"{expected:,.0f}"
     )
-    test = Test(float(score), float(ndtr(-score)), "One-sided z")
+    test = ResidualTest(float(score), float(ndtr(-score)), "One-sided z")
     text = f"{claim}. It understates the chance of a zero, and so misstates the rest."
     return judged(
         "zeros",

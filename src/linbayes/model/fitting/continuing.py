@@ -49,4 +49,4 @@ def _sd_of_fine_part(predictor: Predictor, by_curve: Indices) -> float:
     """Return the sd of a coefficient that no row informs, which is the unit of that part's size."""
     contrasts = np.zeros((len(by_curve), len(predictor.mean)))
     contrasts[np.arange(len(by_curve)), by_curve[:, -N_UNKNOWN]] = 1.0
-    return float(np.sqrt(np.mean(predictor.spread(contrasts).std() ** 2)))
+    return float(np.sqrt(np.mean(predictor.error_distribution(contrasts).std() ** 2)))

@@ -38,7 +38,7 @@ def counts_below_zero(design: Design, family: Family, fit: Fit, census: Census) 
         return []
     if not looks_like_count(name, extent.low, extent.mean, extent.high):
         return []
-    lower_ends = of_numbers(fit).laws(design.encode(rows))[0].interval(0.95)[0]
+    lower_ends = of_numbers(fit).predictives(design.encode(rows))[0].interval(0.95)[0]
     if not (lower_ends < 0).any():
         return []
     text = (

@@ -19,7 +19,7 @@ from linbayes.model.fitting.learning import learn, named_method
 from linbayes.model.fitting.responses import with_proportion_found
 from linbayes.model.fitting.retransformation import with_own_means
 from linbayes.model.fitting.series import series_notices
-from linbayes.model.fitting.solving import Problem, Solution
+from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.fitting.statuses import with_statuses_learned
 from linbayes.model.fitting.survival_tables.refusal import require_sound_survival
 from linbayes.model.imputation.missing_values import fillable_names
@@ -81,7 +81,7 @@ class FirstFit:
         design, method, notices = learn(self.bound, rows, self.method)
         return Problem(design, method, notices, is_first_fit=True, refines_baseline=True)
 
-    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+    def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
         """Return the model, with what it must remember of its rows and of how they were read."""
         design, census, imputation = solution.design, solution.census, solution.imputation
         assert census is not None
@@ -99,19 +99,21 @@ class FirstFit:
             notices=self._notices(problem, solution),
             check=solution.check,
             missing=dict(census.missing),
-            reach={name: census.extents[name].reach() for name in measured},
+            training_ranges={name: census.extents[name].reach() for name in measured},
             average=solution.average,
-            habits=self.bound.table.habits(design.kinds),
+            parsing=self.bound.table.parsing(design.kinds),
             imputation=imputation,
             batches=Batches().added(census.trace),
         )
         return with_own_means(state, rows, census)
 
-    def _notices(self, problem: Problem, solution: Solution) -> tuple[Notice, ...]:
+    def _notices(self, problem: Problem, solution: SolvedDesign) -> tuple[Notice, ...]:
         """Gather the warnings of every step, apart from those that the fit itself holds."""
         design, method, fit = solution.design, problem.method, solution.fit
         assert solution.census is not None
-        learns_dispersion = method.response_family.spread is not None and not method.known_sigma
+        learns_dispersion = (
+            method.response_family.dispersion_parameter is not None and not method.known_sigma
+        )
         return (
             *self.bound.table.notices,
             *dict.fromkeys([*self.bound.notices, *problem.notices]),

@@ -19,7 +19,7 @@ from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import bind
 from linbayes.model.fitting.first_fit import open_rows
 from linbayes.model.fitting.no_rows import PriorAlone, has_no_rows
-from linbayes.model.fitting.solving import Problem, Solution, solve
+from linbayes.model.fitting.solving import Problem, SolvedDesign, solve
 from linbayes.model.spec import Spec
 from linbayes.model.state import State
 
@@ -34,7 +34,7 @@ class Start(Protocol):
     def learn(self, rows: UsableRows) -> Problem:
         """Learn from the rows whatever the design lacks, and say how far solving is to go."""
 
-    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+    def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
         """Put the solution together with what was known before, as a model."""
 
 

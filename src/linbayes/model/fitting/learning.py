@@ -28,7 +28,7 @@ from linbayes.model.fitting.series import lone_times, with_timelines
 from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
 
 
-class Learned(NamedTuple):
+class LearnedDesign(NamedTuple):
     """A design that is ready to encode rows, the method that suits it, and what to warn of."""
 
     design: Design
@@ -48,7 +48,7 @@ def automatic_method(bound: BoundFormula, design: Design) -> Method[Any]:
     return registry.make_method(name, bound.spec.options, bound.row_design)
 
 
-def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> Learned:
+def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> LearnedDesign:
     """Learn all that a design needs before it can encode a row. `method` is None for "auto"."""
     design, warnings, n_rows = _surveyed_design(bound, rows)
     notices = [Notice("data", text) for text in warnings]
@@ -68,7 +68,7 @@ def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> 
 
     design = with_near_origins(_with_centred_powers(design, method), method, rows)
     require_room(method, design.layout, n_rows)
-    return Learned(design, method, (*notices, *of_aliases))
+    return LearnedDesign(design, method, (*notices, *of_aliases))
 
 
 def _surveyed_design(bound: BoundFormula, rows: UsableRows) -> tuple[Design, list[str], int | None]:

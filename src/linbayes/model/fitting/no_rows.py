@@ -20,7 +20,7 @@ from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.learning import automatic_method, named_method
 from linbayes.model.fitting.levels import Ordering, baselines
-from linbayes.model.fitting.solving import Problem, Solution
+from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.spec import Options
 from linbayes.model.state import State
 
@@ -69,7 +69,7 @@ class PriorAlone:
         method.require_terms(design.layout)
         return Problem(design, method, has_rows=False)
 
-    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+    def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
         return State(self.bound.spec, solution.design, problem.method, solution.fit)
 
     def _declared_design(self) -> Design:

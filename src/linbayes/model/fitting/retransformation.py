@@ -16,12 +16,12 @@ from linbayes.core.families.links import Link
 from linbayes.core.families.lognormal import LogNormal
 from linbayes.core.families.normal import Normal
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.retransformation import Cells, OwnMeans, Residuals
+from linbayes.core.inference.retransformation import ColumnCells, LoggedRows, Retransformation
 from linbayes.core.inference.smearing import at_average_row, noise_sds
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.predictive.residuals import ResidualDistribution
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.quantiles import Bins
 from linbayes.model.data.complete_rows import Census, UsableRows
@@ -36,13 +36,13 @@ _NO_NOISE = 1e-7  # an sd of the logs, below which the residuals are rounding
 
 
 def with_own_means(state: State, rows: UsableRows, census: Census) -> State:
-    """Return the state with these rows added to its `own_means`, if its means come from logs."""
+    """Return the state with these rows added to its `retransformation`, if it has one."""
     if not _has_means_from_logs(state):
         return state
     assert state.average is not None
-    earlier = state.own_means
+    earlier = state.retransformation
     (predictor,) = linear(state.fit).predictors()
-    spread = predictor.spread(at_average_row(predictor, state.average)[None])
+    spread = predictor.error_distribution(at_average_row(predictor, state.average)[None])
     level_variance = float((spread.squares + spread.offsets**2)[0] @ spread.weights)
     if not level_variance > 0:
         return state
@@ -53,17 +53,17 @@ def with_own_means(state: State, rows: UsableRows, census: Census) -> State:
     if (survey := examined.fold(partial(_Survey.of, ranges), _Survey.merge)) is None:
         return state
     if earlier:
-        law = earlier.residuals.merge(survey.law)
+        distribution = earlier.residuals.merge(survey.distribution)
         edges = {name: cells.edges for name, cells in earlier.columns.items() if not cells.labels}
     else:
-        law = survey.law
+        distribution = survey.distribution
         edges = {name: _edges(bins, ranges[name]) for name, bins in survey.bins.items()}
     # Where rows come in clusters, chance moves their sums by as much more as it does their level.
     inflation = max(level_variance / survey.level_variance, 1.0) if state.row_design.cluster else 1
-    columns = examined.fold(partial(_cells, law, kinds, edges, inflation), _merged) or {}
+    columns = examined.fold(partial(_cells, distribution, kinds, edges, inflation), _merged) or {}
     family, logged = state.method.response_family, state.design.logged
-    own_means = OwnMeans(
-        residuals=law,
+    retransformation = Retransformation(
+        residuals=distribution,
         columns=_merged(earlier.columns, columns) if earlier else columns,
         shift=logged[1] if logged else 0.0,
         least=min(survey.least, earlier.least if earlier else math.inf),
@@ -72,7 +72,7 @@ def with_own_means(state: State, rows: UsableRows, census: Census) -> State:
         centred=state.layout.intercept and isinstance(family, Gaussian | Normal),
         can_smear=bool(logged) and not state.design.censored,
     )
-    return replace(state, own_means=own_means)
+    return replace(state, retransformation=retransformation)
 
 
 def _has_means_from_logs(state: State) -> bool:
@@ -103,7 +103,7 @@ def _ranges(kinds: dict[str, Kind], census: Census) -> dict[str, Vector]:
 class _Examined:
     """Some rows, with only their residuals and the columns that divide them."""
 
-    residuals: Residuals
+    residuals: LoggedRows
     columns: dict[str, Column]
     least: float  # the smallest response, on its own scale
 
@@ -133,7 +133,7 @@ def _examined(
     shift = design.logged[1] if design.logged else 0.0
     least = math.exp(logs[np.isfinite(logs)].min(initial=300.0)) - shift
     columns = {name: chunk.columns[name] for name in names}
-    residuals = Residuals(weight, chance, eta[0], sd, z, shares)
+    residuals = LoggedRows(weight, chance, eta[0], sd, z, shares)
     return _Examined(residuals, columns, 0.0 if abs(least) < 1e-9 * shift else least)
 
 
@@ -151,7 +151,7 @@ def _within_bounds(bounds: Bounds, link: Link, eta: Vector, sd: Vector) -> tuple
 class _Survey:
     """What must be known of all the rows, before they can be put in cells."""
 
-    law: ResidualLaw
+    distribution: ResidualDistribution
     bins: dict[str, Bins]
     least: float
     noise: float  # the variance of the weighted sum of the logs, for independent rows
@@ -164,16 +164,20 @@ class _Survey:
             name: Bins.of(edges, np.asarray(rows.columns[name]), weight)
             for name, edges in ranges.items()
         }
-        return _Survey(residuals.law(), bins, rows.least, float(residuals.chance @ residuals.sd**2))
+        return _Survey(
+            residuals.distribution(), bins, rows.least, float(residuals.chance @ residuals.sd**2)
+        )
 
     def merge(self, other: _Survey) -> _Survey:
         bins = {name: self.bins[name].merge(other.bins[name]) for name in self.bins}
         least = min(self.least, other.least)
-        return _Survey(self.law.merge(other.law), bins, least, self.noise + other.noise)
+        return _Survey(
+            self.distribution.merge(other.distribution), bins, least, self.noise + other.noise
+        )
 
     @property
     def level_variance(self) -> float:
-        return self.noise / float(self.law.weights.sum()) ** 2
+        return self.noise / float(self.distribution.weights.sum()) ** 2
 
 
 def _edges(bins: Bins, grid: Vector) -> Vector:
@@ -200,27 +204,31 @@ def _roundest(low: float, high: float) -> float:
 
 
 def _cells(
-    law: ResidualLaw,
+    distribution: ResidualDistribution,
     kinds: dict[str, Kind],
     edges: dict[str, Vector],
     inflation: float,
     rows: _Examined,
-) -> dict[str, Cells]:
+) -> dict[str, ColumnCells]:
     """Sum the residuals by each column's levels or fifths, and over all the rows under ""."""
-    summands = replace(rows.residuals, chance=inflation * rows.residuals.chance).summands(law)
-    cells = {"": Cells((), np.zeros(0), summands.sum(axis=1, keepdims=True))}
+    summands = replace(rows.residuals, chance=inflation * rows.residuals.chance).summands(
+        distribution
+    )
+    cells = {"": ColumnCells((), np.zeros(0), summands.sum(axis=1, keepdims=True))}
     for name, values in rows.columns.items():
         if name in edges:
             reached = np.asarray(values) >= np.r_[-np.inf, edges[name], np.inf][:, None]
             members = (reached[:-1] & ~reached[1:]).astype(float)
-            cells[name] = Cells((), edges[name], summands @ members.T)
+            cells[name] = ColumnCells((), edges[name], summands @ members.T)
         else:
             levels = Categories.of(values, boolean=kinds[name] == "boolean")
             order = sorted(np.unique(levels.codes), key=levels.labels.__getitem__)
             sums = by_level(levels.codes, len(levels.labels), summands)[:, order]
-            cells[name] = Cells(tuple(levels.labels[code] for code in order), np.zeros(0), sums)
+            cells[name] = ColumnCells(
+                tuple(levels.labels[code] for code in order), np.zeros(0), sums
+            )
     return cells
 
 
-def _merged(left: dict[str, Cells], right: dict[str, Cells]) -> dict[str, Cells]:
+def _merged(left: dict[str, ColumnCells], right: dict[str, ColumnCells]) -> dict[str, ColumnCells]:
     return {name: cells.merge(right[name]) for name, cells in left.items()}

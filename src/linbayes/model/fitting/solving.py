@@ -43,7 +43,7 @@ class Problem:
 
 
 @dataclass(frozen=True)
-class Solution:
+class SolvedDesign:
     """A fit, the design that it ended with, and what its passes saw of the rows."""
 
     design: Design
@@ -55,13 +55,13 @@ class Solution:
     check: PosteriorCheck | None = None
 
 
-def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | None) -> Solution:
+def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | None) -> SolvedDesign:
     """Fit the rows or, with an imputer, pool the fits to many completed tables."""
     design, method = problem.design, problem.method
     if not problem.has_rows:
         from linbayes.core.methods.prior_alone import prior_alone
 
-        return Solution(design, prior_alone(method, design.layout))
+        return SolvedDesign(design, prior_alone(method, design.layout))
     if imputer and imputer.n_filled and (spec.loo or spec.check):
         raise InputError("loo and check need complete rows. With impute, use validate.")
     trials = TrialCounts() if problem.only_predicts else rows.trials(design)
@@ -91,7 +91,7 @@ class _Solver:
     problem: Problem
     trials: TrialCounts
 
-    def complete(self, rows: UsableRows) -> Solution:
+    def complete(self, rows: UsableRows) -> SolvedDesign:
         """Fit rows that have no holes, and again wherever the fit calls for a finer design."""
         design, run = self.problem.design, partial(self._run, rows=rows)
         notices: list[Notice] = []
@@ -102,9 +102,11 @@ class _Solver:
         if (finer := self._with_finer_baseline(design, rows, fit)) is not None:
             design = finer
             fit, average = run(design)
-        return Solution(design, self._finished(fit, design, rows), average, notices=tuple(notices))
+        return SolvedDesign(
+            design, self._finished(fit, design, rows), average, notices=tuple(notices)
+        )
 
-    def pooled(self, rows: UsableRows, imputer: Imputer) -> Solution:
+    def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:
         """Size the smooths on the first filling of the holes, and then pool many fillings."""
         from linbayes.model.imputation.imputer import FOR_A_FOLD, MOST_COLUMNS
 
@@ -114,7 +116,7 @@ class _Solver:
             run = partial(self._run, rows=rows)
             design, _, notices = fit_growing(design, method, rows, run, MOST_COLUMNS)
 
-        def pool(design: Design) -> Solution:
+        def pool(design: Design) -> SolvedDesign:
             def fit_completed(completed: UsableRows) -> tuple[Fit, Average | None]:
                 fit, average = self._run(design, completed)
                 return self._finished(fit, design, completed), average
@@ -123,7 +125,7 @@ class _Solver:
                 imputed = imputer.fitted(design, method, fit_completed, FOR_A_FOLD)
             else:
                 imputed = imputer.fitted(design, method, fit_completed)
-            return Solution(
+            return SolvedDesign(
                 design, imputed.fit, imputed.average, imputed.imputation, tuple(notices)
             )
 

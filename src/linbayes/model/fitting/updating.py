@@ -11,7 +11,7 @@ from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.drift import Drift, is_approximate, measure_step
 from linbayes.core.summaries.average import Average
-from linbayes.core.summaries.scatter import Reach
+from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, UsableRows
@@ -20,7 +20,7 @@ from linbayes.model.fitting.growth import can_grow, require_fine_enough
 from linbayes.model.fitting.retransformation import with_own_means
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
-from linbayes.model.fitting.solving import Problem, Solution
+from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.fitting.update_checks import Beyond, rows_beyond
 from linbayes.model.state import State
 
@@ -57,7 +57,7 @@ class Update:
             previous = _with_times_moved(self.earlier.fit, self._new_places(design))
         return Problem(design, self.earlier.method, previous=previous)
 
-    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+    def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
         """Refuse an update that a refit would not agree with, and add its rows to the record."""
         earlier, census = self.earlier, solution.census
         assert census is not None
@@ -74,7 +74,7 @@ class Update:
             check=None,
             average=self._average(solution),
             missing=dict(Counter(earlier.missing) + census.missing),
-            reach=self._reach(census),
+            training_ranges=self._reach(census),
             batches=earlier.batches.added(census.trace, n_beyond, drift),
         )
         return with_own_means(state, rows, census)
@@ -88,7 +88,7 @@ class Update:
             if old.timeline and new.timeline
         }
 
-    def _checked_drift(self, solution: Solution, rows: UsableRows) -> Drift | None:
+    def _checked_drift(self, solution: SolvedDesign, rows: UsableRows) -> Drift | None:
         """Return the error that approximate updates have gathered, and refuse too much of it."""
         earlier = self.earlier
         if not is_approximate(earlier.fit):
@@ -98,7 +98,7 @@ class Update:
         step.require_right()
         return step.drift
 
-    def _average(self, solution: Solution) -> Average | None:
+    def _average(self, solution: SolvedDesign) -> Average | None:
         """Return the average of all the rows, unless that of the earlier ones is unknown."""
         old, new, design = self.earlier.average, solution.average, solution.design
         if not self.earlier.fit.n_rows:
@@ -107,9 +107,9 @@ class Update:
             return None
         return old.spread_out(design.layout, self._new_places(design)).merge(new)
 
-    def _reach(self, census: Census) -> dict[str, Reach]:
+    def _reach(self, census: Census) -> dict[str, TrainingRange]:
         """Widen each predictor's training range, but not where a basis can't follow the rows."""
-        reach = dict(self.earlier.reach)
+        reach = dict(self.earlier.training_ranges)
         for name in (reach.keys() & census.extents.keys()) - self.beyond.columns:
             reach[name] = reach[name].merge(census.extents[name].reach())
         return reach

@@ -22,7 +22,7 @@ from linbayes.model.imputation.imputed_variable import CompletedTable, ImputedVa
 from linbayes.model.imputation.joint_chain import Filling
 from linbayes.model.imputation.joint_moves import Responses
 from linbayes.model.imputation.lent_effects import FamilyLender, GaussianLender, lender_for
-from linbayes.model.imputation.likelihood import Likelihood
+from linbayes.model.imputation.likelihood import DrawnLikelihood
 
 
 def _with_holes(filling: Filling) -> list[int]:
@@ -78,7 +78,7 @@ class ColumnChain:
     def filled(self) -> Chunk:
         return self._table.filled
 
-    def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
+    def sweep(self, likelihood: DrawnLikelihood, rng: np.random.Generator) -> None:
         """Draw every column's regression again, and then its holes, given a draw from a fit."""
         if (clusters := self._table.belonging.clusters) and self._lender is None:
             self._lender = lender_for(likelihood, clusters, self._table.weight)

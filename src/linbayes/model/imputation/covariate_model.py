@@ -9,7 +9,7 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, or_one
 from linbayes.core.families.covariate_levels import ROUNDING, GroupMeans, SeriesEnds, within_limits
-from linbayes.core.families.covariate_model import MOST_LEVELS, PredictorLaw, averaged, dummies
+from linbayes.core.families.covariate_model import MOST_LEVELS, CovariateModel, averaged, dummies
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Points, gaps_between
 from linbayes.formula.design import Design
@@ -20,14 +20,16 @@ _LEAST_ROWS = 5  # of a level whose shares of a category are kept
 
 
 def model_with_levels(
-    design: Design, filling: Filling, law: PredictorLaw, traits: Collection[str]
+    design: Design, filling: Filling, covariate_model: CovariateModel, traits: Collection[str]
 ) -> Imputation:
     """Add what each group and series leaves of one completed table's residuals, coarsest first."""
     fillables, rows = filling.fillables, filling.rows
     groupings, paths = groupings_and_paths(design)
     if not (groupings or paths):
-        return Imputation(fillables.columns, law)
-    residuals = filling.values - dummies(filling.codes, law.n_levels) @ law.slopes
+        return Imputation(fillables.columns, covariate_model)
+    residuals = (
+        filling.values - dummies(filling.codes, covariate_model.n_levels) @ covariate_model.slopes
+    )
     residuals *= fillables.off_heap(filling.codes)
     categories = [column for column in fillables.columns if column.n_levels]
     # A group's share of a trait would be its rows' own value.
@@ -49,7 +51,7 @@ def model_with_levels(
         residuals = residuals - groups[text].conditioning(index.codes).offsets
     for text, path in paths.items():
         series[text] = _series_ends(path.points(rows)[0], path.timeline.step, residuals)
-    return Imputation(fillables.columns, law, groups=groups, series=series)
+    return Imputation(fillables.columns, covariate_model, groups=groups, series=series)
 
 
 def _components(index: LevelIndex, values: Matrix) -> tuple[Matrix, Matrix]:
@@ -95,7 +97,7 @@ def merged_models(each: Sequence[Imputation]) -> Imputation:
 
     groups, series = {}, {}
     for text, first in each[0].groups.items():
-        parts = [law.groups[text] for law in each]
+        parts = [covariate_model.groups[text] for covariate_model in each]
         tilts = zip(*(part.tilts for part in parts), strict=True)
         groups[text] = GroupMeans(
             mean(parts, "between"),
@@ -105,12 +107,12 @@ def merged_models(each: Sequence[Imputation]) -> Imputation:
             tuple(rounded(np.mean(own, axis=0)) for own in tilts),
         )
     for text, first_ends in each[0].series.items():
-        ends = [law.series[text] for law in each]
+        ends = [covariate_model.series[text] for covariate_model in each]
         series[text] = SeriesEnds(
             mean(ends, "covariance"),
             mean(ends, "correlations"),
             first_ends.times,
             rounded(mean(ends, "means")),
         )
-    law = averaged([own.law for own in each])
-    return replace(each[0], law=law, groups=groups, series=series)
+    covariate_model = averaged([own.covariate_model for own in each])
+    return replace(each[0], covariate_model=covariate_model, groups=groups, series=series)

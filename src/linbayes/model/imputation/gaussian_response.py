@@ -27,7 +27,7 @@ from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.joint_moves import Responses
-from linbayes.model.imputation.lent_effects import Effects
+from linbayes.model.imputation.lent_effects import LentEffects
 from linbayes.model.imputation.likelihood import Encoded
 
 _COEFFICIENT_SD = 25.0  # on standardised columns: ten times the default prior's, so all but flat
@@ -164,7 +164,7 @@ class GaussianResponse:
             self._design, self._weights, intercept, slopes, information / mean_precision
         )
         effects = [
-            Effects.of(term, term.precision(log_sd + math.log(unit), fisher_z), unit * values)
+            LentEffects.of(term, term.precision(log_sd + math.log(unit), fisher_z), unit * values)
             for term, (log_sd, fisher_z), values in zip(
                 self._terms, draw.hyperparameters, draw.effects, strict=True
             )

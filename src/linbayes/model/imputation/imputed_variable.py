@@ -25,7 +25,7 @@ from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.gaussian_response import GaussianLikelihood
 from linbayes.model.imputation.joint_chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
 from linbayes.model.imputation.joint_moves import Move, Responses
-from linbayes.model.imputation.lent_effects import Effects
+from linbayes.model.imputation.lent_effects import LentEffects
 from linbayes.model.imputation.shape_draws import Shaping
 
 _FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
@@ -83,8 +83,8 @@ class ImputedVariable:
             self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
             filled = np.asarray(table.filled.columns[self.shape.name])[firsts]
             self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
-        self.number_law = MixedDraw.first(self.terms, len(firsts))
-        self.class_law: ClassDraw | None = None
+        self.number_predictive = MixedDraw.first(self.terms, len(firsts))
+        self.class_predictive: ClassDraw | None = None
         self._x: Matrix | None = None
 
     @property
@@ -132,9 +132,12 @@ class ImputedVariable:
         shape, off_heap = self.shape, self._off_heap
         drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
         x = np.where(self.holes, drawn, self.seen)[off_heap]
-        law = self.number_law.mean(self.terms)[off_heap], math.exp(self.number_law.log_noise)
+        distribution = (
+            self.number_predictive.mean(self.terms)[off_heap],
+            math.exp(self.number_predictive.log_noise),
+        )
         self.shape, self.values[off_heap] = shaping.redrawn(
-            shape, x, law, self.weight[off_heap], self.rng
+            shape, x, distribution, self.weight[off_heap], self.rng
         )
 
     def _learn(self, x: Matrix, counted: Mask, rounds: int) -> tuple[Matrix, Vector]:
@@ -144,21 +147,25 @@ class ImputedVariable:
         if self.shape.is_number:
             given = self._given(x, counted & self._off_heap, 1.0)
             for _ in range(rounds):
-                self.number_law = self.number_law.redrawn(given, self.values, rng)
-            fresh = self.number_law.mean(self.terms)[self.holes] + self._noise()
+                self.number_predictive = self.number_predictive.redrawn(given, self.values, rng)
+            fresh = self.number_predictive.mean(self.terms)[self.holes] + self._noise()
         if n_levels > MOST_LEVELS:
             counts = np.bincount(self.codes, self.weight * counted, n_levels)
             logs = np.broadcast_to(np.log(rng.gamma(counts + 0.5)), (len(logs), n_levels))
         elif n_levels > 1:
             given = self._given(x, counted, _LOGIT_SD)
-            self.class_law = self.class_law or ClassDraw.first(given, self.codes, n_levels)
+            self.class_predictive = self.class_predictive or ClassDraw.first(
+                given, self.codes, n_levels
+            )
             for _ in range(rounds * _CLASS_ROUNDS):
-                self.class_law = self.class_law.redrawn(given, self.codes, rng)
-            logs = self.class_law.log_probabilities(self.terms)[self.holes]
+                self.class_predictive = self.class_predictive.redrawn(given, self.codes, rng)
+            logs = self.class_predictive.log_probabilities(self.terms)[self.holes]
         return logs, fresh
 
     def _noise(self) -> Vector:
-        return math.exp(self.number_law.log_noise) * self.rng.standard_normal(self.holes.sum())
+        return math.exp(self.number_predictive.log_noise) * self.rng.standard_normal(
+            self.holes.sum()
+        )
 
     def _tried(self, rows: Indices, codes: Indices, values: Vector) -> Chunk:
         """Give these rows of the table with other values in this column."""
@@ -224,7 +231,7 @@ class ImputedVariable:
                 for cut in _CUTS if term.is_series else _CUTS[:1]:
                     self._move_unseen_levels(at, cut)
 
-    def _exact_terms(self) -> list[Effects]:
+    def _exact_terms(self) -> list[LentEffects]:
         """Return the model's terms whose effects are jointly Gaussian with the holes.
 
         The response must be Gaussian and linear in the column's standardised values, and each
@@ -239,9 +246,13 @@ class ImputedVariable:
             return []
         return [term for term in responses.effects[0] if self.units.is_constant(term.index.codes)]
 
-    def _draw_with_effects(self, effects: Effects) -> None:
+    def _draw_with_effects(self, effects: LentEffects) -> None:
         """Draw all the holes at once, with one term's effects on this column and the response."""
-        responses, filled, law = self.table.responses, self.table.filled, self.number_law
+        responses, filled, distribution = (
+            self.table.responses,
+            self.table.filled,
+            self.number_predictive,
+        )
         likelihood, term, name = responses.likelihood, effects.index, self.shape.name
         assert isinstance(likelihood, GaussianLikelihood)
         # Unlike the table's own values, these are not reflected at a bound.
@@ -258,13 +269,13 @@ class ImputedVariable:
             precisions=likelihood.precisions(here.block),
             effects_precision=effects.precision,
         )
-        levels, mean, precision = term.take(self.firsts), law.mean(self.terms), None
+        levels, mean, precision = term.take(self.firsts), distribution.mean(self.terms), None
         place = next((at for at, other in enumerate(self.row_terms) if other is term), None)
         if place is not None:
-            mean = mean - law.effects[place][levels.codes]
-            precision = term.precision(*law.hyperparameters[place])
+            mean = mean - distribution.effects[place][levels.codes]
+            precision = term.precision(*distribution.hyperparameters[place])
         column = CovariateRegression(
-            self.values - mean, self.holes, math.exp(law.log_noise), precision
+            self.values - mean, self.holes, math.exp(distribution.log_noise), precision
         )
         draw = draw_with_effects(column, response, self.units, levels, self.rng)
         self.values[self.holes] = (mean + draw.deviations)[self.holes]
@@ -275,9 +286,9 @@ class ImputedVariable:
         responses.shifts[0] = other_effects + draw.response_effects[term.codes]
 
     def _set_effects(self, term: int, values: Vector) -> None:
-        effects = list(self.number_law.effects)
+        effects = list(self.number_predictive.effects)
         effects[term] = values
-        self.number_law = replace(self.number_law, effects=tuple(effects))
+        self.number_predictive = replace(self.number_predictive, effects=tuple(effects))
 
     def _turn_each_hole(self) -> None:
         """Move each missing number on its own. Those at a heap have just been drawn afresh."""
@@ -286,7 +297,7 @@ class ImputedVariable:
             return
         noise = np.zeros(len(self.holes))
         noise[self.holes] = self._noise()
-        deviations = self.values - self.number_law.mean(self.terms)
+        deviations = self.values - self.number_predictive.mean(self.terms)
         self._turn(np.where(moving, moving.cumsum() - 1, -1), deviations, noise)
 
     def _move(self, block_of_unit: Indices) -> Move:
@@ -340,7 +351,7 @@ class ImputedVariable:
         Such an effect and its holes would otherwise hold each other in place. A gap in a series
         moves as one block, between the times on either side of it.
         """
-        term, law = self.terms[at], self.number_law
+        term, distribution = self.terms[at], self.number_predictive
         seen = term.sums(~self.holes & self._off_heap)
         free = (seen == 0) & (term.sums(self.holes) > 0)
         if cut and not (free & term.linked & np.roll(free, 1)).any():
@@ -349,7 +360,7 @@ class ImputedVariable:
             return
         starts = free & ~(term.linked & np.roll(free, 1))
         block = np.where(free, starts.cumsum() - 1, -1)
-        prior, effects = term.precision(*law.hyperparameters[at]), law.effects[at]
+        prior, effects = term.precision(*distribution.hyperparameters[at]), distribution.effects[at]
         given_rest = prior.among(free)
         centre = given_rest.solve(np.where(free, -prior.times(effects * ~free), effects))
         deviations, fresh = effects - centre, given_rest.noise(self.rng) * free

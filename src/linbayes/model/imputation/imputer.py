@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.common.arrays import Vector
 from linbayes.common.columns import Chunk
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import (
@@ -93,13 +93,18 @@ class Imputer:
         return self.whole.within(LocalParts.of([filled]))
 
     def kept_model(
-        self, design: Design, filling: Filling, law: PredictorLaw | None = None
+        self, design: Design, filling: Filling, covariate_model: CovariateModel | None = None
     ) -> Imputation:
         """Learn from one completed table what new rows need. A subject's spans count as one row."""
         weight, subjects = self.weight, self.belonging.subjects
         if subjects is not None:
             weight = weight / subjects.sizes[subjects.codes]
-        return model_with_levels(design, filling, law or filling.law(weight), self.belonging.traits)
+        return model_with_levels(
+            design,
+            filling,
+            covariate_model or filling.covariate_model(weight),
+            self.belonging.traits,
+        )
 
     def fitted(
         self,
@@ -130,8 +135,8 @@ class Imputer:
             return self._by_chain(design, method, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
             fit = self._of_given_rows(fit)
-        law = merged_models([self.kept_model(design, self.start)])
-        return Imputed(fit, replace(law, n_filled=self.n_filled), average)
+        covariate_model = merged_models([self.kept_model(design, self.start)])
+        return Imputed(fit, replace(covariate_model, n_filled=self.n_filled), average)
 
     def _of_given_rows(self, fit: Any) -> Fit:
         """Count the rows as they were before any were repeated."""
@@ -153,9 +158,9 @@ class Imputer:
             kept, estimates = by_gibbs_steps(task, count)
         else:
             kept, estimates = by_refitting(task, first, count)
-        fits, laws, averages = zip(*kept, strict=True)
+        fits, covariate_models, averages = zip(*kept, strict=True)
         imputation = replace(
-            merged_models(laws),
+            merged_models(covariate_models),
             n_filled=self.n_filled,
             n_imputations=len(fits),
             missing_information=missing_information(fits, first.laid_out(design.layout)),

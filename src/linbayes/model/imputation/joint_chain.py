@@ -15,10 +15,10 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
 from linbayes.common.columns import Chunk
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.methods.covariate_model import learn_covariate_model
 from linbayes.formula.fillable import Fillables
-from linbayes.model.imputation.likelihood import Likelihood
+from linbayes.model.imputation.likelihood import DrawnLikelihood
 
 MOST_AT_ONCE = 2**17
 """The most rows that are tried in one step."""
@@ -48,12 +48,12 @@ class Filling:
     def filled(self) -> Chunk:
         return self.fillables.written(self.rows, self.codes, self.values)
 
-    def law(
+    def covariate_model(
         self,
         weight: Vector,
         rng: np.random.Generator | None = None,
-        earlier: PredictorLaw | None = None,
-    ) -> PredictorLaw:
+        earlier: CovariateModel | None = None,
+    ) -> CovariateModel:
         """Learn the predictors' joint law: a draw of it, or without `rng` an estimate.
 
         The categories before the first with a hole keep the logits of an `earlier` law.
@@ -65,24 +65,30 @@ class Filling:
             self.codes, self.fillables.n_levels, values, weight, rng, settled
         )
 
-    def swept(self, law: PredictorLaw, likelihood: Likelihood, rng: np.random.Generator) -> Filling:
+    def swept(
+        self, covariate_model: CovariateModel, likelihood: DrawnLikelihood, rng: np.random.Generator
+    ) -> Filling:
         """With every hole drawn again."""
         codes, values = self.codes.copy(), self.values.copy()
 
         def of_rows(at: Indices, codes: Indices, values: Matrix) -> Vector:
             return likelihood(self.fillables.written(self.rows.take(at), codes, values))
 
-        for column, count in enumerate(law.n_levels):
+        for column, count in enumerate(covariate_model.n_levels):
             for rows in runs(np.flatnonzero(self.lacks_code[:, column]), MOST_AT_ONCE // count + 1):
                 tried = codes[at := np.repeat(rows, count)]
                 tried[:, column] = np.tile(np.arange(count), len(rows))
-                logs = law.log_density(tried, values[at]) + of_rows(at, tried, values[at])
+                logs = covariate_model.log_density(tried, values[at]) + of_rows(
+                    at, tried, values[at]
+                )
                 codes[rows, column] = (
                     (logs + rng.gumbel(size=len(at))).reshape(-1, count).argmax(axis=1)
                 )
         for rows in runs(np.flatnonzero(self.lacks_value.any(axis=1)), MOST_AT_ONCE):
             centre, fresh = values[rows], np.zeros((len(rows), values.shape[1]))
-            for each in law.conditionals(codes[rows], values[rows], self.lacks_value[rows]):
+            for each in covariate_model.conditionals(
+                codes[rows], values[rows], self.lacks_value[rows]
+            ):
                 places = each.rows[:, None], each.columns
                 centre[places] = each.mean
                 fresh[places] = np.einsum(
@@ -104,12 +110,12 @@ class JointChain:
 
     def __init__(self, start: Filling, weight: Vector) -> None:
         self.filling, self.weight, self.filled = start, weight, start.filled
-        self.law: PredictorLaw | None = None
+        self.covariate_model: CovariateModel | None = None
 
-    def sweep(self, likelihood: Likelihood, rng: np.random.Generator) -> None:
+    def sweep(self, likelihood: DrawnLikelihood, rng: np.random.Generator) -> None:
         """Draw the law again, and then every hole."""
-        self.law = self.filling.law(self.weight, rng, self.law)
-        self.filling = self.filling.swept(self.law, likelihood, rng)
+        self.covariate_model = self.filling.covariate_model(self.weight, rng, self.covariate_model)
+        self.filling = self.filling.swept(self.covariate_model, likelihood, rng)
         self.filled = self.filling.filled
 
 

@@ -19,13 +19,13 @@ from linbayes.common.arrays import Indices, Matrix, Vector, or_one
 from linbayes.common.columns import Chunk
 from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
-from linbayes.model.imputation.lent_effects import Effects, FamilyLender, GaussianLender
-from linbayes.model.imputation.likelihood import Encoded, Likelihood, RowLikelihood
+from linbayes.model.imputation.lent_effects import FamilyLender, GaussianLender, LentEffects
+from linbayes.model.imputation.likelihood import DrawnLikelihood, Encoded, RowLikelihood
 
 
 def _effects_in(
-    likelihood: Likelihood, response: int, rows: Chunk, rng: np.random.Generator
-) -> Iterator[Effects]:
+    likelihood: DrawnLikelihood, response: int, rows: Chunk, rng: np.random.Generator
+) -> Iterator[LentEffects]:
     """Yield the effects that are added to the first linear predictor and to nothing else."""
     for group, drawn in zip(likelihood.design.groups, likelihood.effects(response), strict=True):
         values, covariance = drawn.values, drawn.covariance
@@ -40,11 +40,11 @@ def _effects_in(
             ridge = np.diag(1e-9 * or_one(covariance.diagonal()))
             inverse = np.linalg.inv(covariance + ridge)[0]
             precision = Tridiagonal(np.full(len(index), inverse[0]), np.zeros(len(index)))
-            yield Effects(index, precision, inverse @ values)
+            yield LentEffects(index, precision, inverse @ values)
         elif len(values) == 1:
             index = LevelIndex(codes, timeline.gaps, timeline.has_whole_steps)
             precision = index.precision_given(values[0], rng)
-            yield Effects.of(index, precision, values[0])
+            yield LentEffects.of(index, precision, values[0])
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,13 @@ class Responses:
     """The model's view of all the rows during one sweep. Moves change its effects and shifts."""
 
     likelihood: RowLikelihood
-    effects: list[list[Effects]]  # by response: those that may give way
+    effects: list[list[LentEffects]]  # by response: those that may give way
     shifts: Matrix  # by response and row: what is added to the likelihood's own linear predictor
     information: list[float]  # by response: that of a typical row about its linear predictor
 
     @staticmethod
     def of_draw(
-        likelihood: Likelihood,
+        likelihood: DrawnLikelihood,
         rows: Chunk,
         lender: GaussianLender | FamilyLender | None,
         rng: np.random.Generator,
@@ -84,12 +84,12 @@ class Responses:
 class _Slack:
     """How far the levels of one term give way to the blocks that hold them."""
 
-    effects: Effects
+    effects: LentEffects
     shares: Vector  # λ, by level
 
     @staticmethod
     def of(
-        effects: Effects, block_of_row: Indices, information: float, rng: np.random.Generator
+        effects: LentEffects, block_of_row: Indices, information: float, rng: np.random.Generator
     ) -> _Slack:
         index, prior = effects.index, effects.precision
         block = np.full(len(index), -1)

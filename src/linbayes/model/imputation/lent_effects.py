@@ -23,7 +23,7 @@ from linbayes.core.linalg.tridiagonal import Tridiagonal
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.methods.mixed_draws import Covariates, MixedDraw, slice_sample
 from linbayes.model.imputation.joint_chain import slice_angles, turned_by
-from linbayes.model.imputation.likelihood import Encoded, Likelihood
+from linbayes.model.imputation.likelihood import DrawnLikelihood, Encoded
 
 _FIRST_ROUNDS = 10  # of the effects' own chain
 _TURNS = 3  # of each effect in a round, as a new draw of the fit has displaced it
@@ -33,7 +33,7 @@ _LEVEL_SD, _LOG_STRETCH_SD = 3.0, 0.5  # of the priors on what makes a mean a co
 
 
 @dataclass
-class Effects:
+class LentEffects:
     """The intercepts of one grouping, or one path, under a Gaussian prior."""
 
     index: LevelIndex
@@ -41,8 +41,8 @@ class Effects:
     gradient: Vector  # of minus their log prior
 
     @staticmethod
-    def of(index: LevelIndex, precision: Tridiagonal, values: Vector) -> Effects:
-        return Effects(index, precision, precision.times(values))
+    def of(index: LevelIndex, precision: Tridiagonal, values: Vector) -> LentEffects:
+        return LentEffects(index, precision, precision.times(values))
 
     @property
     def values(self) -> Vector:
@@ -50,7 +50,7 @@ class Effects:
         return self.precision.solve(self.gradient)
 
 
-Loan = tuple[Likelihood, Matrix, list[list[Effects]]]
+Loan = tuple[DrawnLikelihood, Matrix, list[list[LentEffects]]]
 """The mixed model's likelihood, what it adds to each response's η, and each one's effects."""
 
 
@@ -61,7 +61,7 @@ class GaussianLender:
         self.covariates = Covariates(np.empty((len(weight), 0)), np.empty(0), clusters, weight)
         self._draws: dict[int, MixedDraw] = {}
 
-    def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
+    def lend(self, likelihood: DrawnLikelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
         assert rows.block is not None
         clusters, dispersions, shifts, effects = self.covariates.terms, [], [], []
         for at in range(len(likelihood.draws)):
@@ -78,7 +78,7 @@ class GaussianLender:
             terms = zip(clusters, mixed.hyperparameters, mixed.effects, strict=True)
             effects.append(
                 [
-                    Effects.of(index, index.precision(log_sd + math.log(unit)), unit * values)
+                    LentEffects.of(index, index.precision(log_sd + math.log(unit)), unit * values)
                     for index, (log_sd, _), values in terms
                 ]
             )
@@ -139,9 +139,9 @@ class FamilyLender:
         self.log_sds = [-1.0] * len(clusters)
         self.skews = [_SkewedNormal(0.0)] * len(clusters)
         self._centres = [np.zeros(len(index)) for index in clusters]
-        self.effects: list[Effects] = []
+        self.effects: list[LentEffects] = []
 
-    def lend(self, likelihood: Likelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
+    def lend(self, likelihood: DrawnLikelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
         self._likelihood, self._rows, eta = likelihood, rows, rows.eta(0)
         self._eta = eta - eta.mean()
         self._information = likelihood.information(rows, np.zeros((1, len(eta))), 0)
@@ -169,12 +169,12 @@ class FamilyLender:
     def _by_cluster(self, index: LevelIndex, shifts: Vector) -> Vector:
         return index.sums(self._likelihood.logs(self._rows, shifts[None]))
 
-    def _as_gaussian(self, at: int, rng: np.random.Generator) -> Effects:
+    def _as_gaussian(self, at: int, rng: np.random.Generator) -> LentEffects:
         """Draw the skewed part of each effect, about which the rest has a Gaussian prior."""
         index, skew, sd = self.clusters[at], self.skews[at], self.unit * math.exp(self.log_sds[at])
         self._centres[at] = sd * skew.centres(self._values[at] / sd, rng)
         precision = index.precision(math.log(sd * skew.rest))
-        return Effects.of(index, precision, self._values[at] - self._centres[at])
+        return LentEffects.of(index, precision, self._values[at] - self._centres[at])
 
     def _draw_effects(self, at: int, rng: np.random.Generator) -> None:
         index = self.clusters[at]
@@ -233,7 +233,7 @@ class FamilyLender:
         self.skews[at] = self.skews[at].redrawn(standardised, powers, rng)
 
 
-def is_overdispersed(likelihood: Likelihood, rows: Chunk) -> bool:
+def is_overdispersed(likelihood: DrawnLikelihood, rows: Chunk) -> bool:
     """Whether these rows' squared scores clearly exceed the information that the model claims."""
     if len(rows) < 2:
         return False
@@ -245,7 +245,7 @@ def is_overdispersed(likelihood: Likelihood, rows: Chunk) -> bool:
 
 
 def lender_for(
-    likelihood: Likelihood, clusters: Sequence[LevelIndex], weight: Vector
+    likelihood: DrawnLikelihood, clusters: Sequence[LevelIndex], weight: Vector
 ) -> GaussianLender | FamilyLender:
     gaussian = isinstance(likelihood.family, Gaussian)
     kind = GaussianLender if gaussian and not likelihood.design.censored else FamilyLender

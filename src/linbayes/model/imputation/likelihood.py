@@ -16,7 +16,7 @@ from linbayes.common.columns import Chunk
 from linbayes.core.families.family import Family
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.simulation import Simulation
-from linbayes.core.posterior.gaussian_mixture import Factored
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.formula import evaluate
@@ -79,7 +79,7 @@ def _over_hyperparameters(predictor: Predictor) -> Predictor:
     interval, but a series drawn so doesn't leave the residuals that its drawn noise calls for.
     """
     posterior = predictor.posterior
-    if not isinstance(posterior, Factored) or (integrated := posterior.integrated) is None:
+    if not isinstance(posterior, GaussianMixture) or (integrated := posterior.integrated) is None:
         return predictor
     if not posterior.dispersions.any():  # the family is at a limit, and stays there
         integrated = replace(integrated, dispersions=np.zeros_like(integrated.dispersions))
@@ -89,7 +89,7 @@ def _over_hyperparameters(predictor: Predictor) -> Predictor:
 
 
 @dataclass(frozen=True)
-class Likelihood:
+class DrawnLikelihood:
     """Each row's likelihood, counted once. Its `weights` are precisions or numbers of trials."""
 
     design: Design
@@ -105,13 +105,13 @@ class Likelihood:
         fit: Fit,
         rng: np.random.Generator,
         new: Sequence[Sized] = (),
-    ) -> Likelihood:
+    ) -> DrawnLikelihood:
         draws = [
             Simulation.of(_over_hyperparameters(predictor).expecting(new), 1, rng)
             for predictor in linear(fit).predictors()
         ]
         own_weights = weights if fit.precisions or design.proportion else None
-        return Likelihood(design, own_weights, fit, draws)
+        return DrawnLikelihood(design, own_weights, fit, draws)
 
     def __call__(self, rows: Chunk) -> Vector:
         """Return each row's log likelihood: minus infinity where the formula is undefined."""
@@ -135,7 +135,7 @@ class Likelihood:
         """Return what divides the dispersion in each row."""
         return self.draws[response].predictor.precision(rows) * np.ones(len(rows))
 
-    def with_dispersions(self, dispersions: Sequence[float]) -> Likelihood:
+    def with_dispersions(self, dispersions: Sequence[float]) -> DrawnLikelihood:
         """Return the same draw with another dispersion for each response."""
         draws = [
             replace(draw, components=replace(draw.components, dispersions=np.array([dispersion])))

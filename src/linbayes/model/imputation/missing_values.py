@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.common.columns import Chunk
 from linbayes.core.families.covariate_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
-from linbayes.core.families.covariate_model import PredictorLaw, normal_grid
+from linbayes.core.families.covariate_model import CovariateModel, normal_grid
 from linbayes.core.integration.points import normal_points
 from linbayes.core.predictive.mixed import Shares
 from linbayes.errors import InputError, listing
@@ -47,7 +47,7 @@ class Imputation:
     """What a model keeps of the rows' holes: its covariate model, and no rows."""
 
     columns: tuple[Fillable, ...]
-    law: PredictorLaw
+    covariate_model: CovariateModel
     n_filled: dict[str, int] = field(default_factory=dict)  # in training, by column
     n_imputations: int = 0
     missing_information: dict[str, float] = field(default_factory=dict)  # by coefficient
@@ -86,16 +86,16 @@ class Imputation:
         conditionings, tilt = self._conditionings(design, rows)
         offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
         centred, parts = seen_values - offsets, []
-        for alike, law in narrowed(self.law, conditionings, len(rows)):
+        for alike, covariate_model in narrowed(self.covariate_model, conditionings, len(rows)):
             owners, codes, weights = self._categories(
-                law, alike, seen_codes, centred, tilt, fineness.combinations
+                covariate_model, alike, seen_codes, centred, tilt, fineness.combinations
             )
             wanted = self.fillables.off_heap(codes)
             if only is not None:
                 numbers = [own.name for own in self.columns if own.is_number]
                 wanted &= np.array([name == only for name in numbers], dtype=bool)
             crowded = np.bincount(owners)[owners] > _FEW_VERSIONS
-            versions = _numbers(law, codes, centred[owners], wanted, crowded, fineness)
+            versions = _numbers(covariate_model, codes, centred[owners], wanted, crowded, fineness)
             places, values, on_rule = map(np.concatenate, zip(*versions, strict=True))
             order = np.argsort(places, kind="stable")
             places = places[order]
@@ -122,7 +122,7 @@ class Imputation:
 
     def _categories(
         self,
-        law: PredictorLaw,
+        covariate_model: CovariateModel,
         chosen_rows: Indices,
         codes: Indices,
         values: Matrix,
@@ -147,7 +147,7 @@ class Imputation:
             every[:, pattern] = np.tile(
                 np.indices(counts).reshape(len(counts), size).T, (len(rows), 1)
             )
-            logs = law.log_density(every, np.repeat(values[rows], size, axis=0))
+            logs = covariate_model.log_density(every, np.repeat(values[rows], size, axis=0))
             logs += tilt(np.repeat(rows, size), every)
             weights, chosen = np.exp(log_softmax(logs.reshape(len(rows), size))), np.arange(size)
             if size > most:  # evenly spaced along their running total
@@ -171,7 +171,7 @@ class Imputation:
 
 
 def _numbers(
-    law: PredictorLaw,
+    covariate_model: CovariateModel,
     codes: Indices,
     values: Matrix,
     wanted: Mask,
@@ -179,7 +179,7 @@ def _numbers(
     fineness: Fineness,
 ) -> Iterator[tuple[Indices, Matrix, Vector]]:
     """Spread the `wanted` numbers that rows lack over a rule, a coarser one for `crowded` rows."""
-    for joint in law.conditionals(codes, values, np.isnan(values)):
+    for joint in covariate_model.conditionals(codes, values, np.isnan(values)):
         for given in joint.marginals(wanted):
             for divisor, at in ((1, ~crowded[given.rows]), (4, crowded[given.rows])):
                 z, shares = _rule(given.columns.shape[1], fineness, divisor)

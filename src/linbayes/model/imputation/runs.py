@@ -11,7 +11,7 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, or_one
 from linbayes.common.columns import Chunk
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.inference.pooling import cost_of_memory, estimates_about
@@ -23,7 +23,7 @@ from linbayes.model.imputation.column_chain import ColumnChain, needs_columns
 from linbayes.model.imputation.gaussian_response import GaussianResponse
 from linbayes.model.imputation.joint_chain import Filling, JointChain
 from linbayes.model.imputation.lent_effects import is_overdispersed
-from linbayes.model.imputation.likelihood import Likelihood
+from linbayes.model.imputation.likelihood import DrawnLikelihood
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.parallel.progress import report_step
 
@@ -62,7 +62,7 @@ class Task:
     weight: Vector  # of each row in the covariate model
     weights: str | None  # the column that the model is fitted with
     fit_to: Callable[[Chunk], tuple[Fit, Average | None]]
-    kept_model: Callable[[Filling, PredictorLaw | None], Imputation]
+    kept_model: Callable[[Filling, CovariateModel | None], Imputation]
 
 
 def by_gibbs_steps(task: Task, most: int) -> Imputations:
@@ -168,8 +168,8 @@ class _RefittingRun:
         self.fit, self.average = self.task.fit_to(self.chain.filled)
         self.estimates.append(estimates_about(self.fit, self.first))
 
-    def _likelihood(self) -> Likelihood:
-        return Likelihood.drawn(self.task.design, self.task.weights, self.fit, self.rng)
+    def _likelihood(self) -> DrawnLikelihood:
+        return DrawnLikelihood.drawn(self.task.design, self.task.weights, self.fit, self.rng)
 
     def _sweep(self, count: int) -> None:
         for _ in range(count):
@@ -197,7 +197,7 @@ class _RefittingRun:
         for number in range(count):
             report_step(_STEP, number / count)
             self._sweep(spacing)
-            drawn = chain.law if isinstance(chain, JointChain) else None
+            drawn = chain.covariate_model if isinstance(chain, JointChain) else None
             kept.append(Imputed(self.fit, self.task.kept_model(chain.filling, drawn), self.average))
         return kept
 

@@ -104,12 +104,12 @@ class Shaping:
         self,
         shape: Fillable,
         x: Vector,
-        law: tuple[Vector, float],
+        distribution: tuple[Vector, float],
         weight: Vector,
         rng: np.random.Generator,
     ) -> Fillable:
         """Draw both ends of a flat column, under a prior that is flat in each margin's log."""
-        means, sd = law
+        means, sd = distribution
         least = math.log(0.1 * np.ptp(self.seen) / len(self.seen))
         most = math.log(_STRAIGHT * self.seen.std())
 
@@ -137,12 +137,12 @@ class Shaping:
         self,
         shape: Fillable,
         x: Vector,
-        law: tuple[Vector, float],
+        distribution: tuple[Vector, float],
         weight: Vector,
         rng: np.random.Generator,
     ) -> tuple[Fillable, Vector]:
-        """Draw the shape, and the standardised values of x, whose `law` is their means and sd."""
-        means, sd = law
+        """Draw the shape, and the standardised x, whose `distribution` is its means and sd."""
+        means, sd = distribution
 
         def log_likelihood(point: Vector) -> float:
             if not self._log_distances[0] <= point[0] <= self._log_distances[1]:
@@ -158,7 +158,7 @@ class Shaping:
             return -float(weight @ (squares / 2 + logs + math.log(tried.sd)))
 
         if self.is_flat:
-            shape = self._with_ends_redrawn(shape, x, law, weight, rng)
+            shape = self._with_ends_redrawn(shape, x, distribution, weight, rng)
         elif self.side:
             point = slice_sample(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
             shape = self._at(point[0])

@@ -9,7 +9,7 @@ import numpy as np
 
 from linbayes.common.arrays import Mask
 from linbayes.common.columns import Chunk
-from linbayes.core.inference.retransformation import Cells, Denial
+from linbayes.core.inference.retransformation import ColumnCells, Denial
 from linbayes.errors import InputError, quoted
 from linbayes.formula.expressions import column_node
 from linbayes.formula.responses.logs import unlogged_response
@@ -27,17 +27,19 @@ def denial_of_mean(
 
     By default those are all the model's. The differences along `effects_of` must be right too.
     """
-    if (own_means := state.own_means) is None:
+    if (retransformation := state.retransformation) is None:
         return None
-    names = own_means.columns if columns is None else ["", *columns]  # "" is all rows together
+    # The empty name stands for all the rows together.
+    names = retransformation.columns if columns is None else ["", *columns]
     compared = set(effects_of)
-    denials = (own_means.denial(name, of_effect=name in compared) for name in names)
+    denials = (retransformation.denial(name, of_effect=name in compared) for name in names)
     if (denial := max(filter(None, denials), key=lambda d: bool(d.column), default=None)) is None:
         return None
     response = unlogged_response(state.design.formula.responses[0])
+    where = _where(retransformation.columns, denial)
     return (
-        f"The rows deny this model's mean of {response}: {_where(own_means.columns, denial)}, "
-        f"theirs is {denial.own:.4g} and the model's is {denial.expected:.4g}. A mean that is "
+        f"The rows deny this model's mean of {response}: {where}, "
+        f"theirs is {denial.observed:.4g} and the model's is {denial.expected:.4g}. A mean that is "
         "worked out from logs needs them to fit, with the same noise in every row. Medians and "
         f"quantiles stand. For means, use {_remedy(state, response)}."
     )
@@ -53,23 +55,23 @@ def require_mean(
 
 def denies_all_rows(state: State) -> bool:
     """Say whether so many training rows deny their means that no row is to have one."""
-    return state.own_means is not None and state.own_means.denied_share > FEW_ROWS
+    return state.retransformation is not None and state.retransformation.denied_share > FEW_ROWS
 
 
 def denied_rows(state: State, rows: Chunk) -> Mask:
     """Return which of these rows are like the training rows that deny their mean."""
-    own_means, denied = state.own_means, np.full(len(rows), denies_all_rows(state))
-    if own_means is None or not own_means.denied_share or denied.all():
+    retransformation, denied = state.retransformation, np.full(len(rows), denies_all_rows(state))
+    if retransformation is None or not retransformation.denied_share or denied.all():
         return denied
-    for name in own_means.columns.keys() & rows.columns.keys():
-        if (chosen := own_means.denied_cells(name)).any():
+    for name in retransformation.columns.keys() & rows.columns.keys():
+        if (chosen := retransformation.denied_cells(name)).any():
             known, boolean = rows.complete([name]), state.design.kinds[name] == "boolean"
             values = rows.columns[name][known]
-            denied[known] |= own_means.columns[name].holding(values, chosen, boolean=boolean)
+            denied[known] |= retransformation.columns[name].holding(values, chosen, boolean=boolean)
     return denied
 
 
-def _where(columns: dict[str, Cells], denial: Denial) -> str:
+def _where(columns: dict[str, ColumnCells], denial: Denial) -> str:
     """Describe the training rows whose mean is unlike the model's."""
     cells, cell = columns[denial.column], denial.cell
     if cells.labels:
@@ -84,15 +86,15 @@ def _where(columns: dict[str, Cells], denial: Denial) -> str:
 
 def _remedy(state: State, response: str) -> str:
     """Return a call that fits the mean itself, with the same terms and the same rows."""
-    own_means, design, row_design = state.own_means, state.design, state.row_design
-    assert own_means is not None
+    retransformation, design, row_design = state.retransformation, state.design, state.row_design
+    assert retransformation is not None
     is_censored = response_of(state).is_censored
-    denied = [name for name in design.predictors if own_means.denial(name, of_effect=True)]
+    denied = [name for name in design.predictors if retransformation.denial(name, of_effect=True)]
     smoothed = {name for term in design.smooths for name in term.node.columns()}
     smooths = [
         f" + s({column_node(name).text})"
         for name in denied
-        if len(own_means.columns[name].edges) + 1 >= _FIFTHS and name not in smoothed
+        if len(retransformation.columns[name].edges) + 1 >= _FIFTHS and name not in smoothed
     ]
     terms = design.text.partition("~")[2].strip()
     if not state.method.sandwiched:
@@ -104,8 +106,8 @@ def _remedy(state: State, response: str) -> str:
         options |= {"weights": row_design.weights, "weight_type": row_design.weight_type}
     options |= row_design.label_columns
     model = "bayes-gamma"
-    if own_means.least <= 0:
-        model = "bayes-linear" if own_means.least < 0 or is_censored else "bayes-tweedie"
+    if retransformation.least <= 0:
+        model = "bayes-linear" if retransformation.least < 0 or is_censored else "bayes-tweedie"
     given = [f"{name}={_literal(value)}" for name, value in options.items()]
     if state.imputation:
         given.append("impute=True")

@@ -18,7 +18,7 @@ from linbayes.model.data.complete_rows import merge_levels
 from linbayes.model.state import State
 
 _CHANCE = 3.0  # far rows that a long tail may bring, for each training set's worth of new rows
-_VERY_FAR = 4.0  # the `Reach.excess` at which even one row is worth a warning
+_VERY_FAR = 4.0  # the `excess` at which even one row is worth a warning
 
 
 @dataclass(frozen=True)
@@ -27,7 +27,7 @@ class Outside:
 
     n_rows: int = 0
     n_far: int = 0
-    worst: float = 0.0  # the largest `Reach.excess` of any row
+    worst: float = 0.0  # the largest `excess` of any row
     columns: frozenset[str] = frozenset()  # those in which a row is far
     new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
 
@@ -43,7 +43,7 @@ class Outside:
             return Outside()
         excess, far = np.zeros(len(rows)), np.zeros(len(rows), dtype=bool)
         columns = frozenset[str]()
-        for name, reach in state.reach.items():
+        for name, reach in state.training_ranges.items():
             values = np.asarray(rows.columns[name])
             low, high = reach.far_below, reach.far_above
             if name in state.design.smoothed:  # a smooth knows nothing at all beyond its range
@@ -71,7 +71,7 @@ class Outside:
         """Warn of far rows, unless so many new rows would reach that far into a tail by chance."""
         ratio = self.n_rows / (state.fit.n_rows + 1)
         smoothed = state.design.smoothed
-        by_chance = _CHANCE * ratio * (math.sqrt(len(state.reach)) + 2 * len(smoothed))
+        by_chance = _CHANCE * ratio * (math.sqrt(len(state.training_ranges)) + 2 * len(smoothed))
         if self.n_far <= by_chance and self.worst <= _VERY_FAR * math.sqrt(max(ratio, 1.0)):
             return []
 
@@ -82,7 +82,7 @@ class Outside:
 
         ranges = (
             f"{name} ran from {shown(name, reach.low)} to {shown(name, reach.high)}"
-            for name, reach in state.reach.items()
+            for name, reach in state.training_ranges.items()
             if name in self.columns
         )
         text = (

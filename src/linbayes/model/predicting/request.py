@@ -22,9 +22,9 @@ from linbayes.core.families.links import Log
 from linbayes.core.fits.fit import of_classes, of_numbers, with_proba_intervals
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.smearing import Smearing
-from linbayes.core.predictive.exponential import ExponentialLaw, SmearedLaw
-from linbayes.core.predictive.mixed import MixedLaw, Shares
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.exponential import ExponentialPredictive, SmearedPredictive
+from linbayes.core.predictive.mixed import MixedPredictive, Shares
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.io.tables import Table
@@ -103,25 +103,33 @@ class Request:
         """Convert values of the response as the formula writes it to the units of the answers."""
         return fitted if self.shift is None else Log(self.shift).inverse(fitted)
 
-    def in_units(self, laws: list[Law]) -> list[Law]:
+    def in_units(self, predictives: list[Predictive]) -> list[Predictive]:
         """Convert the distribution of log(y + shift) to that of y, if that was asked for."""
         if self.shift is None:
-            return laws
-        state, (law,) = self.state, laws
-        if isinstance(law, MixedLaw):
-            return [replace(law, each=self.in_units([law.each])[0])]
+            return predictives
+        state, (predictive,) = self.state, predictives
+        if isinstance(predictive, MixedPredictive):
+            return [replace(predictive, versions=self.in_units([predictive.versions])[0])]
         n = math.inf if state.method.known_sigma or not state.fit.n else state.fit.n
-        if (means := state.own_means) is None or means.smeared_noise is None:
+        if (means := state.retransformation) is None or means.smeared_noise is None:
             # The few degrees of freedom of clustered errors say nothing of the noise.
             plug_in = means is not None and state.method.sandwiched
-            return [ExponentialLaw(law, self.shift, n, plug_in=plug_in)]
+            return [ExponentialPredictive(predictive, self.shift, n, plug_in=plug_in)]
         change = means.smeared_variance - means.level_variance
-        return [SmearedLaw(law, self.shift, n, residuals=means.smeared_noise, level_change=change)]
+        return [
+            SmearedPredictive(
+                predictive, self.shift, n, residuals=means.smeared_noise, level_change=change
+            )
+        ]
 
     @property
     def smearing(self) -> Smearing | None:
         """Duan's average over the residuals' own distribution, if the answers need that."""
-        return None if self.shift is None else Smearing.of(self.state.own_means, self.state.average)
+        return (
+            None
+            if self.shift is None
+            else Smearing.of(self.state.retransformation, self.state.average)
+        )
 
     def smeared(self, mean: MeanResponse) -> MeanResponse:
         return mean if (smearing := self.smearing) is None else smearing.applied(mean)
@@ -165,16 +173,16 @@ class Request:
         weight = None if rows.weight is None else rows.weight[shares.owners]
         return replace(state.design.encode(versions), weight=weight), shares
 
-    def laws(self, rows: Block) -> list[Law]:
+    def predictives(self, rows: Block) -> list[Predictive]:
         """Return each response's distribution, in the answers' units, mixed over missing values."""
         fit = of_numbers(self.state.fit)
         if rows.incomplete is None:
-            return self.in_units(fit.laws(rows))
+            return self.in_units(fit.predictives(rows))
         versions, shares = self._imputed(rows)
         is_integer = self.state.method.response_family.response.whole
         return [
-            MixedLaw(law, shares, is_integer, self.response.last_times(law))
-            for law in self.in_units(fit.laws(versions))
+            MixedPredictive(predictive, shares, is_integer, self.response.last_times(predictive))
+            for predictive in self.in_units(fit.predictives(versions))
         ]
 
     def log_proba(self, rows: Block) -> Matrix:

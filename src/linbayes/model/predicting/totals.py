@@ -16,9 +16,9 @@ from linbayes.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.fit import linear, of_numbers
-from linbayes.core.inference.sums import laws_of_sums
+from linbayes.core.inference.sums import predictives_of_sums
 from linbayes.core.predictive.lifetimes import MedianOfMean
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.errors import InputError, counted
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import label_kind
@@ -202,8 +202,8 @@ def _row_means(request: Request, rows: Chunk) -> Matrix:
     """Return the predictive means of complete rows: (responses, rows)."""
     fit = of_numbers(request.state.fit)
     block = request.with_precisions(request.state.design.encode(rows), rows)
-    by_piece = (request.in_units(fit.laws(piece)) for piece in block.pieces(width=fit.width))
-    return np.hstack([[law.mean for law in laws] for laws in by_piece])
+    by_piece = (request.in_units(fit.predictives(piece)) for piece in block.pieces(width=fit.width))
+    return np.hstack([[predictive.mean for predictive in predictives] for predictives in by_piece])
 
 
 def _summaries_of_sums(
@@ -227,11 +227,13 @@ def _summaries_of_sums(
     by_response = []
     for predictor, means in zip(linear(state.fit).predictors(), total_means, strict=True):
         expecting = predictor.expecting(new_levels, levels_in(block))
-        laws = laws_of_sums(expecting, block, edges, means, request.shift, shares, request.smearing)
+        predictives = predictives_of_sums(
+            expecting, block, edges, means, request.shift, shares, request.smearing
+        )
         batches, start = [], 0
-        for law in laws:
-            span = slice(start, start + len(law.mean))
-            reported = cast(Law, law)
+        for predictive in predictives:
+            span = slice(start, start + len(predictive.mean))
+            reported = cast(Predictive, predictive)
             if predictor.median_of_mean:
                 reported = MedianOfMean(reported)
             batches.append(summaries(request, reported, None if costs is None else costs[:, span]))

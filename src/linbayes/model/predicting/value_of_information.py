@@ -13,7 +13,7 @@ from linbayes.common.arrays import Mask, Matrix, Vector, dense, runs
 from linbayes.common.columns import Categories, Chunk, Column
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import best_amount
-from linbayes.core.families.covariate_model import PredictorLaw, normal_grid
+from linbayes.core.families.covariate_model import CovariateModel, normal_grid
 from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.integration.points import normal_points
 from linbayes.core.predictive.mixed import Shares
@@ -67,11 +67,13 @@ def _fall_in_risk(request: Request, rows: Chunk, name: str) -> Matrix:
     versions, shares = state.imputation.fillings(state.design, rows, steps, only=name)
     measured = _encoded(request, versions)
     if costs is not None:
-        laws = zip(request.laws(_encoded(request, rows)), request.laws(measured), strict=True)
+        covariate_models = zip(
+            request.predictives(_encoded(request, rows)), request.predictives(measured), strict=True
+        )
         falls = [
             best_amount(before, *costs)[1]
             - shares.mean(best_amount(after, *costs[:, shares.owners])[1])
-            for before, after in laws
+            for before, after in covariate_models
         ]
         return np.column_stack(falls)
     by_response = request.response.outcome_probabilities(replace(request, priors=None), measured)
@@ -138,7 +140,7 @@ def _possible_rows(fit: GaussianFit, x: Vector, is_new: Mask) -> tuple[Matrix, V
     by_class = []
     for k, (mean, sd) in enumerate(zip(fit.means, fit.sds(), strict=True)):
         root = fit.factor(k) / sd
-        standardised = PredictorLaw((), np.zeros((1, len(x))), root.T @ root)
+        standardised = CovariateModel((), np.zeros((1, len(x))), root.T @ root)
         no_categories = np.zeros((1, 0), np.intp)
         (given,) = standardised.conditionals(no_categories, (x[None] - mean) / sd, is_new[None])
         points = np.tile(x, (len(z), 1))

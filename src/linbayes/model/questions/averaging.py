@@ -301,7 +301,7 @@ class _Pass:
         block = state.with_precisions(state.design.encode(rows), rows)
         pieces = block.pieces(width=state.fit.width)
         return np.concatenate(
-            [self.request.in_units(of_numbers(state.fit).laws(p))[0].mean for p in pieces]
+            [self.request.in_units(of_numbers(state.fit).predictives(p))[0].mean for p in pieces]
         )
 
 

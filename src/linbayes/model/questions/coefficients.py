@@ -15,7 +15,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
-from linbayes.core.inference.wald import Test, smooth_test, wald
+from linbayes.core.inference.wald import WaldTest, smooth_test, wald
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.stated import Prior, term_place
 from linbayes.core.summaries.moments import check_square_fits
@@ -113,7 +113,7 @@ def anova(state: State) -> Columns:
     return table
 
 
-def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, Test]]:
+def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, WaldTest]]:
     """Test each plain term after those that do not contain it (type II), and then each smooth."""
     design, within = state.design, state.design.within_smooths
     smooths = design.smooths
@@ -139,7 +139,7 @@ def p_value_of_smooths(state: State, column: str) -> float | None:
 
 def _smooth_tests(
     state: State, predictor: Predictor, column: str | None = None
-) -> Iterator[tuple[str, Test]]:
+) -> Iterator[tuple[str, WaldTest]]:
     """Test each smooth, or each of those that hold a column."""
     design = state.design
     smooths = [term for term in design.smooths if column in (None, *term.node.columns())]

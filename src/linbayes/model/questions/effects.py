@@ -213,7 +213,7 @@ def _dof(quantity: Quantity, cell: Cell) -> float:
 
     They are rounded to six figures, so that rows which are alike share the work.
     """
-    dof = np.min(quantity.spread(cell.mean.predictor).dof)
+    dof = np.min(quantity.error_distribution(cell.mean.predictor).dof)
     return float(f"{dof:.6g}")
 
 

@@ -34,6 +34,6 @@ def hazard_ratio(
     shares = np.full((1, 1, len(rows)), 1 / len(rows))
     weights = predictor.gradient_of(second, shares) - predictor.gradient_of(first, shares)
     log_ratio = (predictor.eta(second) - predictor.eta(first)).mean(axis=1)
-    lower, upper = predictor.spread(weights).interval(level, log_ratio)
+    lower, upper = predictor.error_distribution(weights).interval(level, log_ratio)
     ends = {"estimate": log_ratio, "lower": lower, "upper": upper}
     return {name: float(np.exp(value[0])) for name, value in ends.items()}

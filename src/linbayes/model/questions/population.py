@@ -10,7 +10,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.common.columns import Chunk
-from linbayes.core.inference.averages import Part
+from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import GroupTerm
@@ -103,11 +103,11 @@ class GroupRule:
         return so_far
 
 
-def as_part(rows: Block, weight: Vector, averaged: Sequence[Mask]) -> Part:
+def as_part(rows: Block, weight: Vector, averaged: Sequence[Mask]) -> WeightedRows:
     """Return the rows as part of an average, with the effects of averaged groups taken out."""
     if not any(mask.any() for mask in averaged):
-        return Part(rows, weight)
+        return WeightedRows(rows, weight)
     pairs = list(zip(rows.groups, averaged, strict=True))
     groups = (LevelRows(np.where(m, 0, g.codes), np.where(m[:, None], 0.0, g.z)) for g, m in pairs)
     population = tuple(np.where(mask[:, None], group.z, 0.0) for group, mask in pairs)
-    return Part(replace(rows, groups=tuple(groups)), weight, population)
+    return WeightedRows(replace(rows, groups=tuple(groups)), weight, population)

@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.decision.survival_scores import CensoredScores, concordance_within
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.display.results import plain
@@ -64,15 +64,15 @@ class CensoredNumbers(Numeric[CensoredScores]):
         return -eta
 
     def score_sums(
-        self, request: Request, rows: Chunk, block: Block, forecast: list[Law]
+        self, request: Request, rows: Chunk, block: Block, forecast: list[Predictive]
     ) -> CensoredScores:
-        (law,) = forecast
+        (predictive,) = forecast
         if self.state.fit.precisions:
             block = replace(block, weight=None)
-        risk = self.risk(getattr(law, "eta"))  # noqa: B009 (the protocol has no linear predictor)
+        risk = self.risk(getattr(predictive, "eta"))  # noqa: B009 (the protocol has no linear predictor)
         unlogged = request.shift is not None
         return CensoredScores.of(
-            law, risk, block, request.times, follow_up(rows), unlogged=unlogged
+            predictive, risk, block, request.times, follow_up(rows), unlogged=unlogged
         )
 
     def scores(self, request: Request, sums: CensoredScores) -> Report:
@@ -87,13 +87,13 @@ class CensoredNumbers(Numeric[CensoredScores]):
     ) -> Report:
         return {"concordance": plain(concordance_within(by_fit)) if by_fit else None}
 
-    def spans_under(self, forecast: list[Law], block: Block, which: int) -> Matrix:
+    def spans_under(self, forecast: list[Predictive], block: Block, which: int) -> Matrix:
         """Return the span between each row's bounds, given that it lasted until its entry."""
-        law, bounds = forecast[which], self.state.fit.as_fitted(block).bounds
+        predictive, bounds = forecast[which], self.state.fit.as_fitted(block).bounds
         assert bounds is not None
-        spans = self.spans_between(law, bounds["low"], bounds["high"])
+        spans = self.spans_between(predictive, bounds["low"], bounds["high"])
         is_late = bounds["entry"] > max(self.support.low, 0)
-        before_entry = self.at_most(law, np.where(is_late, bounds["entry"], -np.inf))
+        before_entry = self.at_most(predictive, np.where(is_late, bounds["entry"], -np.inf))
         return (spans - before_entry) / np.maximum(1 - before_entry, _LEAST_SURVIVAL)
 
     def effect_subject(self, request: Request, effect: Mapping[str, Any]) -> str:

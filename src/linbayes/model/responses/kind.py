@@ -17,7 +17,7 @@ import polars as pl
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import Columns, Fit
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
@@ -151,7 +151,7 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
     def outcome_probabilities(self, request: Request, block: Block) -> list[Matrix]:
         """Return, for each response, the probabilities of `request.classes`: (rows, classes)."""
 
-    def last_times(self, law: Law) -> Vector | None:
+    def last_times(self, predictive: Predictive) -> Vector | None:
         """Return the time past which each row's distribution is unknown, if there is one."""
         return None
 

@@ -12,9 +12,9 @@ from linbayes.common.columns import Chunk
 from linbayes.common.labels import label_of
 from linbayes.core.decision.amounts import best_amount
 from linbayes.core.fits.fit import Columns
-from linbayes.core.predictive.conditional_survival import Lasted
-from linbayes.core.predictive.mixed import MixedLaw
-from linbayes.core.predictive.protocol import Law, Lifetime
+from linbayes.core.predictive.conditional_survival import ConditionalSurvival
+from linbayes.core.predictive.mixed import MixedPredictive
+from linbayes.core.predictive.protocol import Lifetime, Predictive
 from linbayes.core.summaries.blocks import TILE_CELLS, Block, map_rows
 from linbayes.model.responses.decisions import decision_columns
 
@@ -50,11 +50,14 @@ def _summarise_tile(
     span = slice(tile.first, tile.first + len(tile))
     costs = None if costs is None else costs[:, span]
     since = None if since is None else since[span]
-    return np.stack([summaries(request, law, costs, since) for law in request.laws(tile)], axis=1)
+    return np.stack(
+        [summaries(request, predictive, costs, since) for predictive in request.predictives(tile)],
+        axis=1,
+    )
 
 
 def summaries(
-    request: Request, law: Law, costs: Matrix | None, since: Vector | None = None
+    request: Request, predictive: Predictive, costs: Matrix | None, since: Vector | None = None
 ) -> Matrix:
     """Return all that is asked of a distribution, in the order of `_names`: (rows, summaries).
 
@@ -62,24 +65,24 @@ def summaries(
     distribution is conditioned on survival until those times.
     """
     level = request.level or 0.95
-    survivors = None if since is None else _given_survival(law, since)
+    survivors = None if since is None else _given_survival(predictive, since)
     if survivors is not None:
-        law = survivors
-    values = [law.mean]
+        predictive = survivors
+    values = [predictive.mean]
     if request.response.typical_name == "mean":
-        values.append(law.std())
-    values += [*law.interval(level), *law.mean_interval(level)]
+        values.append(predictive.std())
+    values += [*predictive.interval(level), *predictive.mean_interval(level)]
     n_rows = len(values[0])
     for time in request.times:
         if survivors is None:
-            survivors = _given_survival(law, np.zeros(n_rows))
-        values.append(np.minimum(law.cdf_and_sf(np.full(n_rows, time))[1], 1.0))
+            survivors = _given_survival(predictive, np.zeros(n_rows))
+        values.append(np.minimum(predictive.cdf_and_sf(np.full(n_rows, time))[1], 1.0))
         values += survivors.survival_interval(time, level)
-    values += map(law.quantile, request.quantiles)
+    values += map(predictive.quantile, request.quantiles)
     if request.ranges:
-        values += list(request.ranges.probabilities(law).T)
+        values += list(request.ranges.probabilities(predictive).T)
     if costs is not None:
-        values += best_amount(law, *costs)
+        values += best_amount(predictive, *costs)
     return np.array(values).T
 
 
@@ -109,5 +112,9 @@ def named_summaries(request: Request, values: Array, rows: Chunk) -> Columns:
     return columns
 
 
-def _given_survival(law: Law, since: Vector) -> Lasted | MixedLaw:
-    return law.lasted(since) if isinstance(law, MixedLaw) else Lasted(cast(Lifetime, law), since)
+def _given_survival(predictive: Predictive, since: Vector) -> ConditionalSurvival | MixedPredictive:
+    return (
+        predictive.lasted(since)
+        if isinstance(predictive, MixedPredictive)
+        else ConditionalSurvival(cast(Lifetime, predictive), since)
+    )

@@ -14,12 +14,12 @@ from linbayes.common.arrays import Indices, Matrix, Vector, or_one
 from linbayes.common.columns import Chunk
 from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.amounts import Ranges, UnitLoss, best_amount, number_list, realised_cost
-from linbayes.core.families.joint import Compound
+from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.response import Response
 from linbayes.core.families.univariate import OnePredictor
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, one_response, weighted_sum
 from linbayes.display.results import by_response, plain
 from linbayes.display.rounding import number
@@ -43,7 +43,7 @@ _LEAST_CHANCE = 1e-300  # that a range is given, so that its log is finite
 _STEP = 1e-4  # in the linear predictor, for the mean's slope by a forward difference
 
 
-class Numeric(ResponseKind[list[Law], Sums]):
+class Numeric(ResponseKind[list[Predictive], Sums]):
     """What numbers share, censored or not. The forecast is a distribution for each response."""
 
     has_total = True
@@ -114,7 +114,9 @@ class Numeric(ResponseKind[list[Law], Sums]):
 
     def outcome_probabilities(self, request: Request, block: Block) -> list[Matrix]:
         assert request.ranges is not None
-        return [request.ranges.probabilities(law) for law in request.laws(block)]
+        return [
+            request.ranges.probabilities(predictive) for predictive in request.predictives(block)
+        ]
 
     def log_likelihood(
         self, simulation: Simulation, design: Design, rows: Chunk, weights: str | None
@@ -122,8 +124,8 @@ class Numeric(ResponseKind[list[Law], Sums]):
         block = design.encode(rows, weights, labelled=True)
         return simulation.log_likelihood(self.state.fit, one_response(block, 0))
 
-    def forecast(self, request: Request, block: Block) -> list[Law]:
-        return replace(request, shift=None).laws(block)
+    def forecast(self, request: Request, block: Block) -> list[Predictive]:
+        return replace(request, shift=None).predictives(block)
 
     def cumulative_spans(
         self, request: Request, rows: Chunk, which: int, *, held_out: bool
@@ -137,19 +139,19 @@ class Numeric(ResponseKind[list[Law], Sums]):
         """The values that the response can take."""
         return self.state.method.response_family.response.under(self.design.further)
 
-    def spans_between(self, law: Law, low: Vector, high: Vector) -> Matrix:
+    def spans_between(self, predictive: Predictive, low: Vector, high: Vector) -> Matrix:
         """Return P(Y ≤ low) and P(Y ≤ high). Where those are one value, the first is P(Y < low)."""
         just_under = low - 1 if self.support.whole else np.nextafter(low, -np.inf)
         start = np.where(low == high, just_under, low)
-        return np.array([self.at_most(law, start), self.at_most(law, high)])
+        return np.array([self.at_most(predictive, start), self.at_most(predictive, high)])
 
-    def at_most(self, law: Law, values: Vector) -> Vector:
+    def at_most(self, predictive: Predictive, values: Vector) -> Vector:
         """Return P(Y ≤ value), for values that may lie outside the distribution's support."""
         support = self.support
         inside = np.isfinite(values) & ~support.invalid(values) & (values < support.high)
         valid = np.where(inside, values, 0.0 if support.whole else 0.5)
-        last = getattr(law, "last", support.high)
-        chance = law.cdf_and_sf(np.minimum(valid, last))[0]
+        last = getattr(predictive, "last", support.high)
+        chance = predictive.cdf_and_sf(np.minimum(valid, last))[0]
         return np.where(inside, chance, values > support.low)
 
     def score_residuals(
@@ -203,7 +205,7 @@ def _distributional_residuals(
 
     (predictor,) = fit.predictors()
     eta = predictor.eta(block)
-    family = cast(Compound, fit.whole_family).with_precisions(predictor.precision(block))
+    family = cast(CompoundFamily, fit.whole_family).with_precisions(predictor.precision(block))
     if fit.stacking.names == ("noise",):
         by_row = family.scalar(eta)
         for_rows = cast(OnePredictor, by_row.for_responses(block.y))
@@ -250,27 +252,31 @@ class Numbers(Numeric[ErrorSums]):
             raise InputError("Scoring a decision needs a model of one response.")
 
     def score_sums(
-        self, request: Request, rows: Chunk, block: Block, forecast: list[Law]
+        self, request: Request, rows: Chunk, block: Block, forecast: list[Predictive]
     ) -> ErrorSums:
         from linbayes.core.decision.regression_scores import score_sums
         from linbayes.core.decision.scores import ClassScores
 
         counts = None if self.state.fit.precisions else block.weight
-        laws = request.in_units(forecast)
+        predictives = request.in_units(forecast)
         y = block.y if request.shift is None else self._unlogged(rows)
         costs, ranges = {}, None
         if (prices := request.unit_costs(rows)) is not None:
-            amount, risk = best_amount(laws[0], *prices)
+            amount, risk = best_amount(predictives[0], *prices)
             costs = {
                 "loss": weighted_sum(realised_cost(amount, y[:, 0], *prices), counts),
-                "loss_at_mean": weighted_sum(realised_cost(laws[0].mean, y[:, 0], *prices), counts),
+                "loss_at_mean": weighted_sum(
+                    realised_cost(predictives[0].mean, y[:, 0], *prices), counts
+                ),
                 "risk": weighted_sum(risk, counts),
             }
         if request.ranges is not None:
-            log_proba = np.log(np.maximum(request.ranges.probabilities(laws[0]), _LEAST_CHANCE))
+            log_proba = np.log(
+                np.maximum(request.ranges.probabilities(predictives[0]), _LEAST_CHANCE)
+            )
             true_ranges = request.ranges.of_values(y[:, 0])
             ranges = ClassScores.of(log_proba, true_ranges, counts, request.cost_table(rows))
-        weight, errors = score_sums(laws, y, counts, request.level or 0.95)
+        weight, errors = score_sums(predictives, y, counts, request.level or 0.95)
         return ErrorSums(weight, errors, costs, ranges)
 
     def _unlogged(self, rows: Chunk) -> Matrix:
@@ -301,7 +307,7 @@ class Numbers(Numeric[ErrorSums]):
         ranges = [sums.ranges for sums in by_fit if sums.ranges]
         return class_ranking_scores(ranges, total.ranges, request.level or 0.95)
 
-    def spans_under(self, forecast: list[Law], block: Block, which: int) -> Matrix:
+    def spans_under(self, forecast: list[Predictive], block: Block, which: int) -> Matrix:
         y = block.y[:, which]
         return self.spans_between(forecast[which], y, y)
 

@@ -11,7 +11,7 @@ from linbayes.common.arrays import Vector, dense, or_one
 from linbayes.common.columns import Chunk
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
@@ -87,8 +87,8 @@ class HazardTimes(EventTimes):
     def typical_name(self) -> str:
         return "median"
 
-    def last_times(self, law: Law) -> Vector:
-        last: Vector = getattr(law, "last")  # noqa: B009 (only a hazard's distribution has one)
+    def last_times(self, predictive: Predictive) -> Vector:
+        last: Vector = getattr(predictive, "last")  # noqa: B009 (only a hazard's distribution has one)
         return last
 
     def risk(self, eta: Vector) -> Vector:

@@ -23,7 +23,7 @@ from linbayes.core.inference.leave_one_out import (
     left_out,
     removed_weight,
 )
-from linbayes.core.predictive.protocol import Law
+from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 from linbayes.formula.responses import trials
@@ -249,14 +249,14 @@ def effective_tally(rows: UsableRows) -> Summarise[evaluation.Tally]:
 class _KnownDensity:
     """A law whose density at the rows' own responses is known better than it gives it."""
 
-    law: Law
+    predictive: Predictive
     logs: Vector
 
     def log_density(self, y: Vector) -> Vector:
         return self.logs
 
     def __getattr__(self, name: str) -> Any:
-        return getattr(self.law, name)
+        return getattr(self.predictive, name)
 
 
 def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[evaluation.Tally]:
@@ -406,8 +406,8 @@ def _scored(
         sums, n_scored = _scored_classes(whole, state, weights, summarise, known)
         return merge_all(merge, sums), len(chunk) - n_scored
     if len(known) and any(notice.kind == "rank" for notice in state.fit.notices):
-        law: Any = of_numbers(state.fit).laws(state.encode(known))[0]
-        ends = law.eta if state.method.has_baseline else law.mean_interval(0.5)[0]
+        predictive: Any = of_numbers(state.fit).predictives(state.encode(known))[0]
+        ends = predictive.eta if state.method.has_baseline else predictive.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
     if not len(known):
         return None, len(chunk)

@@ -19,7 +19,7 @@ from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.events import with_baseline
 from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.series import with_timelines
-from linbayes.model.fitting.solving import Problem, Solution
+from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.state import State
 
 
@@ -67,7 +67,7 @@ class Fold:
         design = with_baseline(design, method, rows)
         return Problem(design, method, refines_baseline=True, only_predicts=True)
 
-    def record(self, problem: Problem, solution: Solution, rows: UsableRows) -> State:
+    def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
         """Return the whole model with this fit in place of its own."""
         return replace(
             self.whole,

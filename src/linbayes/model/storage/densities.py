@@ -75,7 +75,6 @@ class ClassDensitiesRecord(FitRecord, tag="class_densities", kw_only=True):
         "class_moments": "groups",
         "fourth_moments": "tails",
         "statistics": "stats",
-        "independent_sds": "own",
         "observed_weights": "observed",
     }
 

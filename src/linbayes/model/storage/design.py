@@ -7,7 +7,7 @@ from linbayes.core.summaries.timeline import Timeline
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.responses.censoring import Statuses
-from linbayes.io.options import Habits
+from linbayes.io.options import ParsingOptions
 from linbayes.model.storage.records import Floats, Integers, Record
 
 
@@ -106,7 +106,7 @@ class ParsingRecord(Record):
     The columns in `spelled_codes` have codes, such as 2.1 and 2.10, that go by their spelling.
     """
 
-    holds = Habits
+    holds = ParsingOptions
     attributes = {"spelled_codes": "spelled"}
 
     decimal: Literal[".", ","] | None = None

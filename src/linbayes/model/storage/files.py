@@ -131,7 +131,7 @@ def _try_out(state: State) -> None:
     if design.classes:
         n_outcomes = of_classes(state.fit).log_proba(rows).shape[1]
     else:
-        predictives = of_numbers(state.fit).laws(rows)
+        predictives = of_numbers(state.fit).predictives(rows)
         for predictive in predictives:
             predictive.std()
             predictive.interval(0.9)
@@ -141,7 +141,7 @@ def _try_out(state: State) -> None:
         and n_outcomes == len(state.layout.outcomes)
         and state.labelled_kinds(state.weights).keys() == design.kinds.keys()
         and all(node.text in design.extents for node in design.arguments())
-        and state.reach.keys() <= set(design.measured)
+        and state.training_ranges.keys() <= set(design.measured)
     )
     if not consistent:
         raise ValueError("inconsistent parts")

@@ -1,7 +1,7 @@
 """The records of the covariate model, by which missing predictors are imputed."""
 
 from linbayes.core.families.covariate_levels import GroupMeans, SeriesEnds
-from linbayes.core.families.covariate_model import PredictorLaw
+from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.formula.fillable import Fillable
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.storage.records import Floats, Record
@@ -35,7 +35,7 @@ class ImputedVariableRecord(Record):
 class CovariateModelRecord(Record):
     """The logits of each category given those before it, and the numbers' regression on all."""
 
-    holds = PredictorLaw
+    holds = CovariateModel
 
     logits: tuple[Floats, ...]
     slopes: Floats
@@ -81,7 +81,6 @@ class ImputationRecord(Record):
     holds = Imputation
     attributes = {
         "variables": "columns",
-        "covariate_model": "law",
         "n_filled_from_group": "n_shared",
     }
 

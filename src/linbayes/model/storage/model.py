@@ -41,10 +41,7 @@ class ModelRecord(Record, kw_only=True):
     attributes = {
         "dropped_by_column": "missing",
         "warnings": "notices",
-        "training_ranges": "reach",
         "average_row": "average",
-        "retransformation": "own_means",
-        "parsing": "habits",
     }
 
     spec: SpecRecord

@@ -4,13 +4,13 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.core.posterior.classical import Estimated, KnappHartung, SatterthwaiteNodes
+from linbayes.core.posterior.classical import ClassicalEstimate, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
-from linbayes.core.posterior.gaussian_mixture import Factored, Stretch
-from linbayes.core.posterior.hyperparameters import Scales
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture, Stretch
+from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.imputations import Imputations
-from linbayes.core.posterior.levels import LevelSpread
+from linbayes.core.posterior.levels import LevelCovariance
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.priors.roots import Roots
 from linbayes.model.storage.factors import (
@@ -29,7 +29,7 @@ class HyperparametersRecord(Record):
     `edf` and `test_ranks` are by smooth, and `variance_shares` by grouping.
     """
 
-    holds = Scales
+    holds = Hyperparameters
     attributes = {"variance_shares": "shares"}
 
     estimates: Floats
@@ -91,8 +91,8 @@ class LowRankRecord(Record, tag_field="kind", tag="low_rank_plus_diagonal"):
     standard normal u and v.
     """
 
-    holds = LevelSpread
-    attributes = {"independent_sds": "own", "degrees_of_freedom": "dof"}
+    holds = LevelCovariance
+    attributes = {"degrees_of_freedom": "dof"}
 
     weights: Floats
     dispersions: Floats
@@ -162,7 +162,7 @@ class MixtureRecord(Record, tag_field="kind", tag="mixture", kw_only=True):
     grouping is widened by one of `level_factors`.
     """
 
-    holds = Factored
+    holds = GaussianMixture
     attributes = {"components": "nodes", "between_imputations": "further", "sandwich": "stretch"}
 
     structure: StructureRecord
@@ -227,7 +227,7 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     over the effects is "laplace", or "quadrature" or "ep" for thin groups.
     """
 
-    holds = Estimated
+    holds = ClassicalEstimate
     attributes = MixtureRecord.attributes | {
         "undetermined": "unknown",
         "knapp_hartung": "studies",

@@ -3,7 +3,7 @@
 from dataclasses import asdict
 from typing import Self
 
-from linbayes.core.fits.classes import Normal
+from linbayes.core.fits.classes import MultivariateNormal
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.registry import PROCESSES
 from linbayes.core.priors.roots import ColumnRoot, LevelRoot
@@ -47,8 +47,7 @@ class NormalInverseGammaRecord(Record, tag_field="kind", tag="normal_inverse_gam
 class NormalPriorRecord(Record):
     """A classifier's first prior: mean + root u + independent_sds v, for standard normal u, v."""
 
-    holds = Normal
-    attributes = {"independent_sds": "own"}
+    holds = MultivariateNormal
 
     mean: Floats
     root: Floats

@@ -2,10 +2,10 @@
 
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.drift import Drift
-from linbayes.core.inference.retransformation import Cells, OwnMeans
-from linbayes.core.predictive.residuals import ResidualLaw
+from linbayes.core.inference.retransformation import ColumnCells, Retransformation
+from linbayes.core.predictive.residuals import ResidualDistribution
 from linbayes.core.summaries.average import Average
-from linbayes.core.summaries.scatter import Reach
+from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.model.data.batches import Batches
 from linbayes.model.storage.records import Floats, Integers, Record
 
@@ -13,7 +13,7 @@ from linbayes.model.storage.records import Floats, Integers, Record
 class TrainingRangeRecord(Record):
     """A predictor's range, and the limits past which a value is far outside it."""
 
-    holds = Reach
+    holds = TrainingRange
 
     low: float
     high: float
@@ -70,7 +70,7 @@ class BatchesRecord(Record):
 class ResidualHistogramRecord(Record):
     """A histogram of the standardised residuals, with each bin's mean and its weight."""
 
-    holds = ResidualLaw
+    holds = ResidualDistribution
 
     values: Floats
     weights: Floats
@@ -82,7 +82,7 @@ class CellsRecord(Record):
     The rows of `sums` are the fields of `Sums` in `core/inference/retransformation.py`.
     """
 
-    holds = Cells
+    holds = ColumnCells
 
     labels: tuple[str, ...]
     edges: Floats
@@ -96,7 +96,7 @@ class RetransformationRecord(Record):
     Gaussian.
     """
 
-    holds = OwnMeans
+    holds = Retransformation
     attributes = {"least_response": "least", "variance_at_average_row": "level_variance"}
 
     residuals: ResidualHistogramRecord

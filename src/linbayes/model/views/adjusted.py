@@ -29,7 +29,7 @@ def adjusted_responses(request: Request, rows: Chunk, held: Block, outcome: int)
         return request.as_response((y + fit.predict(held) - fit.predict(as_seen))[:, outcome])
     # A ratio of means would blow up the rows that expect little, and leave every zero at zero.
     # So each row keeps its standardised residual.
-    before, after = (of_numbers(fit).laws(block)[outcome] for block in (as_seen, held))
+    before, after = (of_numbers(fit).predictives(block)[outcome] for block in (as_seen, held))
     sd_ratios = np.nan_to_num(after.std() / or_one(before.std()), nan=1.0, posinf=1.0)
     moved = after.mean + (y[:, outcome] - before.mean) * sd_ratios
     return request.as_response(np.clip(moved, family.response.low, family.response.high))

@@ -8,10 +8,10 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.fits.fit import linear, of_classes, of_numbers, with_proba_intervals
-from linbayes.core.inference.averages import MeanResponse, Part, Totals
+from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.predictive.exponential import ExponentialLaw
+from linbayes.core.predictive.exponential import ExponentialPredictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
@@ -48,7 +48,7 @@ def predicted_curves(
     state = request.state
     if state.design.classes:
         return _probability_curves(request, rows, level, name)
-    predictive = request.in_units(of_numbers(state.fit).laws(rows))[outcome]
+    predictive = request.in_units(of_numbers(state.fit).predictives(rows))[outcome]
     if state.fit.no_intervals:
         return [Curve(name, predictive.mean, ())]
     if state.method.has_baseline:  # a new row's interval often ends past the last time
@@ -90,7 +90,9 @@ def posterior_curves(request: Request, rows: Block, outcome: int, n_draws: int) 
     if request.shift is None:
         return draws
     # The mean of a logged response exceeds the exponential of its mean log.
-    noise_variance = ExponentialLaw(of_numbers(fit).laws(rows)[0], 0, 1).noise[:, None]
+    noise_variance = ExponentialPredictive(of_numbers(fit).predictives(rows)[0], 0, 1).noise[
+        :, None
+    ]
     if (smearing := request.smearing) is None:
         return request.as_response(draws + noise_variance / 2)
     return request.as_response(draws + smearing.noise.log_factor(np.sqrt(noise_variance)))
@@ -106,7 +108,7 @@ def _totals_by_row(
     (predictor,) = linear(fit).predictors()
     predictor = predictor.for_rows(part.rows)
     if not population:
-        part = Part(part.rows, np.ones(n_rows))
+        part = WeightedRows(part.rows, np.ones(n_rows))
     mean = request.smeared(
         mean_response(
             fit, predictor, lambda: 10 * n_rows, shift=request.shift, population=population
@@ -166,7 +168,7 @@ def population_curves(
         if column in varied or column not in design.dispensable
     }
     in_new_group = design.encode(replace(rows, columns=without_groups))
-    (predictive,) = request.in_units(of_numbers(request.state.fit).laws(in_new_group))
+    (predictive,) = request.in_units(of_numbers(request.state.fit).predictives(in_new_group))
     bands = (
         Band(f"{percent(level)} for the mean", lower, upper),
         Band(f"{percent(level)} for a new group's row", *predictive.interval(level)),

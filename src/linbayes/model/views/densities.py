@@ -71,7 +71,7 @@ def _of_stated_densities(
     low, high = limits or _central_range(distributions)
     grid = np.linspace(low, high, _STEPS)
     if discrete := all(map(is_discrete, distributions)):
-        values = np.unique(np.concatenate([masses.points for masses in estimator._laws()]))
+        values = np.unique(np.concatenate([masses.points for masses in estimator._predictives()]))
         grid = values[(low <= values) & (values <= high)]
     return grid, np.exp(estimator.log_density(grid)) * estimator.priors_, discrete
 

@@ -102,7 +102,7 @@ def _forest(state: State, name: str, level: float) -> Forest:
     grouping = [group.name for group in layout.groups].index(name)
     rows = _row_for_each_level(layout, grouping, fit.sums.of_levels(grouping))
     assert rows.weight is not None and state.average is not None
-    (true_effects,) = fit.laws(replace(rows, weight=None))
+    (true_effects,) = fit.predictives(replace(rows, weight=None))
     half_width = ndtri((1 + level) / 2) / np.sqrt(rows.weight)
     overall = pooled_and_new(fit, layout, state.average, level)
     return Forest(

@@ -8,7 +8,7 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.methods.method import Penalised, penalised
-from linbayes.core.solvers.problem import Problem
+from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted
 from linbayes.model.views import plane
@@ -70,7 +70,7 @@ def penalty_contours(model: Fitted | Estimator) -> PenaltyContours:
             f"This plot needs one response and two slopes, and the fit has {len(fit.responses)} "
             f"and {layout.n_slopes}. For more slopes, use plot.path."
         )
-    problem = Problem(fit.require_moments("has no contours"), layout)
+    problem = LeastSquaresProblem(fit.require_moments("has no contours"), layout)
     column_norms = np.linalg.norm(problem.root, axis=0)
     if not column_norms.all() or np.linalg.matrix_rank(problem.root / column_norms, 1e-8) < 2:
         raise InputError(

@@ -37,7 +37,7 @@ def local_average(x: Vector, y: Vector) -> Matrix | None:
 
 
 @dataclass(frozen=True)
-class Residuals:
+class ResidualsByFitted:
     """Each sampled row's residual, against its fitted value."""
 
     response_name: str
@@ -47,7 +47,7 @@ class Residuals:
     local_average: Matrix | None
 
 
-def residuals_against_fitted(state: State, data: Data, response: str | None) -> Residuals:
+def residuals_against_fitted(state: State, data: Data, response: str | None) -> ResidualsByFitted:
     design, fit = state.design, state.fit
     if design.classes:
         raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
@@ -62,9 +62,11 @@ def residuals_against_fitted(state: State, data: Data, response: str | None) -> 
     heteroscedastic = not state.method.response_family.link.linear or bool(state.layout.noise)
     standardised = heteroscedastic and not fit.no_intervals
     if standardised:
-        residuals /= of_numbers(fit).laws(block)[outcome].std()
+        residuals /= of_numbers(fit).predictives(block)[outcome].std()
     name = response_label(Request(state), outcome)
-    return Residuals(name, fitted, residuals, standardised, local_average(fitted, residuals))
+    return ResidualsByFitted(
+        name, fitted, residuals, standardised, local_average(fitted, residuals)
+    )
 
 
 @dataclass(frozen=True)
@@ -79,7 +81,7 @@ class ObservedAndFitted:
 def observed_and_fitted(state: State, data: Data, units: str | None) -> ObservedAndFitted:
     request = Request.checked(state, units=units)
     rows = as_chunk(thinned(state, data))
-    fitted = request.in_units(of_numbers(state.fit).laws(state.design.encode(rows)))[0].mean
+    fitted = request.in_units(of_numbers(state.fit).predictives(state.design.encode(rows)))[0].mean
     observed = request.as_response(state.design.response(rows)[:, 0])
     return ObservedAndFitted(response_label(request), fitted, observed)
 
@@ -111,7 +113,7 @@ def errors_along(state: State, data: Data, x: str | None, response: str | None) 
     varied = {name: sample[name]}
 
     def mean_at(columns: Sample) -> Vector:
-        predictive = of_numbers(state.fit).laws(typical.in_average_group(columns))
+        predictive = of_numbers(state.fit).predictives(typical.in_average_group(columns))
         return request.in_units(predictive)[outcome].mean
 
     held = typical.in_average_group(varied)

@@ -155,7 +155,7 @@ def _completed(state: State, rows: Chunk, rng: np.random.Generator) -> Vector:
         return y
     if (block.bounds["entry"] > 0).any():
         raise InputError("Rows that enter late have no one law to simulate. Use plot.survival.")
-    (predictive,) = of_numbers(state.fit).laws(block)
+    (predictive,) = of_numbers(state.fit).predictives(block)
     return np.where(np.isnan(y), predictive.quantile(spans_of(state, rows).drawn(rng)), y)
 
 

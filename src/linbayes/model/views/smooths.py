@@ -68,7 +68,7 @@ def smooth_curves(state: State, x: str | None, level: float) -> SmoothCurves:
             columns = columns - columns.mean(axis=0)
         weights = predictor.padded(np.pad(columns, ((0, 0), (1, 0))))  # none on the intercept
         mean = weights @ predictor.mean
-        lower, upper = predictor.spread(weights).interval(level, mean)
+        lower, upper = predictor.error_distribution(weights).interval(level, mean)
         curves.append(SmoothCurve(level_name, mean, lower, upper))
 
     argument = node.children[0]

@@ -112,7 +112,7 @@ def _heights(request: Request, rows: Block, response: str | None) -> tuple[Vecto
         proba = np.exp(of_classes(state.fit).log_proba(rows)[:, outcome])
         return proba, f"Probability of {label(classes[outcome], 20)}"
     means = [
-        request.in_units(of_numbers(state.fit).laws(piece))[outcome].mean
+        request.in_units(of_numbers(state.fit).predictives(piece))[outcome].mean
         for piece in rows.pieces(width=state.fit.width)
     ]
     return np.concatenate(means), response_label(request, outcome)

@@ -13,7 +13,7 @@ from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
 from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.averages import Part
+from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
@@ -158,7 +158,7 @@ def _mean_survival(
     if fit.last_times is not None:
         last_time = min(last_time, float(fit.last_times[rows.stratum].min()))
     times = last_time * np.linspace(0, 1, _STEPS + 1) ** 1.5  # closer early, where curves are steep
-    part = Part(rows, weight[chosen] / weight[chosen].sum())
+    part = WeightedRows(rows, weight[chosen] / weight[chosen].sum())
     by_time = [np.ones(3)]
     for time in times[1:]:
         mean = mean_response(fit, predictor, lambda: 10**6, Horizon(time))

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.common.columns import Chunk, Kind
-from linbayes.core.inference.averages import Part
+from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label
 from linbayes.formula.design import Design
@@ -52,7 +52,7 @@ class TypicalRows:
         """Encode those rows, with the effects of the groups that they name."""
         return self.design.encode(self.chunk(varied))
 
-    def in_population(self, varied: Sample) -> Part:
+    def in_population(self, varied: Sample) -> WeightedRows:
         """Encode those rows to stand for all groups, unless the group is what varies."""
         rows = self.in_typical_group(varied)
         averaged = [np.full(len(rows), flag) for flag in self.averaged_groupings(varied)]

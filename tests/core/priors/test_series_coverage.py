@@ -5,8 +5,8 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from tests.model.test_series_prior import series
-from tests.model.test_surfaces import field, scattered
+from tests.core.priors.test_series_prior import series
+from tests.formula.terms.test_surfaces import field, scattered
 from tests.rates import assert_covers, holds
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")

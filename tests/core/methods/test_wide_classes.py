@@ -28,7 +28,7 @@ def test_short_roots_give_the_answer_of_square_ones(covariance, options, monkeyp
     found = lb.GaussianClassifier(covariance=covariance, **options).fit(x, y)
     monkeypatch.setattr("linbayes.core.solvers.covariance.is_wide", lambda *shape: False)
     expected = lb.GaussianClassifier(covariance=covariance, **options).fit(x, y)
-    assert found._fitted.own is not None and expected._fitted.own is None
+    assert found._fitted.independent_sds is not None and expected._fitted.independent_sds is None
     for method in ("predict_log_proba", "mahalanobis", "transform"):
         close(getattr(found, method)(new), getattr(expected, method)(new), 1e-7, 1e-7)
     close(found.covariances_, expected.covariances_, 1e-8, 1e-10)

@@ -5,7 +5,7 @@ import gzip
 import pytest
 
 import linbayes as lb
-from tests.sources.helpers import read, saved
+from tests.io.helpers import read, saved
 from tests.support import no_warnings
 
 WORDS = {

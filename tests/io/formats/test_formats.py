@@ -20,7 +20,7 @@ import rdata
 
 import linbayes as lb
 from linbayes.io.formats import archives, stat_files
-from tests.sources.helpers import days, read, saved, terms
+from tests.io.helpers import days, read, saved, terms
 from tests.support import close, no_warnings, run, same_models, table
 
 DATA = table(40)["y", "a", "g"].rename(str.upper)

@@ -8,7 +8,7 @@ import pyarrow as pa
 import pytest
 
 import linbayes as lb
-from tests.sources.helpers import days, read, saved, terms
+from tests.io.helpers import days, read, saved, terms
 from tests.support import close, run
 
 MONTHS = pd.date_range("2018-09-01", periods=30, freq="MS")

@@ -7,7 +7,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.io.csv import parse
-from tests.sources.helpers import read, saved
+from tests.io.helpers import read, saved
 from tests.support import quick_and_long
 
 ROWS = [[f"{at / 7:.3f}", f"{at * at % 11}.5", "ab"[at % 2]] for at in range(60)]

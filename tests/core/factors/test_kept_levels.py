@@ -83,7 +83,12 @@ def test_the_marginal_has_the_whole_posteriors_means_and_covariances(model, monk
         weights = asked.gradient_of(block, np.eye(eta.size).reshape(eta.size, *eta.shape))
         dense, *groups = asked.split(weights)
         covariance = for_new_rows(asked.posterior).covariance_of_sums(dense, groups)
-        return len(asked.mean), eta, covariance, asked.spread(weights).interval(0.9, eta.ravel())
+        return (
+            len(asked.mean),
+            eta,
+            covariance,
+            asked.error_distribution(weights).interval(0.9, eta.ravel()),
+        )
 
     size, *expected = moments()
     keep_few(monkeypatch)

@@ -76,7 +76,7 @@ def test_with_no_intercept_a_large_mean_is_not_shrunk():
 
 
 def test_a_file_of_format_1_goes_on_under_the_prior_that_it_had():
-    old = lb.load(ROOT / "tests/model/golden/1/bayes-linear.json")
+    old = lb.load(ROOT / "tests/model/storage/golden/1/bayes-linear.json")
     same = lb.fit(old.formula, DATA, prior="shrink")
     same_models(old, same, DATA)
     same_models(old.update(table(seed=1)), same.update(table(seed=1)), DATA)

@@ -3,7 +3,7 @@
 import pytest
 
 import linbayes as lb
-from tests.model.test_lifetime_defaults import few_events, months
+from tests.core.methods.test_lifetime_defaults import few_events, months
 from tests.support import close
 
 

@@ -113,7 +113,9 @@ def test_reml_and_its_forecasts_are_the_dense_ones(terms, shape):
     response = replace(response, posterior=replace(response.posterior, integrated=None))
     close(model.predict(new)["mean"], mean, 0, 1e-8)
     model._state = state = replace(state, fit=replace(state.fit, responses=(response,)))
-    (law,) = state.fit.laws(state.design.encode(state.table(new).head(state.design.predictors)))
+    (law,) = state.fit.predictives(
+        state.design.encode(state.table(new).head(state.design.predictors))
+    )
     close(law.mean, mean, 0, 1e-8)
     close(law.of_mean.squares[:, 0], np.diag(spread), 1e-7)
     close(model.explain(new).sum_horizontal(), mean, 0, 1e-8)

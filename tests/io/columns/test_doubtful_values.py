@@ -6,7 +6,7 @@ import pandas as pd
 import pytest
 
 import linbayes as lb
-from tests.sources.helpers import days, read, saved, terms
+from tests.io.helpers import days, read, saved, terms
 from tests.support import close
 
 MONTHS = np.repeat([202311, 202312, 202401, 202402], 5)

@@ -11,7 +11,7 @@ from scipy.special import softmax
 import linbayes as lb
 from linbayes.core.factors.cholesky import kinds
 from linbayes.core.factors.cholesky.gaussians import BlockGaussians
-from linbayes.core.integration.copula_proposal import Profiled
+from linbayes.core.integration.copula_proposal import CopulaProposal
 from linbayes.core.integration.lattice import weigh
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.mode import FromValues, maximise
@@ -144,7 +144,7 @@ def test_many_skewed_scales_are_integrated():
         return stats.loggamma(shapes).logpdf(points).sum(axis=1)
 
     mode = maximise(FromValues(log_density, 0.01), np.zeros(25), 1e-6, 1e-4)
-    proposal = Profiled.of(log_density, mode, np.ones(25, dtype=bool))
+    proposal = CopulaProposal.of(log_density, mode, np.ones(25, dtype=bool))
     nodes = weigh(log_density, proposal, proposal.size(251))
     assert nodes.effective > 100 and abs(nodes.log_integral) < 0.1
     law = stats.loggamma(shapes)

@@ -9,7 +9,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.io.write import write_table
-from tests.sources.helpers import days, read, saved
+from tests.io.helpers import days, read, saved
 from tests.support import close, run, table
 
 TEXTS = [

@@ -43,7 +43,7 @@ def remedy(error, data):
     return eval(re.search(r"lb\.fit\(.*\)", str(error.value))[0], {"lb": lb, "data": data})
 
 
-def own_means(data, name="y"):
+def retransformation(data, name="y"):
     return data.group_by("arm").agg(pl.col(name).mean()).sort("arm")[name]
 
 
@@ -149,7 +149,7 @@ def test_a_denied_mean_is_refused_and_quantiles_stand(response, model, noise):
     ):
         with pytest.raises(lb.InputError, match="The rows deny this model's mean of y") as error:
             ask()
-    close(remedy(error, data).means("arm", data)["estimate"], own_means(data), 0.02)
+    close(remedy(error, data).means("arm", data)["estimate"], retransformation(data), 0.02)
     with pytest.warns(UserWarning, match="The mean is null in every row"):
         predicted = fit.predict(NEW, quantiles=[0.5], **units)
     assert predicted.select("mean", "std", "mean_lower", "mean_upper").row(0) == (None,) * 4
@@ -276,7 +276,7 @@ def test_real_amounts_with_zeros():
     with pytest.raises(lb.InputError, match="bayes-tweedie") as error:
         lb.fit("log(earnings + 1) ~ arm", training).means("arm", training, **ORIGINAL)
     means = remedy(error, training).means("arm", training)["estimate"]
-    close(means, own_means(training, "earnings"), 0.02)
+    close(means, retransformation(training, "earnings"), 0.02)
     spending = pl.read_csv(shared("designs/spending.csv")).sample(fraction=1, shuffle=True, seed=0)
     spending = spending.with_columns(arm=(pl.int_range(len(spending)) % 2).cast(str))
     means = lb.fit("log(dollars + 1) ~ arm", spending).means("arm", spending[:9], **ORIGINAL)

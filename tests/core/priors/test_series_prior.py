@@ -12,7 +12,7 @@ from scipy.special import expit, ndtr, softmax
 
 import linbayes as lb
 from linbayes.core.integration.lattice import weighted_quantiles
-from tests.model.test_series import AHEAD, panel
+from tests.core.priors.test_series import AHEAD, panel
 from tests.support import close, same_tables, shared
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")

@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from tests.sources.helpers import read, saved, terms
+from tests.io.helpers import read, saved, terms
 from tests.support import close, same_models, table
 
 DATA = table(60)["y", "a", "g"]

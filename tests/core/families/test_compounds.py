@@ -14,7 +14,7 @@ from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.student import StudentT
 from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.integration.several import RowGaussians
-from linbayes.core.predictive.distributional import JointLaw
+from linbayes.core.predictive.distributional import JointPredictive
 from tests.support import close
 
 D = 0.4
@@ -93,7 +93,7 @@ def test_a_new_rows_law_is_that_of_simulated_rows(name):
     y, family = draw(rng, eta), composed(base, names)
     means = np.append(centre, np.log(base.dispersion))[None, None]
     spread = RowGaussians(np.ones(1), means, np.pad(covariance, (0, 1))[None, None])
-    law = JointLaw(family, spread, (*[5] * (size - 1), 1))
+    law = JointPredictive(family, spread, (*[5] * (size - 1), 1))
     close(law.mean, [y.mean()], 0, 4 * y.std() / n**0.5)
     close(law.std(), [y.std()], 0.015)
     for share in 0.05, 0.5, 0.8, 0.97:

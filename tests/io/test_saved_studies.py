@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from tests.sources.helpers import saved
+from tests.io.helpers import saved
 from tests.support import close
 
 RNG = np.random.default_rng(0)
