@@ -23,7 +23,7 @@ from linbayes.core.factors.protocol import Information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
-from linbayes.core.latent.family_evidence import FamilyEvidence
+from linbayes.core.latent.family_evidence import FamilyEvidence, rounded
 from linbayes.core.latent.problem import (
     Evaluated,
     HyperparameterDensity,
@@ -272,7 +272,7 @@ def searched_by_holding(
             continue
         problem = replace(problem, warm=solution.sites, warm_rows=solution.row_sites)
         del solution  # its factor may be large
-        mode = held.climbed(point, spacing / 10)
+        mode = rounded(held.climbed(point, spacing / 10))
         step = mode.point - point
         gain = abs(step @ mode.curvature @ step) / 2
         last_point, last_value = point, value
