@@ -190,3 +190,16 @@ def test_the_hints_of_every_public_call_resolve():
     for each in public:
         typing.get_type_hints(each)
     assert pl.DataFrame in typing.get_args(typing.get_type_hints(lb.Model.best)["return"])
+
+
+def test_the_architecture_names_only_files_and_classes_that_exist():
+    text = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    package = ROOT / "src" / "linbayes"
+    paths = re.findall(r"`(\w+/[\w/]+(?:\.py)?)`", text)
+    assert len(paths) > 40
+    missing = [path for path in paths if not ((package / path).exists() or (ROOT / path).exists())]
+    assert missing in ([], ["build/site"])
+    files = [*package.rglob("*.py"), *(ROOT / "tests").rglob("*.py")]
+    code = "".join(file.read_text(encoding="utf-8") for file in files)
+    classes = set(re.findall(r"^class (\w+)", code, re.M))
+    assert set(re.findall(r"`([A-Z][a-z]\w+)`", text)) - classes == {"Surv"}
