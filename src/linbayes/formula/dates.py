@@ -1,4 +1,4 @@
-"""Dates in formulas: in quotes they are days since 1970, and bare they would be arithmetic."""
+"""A date in a formula counts days since 1970 if it is quoted. Bare, it would be arithmetic."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ _EXAMPLE = 'Put a date in quotes, year first: "2024-03-01".'
 
 
 def as_days(text: str) -> float | None:
-    """An ISO date, with or without a time, as a date column holds it. None for other text."""
+    """Return an ISO date, with or without a time, in days since 1970, or None for other text."""
     try:
         moment = datetime.fromisoformat(text.strip())
     except ValueError:
@@ -34,11 +34,12 @@ def as_typed_days(label: str) -> float | None:
 def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:
     """Refuse a date that would be misread, and yield a warning for a number that may be one."""
     for node in nodes:
-        dated = "date" in map(kinds.get, node.columns())
+        reads_dates = "date" in map(kinds.get, node.columns())
         arithmetic = (
-            t.value if t.kind in ("number", "-", "/") else " " for t in tokenise(node.text)
+            token.value if token.kind in ("number", "-", "/") else " "
+            for token in tokenise(node.text)
         )
-        if dated and _BARE.search("".join(arithmetic)):
+        if reads_dates and _BARE.search("".join(arithmetic)):
             raise InputError(f"In {node.name}, a date would be read as arithmetic. {_EXAMPLE}")
         for part in node.walk():
             sides = [child.bare for child in part.children]

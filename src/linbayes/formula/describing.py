@@ -1,4 +1,4 @@
-"""What the parts of a formula are, for code that should not know how expressions are built."""
+"""This module describes a formula's parts, for code that should not know how they are built."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ _UNIT_IN_NAME = re.compile(r"(?i)(?<![a-z])(second|minute|hour|day|week|month|ye
 
 
 class JointSmooth(NamedTuple):
-    """A smooth of two columns: a surface, or a slope of the second that varies with the first."""
+    """A smooth of two columns is a surface, or a slope in the second that varies with the first."""
 
     first: str
     second: str
@@ -21,8 +21,11 @@ class JointSmooth(NamedTuple):
 
 
 def joint_smooths(design: Design) -> list[JointSmooth]:
+    """List the smooths of two columns, which are written te(x, z) or s(x):z."""
     nodes = (term.node for term in design.smooths if term.node.op != "s")
-    return [JointSmooth(n.children[0].name, n.children[1].name, n.op == "te") for n in nodes]
+    return [
+        JointSmooth(node.children[0].name, node.children[1].name, node.op == "te") for node in nodes
+    ]
 
 
 def curved_columns(design: Design) -> list[str]:

@@ -1,4 +1,4 @@
-"""The values of an expression on complete rows, in float64."""
+"""This module evaluates an expression on complete rows, in float64."""
 
 from __future__ import annotations
 
@@ -7,11 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from itertools import repeat
-from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Mask, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Vector
 from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.common.labels import as_number, label_of
 from linbayes.errors import InputError, listing, quoted
@@ -25,7 +24,7 @@ _SEPARATOR = re.compile(r"(?<!\\):")
 
 @dataclass(frozen=True)
 class Extent:
-    """What a transform learned about its argument, frozen at the first fit."""
+    """An extent is what a transform learned about its argument, frozen at the first fit."""
 
     mean: float
     sd: float
@@ -36,11 +35,13 @@ class Extent:
 
 
 def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
+    """Say whether an expression is a comparison or a column of booleans, even within C()."""
     bare = (node.children[0] if node.op in LABELLERS else node).bare
     return bare.op in COMPARISONS or (bare.op == "column" and kinds[bare.value] == "boolean")
 
 
 def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
+    """Say whether an expression's values are labels, and not numbers."""
     return (
         node.op in (*LABELLERS, "cbind")
         or is_boolean(node, kinds)
@@ -49,6 +50,7 @@ def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
 
 
 def compared_with_text(node: Node) -> tuple[Node, str] | None:
+    """Return x and the text, for x == "text" or x != "text" in either order. Else return None."""
     if node.op in ("==", "!="):
         for side, other in (node.children, node.children[::-1]):
             if other.op == "text":
@@ -57,17 +59,21 @@ def compared_with_text(node: Node) -> tuple[Node, str] | None:
 
 
 def shifted_name(node: Node) -> str:
-    """Of a column that stands in for an expression, in a slope. No table's name starts so."""
+    """Name the column that stands in for an expression while a slope is taken.
+
+    The name starts with a space, as no name in a table does.
+    """
     return f" shifted {node.text}"
 
 
 def term_values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
-    """Of the number that a term's columns are made from."""
+    """Return the number that a term's columns are made from, or its shifted stand-in if any."""
     shifted = chunk.columns.get(shifted_name(node))
     return numbers(node, chunk, extents) if shifted is None else np.asarray(shifted)
 
 
 def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    """Evaluate an expression as one number for each row, and refuse any that is not finite."""
     with np.errstate(all="ignore"):
         values = _values(node, chunk, extents)
     assert not isinstance(values, Categories)
@@ -77,15 +83,19 @@ def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
 def categories(
     node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
 ) -> Categories:
+    """Evaluate an expression as labels. A grouping by several columns joins them with colons."""
     if node.op == "|":
-        return reduce(_combined, (categories(c, chunk, extents, kinds) for c in node.children))
+        return reduce(
+            _combined, (categories(child, chunk, extents, kinds) for child in node.children)
+        )
     inner = (node.children[0] if node.op in LABELLERS else node).bare
-    found = chunk.columns[inner.value] if inner.op == "column" else None
-    values = found if isinstance(found, Categories) else numbers(inner, chunk, extents)
+    column = chunk.columns[inner.value] if inner.op == "column" else None
+    values = column if isinstance(column, Categories) else numbers(inner, chunk, extents)
     return Categories.of(values, boolean=is_boolean(node, kinds))
 
 
 def _combined(left: Categories, right: Categories) -> Categories:
+    """Cross two categories. Each pair of labels that occurs becomes the label "left:right"."""
     pairs, codes = np.unique(left.codes * len(right.labels) + right.codes, return_inverse=True)
     # A colon of the right label's own is marked, so that no two pairs read alike.
     marked = [label.replace(":", "\\:") for label in right.labels]
@@ -94,7 +104,10 @@ def _combined(left: Categories, right: Categories) -> Categories:
 
 
 def parts_of_labels(labels: Sequence[str], n_columns: int, places: Sequence[int]) -> list[str]:
-    """From the labels of several columns combined, those of the columns at these places."""
+    """Cut labels that join `n_columns` columns down to the columns at these places.
+
+    For example, the places [0, 2] turn "a:b:c" into "a:c".
+    """
 
     def chosen(label: str) -> str:
         pieces = _SEPARATOR.split(label) if "\\" in label else label.split(":")
@@ -111,31 +124,37 @@ def parts_of_labels(labels: Sequence[str], n_columns: int, places: Sequence[int]
 
 
 def defined(nodes: Sequence[Node], chunk: Chunk, extents: Mapping[str, Extent]) -> Mask:
-    """The rows in which all these expressions are finite."""
-    found = np.ones(len(chunk), dtype=bool)
+    """Mark the rows in which all these expressions, and all their parts, are finite."""
+    finite = np.ones(len(chunk), dtype=bool)
 
-    def note(node: Node, values: Any, chunk: Chunk) -> None:
-        np.logical_and(found, np.isfinite(values), out=found)
+    def note(node: Node, values: Array, chunk: Chunk) -> None:
+        np.logical_and(finite, np.isfinite(values), out=finite)
 
     with np.errstate(all="ignore"):
         for node in nodes:
             _values(node, chunk, extents, note)
-    return found
+    return finite
 
 
 def _values(
     node: Node,
     chunk: Chunk,
     extents: Mapping[str, Extent],
-    check: Callable[[Node, Any, Chunk], None] | None = None,
+    check: Callable[[Node, Array, Chunk], None] | None = None,
 ) -> Column:
+    """Evaluate an expression recursively. A constant gives one number, and not one for each row.
+
+    `check` sees the values of each part. By default it refuses those that are not finite.
+    """
     node = node.bare
     if node.op == "number":
         return np.float64(node.value)  # type: ignore[return-value]
     if node.op == "text":
         return np.float64(as_days(node.value))  # type: ignore[return-value]
-    if (pair := compared_with_text(node)) is not None and not _is_date(*pair, chunk):
-        return _equals_text(*pair, chunk) if node.op == "==" else 1 - _equals_text(*pair, chunk)
+    compared = compared_with_text(node)
+    if compared is not None and not _is_date(*compared, chunk):
+        equal = _equals_text(*compared, chunk)
+        return equal if node.op == "==" else 1 - equal
     if node.op == "column":
         values = chunk.columns[node.value]
         if isinstance(values, Categories):
@@ -143,7 +162,8 @@ def _values(
     elif node.op in STANDARDISERS:
         extent = extents[node.children[0].text]
         values = np.asarray(_values(node.children[0], chunk, extents, check)) - extent.mean
-        values = values / (extent.sd or 1.0) if node.op == "scale" else values
+        if node.op == "scale":
+            values = values / (extent.sd or 1.0)
     else:
         function = FUNCTIONS[node.op]
         if function.accepts_nulls:
@@ -165,9 +185,10 @@ def arguments(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> list[V
 def _with_nulls(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Return NaN where an expression is empty, and infinity where it is undefined.
 
-    So the log of a negative number is never taken for a hole, and is an error only if it is used.
+    So the log of a negative number is not taken as missing, and is an error only if it is used.
     """
-    present, values = has_value(node, chunk), np.full(len(chunk), np.nan)
+    present = has_value(node, chunk)
+    values = np.full(len(chunk), np.nan)
     rows = chunk.filter(present)
     usable = defined([node], rows, extents)
     places = np.flatnonzero(present)
@@ -176,7 +197,8 @@ def _with_nulls(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vect
     return values
 
 
-def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
+def require_finite(node: Node, values: Array, chunk: Chunk) -> None:
+    """Raise an `InputError` that names the first row whose value is infinite or undefined."""
     finite = np.isfinite(values)
     if finite.all() or not len(chunk):
         return
@@ -192,21 +214,25 @@ def require_finite(node: Node, values: Any, chunk: Chunk) -> None:
 
 
 def row_of(node: Node, chunk: Chunk, at: int) -> str:
-    """A row's number and, for an expression, the values of its columns there."""
-    given = {} if node.op == "column" else {name: chunk.columns[name] for name in node.columns()}
+    """Name a row for a message. For an expression, add the values of its columns in that row."""
+    inputs = {} if node.op == "column" else {name: chunk.columns[name] for name in node.columns()}
     where = listing(
-        f"{name} is {v[at]:g}" for name, v in given.items() if isinstance(v, np.ndarray)
+        f"{name} is {values[at]:g}"
+        for name, values in inputs.items()
+        if isinstance(values, np.ndarray)
     )
     return f"{chunk.row(at)}, where {where}" if where else chunk.row(at)
 
 
 def _is_date(side: Node, text: str, chunk: Chunk) -> bool:
+    """Say whether text is to be read as a date: it spells one, and is compared with numbers."""
     columns = [chunk.columns[name] for name in side.columns()]
     numeric = bool(columns) and not any(isinstance(values, Categories) for values in columns)
     return numeric and as_days(text) is not None
 
 
 def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
+    """Return 1 in the rows where a column of labels equals the text, and 0 in the others."""
     values = chunk.columns[side.value] if side.op == "column" else None
     if not isinstance(values, Categories):
         raise InputError(f"{side.name} is not a column of text, so it can't equal {quoted(text)}.")
@@ -215,28 +241,27 @@ def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
 
 
 def label_places(labels: Sequence[str], places: Mapping[str, int]) -> Indices:
-    """Where each label stands among the known levels, or -1."""
-    found = np.fromiter(map(places.get, labels, repeat(-1)), np.intp, len(labels))
-    if (unknown := np.flatnonzero(found < 0)).size and all(
-        as_number(x) is not None for x in places
-    ):
+    """Return each label's place among the known levels, or -1 if it is not one of them."""
+    codes = np.fromiter(map(places.get, labels, repeat(-1)), np.intp, len(labels))
+    unknown = np.flatnonzero(codes < 0)
+    if unknown.size and all(as_number(level) is not None for level in places):
         by_value = {as_number(level): at for level, at in places.items()}
         # 7 finds "007", so long as no two levels are the same number.
         if len(by_value) == len(places):
-            found[unknown] = [by_value.get(as_number(labels[at]), -1) for at in unknown.tolist()]
-    return found
+            codes[unknown] = [by_value.get(as_number(labels[at]), -1) for at in unknown.tolist()]
+    return codes
 
 
 def level_numbers(
     name: str, values: Categories, levels: tuple[str, ...], chunk: Chunk, noun: str = "level"
 ) -> Indices:
-    """Each row's place among the known levels."""
+    """Return each row's place among the known levels, and refuse a level that is new."""
     places = {level: at for at, level in enumerate(levels)}
-    found: Indices = label_places(values.labels, places)[values.codes]
-    if len(found) and found.min() < 0:
-        at = int(found.argmin())
+    codes: Indices = label_places(values.labels, places)[values.codes]
+    if len(codes) and codes.min() < 0:
+        at = int(codes.argmin())
         raise InputError(
             f"{name} has a {noun} {quoted(values.labels[values.codes[at]])} ({chunk.row(at)}) that "
             f"the model never saw. It knows {listing(levels)}."
         )
-    return found
+    return codes

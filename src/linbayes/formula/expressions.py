@@ -1,4 +1,4 @@
-"""The expressions that a factor may be: a column, or functions and arithmetic of columns."""
+"""This module defines a formula's expressions: columns, and functions and arithmetic of them."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ STANDARDISERS = ("center", "scale")
 
 @dataclass(frozen=True)
 class Node:
-    """One expression in a formula's syntax tree. Two nodes are the same if they read the same.
+    """A node is one expression in a formula's syntax tree. Nodes are equal if they read the same.
 
     Only the package `formula` reads `op`. Other code asks the properties below.
     """
@@ -27,9 +27,10 @@ class Node:
     text: str
     op: str = field(compare=False)  # "column", "number", "text", "()", an operator or a function
     children: tuple[Node, ...] = field(default=(), compare=False)
+    # By `op`: a column's, a grouping's or a process's name, a literal, or a `RandomEffect`.
     value: Any = field(default=None, compare=False)
-    options: Mapping[str, Any] = field(default_factory=dict, compare=False)
-    height: int = field(default=1, compare=False)
+    options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as k in s(x, k=8)
+    height: int = field(default=1, compare=False)  # of the tree from here down
 
     @property
     def name(self) -> str:
@@ -141,11 +142,13 @@ class Node:
 
 
 def column_node(name: str) -> Node:
+    """Return the node of a column, whose text has backticks if its name needs them."""
     plain = name.replace(".", "_").isidentifier()
     return Node(name if plain else f"`{name}`", "column", value=name)
 
 
-def branch(text: str, op: str, *children: Node, **options: Any) -> Node:
+def branch(text: str, op: str, *children: Node, **options: object) -> Node:
+    """Return the node that applies a function or an operator to its children."""
     return Node(text, op, children, None, options, 1 + max(child.height for child in children))
 
 
@@ -154,7 +157,6 @@ def grouping_node(columns: tuple[Node, ...]) -> Node:
 
     Its text sets it apart from a category of the same column, whose levels are frozen.
     """
-    text, name = (
-        ":".join(parts) for parts in zip(*((c.text, c.name) for c in columns), strict=True)
-    )
+    text = ":".join(column.text for column in columns)
+    name = ":".join(column.name for column in columns)
     return Node(f"| {text}", "|", columns, name)

@@ -1,4 +1,4 @@
-"""Predictors as their law sees them: category codes, and numbers on a Gaussian scale."""
+"""The covariate model sees predictors as category codes, and as numbers on a Gaussian scale."""
 
 from __future__ import annotations
 
@@ -18,10 +18,10 @@ from linbayes.formula import evaluate
 
 @dataclass(frozen=True)
 class Fillable:
-    """A predictor: some labels, a few values, or else a number that is Gaussian on some scale.
+    """An imputed variable has labels or a few values, or is a number, Gaussian on some scale.
 
-    A number with a `heap`, such as an amount that is often zero, has two parts: a category that
-    is 0 at the heap and 1 elsewhere, and the number that it is elsewhere.
+    A number with a `heap`, such as an amount that is often zero, is semicontinuous. It has two
+    parts: a category that is 0 at the heap and 1 elsewhere, and the number that it is elsewhere.
     """
 
     name: str
@@ -32,9 +32,9 @@ class Fillable:
     mean: float = 0.0  # on that scale
     sd: float = 1.0
     width: float = 0.0  # above 0 where that scale is the probit of (x - origin) / width
-    low: float = -math.inf
+    low: float = -math.inf  # imputed numbers stay from here to `high`
     high: float = math.inf
-    whole: bool = False
+    whole: bool = False  # they are rounded to whole numbers
     heap: float | None = None
 
     @property
@@ -43,10 +43,14 @@ class Fillable:
 
     @property
     def n_levels(self) -> int:
+        """The number of categories in its code, or 0 if it is only a number."""
         return len(self.labels or self.values) if self.heap is None else 2
 
     def coded(self, column: Column) -> Indices:
-        """A value that it doesn't know counts as the nearest one, and a label as missing."""
+        """Return each row's category code, or -1 where it is missing.
+
+        An unknown number counts as the nearest known value, and an unknown label as missing.
+        """
         if isinstance(column, Categories):
             places = {label: at for at, label in enumerate(self.labels)}
             return np.append(evaluate.label_places(column.labels, places), -1)[column.codes]
@@ -63,7 +67,10 @@ class Fillable:
         return np.maximum(self.scaled(column), -6.0) if self.side else self.scaled(column)
 
     def scaled(self, column: Vector) -> Vector:
-        """Invert `unscaled`."""
+        """Return (f(x) - mean) / sd, where f is its log, its probit or the identity.
+
+        This is the inverse of `unscaled`.
+        """
         if self.side:
             column = np.log(np.maximum(self.side * (column - self.origin), 1e-300))
         elif self.width:
@@ -87,7 +94,7 @@ class Fillable:
         return np.maximum(np.where(x > self.high, 2 * self.high - x, x), self.low)
 
     def filled(self, column: Column, holes: Mask, codes: Indices, values: Vector) -> Column:
-        """Put these codes, these standardised numbers or both in a column's holes."""
+        """Fill a column's missing rows, `holes`, from codes, standardised numbers or both."""
         if isinstance(column, Categories):
             labels = tuple(dict.fromkeys([*self.labels, *column.labels]))
             places = {label: at for at, label in enumerate(labels)}
@@ -103,13 +110,13 @@ class Fillable:
 
 
 class Place(NamedTuple):
-    """Where a predictor stands among the codes and among the numbers, if it does."""
+    """A place is a predictor's column among the codes and among the numbers, where it has one."""
 
     code: int | None
     value: int | None
 
     def parts(self, codes: Indices, values: Matrix) -> tuple[Indices, Vector]:
-        """Take its own columns. A part that it doesn't have is all zeros."""
+        """Return the predictor's codes and its numbers. A part that it lacks is all zeros."""
         return (
             np.zeros(len(codes), np.intp) if self.code is None else codes[:, self.code],
             np.zeros(len(codes)) if self.value is None else values[:, self.value],
@@ -118,7 +125,7 @@ class Place(NamedTuple):
 
 @dataclass(frozen=True)
 class Fillables:
-    """Some predictors, which rows hold as a matrix of codes and a matrix of numbers."""
+    """These are imputed variables, which rows hold as a matrix of codes and one of numbers."""
 
     columns: tuple[Fillable, ...]
 
@@ -128,50 +135,64 @@ class Fillables:
 
     @cached_property
     def n_levels(self) -> tuple[int, ...]:
+        """The number of categories in each column of codes."""
         return tuple(column.n_levels for column in self.columns if column.n_levels)
 
     @cached_property
     def places(self) -> list[Place]:
-        codes, values = count(), count()
-        return [
-            Place(next(codes) if own.n_levels else None, next(values) if own.is_number else None)
-            for own in self.columns
-        ]
+        """Each predictor's place in the two matrices."""
+        code_places, value_places = count(), count()
+        places = []
+        for predictor in self.columns:
+            code = next(code_places) if predictor.n_levels else None
+            value = next(value_places) if predictor.is_number else None
+            places.append(Place(code, value))
+        return places
 
     @cached_property
     def has_heaps(self) -> bool:
         return any(column.heap is not None for column in self.columns)
 
     def off_heap(self, codes: Indices) -> Mask:
-        """By row and number: whether the row's value is that number, and not a heap's."""
+        """Mark the values that are not at their column's heap, in an array of (rows, numbers)."""
         numbers = [place for place in self.places if place.value is not None]
-        counts = np.ones((len(codes), len(numbers)), dtype=bool)
+        is_off_heap = np.ones((len(codes), len(numbers)), dtype=bool)
         for code, value in numbers:
             if code is not None:
-                counts[:, value] = codes[:, code] != 0
-        return counts
+                is_off_heap[:, value] = codes[:, code] != 0
+        return is_off_heap
 
     def read(self, rows: Chunk) -> tuple[Indices, Matrix]:
-        """Give the rows as their law takes them. A column that they lack is missing."""
+        """Return the rows' codes and standardised numbers, as the covariate model takes them.
+
+        A missing code is -1 and a missing number is NaN. A column that the rows lack is all
+        missing.
+        """
         codes = np.full((len(rows), len(self.n_levels)), -1)
-        values = np.full((len(rows), sum(own.is_number for own in self.columns)), np.nan)
-        for own, place in zip(self.columns, self.places, strict=True):
-            if (column := rows.columns.get(own.name)) is None:
+        values = np.full(
+            (len(rows), sum(predictor.is_number for predictor in self.columns)), np.nan
+        )
+        for predictor, place in zip(self.columns, self.places, strict=True):
+            if (column := rows.columns.get(predictor.name)) is None:
                 continue
             if place.code is not None:
-                codes[:, place.code] = own.coded(column)
+                codes[:, place.code] = predictor.coded(column)
             if place.value is not None:
-                values[:, place.value] = own.standardised(np.asarray(column))
+                values[:, place.value] = predictor.standardised(np.asarray(column))
         return codes, values
 
     def written(
         self, rows: Chunk, codes: Indices, values: Matrix, only: str | None = None
     ) -> Chunk:
-        """Fill the rows' holes from these codes and numbers."""
+        """Fill the rows' missing cells from these codes and numbers, in every column or `only`."""
         columns = dict(rows.columns)
-        for own, place in zip(self.columns, self.places, strict=True):
-            wanted = own.name in columns and only in (None, own.name)
-            if wanted and (holes := ~rows.complete([own.name])).any():
-                parts = place.parts(codes, values)
-                columns[own.name] = own.filled(columns[own.name], holes, *parts)
+        for predictor, place in zip(self.columns, self.places, strict=True):
+            name = predictor.name
+            if name not in columns or only not in (None, name):
+                continue
+            missing = ~rows.complete([name])
+            if missing.any():
+                columns[name] = predictor.filled(
+                    columns[name], missing, *place.parts(codes, values)
+                )
         return replace(rows, columns=columns)

@@ -1,25 +1,24 @@
-"""The functions and operators that an expression may apply to each row's own values."""
+"""This module lists the functions and operators that apply to each row's own values."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import reduce
-from typing import Any
 
 import numpy as np
 from scipy.special import xlogy
 
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Mask, Numbers, Vector
 
 
 @dataclass(frozen=True)
 class Function:
-    """All that the parser, the evaluator and the slopes know of one function or operator."""
+    """This holds all that parsing, evaluation and differentiation need of one function."""
 
-    value: Callable[..., Any]
+    value: Callable[..., Vector | Mask]
     # The partial derivative in each argument, at their values. It is None for a step.
-    derivative: Callable[..., tuple[Any, ...]] | None
+    derivative: Callable[..., tuple[Numbers, ...]] | None
     n_arguments: int = 1
     variadic: bool = False  # it also takes more arguments than that
     # Its arguments are NaN where they are empty, and it has a value wherever one of them has.
@@ -29,10 +28,12 @@ class Function:
 
 
 def _first_present(*arguments: Vector) -> Vector:
+    """Return each row's first argument that is not NaN, as SQL's COALESCE does."""
     return reduce(lambda first, other: np.where(np.isnan(first), other, first), arguments)
 
 
 def _is_first_present(*arguments: Vector) -> tuple[Vector, ...]:
+    """Return the partial derivatives of `coalesce`: 1 in the argument that a row takes, else 0."""
     present = ~np.isnan(arguments)
     return tuple(1.0 * (present & (present.cumsum(axis=0) == 1)))
 
@@ -61,8 +62,8 @@ FUNCTIONS: Mapping[str, Function] = {
     "cos": Function(np.cos, lambda a: (-np.sin(a),)),
     "coalesce": Function(_first_present, _is_first_present, 2, variadic=True, accepts_nulls=True),
 }
-"""By the name that a formula calls it, which is also its node's `op`."""
+"""Each function is under the name that a formula calls it, which is also its node's `op`."""
 
-ACCEPTING_NULLS = frozenset(name for name, each in FUNCTIONS.items() if each.accepts_nulls)
-RESTRICTED = frozenset(name for name, each in FUNCTIONS.items() if each.restricted)
-BENDING = frozenset(name for name, each in FUNCTIONS.items() if each.bends)
+ACCEPTING_NULLS = frozenset(name for name, function in FUNCTIONS.items() if function.accepts_nulls)
+RESTRICTED = frozenset(name for name, function in FUNCTIONS.items() if function.restricted)
+BENDING = frozenset(name for name, function in FUNCTIONS.items() if function.bends)

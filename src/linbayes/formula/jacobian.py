@@ -1,4 +1,4 @@
-"""The slope of an expression in one of its columns."""
+"""This module differentiates an expression with respect to one of its columns."""
 
 from __future__ import annotations
 
@@ -17,15 +17,22 @@ from linbayes.formula.functions import FUNCTIONS
 def slope(
     node: Node, column: str, chunk: Chunk, extents: Mapping[str, Extent], jump: float = math.nan
 ) -> Vector:
-    """Return each row's slope, by the chain rule. A comparison is taken to have that of `jump`."""
+    """Return ∂node / ∂column in each row, by the chain rule.
+
+    A comparison is a step and has no derivative, so it is given the slope `jump`.
+    """
     node = node.bare
     if column not in node.columns():
         return np.zeros(len(chunk))
     if node.op == "column":
         return np.ones(len(chunk))
     if node.op in STANDARDISERS:
-        inner = slope(node.children[0], column, chunk, extents, jump)
-        return inner / (extents[node.children[0].text].sd or 1.0) if node.op == "scale" else inner
+        inner_slope = slope(node.children[0], column, chunk, extents, jump)
+        return (
+            inner_slope / (extents[node.children[0].text].sd or 1.0)
+            if node.op == "scale"
+            else inner_slope
+        )
     function = FUNCTIONS[node.op]
     if function.derivative is None:
         return np.full(len(chunk), jump)
@@ -36,7 +43,7 @@ def slope(
             if column in child.columns():
                 # At the edge of a domain, as in x * sqrt(x), a zero outweighs an infinity.
                 factor = np.broadcast_to(partial, len(chunk))
-                moves = factor != 0
-                inner = slope(child, column, chunk.filter(moves), extents, jump)
-                total[moves] += np.where(inner == 0, 0.0, factor[moves] * inner)
+                nonzero = factor != 0
+                inner_slope = slope(child, column, chunk.filter(nonzero), extents, jump)
+                total[nonzero] += np.where(inner_slope == 0, 0.0, factor[nonzero] * inner_slope)
     return total

@@ -1,4 +1,4 @@
-"""Where even knots would leave most rows in a few intervals, the knots follow the rows."""
+"""Where even knots would leave most rows in a few intervals, the knots follow the quantiles."""
 
 from __future__ import annotations
 
@@ -6,11 +6,10 @@ import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.summaries.quantiles import Bins, quantiles
 from linbayes.formula import evaluate
@@ -19,7 +18,7 @@ from linbayes.formula.expressions import Node
 from linbayes.parallel.parts import Parts
 
 Counts = Callable[[Chunk], Vector | None]
-"""How many times each row counts. None if each counts once."""
+"""A function that says how many times each row counts. It returns None if each counts once."""
 
 # A column is crowded if one seventeenth of its range holds over a third of the rows.
 _WINDOWS, _MOST_IN_WINDOW = 17, 1 / 3
@@ -33,40 +32,48 @@ _BLUR = 1.5  # widths, over which each step is spread
 def with_quantiles(
     rows: Parts[Chunk], counts: Counts, smoothed: list[Node], extents: Mapping[str, Extent]
 ) -> dict[str, Extent]:
-    """The extents, with quantiles for each of these expressions that is crowded."""
-    found = dict(extents)
+    """Return the extents, with quantiles added for each smoothed expression that is crowded."""
+    updated = dict(extents)
     varying = [node for node in smoothed if extents[node.text].distinct > 1]
     if not varying:
-        return found
-    histograms: Any = rows.fold(partial(_histograms, counts, varying, found), operator.add)
+        return updated
+    histograms = rows.fold(partial(_histograms, counts, varying, updated), operator.add)
+    assert histograms is not None  # a column that varies has rows
     for node, histogram in zip(varying, histograms, strict=True):
-        windows = np.convolve(histogram, np.ones(_BINS_PER_WINDOW), "valid")
-        if windows.max() > (_MOST_IN_WINDOW + 1e-9) * histogram.sum():
-            extent, count = extents[node.text], partial(_counted, rows, counts, node, extents)
+        window_counts = np.convolve(histogram, np.ones(_BINS_PER_WINDOW), "valid")
+        if window_counts.max() > (_MOST_IN_WINDOW + 1e-9) * histogram.sum():
+            extent = extents[node.text]
+            count = partial(_bins_of_all_rows, rows, counts, node, extents)
             inner = quantiles(count, extent.low, extent.high, _PROBABILITIES[1:-1]).tolist()
-            found[node.text] = replace(extent, quantiles=(extent.low, *inner, extent.high))
-    return found
+            updated[node.text] = replace(extent, quantiles=(extent.low, *inner, extent.high))
+    return updated
 
 
 def _histograms(
     counts: Counts, nodes: list[Node], extents: Mapping[str, Extent], chunk: Chunk
-) -> Any:
-    n_bins, weight, found = _WINDOWS * _BINS_PER_WINDOW, counts(chunk), []
+) -> Matrix:
+    """Count a chunk's rows in even bins over each expression's range, as (expressions, bins)."""
+    n_bins = _WINDOWS * _BINS_PER_WINDOW
+    weight = counts(chunk)
+    histograms = []
     for node in nodes:
         extent = extents[node.text]
         places = evaluate.numbers(node, chunk, extents) - extent.low
         places *= n_bins / (extent.high - extent.low)
-        found.append(np.bincount(places.astype(np.intp).clip(0, n_bins - 1), weight, n_bins))
-    return np.array(found)
+        histograms.append(np.bincount(places.astype(np.intp).clip(0, n_bins - 1), weight, n_bins))
+    return np.array(histograms)
 
 
-def _counted(
+def _bins_of_all_rows(
     rows: Parts[Chunk], counts: Counts, node: Node, extents: Mapping[str, Extent], edges: Vector
-) -> Any:
-    return rows.fold(partial(_bins, counts, node, extents, edges), Bins.merge)
+) -> Bins:
+    """Make one pass that counts an expression's values between these edges."""
+    bins = rows.fold(partial(_bins_of_chunk, counts, node, extents, edges), Bins.merge)
+    assert bins is not None
+    return bins
 
 
-def _bins(
+def _bins_of_chunk(
     counts: Counts, node: Node, extents: Mapping[str, Extent], edges: Vector, chunk: Chunk
 ) -> Bins:
     return Bins.of(edges, evaluate.numbers(node, chunk, extents), counts(chunk))
@@ -74,7 +81,7 @@ def _bins(
 
 @dataclass(frozen=True)
 class SmoothRank:
-    """A smooth increasing map of a column's range onto 0 to 1, which is close to the rank.
+    """This maps a column's range smoothly onto 0 to 1, and is close to the column's rank.
 
     It is a sum of Cauchy distribution functions, one for each step between the quantiles. Beyond
     the range it goes on along its tangent.
@@ -84,7 +91,7 @@ class SmoothRank:
 
     @cached_property
     def _steps(self) -> tuple[Vector, Vector]:
-        """Their centres and widths. Rows at one value need no knots, so ties count once."""
+        """The steps' centres and widths. Rows at one value need no knots, so ties count once."""
         values = np.unique(self.quantiles)
         gaps = np.diff(values)
         # A long step beside a short one has most of its rows at that end.
@@ -94,25 +101,29 @@ class SmoothRank:
         centres = values[:-1] + widths / 2 + (gaps - widths) / (1 + (after / before) ** 4)
         return centres, _BLUR * widths
 
-    def _sum(self, x: Vector) -> Vector:
+    def _unscaled_rank(self, x: Vector) -> Vector:
+        """Return Σ arctan((x - centre) / width), summed over the steps."""
         centres, widths = self._steps
         return np.arctan((x[:, None] - centres) / widths).sum(axis=1)
 
     @cached_property
     def _ends(self) -> Vector:
-        return self._sum(np.array([self.quantiles[0], self.quantiles[-1]]))
+        """The unscaled rank at the two ends of the range."""
+        return self._unscaled_rank(np.array([self.quantiles[0], self.quantiles[-1]]))
 
-    def _within(self, x: Vector) -> Vector:
+    def _clipped(self, x: Vector) -> Vector:
         return np.clip(x, self.quantiles[0], self.quantiles[-1])
 
     def slope(self, x: Vector) -> Vector:
+        """Return the map's derivative, which is constant beyond each end of the range."""
         centres, widths = self._steps
-        densities = 1 / (widths * (1 + ((self._within(x)[:, None] - centres) / widths) ** 2))
+        densities = 1 / (widths * (1 + ((self._clipped(x)[:, None] - centres) / widths) ** 2))
         return densities.sum(axis=1) / np.ptp(self._ends)
 
     def __call__(self, x: Vector) -> Vector:
-        within = self._within(x)
-        rank = (self._sum(within) - self._ends[0]) / np.ptp(self._ends)
+        """Return the smooth rank of each value, which is outside 0 to 1 beyond the range."""
+        within = self._clipped(x)
+        rank = (self._unscaled_rank(within) - self._ends[0]) / np.ptp(self._ends)
         beyond = np.flatnonzero(x != within)
         rank[beyond] += self.slope(x[beyond]) * (x - within)[beyond]
         return rank

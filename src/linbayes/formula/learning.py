@@ -128,19 +128,19 @@ def survey(
         if is_last_pass:
             this_pass = replace(wanted, measured=waiting)
         work = partial(_survey_chunk, kinds, counts, dict(extents), this_pass)
-        learned = rows.fold(work, partial(_merged, this_pass))
-        if learned is None:
+        surveyed = rows.fold(work, partial(_merged, this_pass))
+        if surveyed is None:
             return None, extents
         extents |= {
-            text: _extent(tally, len(learned.distinct[text]))
-            for text, tally in learned.tallies.items()
+            text: _extent(tally, len(surveyed.distinct[text]))
+            for text, tally in surveyed.tallies.items()
         }
         if is_last_pass:
-            counted = rows.map(partial(_counting, counts))
-            return learned, with_quantiles(counted, counts, wanted.smoothed, extents)
+            counted = rows.map(partial(_rows_that_count, counts))
+            return surveyed, with_quantiles(counted, counts, wanted.smoothed, extents)
 
 
-def _counting(counts: Counts, chunk: Chunk) -> Chunk | None:
+def _rows_that_count(counts: Counts, chunk: Chunk) -> Chunk | None:
     """Drop the rows that count for nothing, as those with no trials do. Return None if all go."""
     weight = counts(chunk)
     rows = chunk if weight is None else chunk.filter(weight > 0)
@@ -155,7 +155,7 @@ def _survey_chunk(
     all_rows: Chunk,
 ) -> Survey | None:
     """Survey one chunk, given the extents that earlier passes have learned."""
-    if (chunk := _counting(counts, all_rows)) is None:
+    if (chunk := _rows_that_count(counts, all_rows)) is None:
         return None
     few_values = []
     if wanted.undecided is not None:

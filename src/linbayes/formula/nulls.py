@@ -1,4 +1,4 @@
-"""Which rows a formula can use, when a function such as `coalesce` fills some empty cells."""
+"""This module says which rows a formula can use, when `coalesce` fills some empty cells."""
 
 from __future__ import annotations
 
@@ -20,8 +20,8 @@ def has_value(node: Node, chunk: Chunk) -> Mask:
         return chunk.complete([node.value] if node.value in chunk.columns else [])
     if not node.children:
         return np.ones(len(chunk), dtype=bool)
-    each = np.array([has_value(child, chunk) for child in node.children])
-    return np.asarray(each.any(axis=0) if node.op in ACCEPTING_NULLS else each.all(axis=0))
+    by_child = np.array([has_value(child, chunk) for child in node.children])
+    return np.asarray(by_child.any(axis=0) if node.op in ACCEPTING_NULLS else by_child.all(axis=0))
 
 
 def needed_parts(node: Node) -> Iterator[Node]:
@@ -47,28 +47,31 @@ def require_no_text(nodes: Iterable[Node], kinds: Mapping[str, Kind], digits: se
 
 @dataclass(frozen=True)
 class Nullable:
-    """The columns that may be empty in a usable row, and the calls that must then have a value."""
+    """This holds the columns that a usable row may lack, and the calls that must have a value."""
 
     columns: frozenset[str] = frozenset()
     calls: tuple[Node, ...] = ()
 
     @staticmethod
     def of(nodes: Iterable[Node]) -> Nullable:
+        """Find the columns that these expressions read only within calls that accept nulls."""
         parts = dict.fromkeys(part for node in nodes for part in needed_parts(node))
         calls = tuple(part for part in parts if part.op != "column")
         within = Nullable(frozenset(name for call in calls for name in call.columns()), calls)
         return within.without(part.value for part in parts if part.op == "column")
 
     @staticmethod
-    def shared(each: Sequence[tuple[Nullable, Iterable[str]]]) -> Nullable:
-        """Combine those of several formulas, each of which comes with all the columns it reads."""
-        columns = frozenset(name for own, _ in each for name in own.columns)
-        calls = tuple(dict.fromkeys(call for own, _ in each for call in own.calls))
-        needed = (name for own, names in each for name in names if name not in own.columns)
+    def shared(formulas: Sequence[tuple[Nullable, Iterable[str]]]) -> Nullable:
+        """Combine what several formulas may lack. Each comes with all the columns it reads."""
+        columns = frozenset(name for nullable, _ in formulas for name in nullable.columns)
+        calls = tuple(dict.fromkeys(call for nullable, _ in formulas for call in nullable.calls))
+        needed = (
+            name for nullable, names in formulas for name in names if name not in nullable.columns
+        )
         return Nullable(columns, calls).without(needed)
 
     def without(self, needed: Iterable[str | None]) -> Nullable:
-        """Return the same, where these columns must have values for another purpose."""
+        """Return a copy in which these columns must have values, as they have another use."""
         return replace(self, columns=self.columns - set(needed))
 
     def complete(self, chunk: Chunk, names: Iterable[str] | None = None) -> Mask:

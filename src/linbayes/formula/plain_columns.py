@@ -1,4 +1,4 @@
-"""The columns that a formula takes as they come."""
+"""This module finds the columns that a formula takes as they come."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writing the formula that a user should have given, for a refusal to print."""
+"""This module writes the formula that a user should have given, for a refusal to print."""
 
 from __future__ import annotations
 
@@ -12,11 +12,13 @@ from linbayes.formula.tokens import tokenise
 
 
 def left_side(formula: str) -> str:
+    """Return the text before a formula's "~"."""
     tilde = next(token for token in tokenise(formula) if token.kind == "~")
     return formula[: tilde.at].strip()
 
 
 def right_side(formula: str) -> str:
+    """Return the text after a formula's "~"."""
     tilde = next(token for token in tokenise(formula) if token.kind == "~")
     return formula[tilde.at + 1 :].strip()
 
@@ -25,14 +27,15 @@ def replaced(node: Node, part: Node, new: str) -> str:
     """Return an expression's text, with each occurrence of one part written anew."""
     if node == part:
         return new
-    text, done = node.text, ""
+    remaining = node.text
+    rewritten = ""
     # A function's name comes before its first argument, and may hold that argument's letters.
-    if node.children and text.startswith(f"{node.op}("):
-        done, text = node.op, text.removeprefix(node.op)
+    if node.children and remaining.startswith(f"{node.op}("):
+        rewritten, remaining = node.op, remaining.removeprefix(node.op)
     for child in node.children:
-        before, _, text = text.partition(child.text)
-        done += before + replaced(child, part, new)
-    return done + text
+        before, _, remaining = remaining.partition(child.text)
+        rewritten += before + replaced(child, part, new)
+    return rewritten + remaining
 
 
 def without_columns(right: str, unwanted: Collection[str], columns: Sequence[str]) -> str:
@@ -43,29 +46,35 @@ def without_columns(right: str, unwanted: Collection[str], columns: Sequence[str
         if sign == "-" or not any(match_name(name, dict.fromkeys(unwanted)) for name in names):
             kept.append(f"{sign} {piece}")
             continue
+        # A summand such as a * b is expanded, under a stand-in response, to keep its other terms.
         terms = parse(f"I({column_node(min(unwanted)).text} + 0) ~ {piece}", columns).terms
-        clean = (term for term in terms if not any({*unwanted} & {*f.columns()} for f in term))
-        kept += (f"+ {':'.join(factor.text for factor in term)}" for term in clean)
+        for term in terms:
+            if not any(name in unwanted for factor in term for name in factor.columns()):
+                kept.append(f"+ {':'.join(factor.text for factor in term)}")
     text = " ".join(dict.fromkeys(kept))
     return text.removeprefix("+ ") if text.startswith("+") else f"1 {text}".strip()
 
 
 def without_swept(right: str, unwanted: Sequence[str]) -> str:
     """Return a right side whose "." leaves out these columns."""
-    less = "".join(f" - {column_node(name).text}" for name in unwanted)
+    removals = "".join(f" - {column_node(name).text}" for name in unwanted)
     dots = [token.at for token in tokenise(right) if token.kind == "."]
     if len(dots) == 1 and ("+", ".") in _summands(right):
-        return right + less
+        return right + removals
     for at in reversed(dots):
-        right = f"{right[:at]}(.{less}){right[at + 1 :]}"
+        right = f"{right[:at]}(.{removals}){right[at + 1 :]}"
     return right
 
 
 def _summands(right: str) -> Iterator[tuple[str, str]]:
     """Yield the parts between the signs that are outside all brackets, each after its sign."""
-    depth, signs = 0, [(-1, "+")]
+    depth = 0
+    signs = [(-1, "+")]
     for token in tokenise(right):
-        depth += (token.kind == "(") - (token.kind == ")")
+        if token.kind == "(":
+            depth += 1
+        elif token.kind == ")":
+            depth -= 1
         if not depth and token.kind in ("+", "-", "end"):
             signs.append((token.at, token.kind))
     for (start, sign), (stop, _) in pairwise(signs):

@@ -1,4 +1,4 @@
-"""Splitting a formula into tokens, and pointing at a place in it."""
+"""This module splits a formula into tokens, and points at a place in it for an error message."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ _PUNCTUATION = str.maketrans("｜～＋－−–＊／：（），＝＜＞［�
 
 @dataclass(frozen=True)
 class Token:
+    """A token is one word, number, string or symbol of a formula."""
+
     kind: str  # "name", "quoted", "number", "text", "end", or the symbol itself
     value: str
-    at: int
+    at: int  # the position of its first character
 
 
 def fail_at(formula: str, at: int, problem: str) -> NoReturn:
+    """Raise an `InputError` that quotes the formula, with a caret under position `at`."""
     start = max(at - 50, 0)
     shown = "".join(c if c.isprintable() else " " for c in formula[start : at + 30])
     before, after = shown[: at - start], shown[at - start :]
@@ -38,10 +41,12 @@ def fail_at(formula: str, at: int, problem: str) -> NoReturn:
 
 
 def in_name(character: str) -> bool:
+    """Say whether a character may be part of a name that has no backticks."""
     return character in "._" or unicodedata.category(character)[0] in "LMN"
 
 
 def tokenise(formula: str) -> list[Token]:
+    """Split a formula into tokens, the last of which is of the kind "end"."""
     if not isinstance(formula, str):
         raise InputError(
             f'The formula must be text, such as "y ~ x", not {type(formula).__name__}.'
@@ -50,16 +55,18 @@ def tokenise(formula: str) -> list[Token]:
         raise InputError(
             f'A formula is limited to {MAX_LENGTH:,} characters. "." means every column.'
         )
-    text, tokens, at = formula.translate(_PUNCTUATION), [], 0
+    text = formula.translate(_PUNCTUATION)
+    tokens = []
+    at = 0
     while at < len(text):
-        character, end = text[at], at + 1
+        character = text[at]
+        end = at + 1
         if character in "`\"'":
             end = text.find(character, end) + 1
             if not end:
                 fail_at(formula, at, f"this {character} is never closed.")
-            tokens.append(
-                Token("quoted" if character == "`" else "text", formula[at + 1 : end - 1], at)
-            )
+            kind = "quoted" if character == "`" else "text"
+            tokens.append(Token(kind, formula[at + 1 : end - 1], at))
         elif symbol := _SYMBOL.match(text, at):
             end = symbol.end()
             tokens.append(Token("**" if symbol[0] == "^" else symbol[0], symbol[0], at))
@@ -68,13 +75,12 @@ def tokenise(formula: str) -> list[Token]:
             end = number.end() if number else at
             while end < len(text) and in_name(text[end]):
                 end += 1
-            kind = (
-                "number"
-                if number and number.end() == end
-                else "."
-                if text[at:end] == "."
-                else "name"
-            )
+            if number and number.end() == end:
+                kind = "number"
+            elif text[at:end] == ".":
+                kind = "."
+            else:
+                kind = "name"
             tokens.append(Token(kind, text[at:end], at))
         elif not character.isspace():
             fail_at(

@@ -1,4 +1,4 @@
-"""What a formula does with each of its columns, and so how a table must be read for it."""
+"""This module finds how a formula uses each column, and so how a table must be read for it."""
 
 from __future__ import annotations
 
@@ -86,6 +86,7 @@ def smooths_by_splitter(factors: Iterable[Node]) -> dict[Node, Node]:
 
 
 def makes_several_columns(node: Node) -> bool:
+    """Say whether a term is a basis, such as poly() or s(), whose columns only count together."""
     return TERMS.get(node.op, Term).basis
 
 

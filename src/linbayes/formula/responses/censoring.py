@@ -1,4 +1,4 @@
-"""`Surv` and `between`: a response that is known only to lie within bounds."""
+"""`Surv` and `between` write a censored response, which is known only to lie within bounds."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ NO_LENGTH = (
 
 @dataclass(frozen=True)
 class Statuses:
-    """The labels in a column that mean censored, and those that have meant the event."""
+    """These are the labels in a column that mean censored, and those that have meant the event."""
 
     column: str
     censored: tuple[str, ...]
@@ -37,11 +37,12 @@ class Statuses:
     @staticmethod
     def among(column: str, listed: Sequence[str], labels: Sequence[str]) -> Statuses:
         """Find the listed values among a column's labels. Every other label is an event."""
-        places = ((value, find_label(value, labels)) for value in listed)
-        censored = dict.fromkeys(
-            value if place is None else labels[place] for value, place in places
-        )
-        return Statuses(column, tuple(censored), tuple(x for x in labels if x not in censored))
+        censored = []
+        for value in listed:
+            place = find_label(value, labels)
+            censored.append(value if place is None else labels[place])
+        event_labels = tuple(label for label in labels if label not in censored)
+        return Statuses(column, tuple(dict.fromkeys(censored)), event_labels)
 
 
 def status_column(response: Node, kinds: Mapping[str, Kind]) -> str | None:
@@ -51,11 +52,11 @@ def status_column(response: Node, kinds: Mapping[str, Kind]) -> str | None:
     *times, status = response.children
     if status.bare.op == "column":
         return str(status.bare.value)
-    timed = {name for node in times for name in node.columns()}
-    compared = (part for part in status.walk() if part.op in COMPARISONS)
-    for part in sorted(compared, key=lambda part: part.op not in ("==", "!=")):
+    time_columns = {name for node in times for name in node.columns()}
+    comparisons = (part for part in status.walk() if part.op in COMPARISONS)
+    for part in sorted(comparisons, key=lambda part: part.op not in ("==", "!=")):
         names = part.columns()
-        if len(names) == 1 and names[0] not in timed and kinds[names[0]] != "date":
+        if len(names) == 1 and names[0] not in time_columns and kinds[names[0]] != "date":
             return names[0]
     return None
 
@@ -121,16 +122,16 @@ def bounds(response: Node, chunk: Chunk, statuses: Statuses | None = None) -> Bo
     if response.op == "between":
         return _between(response, chunk)
     if STOP in chunk.columns:
-        entry, stop, seen = (np.asarray(chunk.columns[name]) for name in (ENTRY, STOP, EVENT))
-        return bounds_of(stop, np.where(seen > 0, stop, np.inf), entry)
+        entry, stop, has_event = (np.asarray(chunk.columns[name]) for name in (ENTRY, STOP, EVENT))
+        return bounds_of(stop, np.where(has_event > 0, stop, np.inf), entry)
     *times, _ = response.children
     *start, stop = (evaluate.numbers(node, chunk, {}) for node in times)
-    seen = events(response, chunk, statuses)
+    has_event = events(response, chunk, statuses)
     if start:
         rule = f"it must come after {times[0].name}"
         _refuse(start[0] > stop, times[1], stop, chunk, rule)
         _refuse(start[0] == stop, times[1], stop, chunk, f"{rule}. {NO_LENGTH}")
-    return bounds_of(stop, np.where(seen, stop, np.inf), *start)
+    return bounds_of(stop, np.where(has_event, stop, np.inf), *start)
 
 
 def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
@@ -144,18 +145,19 @@ def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
     numbered = {label: place for place, label in enumerate(known)}
     places = evaluate.label_places(labels.labels, numbered)[labels.codes]
     if status.bare.op == "column":
-        seen = places >= len(statuses.censored)
+        has_event = places >= len(statuses.censored)
     else:
-        present, seen = has_value(status, chunk), np.zeros(len(chunk), dtype=bool)
-        seen[present] = _true_or_false(status, chunk.filter(present))
-    if (unknown := ~seen & (places < 0)).any():
+        present = has_value(status, chunk)
+        has_event = np.zeros(len(chunk), dtype=bool)
+        has_event[present] = _true_or_false(status, chunk.filter(present))
+    if (unknown := ~has_event & (places < 0)).any():
         first = int(unknown.argmax())
         raise InputError(
             f"{statuses.column} is {quoted(labels.labels[labels.codes[first]])} in "
             f"{chunk.row(first)}, and the model knows only {listing(map(quoted, known))}. Correct "
             "it or, if it means censored, fit again with it in censored (--censored)."
         )
-    return seen
+    return has_event
 
 
 def _true_or_false(status: Node, chunk: Chunk) -> Mask:
@@ -188,7 +190,13 @@ def _side(node: Node, chunk: Chunk, open_: float) -> Vector:
     if node.bare.op == "column":
         return np.asarray(chunk.columns[node.bare.value])
     cells = {name: np.asarray(chunk.columns[name]) for name in node.columns()}
-    chunk = replace(chunk, columns={n: np.where(np.isinf(v), np.nan, v) for n, v in cells.items()})
+    chunk = replace(
+        chunk,
+        columns={
+            column: np.where(np.isinf(cell_values), np.nan, cell_values)
+            for column, cell_values in cells.items()
+        },
+    )
     known = has_value(node, chunk)
     values = np.full(len(chunk), open_)
     if node.bare.op == "log" and open_ < 0:

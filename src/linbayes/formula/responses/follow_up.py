@@ -1,4 +1,4 @@
-"""Reading the arguments of `Surv`: which are dates, and which columns give them away."""
+"""This module reads the arguments of `Surv`: which are dates, and which columns give them away."""
 
 from __future__ import annotations
 
@@ -65,4 +65,5 @@ def without_log(time: Node) -> Node:
 
 
 def tests_equality(status: Node) -> bool:
+    """Say whether a status is written with == or !=."""
     return any(part.op in ("==", "!=") for part in status.walk())

@@ -1,4 +1,4 @@
-"""Recognising a response that is written as a logarithm."""
+"""This module recognises a response that is written as a logarithm."""
 
 from __future__ import annotations
 
@@ -18,6 +18,7 @@ def logged_response(response: Node) -> tuple[str, float] | None:
 
 
 def _logged(node: Node) -> tuple[str, float] | None:
+    """Return y's name and the shift for log(y + shift), or None for any other expression."""
     if node.op != "log":
         return None
     amount, shift = _amount(node)
@@ -29,7 +30,9 @@ def _amount(node: Node) -> tuple[Node, float]:
     inner = node.children[0].bare
     parts = {part.bare.op: part.bare for part in inner.children}
     if inner.op == "+" and "number" in parts and len(parts) == 2:
-        return next(v for op, v in parts.items() if op != "number"), parts["number"].value
+        return next(operand for op, operand in parts.items() if op != "number"), parts[
+            "number"
+        ].value
     return inner, 0.0
 
 
@@ -40,7 +43,9 @@ def unlogged_response(response: Node) -> str:
     if response.op not in CENSORED:
         amount = _amount(response.bare)[0]
         return amount.text if amount.op == "column" else f"I({amount.text})"
-    parts = (_amount(own.bare)[0] if own.bare.op == "log" else own for own in response.children)
+    parts = (
+        _amount(child.bare)[0] if child.bare.op == "log" else child for child in response.children
+    )
     return f"{response.op}({', '.join(part.text for part in parts)})"
 
 

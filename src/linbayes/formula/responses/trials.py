@@ -1,4 +1,4 @@
-"""Trials: successes beside failures, or a proportion whose trials are the weights."""
+"""A binomial response is successes beside failures, or a proportion weighted by its trials."""
 
 from __future__ import annotations
 
@@ -20,6 +20,7 @@ CLASS, COUNT = " class", " count"
 
 
 def require_counts(node: Node, values: Vector, chunk: Chunk, remedy: str = "") -> None:
+    """Raise an `InputError` that names the first value that is negative or not whole."""
     if (bad := (values < 0) | (values != np.rint(values))).any():
         first = int(bad.argmax())
         raise InputError(
@@ -108,19 +109,24 @@ def tally(
 ) -> tuple[int, int, float]:
     """Count the rows that `split` doubles and the empty ones, and sum the log of n choose k."""
     failures, successes, copies = _outcomes(response, chunk, extents, weights)
-    ways = -np.log1p(failures + successes) - betaln(failures + 1, successes + 1)
-    doubled, empty = (failures > 0) & (successes > 0), failures + successes == 0
-    return int(doubled.sum()), int(empty.sum()), float(copies @ ways)
+    log_choose = -np.log1p(failures + successes) - betaln(failures + 1, successes + 1)
+    doubled = (failures > 0) & (successes > 0)
+    empty = failures + successes == 0
+    return int(doubled.sum()), int(empty.sum()), float(copies @ log_choose)
 
 
 def proportion_signs(
     response: Node, weights: str | None, chunk: Chunk
 ) -> tuple[int, int, int, int]:
-    """Count the rows; those strictly within 0 to 1; those outside; those of no whole successes."""
+    """Count the evidence on whether a response is a proportion of trials.
+
+    The four counts are of all rows, of those strictly between 0 and 1, of those outside 0 to 1, and
+    of those between whose number of successes, share × trials, is not whole.
+    """
     share = evaluate.numbers(response, chunk, {})
     within = (share > 0) & (share < 1)
     trials = np.ones(len(chunk)) if weights is None else np.asarray(chunk.columns[weights])
     # A proportion is often typed to two places.
-    broken = np.abs(share * trials - np.rint(share * trials)) > 0.00501 * trials
+    fractional = np.abs(share * trials - np.rint(share * trials)) > 0.00501 * trials
     outside = (share < 0) | (share > 1)
-    return len(chunk), int(within.sum()), int(outside.sum()), int((broken & within).sum())
+    return len(chunk), int(within.sum()), int(outside.sum()), int((fractional & within).sum())
