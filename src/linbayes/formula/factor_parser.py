@@ -1,4 +1,4 @@
-"""Parsing one factor: a column, or a function of arithmetic on columns."""
+"""This module parses one factor: a column, or a function of arithmetic on columns."""
 
 from __future__ import annotations
 
@@ -32,31 +32,39 @@ _SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "fact
 
 
 class FactorParser:
+    """This is a recursive-descent parser of expressions, which reads a formula's tokens in turn."""
+
     def __init__(self, text: str, columns: Sequence[str]) -> None:
-        self.text, self.tokens, self.position = text, tokenise(text), 0
+        self.text = text
+        self.tokens = tokenise(text)
+        self.position = 0  # of the next token
         self.columns = dict.fromkeys(columns)
-        self.named: dict[str, None] = {}
-        self.depth = 0
+        self.named: dict[str, None] = {}  # the columns read so far, as an ordered set
+        self.depth = 0  # of nesting
 
     @property
     def next(self) -> Token:
         return self.tokens[self.position]
 
     def take(self, *kinds: str) -> Token | None:
+        """Consume and return the next token if it is of one of these kinds. Else return None."""
         if self.next.kind not in kinds:
             return None
         self.position += 1
         return self.tokens[self.position - 1]
 
     def fail(self, problem: str, token: Token | None = None) -> NoReturn:
+        """Raise an `InputError` that points at a token, which by default is the next."""
         fail_at(self.text, (token or self.next).at, problem)
 
     def expect(self, kind: str, wanted: str) -> Token:
+        """Consume a token of this kind, or fail with a message that says what was `wanted`."""
         return self.take(kind) or self.unexpected(wanted)
 
     def unexpected(self, wanted: str) -> NoReturn:
+        """Fail at the next token, with a hint if it looks like a common mistake."""
         token = self.next
-        found = "the end" if token.kind == "end" else quoted(token.value)
+        actual = "the end" if token.kind == "end" else quoted(token.value)
         hint = ""
         if token.kind == "name" and self.position and self.tokens[self.position - 1].kind == "name":
             hint = " A name with spaces goes in `backticks`."
@@ -64,10 +72,11 @@ class FactorParser:
             hint = " A group term goes in brackets, as in (1 | site)."
         elif token.kind in ("/", *COMPARISONS):
             hint = " Arithmetic and comparisons go inside I(...)."
-        self.fail(f"expected {wanted}, but found {found}.{hint}")
+        self.fail(f"expected {wanted}, but found {actual}.{hint}")
 
     @contextmanager
     def nested(self) -> Iterator[None]:
+        """Go one level deeper, and refuse nesting that could exhaust the stack."""
         self.depth += 1
         if self.depth > MAX_NESTING:
             self.fail(f"nesting is limited to {MAX_NESTING} levels.")
@@ -76,12 +85,14 @@ class FactorParser:
 
     @contextmanager
     def blaming(self, token: Token) -> Iterator[None]:
+        """Make any `InputError` that is raised within point at this token."""
         try:
             yield
         except InputError as error:
             self.fail(str(error), token)
 
     def factor(self) -> Node:
+        """Read one factor of a term: a column, or a call that uses at least one column."""
         start = self.next
         if start.kind == "number":
             self.fail("a number is no term. A column with this name goes in `backticks`.")
@@ -91,6 +102,7 @@ class FactorParser:
         return node
 
     def name_or_call(self) -> Node:
+        """Read a column, a function call, or the constant pi if no column has that name."""
         token = self.take("name", "quoted") or self.unexpected("a column or a function")
         if token.kind == "name" and self.take("("):
             with self.nested():
@@ -100,6 +112,7 @@ class FactorParser:
         return self.column(token)
 
     def column(self, token: Token | None = None) -> Node:
+        """Resolve a token, by default the next, to a column, and record it in `named`."""
         token = token or self.take("name", "quoted") or self.unexpected("a column")
         if token.kind == "name" and not match_name(token.value, self.columns):
             self._refuse_bare_name(token)
@@ -111,10 +124,12 @@ class FactorParser:
         """Point to backticks, if the text from here on is a name that needs them."""
         typed = self.text[token.at :].casefold()
         starts = [name for name in self.columns if typed.startswith(name.casefold())]
-        if len(name := max(starts, key=len, default="")) > len(token.value):
+        name = max(starts, key=len, default="")
+        if len(name) > len(token.value):
             self.fail(f"a name such as {quoted(name)} goes in backticks: `{name}`.", token)
 
     def call(self, token: Token) -> Node:
+        """Read the rest of a call, after the function's name and its opening bracket."""
         function = _SPELLINGS.get(token.value, token.value)
         if function in ("cbind", *CENSORED):
             self.fail(f"{function}() can only be the whole response.", token)
@@ -125,19 +140,22 @@ class FactorParser:
             self.fail(f"there is no function {quoted(function)}. {advice}", token)
         if function in FUNCTIONS:
             return self.row_function(function, token)
-        kind, inputs = TERMS.get(function, Term), [self.expression()]
+        kind = TERMS.get(function, Term)
+        inputs = [self.expression()]
         while len(inputs) < kind.n_inputs:
             self.expect(",", f"a comma and a second column, as in {function}(x, z)")
             inputs.append(self.expression())
-        if len(set(inputs)) < len(inputs) or (inputs[1:] and not all(map(Node.columns, inputs))):
+        has_repeats = len(set(inputs)) < len(inputs)
+        has_constant = not all(node.columns() for node in inputs)
+        if has_repeats or (len(inputs) > 1 and has_constant):
             self.fail(f"{function}() takes two different columns.", token)
-        first = "two columns" if inputs[1:] else "a column"
+        first = "two columns" if len(inputs) > 1 else "a column"
         options, texts = self.arguments(function, kind.arguments, first)
         self.expect(")", '")"')
         by = [options["by"]] if "by" in options else []
         with self.blaming(token):
             options = kind.checked(options)
-        text = f"{function}({', '.join([*(each.text for each in inputs), *texts])})"
+        text = f"{function}({', '.join([*(argument.text for argument in inputs), *texts])})"
         return self.join(text, function, *inputs, *by, **options)
 
     def arguments(
@@ -150,21 +168,34 @@ class FactorParser:
         options: dict[str, Any] = {}
         texts = []
         while self.take(","):
-            start, label = self.next, ""
+            start = self.next
+            label = ""
             name = names[len(options)] if len(options) < len(names) else None
             if start.kind == "name" and self.tokens[self.position + 1].kind == "=":
-                name, label = _SPELLINGS.get(start.value, start.value), f"{start.value}="
+                name = _SPELLINGS.get(start.value, start.value)
+                label = f"{start.value}="
                 self.position += 2
             if name is None or name not in names or name in options:
                 self.fail(f"{function}() takes {', '.join([first, *names])}.", start)
-            options[name] = self.column(self.take("text")) if name == "by" else self.literal()
-            texts.append(label + (options[name].text if name == "by" else repr(options[name])))
+            if name == "by":
+                options[name] = self.column(self.take("text"))
+                texts.append(label + options[name].text)
+            else:
+                options[name] = self.literal()
+                texts.append(label + repr(options[name]))
         return options, texts
 
     def row_function(self, name: str, token: Token) -> Node:
-        function, inputs = FUNCTIONS[name], [self.expression()]
+        """Read the arguments of a function of each row's own values, such as log()."""
+        function = FUNCTIONS[name]
+        inputs = [self.expression()]
         least = function.n_arguments
-        takes = "a column" if least == 1 else f"{least}{' or more' * function.variadic} values"
+        if least == 1:
+            takes = "a column"
+        elif function.variadic:
+            takes = f"{least} or more values"
+        else:
+            takes = f"{least} values"
         while self.take(","):
             if len(inputs) == least and not function.variadic:
                 self.fail(f"{name}() takes {takes}.")
@@ -172,13 +203,16 @@ class FactorParser:
         self.expect(")", '")"')
         if len(inputs) < least:
             self.fail(f"{name}() takes {takes}.", token)
-        node = self.join(f"{name}({', '.join(each.text for each in inputs)})", name, *inputs)
+        node = self.join(
+            f"{name}({', '.join(argument.text for argument in inputs)})", name, *inputs
+        )
         learned = [part.op for part in node.walk() if part.op in STANDARDISERS]
         if function.accepts_nulls and learned:
             self.fail(f"{learned[0]}() goes outside, as in {learned[0]}({name}(x, 0)).", token)
         return node
 
-    def literal(self) -> Any:
+    def literal(self) -> str | float | list[float]:
+        """Read an option's value: quoted text, a number, or a list of numbers in brackets."""
         if text := self.take("text"):
             return text.value
         if not self.take("["):
@@ -190,17 +224,17 @@ class FactorParser:
         return values
 
     def signed_number(self) -> float:
+        """Read a number, which stays an int if it is written as one and fits in 64 bits."""
         sign = -1 if self.take("-") else 1
         token = self.expect("number", "a number")
         if not math.isfinite(float(token.value)):
             self.fail("this number is too large.", token)
-        return sign * (
-            int(token.value)
-            if token.value.isdigit() and len(token.value) < 19
-            else float(token.value)
-        )
+        if token.value.isdigit() and len(token.value) < 19:
+            return sign * int(token.value)
+        return sign * float(token.value)
 
-    def join(self, text: str, op: str, *children: Node, **options: Any) -> Node:
+    def join(self, text: str, op: str, *children: Node, **options: object) -> Node:
+        """Build the node that applies `op` to these children, and refuse any it can't take."""
         node = branch(text, op, *children, **options)
         if node.height > _MAX_HEIGHT:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
@@ -224,12 +258,13 @@ class FactorParser:
         return node
 
     def expression(self, level: int = 0) -> Node:
+        """Read arithmetic. From loosest to tightest, `level` is comparisons, sums or products."""
         levels = (COMPARISONS, ("+", "-"), ("*", "/"))
         if level == len(levels):
             return self.signed()
         node = self.expression(level + 1)
         while operator := self.take(*levels[level]):
-            if not level and node.op in COMPARISONS:
+            if level == 0 and node.op in COMPARISONS:
                 self.fail("comparisons don't chain. Write (a < x) * (x < b).", operator)
             right = self.expression(level + 1)
             node = self.join(
@@ -238,6 +273,7 @@ class FactorParser:
         return node
 
     def signed(self) -> Node:
+        """Read an atom with any sign and exponent. As in mathematics, -x ** 2 is -(x ** 2)."""
         if sign := self.take("-", "+"):
             with self.nested():
                 inner = self.signed()
@@ -250,6 +286,7 @@ class FactorParser:
         return self.join(f"{base.text} ** {exponent.text}", "**", base, exponent)
 
     def atom(self) -> Node:
+        """Read a number, quoted text, a column, a call, or an expression in brackets."""
         if self.next.kind == "number":
             value = self.signed_number()
             return Node(repr(value), "number", value=float(value))

@@ -1,4 +1,4 @@
-"""From formula text to responses and terms."""
+"""This module parses a formula, in Wilkinson–Rogers notation, into responses and terms."""
 
 from __future__ import annotations
 
@@ -27,10 +27,13 @@ MAX_TERMS = 50_000
 MAX_ORDER = 12
 
 Product = tuple[Node, ...]
+"""A term is the product of its factors, which are kept in the order that they were written."""
 Terms = dict[frozenset[Node], Product]
+"""Each term is under the set of its factors, so that a:b and b:a are the same term."""
 
 _INTERCEPT: Terms = {frozenset(): ()}
 _USAGES = {"Surv": "Surv(time, event) or Surv(start, stop, event)", "between": "between(lo, hi)"}
+# The kinds of term that can't be in an interaction, each with the advice that its refusal gives.
 _APART = {
     "s": " For a curve in each level, write s(x, by=g), and for a varying slope, s(x):z.",
     "s:": "",
@@ -43,7 +46,7 @@ _APART = {
 
 @dataclass(frozen=True)
 class RandomEffect:
-    """One (terms | grouping) of a formula."""
+    """A random effect is one (terms | grouping) of a formula."""
 
     grouping: Node
     terms: tuple[Product, ...]
@@ -53,13 +56,22 @@ class RandomEffect:
 
     @property
     def text(self) -> str:
-        names = ["1" if self.intercept else "0", *(":".join(f.text for f in t) for t in self.terms)]
+        """The term as a formula would write it, such as (1 + x | site)."""
+        bar = "|" if self.correlated else "||"
         within = ":".join(column_node(name).text for name in self.grouping.columns())
-        return f"({' + '.join(names)} {'|' if self.correlated else '||'} {within})"
+        return f"({_effects_text(self.terms, self.intercept)} {bar} {within})"
+
+
+def _effects_text(terms: Sequence[Product], intercept: bool) -> str:
+    """Write what stands before the bar of a group term, such as "1 + x"."""
+    products = (":".join(factor.text for factor in term) for term in terms)
+    return " + ".join(["1" if intercept else "0", *products])
 
 
 @dataclass(frozen=True)
 class Formula:
+    """This is a parsed formula, with its terms expanded and sorted by their kind."""
+
     responses: tuple[Node, ...]
     terms: tuple[Product, ...]  # main effects first, and smooths last
     intercept: bool
@@ -71,30 +83,34 @@ class Formula:
     nests: tuple[Node, ...] = ()  # the factors that stand before a "/"
 
     def factors(self) -> list[Node]:
-        products = [*self.terms, *(term for each in self.varying for term in each.terms)]
-        found = (factor for term in products for factor in term)
-        groupings = [each.grouping for each in self.varying]
+        """List each factor once: those of the terms, then offsets, strata and groupings."""
+        products = [*self.terms, *(term for effect in self.varying for term in effect.terms)]
+        of_terms = (factor for term in products for factor in term)
+        groupings = [effect.grouping for effect in self.varying]
         groupings += filter(None, [series_node(node) for node in groupings if node.op == SERIES])
-        return list(dict.fromkeys([*found, *self.offsets, *self.strata, *groupings]))
+        return list(dict.fromkeys([*of_terms, *self.offsets, *self.strata, *groupings]))
 
 
 def parse(formula: str, columns: Sequence[str], not_in_dot: Sequence[str] = ()) -> Formula:
+    """Parse a formula for a table with these columns. A "." leaves out those in `not_in_dot`."""
     return _Parser(formula, columns, not_in_dot).formula()
 
 
 class _Parser(FactorParser):
-    """Recursive descent. From loosest to tightest: + and -, then *, then :, then **."""
+    """This parses terms by recursive descent. From loosest to tightest: + -, * /, :, and **."""
 
     def __init__(self, text: str, columns: Sequence[str], not_in_dot: Sequence[str]) -> None:
         super().__init__(text, columns)
         self.not_in_dot = set(not_in_dot)
-        self.dot: Terms = {}
-        self.products, self.intercept = 0, True
-        self.top = 0  # the depth at which 0 and 1 speak of the intercept
+        self.dot: Terms = {}  # what "." stands for, once it has been met
+        self.n_products = 0  # formed so far, which is limited to bound the work
+        self.intercept = True
+        self.intercept_depth = 0  # the depth at which 0 and 1 speak of the intercept
         self.nests: list[Node] = []
         self.typed: set[Node] = set()  # the factors that were written out, and not left to "."
 
     def formula(self) -> Formula:
+        """Read the whole formula: its responses, the "~", and its terms."""
         if not any(token.kind == "~" for token in self.tokens):
             self.fail('there is no "~". Write response ~ predictors.', self.tokens[-1])
         responses = [self.trials() or self.censored() or self.factor()]
@@ -104,7 +120,7 @@ class _Parser(FactorParser):
         self.not_in_dot |= set(self.named)
         terms = self.sum()
         self.expect("end", 'an operator such as "+"')
-        plain, apart = self.sorted_out(terms)
+        plain, apart = self.split_by_kind(terms)
         ordered = [*plain, *((node,) for op in SMOOTHS for node in apart[op])]
         if not ordered and not apart["group"] and not self.intercept:
             raise InputError(
@@ -128,6 +144,7 @@ class _Parser(FactorParser):
         )
 
     def trials(self) -> Node | None:
+        """Read the response cbind(successes, failures), or return None if it is something else."""
         if [token.value for token in self.tokens[:2]] != ["cbind", "("]:
             return None
         self.position = 2
@@ -140,11 +157,13 @@ class _Parser(FactorParser):
         return self.join(f"cbind({successes.text}, {failures.text})", "cbind", successes, failures)
 
     def censored(self) -> Node | None:
+        """Read the response Surv(...) or between(...), or return None if it is something else."""
         first, second = self.tokens[:2]
-        name = {each.casefold(): each for each in CENSORED}.get(first.value.casefold())
+        name = {function.casefold(): function for function in CENSORED}.get(first.value.casefold())
         if name is None or (first.kind, second.kind) != ("name", "("):
             return None
-        self.position, usage = 2, _USAGES[name]
+        self.position = 2
+        usage = _USAGES[name]
         parts: list[Node] = []
         while not parts or self.take(","):
             if self.next.kind == "name" and self.tokens[self.position + 1].kind == "=":
@@ -158,18 +177,20 @@ class _Parser(FactorParser):
             self.fail(f"{name}() takes columns, or arithmetic of each row's own values.", first)
         return node
 
-    def sorted_out(self, terms: Terms) -> tuple[list[Product], dict[str, list[Node]]]:
-        """The plain terms, with those that smooths imply, and the terms that stand apart."""
+    def split_by_kind(self, terms: Terms) -> tuple[list[Product], dict[str, list[Node]]]:
+        """Return the plain terms, with those that smooths imply, and the others by their `op`."""
         plain: Terms = {}
         apart: dict[str, list[Node]] = {op: [] for op in _APART}
         for term in map(_as_varying_slope, filter(None, terms.values())):
             node = next((factor for factor in term if factor.op in _APART), None)
-            if node is not None and len(term) > 1:
+            if node is None:
+                plain.setdefault(frozenset(term), term)
+                continue
+            if len(term) > 1:
                 raise InputError(f"{node.text} can't be in an interaction.{_APART[node.op]}")
-            if node is not None:
-                apart[node.op].append(node)
-            for each in [term] if node is None else TERMS.get(node.op, Term).implied(node):
-                plain.setdefault(frozenset(each), each)
+            apart[node.op].append(node)
+            for implied in TERMS.get(node.op, Term).implied(node):
+                plain.setdefault(frozenset(implied), implied)
         for node in apart["te"]:  # its product is there already, if x:z was written
             if frozenset(node.children) in plain:
                 plain.pop(frozenset(Surface.implied(node)[-1]), None)
@@ -184,7 +205,7 @@ class _Parser(FactorParser):
         return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart
 
     def bar_follows(self) -> bool:
-        """Whether the bracket that was just opened holds a group term."""
+        """Say whether the bracket that was just opened holds a group term."""
         depth = 0
         for token in islice(self.tokens, self.position, None):
             if token.kind == "(":
@@ -196,10 +217,15 @@ class _Parser(FactorParser):
         return False
 
     def varying(self) -> Terms:
-        start, outer = self.next, (self.intercept, self.top, set(self.typed))
-        self.intercept, self.top = True, self.depth
+        """Read the inside of (terms | grouping). The nesting a/b gives terms for a and for a:b."""
+        start = self.next
+        # The brackets have an intercept of their own, so the formula's is set aside meanwhile.
+        outer_state = (self.intercept, self.intercept_depth, set(self.typed))
+        self.intercept = True
+        self.intercept_depth = self.depth
         terms = tuple(sorted(filter(None, self.sum().values()), key=len))
-        intercept, (self.intercept, self.top, self.typed) = self.intercept, outer
+        intercept = self.intercept
+        self.intercept, self.intercept_depth, self.typed = outer_state
         bar = self.take("|", "||") or self.unexpected('"|"')
         if any(factor.op in _APART for term in terms for factor in term):
             self.fail("a smooth, an offset or another group can't vary by group.", start)
@@ -212,21 +238,21 @@ class _Parser(FactorParser):
                 nest.append(inner)
             else:
                 nest[-1] = inner
-        names = ["1" if intercept else "0", *(":".join(f.text for f in term) for term in terms)]
-        found: Terms = {}
+        group_terms: Terms = {}
         for grouping in map(grouping_node, nest):
-            text = f"({' + '.join(names)} {bar.kind} {grouping.name})"
-            node = Node(
-                text, "group", value=RandomEffect(grouping, terms, intercept, bar.kind == "|")
-            )
-            found[frozenset([node])] = (node,)
-        return found
+            text = f"({_effects_text(terms, intercept)} {bar.kind} {grouping.name})"
+            effect = RandomEffect(grouping, terms, intercept, correlated=bar.kind == "|")
+            node = Node(text, "group", value=effect)
+            group_terms[frozenset([node])] = (node,)
+        return group_terms
 
     def series(self) -> Terms:
         """Read f(t) or f(t | g), and any further arguments that the process f has."""
-        start, function = self.next, self.next.value
+        start = self.next
+        function = start.value
         self.position += 2
-        time, columns = self.expression(), list[Node]()
+        time = self.expression()
+        columns: list[Node] = []
         while self.take(":" if columns else "|"):
             columns.append(self.column())
         options, texts = self.process_options(function)
@@ -244,7 +270,8 @@ class _Parser(FactorParser):
 
     def remove_product(self, terms: Terms) -> None:
         """Remove the next terms. One that isn't there was most likely meant as arithmetic."""
-        start, unwanted = self.next, self.product()
+        start = self.next
+        unwanted = self.product()
         has_dot = any(token.kind == "." for token in self.tokens)
         if not has_dot and not unwanted.keys() & terms.keys():
             names = " + ".join(":".join(node.text for node in term) for term in unwanted.values())
@@ -260,7 +287,8 @@ class _Parser(FactorParser):
         """Read the arguments that a process has as its fields, which are numbers."""
         if not (declared := fields(PROCESSES[function])):
             return {}, []
-        start, names = self.next, [field.name for field in declared]
+        start = self.next
+        names = [field.name for field in declared]
         options, texts = self.arguments(function, names, "a column of times")
         for field in declared:
             if not isinstance(options.get(field.name, field.default), int | float):
@@ -268,6 +296,7 @@ class _Parser(FactorParser):
         return options, texts
 
     def sum(self) -> Terms:
+        """Read terms that + adds and - removes. A 0 or a 1 among them speaks of the intercept."""
         terms: Terms = {}
         sign = self.take("+", "-")
         while True:
@@ -280,7 +309,7 @@ class _Parser(FactorParser):
                 and self.next.value in ("0", "1")
             ):
                 present = (self.expect("number", "").value == "1") != removing
-                if self.depth == self.top:
+                if self.depth == self.intercept_depth:
                     self.intercept = present
                 elif present:
                     terms |= _INTERCEPT
@@ -299,6 +328,7 @@ class _Parser(FactorParser):
                 return terms
 
     def product(self) -> Terms:
+        """Read a * b, which is a + b + a:b, or the nesting a / b, which is a + a:b."""
         terms = self.interaction()
         while operator := self.take("*", "/"):
             if operator.kind == "/" and self.next.kind == "number":
@@ -313,12 +343,14 @@ class _Parser(FactorParser):
         return terms
 
     def interaction(self) -> Terms:
+        """Read a:b, which multiplies each term on the left by each on the right."""
         terms = self.power()
         while self.take(":"):
             terms = self.cross(terms, self.power())
         return terms
 
     def power(self) -> Terms:
+        """Read (a + b + c) ** n, which is those terms and their interactions up to order n."""
         base = terms = self.group()
         if not (operator := self.take("**")):
             return terms
@@ -326,38 +358,41 @@ class _Parser(FactorParser):
             self.fail(
                 "here ** means interactions. For a power, write I(x ** 2) or poly(x, 2).", operator
             )
-        order = self.literal()
+        exponent = self.literal()
         with self.blaming(self.tokens[self.position - 1]):
-            whole(order, "the order of the interactions", 1000)
+            order = whole(exponent, "the order of the interactions", 1000)
         for _ in range(min(order, len(base)) - 1):
             terms = _union(terms, self.cross(terms, base))
         return terms
 
     def check_count(self, count: int) -> None:
-        if count > MAX_TERMS or self.products > 20 * MAX_TERMS:
+        """Fail if there are too many terms, or if expanding them has taken too many products."""
+        if count > MAX_TERMS or self.n_products > 20 * MAX_TERMS:
             self.fail(f"this expands to too many terms. The limit is {MAX_TERMS:,}.")
 
     def cross(self, left: Terms, right: Terms) -> Terms:
-        self.products += len(left) * len(right)
+        """Return the product of each left term with each right term, without repeated factors."""
+        self.n_products += len(left) * len(right)
         self.check_count(0)
         crossed: Terms = {}
-        for left_key, a in left.items():
-            for right_key, b in right.items():
+        for left_key, left_term in left.items():
+            for right_key, right_term in right.items():
                 if (key := left_key | right_key) not in crossed:
-                    crossed[key] = tuple(dict.fromkeys(a + b))
+                    crossed[key] = tuple(dict.fromkeys(left_term + right_term))
             self.check_count(len(crossed))
         if max(map(len, crossed), default=0) > MAX_ORDER:
             self.fail(f"an interaction is limited to {MAX_ORDER} factors.")
         return crossed
 
     def group(self) -> Terms:
+        """Read the tightest unit: terms in brackets, a group term, ".", a series or a factor."""
         if self.take("("):
             with self.nested():
                 terms = self.varying() if self.bar_follows() else self.sum()
             self.expect(")", '")"')
             return terms
         if self.take("."):
-            self.products += len(self.columns)
+            self.n_products += len(self.columns)
             self.check_count(len(self.columns))
             nodes = (column_node(name) for name in self.columns if name not in self.not_in_dot)
             self.dot = self.dot or {frozenset([node]): (node,) for node in nodes}
@@ -373,7 +408,7 @@ class _Parser(FactorParser):
 
 
 def _as_varying_slope(term: Product) -> Product:
-    """s(x):z as the one factor that it is."""
+    """Turn the product s(x):z into the one factor that it is. Other terms stay as they are."""
     smooths = [node for node in term if node.op == "s" and len(node.children) == 1]
     numbers = [node for node in term if node.op not in (*TERMS, *_APART)]
     if len(term) == 2 and smooths and numbers:
@@ -382,6 +417,7 @@ def _as_varying_slope(term: Product) -> Product:
 
 
 def _union(*parts: Terms) -> Terms:
+    """Join sets of terms in order. Of two spellings of one term, the first is kept."""
     terms: Terms = {}
     for part in parts:
         for key, term in part.items():

@@ -1,1 +1,1 @@
-"""One file a kind of term. `kinds.py` lists those that a formula calls by name."""
+"""Each kind of term has a file here. `kinds.py` lists those that a formula calls by name."""

@@ -1,4 +1,8 @@
-"""The design's columns in parts that no coding changes, for tests of whole terms."""
+"""This module splits the design's columns into atoms, for tests of whole terms.
+
+An atom is a product of numbers and of some categories' contrasts with their baselines. The atoms
+that a term spans are the same however its categories are coded.
+"""
 
 from __future__ import annotations
 
@@ -13,24 +17,27 @@ from linbayes.formula.terms.interaction import Atom, Factors, subsets
 
 
 def atoms_of(term: Factors) -> set[Atom]:
+    """Return the atoms that a term spans, one for each subset of its categories."""
     grouping = [factor for factor in term if factor.levels]
     return {(frozenset(term) - set(grouping), subset) for subset in subsets(grouping)}
 
 
 def atomic_rows(coding: Coding) -> tuple[list[Atom], Matrix]:
-    """Sums of the slopes, by row, each of which belongs to one atom.
+    """Return linear combinations of the slopes, by row, and the atom that each belongs to.
 
-    Where a category has all of its levels' columns, they become the first and the differences.
+    The matrix is (slopes, slopes). Where a category has all of its levels' columns, they become the
+    first level and each other's difference from it.
     """
     atoms: list[Atom] = []
     rows = np.eye(len(coding.names))
     for piece in (piece for piece in coding.pieces if piece.size):
-        places, own = piece.places(), piece.start + np.arange(piece.size)
+        places = piece.places()
+        columns = piece.start + np.arange(piece.size)
         full = [f for f in piece.factors if f.levels and f not in piece.reduced]
         for factor in full:
             stride = math.prod(piece.widths[: piece.factors.index(factor)])
             later = places[factor] > 0
-            rows[own[later]] -= rows[(own - stride * places[factor])[later]]
+            rows[columns[later]] -= rows[(columns - stride * places[factor])[later]]
         atoms += [
             (frozenset(piece.numeric), piece.reduced | {f for f in full if places[f][at]})
             for at in range(piece.size)
@@ -39,12 +46,16 @@ def atomic_rows(coding: Coding) -> tuple[list[Atom], Matrix]:
 
 
 def type_two(coding: Coding, terms: Sequence[Factors]) -> Iterator[tuple[Matrix, Matrix]]:
-    """For each term: what it adds to the others that don't contain it, and what is left out."""
+    """Yield each term's type II hypothesis, as two matrices of combinations of the slopes.
+
+    The first is what the term adds to the terms that don't contain it, and is tested. The second is
+    what only the terms that contain it add, and is left out of the comparison.
+    """
     atoms, rows = atomic_rows(coding)
     for term in terms:
         others = (other for other in coding.terms if not set(term) <= set(other))
-        before = set().union(*map(atoms_of, others))
-        own = atoms_of(term)
-        free = np.array([atom not in before for atom in atoms])
-        tested = np.array([atom in own for atom in atoms])
+        adjusted_for = set().union(*map(atoms_of, others))
+        term_atoms = atoms_of(term)
+        free = np.array([atom not in adjusted_for for atom in atoms])
+        tested = np.array([atom in term_atoms for atom in atoms])
         yield rows[free & tested], rows[free & ~tested]

@@ -1,4 +1,4 @@
-"""`poly`, `gauss` and `sigmoid`: several functions of one number."""
+"""`poly`, `gauss` and `sigmoid` each expand one number into several basis functions."""
 
 from __future__ import annotations
 
@@ -19,6 +19,8 @@ from linbayes.formula.terms.term import Entries, Term, whole
 
 
 class Basis(Term, ABC):
+    """A basis has one dense column for each of its functions of one number."""
+
     basis = True
 
     def measured(self) -> list[Node]:
@@ -35,9 +37,11 @@ class Basis(Term, ABC):
         return self.learned.extents[self.node.children[0].text]
 
     @abstractmethod
-    def functions(self, x: Vector) -> Matrix: ...
+    def functions(self, x: Vector) -> Matrix:
+        """Evaluate the basis functions as they are reported, in an array of (rows, width)."""
 
     def _fitted(self, x: Vector) -> tuple[Matrix, Matrix | None]:
+        """Return the columns that are fitted, and what rounding took from them if that is known."""
         return self.functions(x), None
 
     def entries(self, chunk: Chunk) -> Entries:
@@ -49,6 +53,8 @@ class Basis(Term, ABC):
 
 
 class Polynomial(Basis):
+    """`poly(x, degree)` is the raw powers x, x², ..., which may be fitted about a centre."""
+
     arguments = ("degree",)
     whitened = True
 
@@ -78,10 +84,13 @@ class Polynomial(Basis):
 
 
 class Bumps(Basis):
+    """`gauss(x, n)` and `sigmoid(x, n)` are n bumps or steps, by default even over x's range."""
+
     arguments = ("n", "centres", "width")
 
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
+        """Take a count or a list of centres as the first argument, and check that they agree."""
         options = dict(options)
         if isinstance(options.get("n"), list) and "centres" not in options:
             options["centres"] = options.pop("n")

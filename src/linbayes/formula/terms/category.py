@@ -1,4 +1,4 @@
-"""A column of labels, a comparison or `C(x)`: one column for each level."""
+"""A column of labels, a comparison or `C(x)` is coded with one column for each level."""
 
 from __future__ import annotations
 
@@ -13,6 +13,8 @@ from linbayes.formula.terms.term import Entries, Term
 
 
 class Category(Term):
+    """A category has an indicator for each level. The coding may then drop the baseline's."""
+
     arguments: ClassVar[tuple[str, ...]] = ("baseline",)
     indexed = True
 
@@ -43,6 +45,6 @@ class Category(Term):
 
 
 class Strata(Category):
-    """`strata(g)`: a baseline hazard for each level, and no columns."""
+    """`strata(g)` gives each level a baseline hazard of its own, and adds no columns."""
 
     arguments = ()

@@ -29,6 +29,8 @@ _DRIFT = 4.0  # how many times the fine part's size a trend may stray by, over a
 
 @dataclass(frozen=True)
 class Continuation:
+    """A continuation holds the extra columns that carry one smooth beyond its range."""
+
     x: Vector  # the points, as shares of the range
     splines: Matrix  # by point
     stretches: tuple[float, ...]  # that a trend may be taken over, as shares of the knots
@@ -53,12 +55,14 @@ class Continuation:
         """Return the root mean square error of trends that start within the curves' last third."""
         errors = []
         for stop in _ORIGINS:
-            ahead, trend = slice(stop, stop + _HORIZON), self._trend(x, stop, stretch) @ curves
+            ahead = slice(stop, stop + _HORIZON)
+            trend = self._trend(x, stop, stretch) @ curves
             errors.append(curves[ahead] - self._shapes(x[ahead] - x[stop - 1]) @ trend)
         return float(np.sqrt(np.mean(np.vstack(errors) ** 2)))
 
     @property
     def n_columns(self) -> int:
+        """The number of its columns: each end's trend over each stretch, and the fine part's."""
         return 2 * len(self.stretches) * (4 if self.cycles else 2) + N_UNKNOWN
 
     @property
@@ -67,7 +71,7 @@ class Continuation:
         return [(1 - self.x[::-1], self.splines[::-1]), (self.x, self.splines)]
 
     def extended(self, root: Matrix) -> Matrix:
-        """Return a root for all the columns, from one for the B-splines."""
+        """Return a root of the prior covariance of all the columns, from the B-splines' root."""
         lines = [
             self._trend(x, len(x), stretch) @ splines
             for x, splines in self._ends
@@ -82,10 +86,11 @@ class Continuation:
         """
         choices = []
         for x, splines in self._ends:
-            curves, half = splines @ coefficients[:, : splines.shape[1]].T, len(x) // 2
-            errors = {each: self._forecast_error(x, curves, each) for each in self.stretches}
+            curves = splines @ coefficients[:, : splines.shape[1]].T
+            half = len(x) // 2
+            errors = {length: self._forecast_error(x, curves, length) for length in self.stretches}
             allowed = _LONGER_IS_WORTH * min(errors.values())
-            stretch = max(each for each, error in errors.items() if error <= allowed)
+            stretch = max(length for length, error in errors.items() if error <= allowed)
             # In a long tail the trials reach much further than the curve itself ever strays.
             powers = np.vander(x[half:], 2)
             strays = curves[half:] - powers @ np.linalg.lstsq(powers, curves[half:], rcond=None)[0]
@@ -96,20 +101,22 @@ class Continuation:
 
     def entries(self, splines: Entries, x: Vector, past: Vector, choices: list[float]) -> Entries:
         """Blend the splines into the trend. `past` counts the intervals beyond the nearer end."""
-        k, n_stretches = self.splines.shape[1], len(self.stretches)
-        end, distance = (x > 0.5).astype(np.intp), np.maximum(np.maximum(-x, x - 1), 0)
+        k = self.splines.shape[1]
+        n_stretches = len(self.stretches)
+        end = (x > 0.5).astype(np.intp)  # 0 for the lower end, and 1 for the upper
+        distance = np.maximum(np.maximum(-x, x - 1), 0)
         stretches, sizes = np.reshape(choices, (2, 2)).T
         chosen = np.abs(stretches[:, None] - self.stretches).argmin(axis=1)
-        slow = -np.expm1(-((2 * past) ** 2))
-        fine = slow * sizes[end] * np.hypot(1, _DRIFT * distance)
+        trend_weight = -np.expm1(-((2 * past) ** 2))
+        fine_sd = trend_weight * sizes[end] * np.hypot(1, _DRIFT * distance)
         # The rows that an update adds just past an end say nothing of the fine part further out.
         turn = np.pi / 2 * np.clip(past - 1, 0, 1)
         shapes = self._shapes(distance)
-        values = [slow[:, None] * shapes, fine * np.cos(turn), fine * np.sin(turn)]
+        values = [trend_weight[:, None] * shapes, fine_sd * np.cos(turn), fine_sd * np.sin(turn)]
         first = k + shapes.shape[1] * (end * n_stretches + chosen[end])
         trend = first[:, None] + np.arange(shapes.shape[1])
         unknown = k + self.n_columns - N_UNKNOWN + 2 * end
         return Entries(
-            np.column_stack([splines.values * (1 - slow)[:, None], *values]),
+            np.column_stack([splines.values * (1 - trend_weight)[:, None], *values]),
             np.column_stack([splines.places, trend, unknown, unknown + 1]),
         )

@@ -1,11 +1,11 @@
-"""`(1 + x | g)`: effects that vary by level. Levels stay as numbers, and never become columns."""
+"""`(1 + x | g)` is a random effect. Its levels stay as numbers, and never become columns."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -22,11 +22,14 @@ from linbayes.formula.terms.term import Entries, Term
 
 MOST_EFFECTS = 12
 ABSENT = " absent"
-"""What starts the level of rows whose table lacks a column. No real label starts with a space."""
+"""This starts the level of rows whose table lacks a column. No real label starts with a space."""
+
+NewLevel: TypeAlias = Any
+"""An unseen level is a label for a grouping, and a `Point` for a series. They are never mixed."""
 
 
 class Levels(Term):
-    """What stands to the right of the bar."""
+    """This is the grouping factor, which stands to the right of the bar."""
 
     def ranged(self) -> list[str]:
         return []
@@ -46,16 +49,19 @@ class Levels(Term):
         return {level: at for at, level in enumerate(self.levels)}
 
     def places_of(self, labels: Sequence[str]) -> Indices:
-        """-1 for a label that is not a level."""
+        """Return each label's place among the levels, or -1 if it is not one of them."""
         return evaluate.label_places(labels, self._places)
 
     @cached_property
-    def _latest(self) -> list[tuple[Any, Any]]:
-        """The blocks of one table share their labels, which need looking up only once."""
-        return [(None, None)]
+    def _latest(self) -> list[tuple[tuple[str, ...] | None, Indices]]:
+        """The labels last looked up, and their places. The blocks of one table share labels."""
+        return [(None, np.zeros(0, np.intp))]
 
     def _labels(self, chunk: Chunk) -> Categories:
-        """An absent column is one new value, within which the other columns still divide rows."""
+        """Return each row's label.
+
+        An absent column counts as one new value, within which the other columns still divide rows.
+        """
         present = [c for c in self.node.children if chunk.columns.keys() >= set(c.columns())]
         if not present:
             return Categories(np.zeros(len(chunk), np.intp), (ABSENT,))
@@ -70,22 +76,23 @@ class Levels(Term):
         return None
 
     def is_known(self, chunk: Chunk) -> Mask:
-        """Which rows are in a group, or a series, that it has seen."""
+        """Mark the rows that are in a group, or a series, that was seen in training."""
         return self.labels_of(chunk)[0] < len(self.levels)
 
-    def unseen(self, chunk: Chunk) -> frozenset[Any]:
-        """The levels of these rows that it lacks."""
+    def unseen(self, chunk: Chunk) -> frozenset[NewLevel]:
+        """Return the levels of these rows that were not seen in training."""
         return frozenset(self.labels_of(chunk)[1])
 
-    def new_groups(self, unseen: Iterable[Any]) -> frozenset[str]:
-        """Of those, the ones that nothing is known of."""
+    def new_groups(self, unseen: Iterable[NewLevel]) -> frozenset[str]:
+        """Return the labels of the wholly new groups or series among these unseen levels."""
         return frozenset(unseen)
 
     def codes(self, chunk: Chunk) -> tuple[Indices, NewPoints | tuple[str, ...]]:
+        """Return each row's level number, and the new levels. A series' levels are its points."""
         return self.labels_of(chunk)
 
     def labels_of(self, chunk: Chunk) -> tuple[Indices, tuple[str, ...]]:
-        """Each row's level, and the new levels, which are numbered on from the known ones."""
+        """Return each row's level number, and the new labels, numbered on from the known ones."""
         values = self._labels(chunk)
         labels, places = self._latest[0]
         if labels is not values.labels:
@@ -101,10 +108,10 @@ class Levels(Term):
 
 @dataclass(frozen=True)
 class GroupTerm:
-    """All that varies by one grouping. Each part is a coding, and whether it is correlated."""
+    """A group term holds all the random effects that vary by one grouping."""
 
     levels: Levels
-    parts: tuple[tuple[Coding, bool], ...]
+    parts: tuple[tuple[Coding, bool], ...]  # each one's effects, and whether they are correlated
     labels: tuple[str, ...]  # of each part's formula
 
     @property
@@ -123,23 +130,31 @@ class GroupTerm:
 
     @cached_property
     def grouping(self) -> Grouping:
+        """The effects that each level has, which of them are correlated, and their shifts."""
         terms: list[str] = []
         labels: list[str] = []
-        sets, shift, name = [], [], self.levels.node.name
+        sets = []
+        shift = []
+        name = self.levels.node.name
         for (coding, correlated), label in zip(self.parts, self.labels, strict=True):
             first = len(terms)
             if coding.intercept:
                 terms.append(labelled(label, INTERCEPT))
                 shift.append(0.0)
-            terms += (labelled(label, own) for own in coding.names)
+            terms += (labelled(label, column) for column in coding.names)
             places = range(first, len(terms))
             labels += [label] * len(places)
-            sets += [places] if correlated else [range(at, at + 1) for at in places]
+            if correlated:
+                sets.append(places)
+            else:
+                sets += [range(at, at + 1) for at in places]
             for piece in coding.pieces:
                 # Beside a correlated intercept a shift changes nothing, and it saves digits.
-                only = piece.factors[0]
-                movable = correlated and coding.intercept and piece.factors == (only,)
-                extent = only.learned.extents.get(only.node.text) if type(only) is Term else None
+                factor = piece.factors[0]
+                movable = correlated and coding.intercept and piece.factors == (factor,)
+                extent = (
+                    factor.learned.extents.get(factor.node.text) if type(factor) is Term else None
+                )
                 shift += [extent.mean if extent and movable else 0.0] * piece.size
         if twice := [term for at, term in enumerate(terms) if term in terms[:at]]:
             raise InputError(
@@ -161,12 +176,14 @@ class GroupTerm:
             labels=tuple(labels),
         )
 
-    def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
-        z, at = np.ones((len(chunk), len(self.grouping.terms)), order="F"), 0
+    def rows(self, chunk: Chunk, by_factor: Mapping[Term, Entries]) -> LevelRows:
+        """Return each row's level, and its covariates z of the random effects, (rows, effects)."""
+        z = np.ones((len(chunk), len(self.grouping.terms)), order="F")
+        at = 0
         for coding, _ in self.parts:
             if coding.intercept:
                 at += 1
-            z[:, at : at + len(coding.names)] = dense(coding.matrix(chunk, found)[0])
+            z[:, at : at + len(coding.names)] = dense(coding.matrix(chunk, by_factor)[0])
             at += len(coding.names)
         z -= self.grouping.shift
         codes, new = self.levels.codes(chunk)
@@ -174,17 +191,24 @@ class GroupTerm:
 
 
 def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
-    """Where one grouping has all of another's columns and more: its levels' outer levels."""
-    found = {}
-    for at, inner in enumerate(groupings):
+    """Find the groupings that are nested in another, as they have all of its columns.
+
+    The result maps the places (inner, outer) of each such pair to every inner level's outer level.
+    """
+    outer_levels = {}
+    for inner_at, inner in enumerate(groupings):
         # The points of a series lie within whatever the series does.
         timeline = inner.timeline
         columns = inner.node.children[1:] if timeline else inner.node.children
-        for other, outer in enumerate(groupings):
-            if other == at or outer.timeline or not set(outer.node.children) <= set(columns):
+        for outer_at, outer in enumerate(groupings):
+            if (
+                outer_at == inner_at
+                or outer.timeline
+                or not set(outer.node.children) <= set(columns)
+            ):
                 continue
             places = [columns.index(column) for column in outer.node.children]
             labels = evaluate.parts_of_labels(inner.levels, len(columns), places)
             if ((levels := outer.places_of(labels)) >= 0).all():
-                found[at, other] = levels[timeline.series] if timeline else levels
-    return found
+                outer_levels[inner_at, outer_at] = levels[timeline.series] if timeline else levels
+    return outer_levels

@@ -1,4 +1,7 @@
-"""Products of terms, coded to full rank: which columns each needs, given those before it."""
+"""This module codes products of terms to full rank, with treatment contrasts where needed.
+
+Each term gets only the columns that the terms before it don't already span.
+"""
 
 from __future__ import annotations
 
@@ -20,17 +23,20 @@ MAX_DESIGN_COLUMNS = 50_000
 
 Factors = tuple[Term, ...]
 Atom = tuple[frozenset[Term], frozenset[Term]]
-"""Some numeric factors, times the non-baseline levels of some categorical ones."""
+"""An atom is some numeric factors, times the non-baseline levels of some categorical ones."""
 
 
 @dataclass(frozen=True)
 class Piece:
-    """A run of design columns: every combination of its factors' columns, the first fastest."""
+    """A piece is a run of design columns, one for each combination of its factors' columns.
 
-    owner: Factors
+    The first factor's columns change fastest.
+    """
+
+    owner: Factors  # the term that it codes, or codes a part of
     factors: Factors
     reduced: frozenset[Term]  # the categories that lack their baseline's column
-    start: int
+    start: int  # the place of its first column in the design
 
     @cached_property
     def widths(self) -> list[int]:
@@ -47,37 +53,43 @@ class Piece:
         return tuple(factor for factor in self.factors if not factor.levels)
 
     def places(self) -> dict[Term, Indices]:
-        """For each factor, which of its own columns each of the piece's columns uses."""
-        found = np.unravel_index(np.arange(self.size), self.widths, order="F")
-        return dict(zip(self.factors, found, strict=True))
+        """Return, for each factor, which of its columns each of the piece's columns uses."""
+        indices = np.unravel_index(np.arange(self.size), self.widths, order="F")
+        return dict(zip(self.factors, indices, strict=True))
 
     def names(self) -> list[str]:
+        """Name the piece's columns. A contrast with the baseline is written as g[T.level]."""
         choices = [
-            [f"{f.node.name}[T.{level}]" for level in f.levels[1:]]
-            if f in self.reduced
-            else f.names()
-            for f in self.factors
+            [f"{factor.node.name}[T.{level}]" for level in factor.levels[1:]]
+            if factor in self.reduced
+            else factor.names()
+            for factor in self.factors
         ]
         return [":".join(reversed(parts)) for parts in product(*reversed(choices))]
 
-    def entries(self, chunk: Chunk, found: Mapping[Term, Entries]) -> Entries:
-        """From the entries of its factors."""
-        (values, places, low), *others = (self._coded(f, found[f]) for f in self.factors)
-        for at, (own, own_places, _) in enumerate(others, 1):
-            size, stride = own.shape[1] * values.shape[1], math.prod(self.widths[:at])
+    def entries(self, chunk: Chunk, by_factor: Mapping[Term, Entries]) -> Entries:
+        """Multiply the factors' entries together, as a row-wise Kronecker product."""
+        (values, places, low), *others = (self._coded(f, by_factor[f]) for f in self.factors)
+        for at, (next_values, next_places, _) in enumerate(others, 1):
+            size = next_values.shape[1] * values.shape[1]
+            stride = math.prod(self.widths[:at])
             with np.errstate(over="ignore", invalid="ignore"):
-                values = (own[:, :, None] * values[:, None, :]).reshape(-1, size)
+                values = (next_values[:, :, None] * values[:, None, :]).reshape(-1, size)
             evaluate.require_finite(self.factors[at].node, values, chunk)
-            places = (stride * own_places[:, :, None] + places[:, None, :]).reshape(-1, size)
+            places = (stride * next_places[:, :, None] + places[:, None, :]).reshape(-1, size)
         return Entries(values, places, None if others else low)
 
-    def _coded(self, factor: Term, own: Entries) -> Entries:
+    def _coded(self, factor: Term, entries: Entries) -> Entries:
+        """Drop the baseline's column from a factor's entries, if this piece lacks it."""
         if factor not in self.reduced:
-            return own
-        return Entries(np.where(own.places > 0, own.values, 0.0), np.maximum(own.places - 1, 0))
+            return entries
+        return Entries(
+            np.where(entries.places > 0, entries.values, 0.0), np.maximum(entries.places - 1, 0)
+        )
 
 
 def subsets(factors: Sequence[Term]) -> list[frozenset[Term]]:
+    """List every subset of the factors, from the empty one up."""
     return [frozenset(s) for size in range(len(factors) + 1) for s in combinations(factors, size)]
 
 
@@ -86,7 +98,10 @@ def name_of(term: Factors) -> str:
 
 
 def code_terms(terms: Sequence[Factors], intercept: bool) -> list[Piece]:
-    """A term spans one atom for each subset of its categorical factors. Code each atom once."""
+    """Lay out the terms as pieces, so that each atom is coded by the first term to span it.
+
+    A term spans one atom for each subset of its categorical factors.
+    """
     covered: set[Atom] = {(frozenset(), frozenset())} if intercept else set()
     pieces: list[Piece] = []
     start = 0
@@ -108,7 +123,11 @@ def code_terms(terms: Sequence[Factors], intercept: bool) -> list[Piece]:
 
 
 def _absorb(needed: list[frozenset[Term]], grouping: list[Term]) -> list[Atom]:
-    """Join a part, and the same part times a factor's other levels, into that factor in full."""
+    """Merge atoms into as few pieces as will join, each as its (full, reduced) categories.
+
+    A part, and the same part times a category's contrasts, join into that part times all of the
+    category's levels.
+    """
     parts: dict[Atom, None] = {}
     for subset in needed:
         full: frozenset[Term] = frozenset()

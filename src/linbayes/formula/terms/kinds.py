@@ -1,4 +1,4 @@
-"""The kinds of term, by the function that calls for each in a formula."""
+"""This module lists the kinds of term, by the function that calls for each in a formula."""
 
 from __future__ import annotations
 
@@ -27,5 +27,11 @@ TERMS: dict[str, type[Term]] = {
 
 
 def term_for(node: Node, learned: Learned) -> Term:
-    plain = Category if evaluate.is_categorical(node, learned.kinds) else Term
-    return TERMS.get(node.op, Levels if node.op == "|" else plain)(node, learned)
+    """Return the term that codes a factor: by its function, or else by what its values are."""
+    if node.op in TERMS:
+        return TERMS[node.op](node, learned)
+    if node.is_grouping:
+        return Levels(node, learned)
+    if evaluate.is_categorical(node, learned.kinds):
+        return Category(node, learned)
+    return Term(node, learned)

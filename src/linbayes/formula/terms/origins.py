@@ -25,7 +25,8 @@ def movable(
     spanned = {*atom_owners(pieces), (frozenset(), frozenset())}
     candidates = {f for term in terms if len(term) > 1 for f in term if f.degree}
     for term in terms:
-        numbers, grouping = frozenset(numbers_of(term)), [f for f in term if f.levels]
+        numbers = frozenset(numbers_of(term))
+        grouping = [factor for factor in term if factor.levels]
         candidates -= {f for f in numbers if not spans(spanned, numbers - {f}, grouping)}
     return {factor for factor in candidates if factor.node not in fixed}
 
@@ -36,22 +37,25 @@ def with_origins(recoding: Recoding | None, pieces: Sequence[Piece]) -> Recoding
     if not moved:
         return recoding
     size = 1 + max(piece.start + piece.size for piece in pieces)
-    whole, kept = np.eye(size), np.zeros(size, bool)
+    to_raw = np.eye(size)
+    is_recoded = np.zeros(size, bool)
     if recoding is not None:
-        whole[np.ix_(recoding.positions, recoding.positions)] = recoding.high
-        kept[recoding.positions] = True
+        to_raw[np.ix_(recoding.positions, recoding.positions)] = recoding.high
+        is_recoded[recoding.positions] = True
     for piece in moved:
-        own = slice(1 + piece.start, 1 + piece.start + piece.size)
-        whole[:, own] = _in_raw_columns(piece, pieces, size)
-        kept |= whole[:, own].any(axis=1)
-    positions = np.flatnonzero(np.append(True, kept[1:]))
-    high = whole[np.ix_(positions, positions)]
+        columns = slice(1 + piece.start, 1 + piece.start + piece.size)
+        to_raw[:, columns] = _in_raw_columns(piece, pieces, size)
+        is_recoded |= to_raw[:, columns].any(axis=1)
+    positions = np.flatnonzero(np.append(True, is_recoded[1:]))
+    high = to_raw[np.ix_(positions, positions)]
     return Recoding(positions, high, np.zeros_like(high))
 
 
 def _in_raw_columns(piece: Piece, pieces: Sequence[Piece], size: int) -> Matrix:
     """Write each of a piece's fitted columns in the raw ones, with the intercept first."""
-    owners, places, numbers = atom_owners(pieces), piece.places(), piece.numeric
+    owners = atom_owners(pieces)
+    places = piece.places()
+    numbers = piece.numeric
     grouping = tuple(factor for factor in piece.factors if factor.levels)
     product, cell = np.zeros((2, piece.size), np.intp)
     for factor in numbers:
@@ -73,6 +77,7 @@ def _binomials(factor: Term) -> Matrix:
     """Return the coefficients of 1, x, x², ... (by row) in each (x - origin) ** j (by column)."""
     if factor.origin is None:
         return np.eye(factor.width + 1)[:, 1:]
-    powers, origin = range(factor.width + 1), factor.origin
+    powers = range(factor.width + 1)
+    origin = factor.origin
     rows = [[math.comb(j, i) * (-origin) ** max(j - i, 0) for j in powers[1:]] for i in powers]
     return np.array(rows)

@@ -1,4 +1,4 @@
-"""`f(t | g)`: a process in time for each series. Its levels are the points that the rows are at.
+"""`f(t | g)` is a process in time for each series. Its levels are the points that rows are at.
 
 The function f is any that `core.priors.registry` lists. Its node holds that name as its value.
 """
@@ -19,18 +19,19 @@ from linbayes.core.summaries.timeline import NewPoints, Points, Timeline, as_poi
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
 from linbayes.formula.terms.group import ABSENT, GroupTerm, Levels
-from linbayes.formula.terms.term import Entries, Term
-
-Point = tuple[str, float]
-"""The label of a series, and a time."""
+from linbayes.formula.terms.term import Entries, Point, Term
 
 
 def series_node(node: Node) -> Node | None:
+    """Return the grouping g of f(t | g), or None if there is only one series."""
     return grouping_node(node.children[1:]) if node.children[1:] else None
 
 
 class Times(Levels):
-    """Rows that lack the column of times are one point, of a new series."""
+    """This is the grouping of a series term, whose effects vary by series and by time.
+
+    Rows that lack the column of times are one point, of a new series.
+    """
 
     def labelled(self) -> list[Node]:
         return []
@@ -50,7 +51,7 @@ class Times(Levels):
         return self.learned.timelines[self.node.text]
 
     def points(self, chunk: Chunk) -> tuple[Points, tuple[str, ...]]:
-        """Each row's, and the labels of the new series, which are numbered on from the known."""
+        """Return each row's point, and the labels of new series, numbered on from the known."""
         time = self.node.children[0]
         if not chunk.columns.keys() >= set(time.columns()):
             times = np.full(len(chunk), self.timeline.typical_time)
@@ -59,37 +60,39 @@ class Times(Levels):
         return as_points(series, evaluate.numbers(time, chunk, self.learned.extents)), new
 
     def _labelled(self, points: Points, new: tuple[str, ...]) -> list[Point]:
+        """Turn points with numbered series into pairs of a label and a time."""
         labels = np.array([*self.levels, *new], object)[points.real.astype(np.intp)]
         return list(zip(labels.tolist(), points.imag.tolist(), strict=True))
 
     def numbered(self, points: Iterable[Point]) -> tuple[Points, dict[str, int]]:
-        """In order, with the numbers of their series. New series go by their labels."""
+        """Return these points sorted, and each series' number. New series go in label order."""
         labels, times = zip(*points, strict=True)
-        every = (*self.levels, *sorted(set(labels) - set(self.levels)))
-        numbers = {label: at for at, label in enumerate(every)}
-        return np.sort(
-            as_points(np.array([numbers[each] for each in labels]), np.array(times))
-        ), numbers
+        all_labels = (*self.levels, *sorted(set(labels) - set(self.levels)))
+        numbers = {label: at for at, label in enumerate(all_labels)}
+        series = np.array([numbers[label] for label in labels])
+        return np.sort(as_points(series, np.array(times))), numbers
 
     def is_known(self, chunk: Chunk) -> Mask:
         return self.points(chunk)[0].real < len(self.levels)
 
     def unseen(self, chunk: Chunk) -> frozenset[Point]:
         points, new = self.points(chunk)
-        return frozenset(self._labelled(np.unique(points[~self.timeline.find(points)[1]]), new))
+        _, seen = self.timeline.find(points)
+        return frozenset(self._labelled(np.unique(points[~seen]), new))
 
     def new_groups(self, unseen: Iterable[Point]) -> frozenset[str]:
         return frozenset(label for label, _ in unseen) - set(self.levels)
 
     @cached_property
     def expected(self) -> tuple[NewPoints, dict[str, int]] | None:
-        """Where all blocks must number the new points alike: those, and their series' numbers."""
+        """The new points that all blocks must number alike, and their series' numbers, if any."""
         if not (expected := self.learned.ahead.get(self.node.text)):
             return None
         points, numbers = self.numbered(expected)
         return self.timeline.beside(points), numbers
 
     def codes(self, chunk: Chunk) -> tuple[Indices, NewPoints | tuple[str, ...]]:
+        """Return each row's point number, and the new points, numbered on from the timeline's."""
         points, labels = self.points(chunk)
         codes, seen = self.timeline.find(points)
         if seen.all():
@@ -109,7 +112,7 @@ class Times(Levels):
 
 
 class SeriesTerm(GroupTerm):
-    """A series in one formula. A level's effects are the states of its process."""
+    """This is a series in one formula. A level's effects are the states of its process."""
 
     @property
     def is_path(self) -> bool:
@@ -117,17 +120,20 @@ class SeriesTerm(GroupTerm):
 
     @property
     def name(self) -> str:
-        """Formulas share a grouping, but each has a series of its own."""
+        """Its name with its formula's label, as formulas share groupings but not series."""
         return labelled(self.labels[0], self.levels.node.name)
 
     @cached_property
     def _states(self) -> Mapping[str, float]:
+        """The name of each state of the process, and its weight in the linear predictor."""
         node = self.levels.node
         return PROCESSES[node.value](**node.options).states
 
     @cached_property
     def grouping(self) -> Grouping:
-        label, n_states = self.labels[0], len(self._states)
+        """The states as effects, each in a set of its own, with the process as their prior."""
+        label = self.labels[0]
+        n_states = len(self._states)
         return Grouping(
             self.name,
             self.levels.levels,
@@ -140,7 +146,7 @@ class SeriesTerm(GroupTerm):
             options=self.levels.node.options,
         )
 
-    def rows(self, chunk: Chunk, found: Mapping[Term, Entries]) -> LevelRows:
+    def rows(self, chunk: Chunk, by_factor: Mapping[Term, Entries]) -> LevelRows:
         z = np.empty((len(chunk), len(self._states)), order="F")
         z[:] = list(self._states.values())
         codes, new = self.levels.codes(chunk)

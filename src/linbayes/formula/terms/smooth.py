@@ -1,4 +1,4 @@
-"""`s`: a cubic P-spline. Its straight part is a plain term, and this is the part that bends."""
+"""`s(x)` is a cubic P-spline. Its straight part is a plain term, and this is what bends."""
 
 from __future__ import annotations
 
@@ -38,6 +38,13 @@ _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]])
 
 
 class Smooth(Term):
+    """A smooth is k cubic B-splines whose coefficients' second differences are penalised.
+
+    This is the P-spline of Eilers and Marx, with the penalty as a Gaussian prior of scale τ. A
+    "bend" is an eigenvector of that penalty. With `by` there is a curve for each level, and with
+    `period` the curve is cyclic.
+    """
+
     arguments = ("k", "by", "period")
     basis = indexed = True
     most_splines = MOST_KNOTS
@@ -52,6 +59,7 @@ class Smooth(Term):
 
     @staticmethod
     def implied(node: Node) -> list[tuple[Node, ...]]:
+        """List the unpenalised terms: a line unless it is cyclic, and each level's own."""
         x, *by = node.children
         levels = [tuple(by)] if by else []
         return levels if "period" in node.options else [(x,), *levels, *((x, g) for g in by)]
@@ -75,11 +83,12 @@ class Smooth(Term):
 
     @property
     def by(self) -> Category | None:
+        """The category whose levels each have a curve, if there is one."""
         return next((Category(node, self.learned) for node in self.node.children[1:]), None)
 
     @property
     def k(self) -> int:
-        """At most two splines for each distinct value, and none where a line meets them all."""
+        """The number of B-splines: at most two a distinct value, and 0 if nothing can bend."""
         distinct = self.extent.distinct
         if distinct <= (1 if self.period else 2):
             return 0
@@ -105,6 +114,7 @@ class Smooth(Term):
 
     @property
     def _stretches(self) -> tuple[float, ...]:
+        """The shares of the knots that an end's trend may span. Only a grown smooth has any."""
         is_continued = self._grown_size and not self.period
         return self.node.options.get("stretches", _STRETCHES) if is_continued else ()
 
@@ -113,7 +123,8 @@ class Smooth(Term):
         """How it goes on beyond its range, unless that is along its tangent."""
         if not self._stretches:
             return None
-        shares, grid = np.linspace(0, 1, N_POINTS), self.grid(N_POINTS)
+        shares = np.linspace(0, 1, N_POINTS)
+        grid = self.grid(N_POINTS)
         x = np.interp(shares, self.share(grid), self._within_range(grid))
         values, places, _ = b_splines(shares, self.k, cyclic=False)
         splines = np.zeros((N_POINTS, self.k))
@@ -122,10 +133,11 @@ class Smooth(Term):
         return Continuation(x, splines, self._stretches, cycles)
 
     def _within_range(self, x: Vector) -> Vector:
+        """Rescale x so that its training range runs from 0 to 1."""
         return (x - self.extent.low) / (self.extent.high - self.extent.low)
 
     def extended(self, root: Matrix) -> Matrix:
-        """Return a root for all of one curve's columns, from one for its B-splines."""
+        """Return a root of the prior covariance of a curve's columns, from the B-splines' root."""
         return root if self.continuation is None else self.continuation.extended(root)
 
     @property
@@ -143,7 +155,7 @@ class Smooth(Term):
 
     @cached_property
     def rank(self) -> SmoothRank | None:
-        """Where the rows crowd together, the knots are even in this."""
+        """The scale on which the knots are even if the rows crowd together, and otherwise None."""
         extent = self.extent
         few_values = extent.distinct <= self.node.options["k"] and not self._grown_size
         if self.period or not extent.quantiles or few_values:
@@ -151,7 +163,7 @@ class Smooth(Term):
         return SmoothRank(extent.quantiles)
 
     def grid(self, n: int) -> Vector:
-        """Over its range or one period, as closely as the knots lie."""
+        """Return n points over the range or one period, which lie closer where the knots do."""
         low = self.extent.low
         if self.rank is None:
             return np.linspace(low, low + self.period if self.period else self.extent.high, n)
@@ -168,18 +180,26 @@ class Smooth(Term):
 
     @cached_property
     def root(self) -> Matrix:
-        """Of the prior on one curve's bends, for a τ of 1. Only a cycle's columns overlap."""
+        """A root R of the prior covariance of one curve's B-spline coefficients, for τ = 1.
+
+        The coefficients are τ R z, with z standard normal. With D the matrix of second differences,
+        R Rᵀ starts as the pseudo-inverse of the penalty DᵀD, and is then scaled. R has k rows, and
+        its columns are orthogonal but for those of a cycle.
+        """
         k = self.k
-        identity, root = np.eye(k), np.zeros((k, 0))
+        identity = np.eye(k)
+        root = np.zeros((k, 0))
         cycles = self.learned.rough_smooths.get(self.node.text)
         if k:
             wrapped = np.vstack([identity, identity[:2]]) if self.period else identity
-            _, values, right = np.linalg.svd(np.diff(wrapped, 2, axis=0), full_matrices=False)
+            _, singular_values, right = np.linalg.svd(
+                np.diff(wrapped, 2, axis=0), full_matrices=False
+            )
             rank = k - (1 if self.period else 2)
-            root = right[:rank].T / values[:rank]  # the pseudo-inverse, up to a rotation
+            root = right[:rank].T / singular_values[:rank]  # the pseudo-inverse, up to a rotation
             if self.is_rough:
                 n_slow = _SLOW_BENDS_BESIDE_CYCLE if cycles else _SLOW_BENDS
-                root *= np.maximum(values[:rank], values[max(rank - n_slow, 0)])
+                root *= np.maximum(singular_values[:rank], singular_values[max(rank - n_slow, 0)])
             else:
                 root *= _GROWN_BEND if self._grown_size else math.sqrt(k) / np.linalg.norm(root)
         if self.rank is not None:  # a line in the rank is a bend in x, which no plain term gives
@@ -194,17 +214,20 @@ class Smooth(Term):
         return root
 
     def smooths(self, start: int) -> list[SmoothColumns]:
-        k, name, root = self.n_columns, self.node.name, self.extended(self.root)
+        """Return the prior of each level's curve. Up to a few levels each have their own τ."""
+        k = self.n_columns
+        name = self.node.name
+        root = self.extended(self.root)
         names = [f"{name}[{level}]" for level in self.by.levels] if self.by else [name]
         return [
             SmoothColumns(
-                own,
+                curve_name,
                 range(start + at * k, start + (at + 1) * k),
                 root,
-                (own if len(names) <= _MOST_OWN_SCALES else name,),
+                (curve_name if len(names) <= _MOST_OWN_SCALES else name,),
                 () if self.period else (self.node.children[0].name,),
             )
-            for at, own in enumerate(names)
+            for at, curve_name in enumerate(names)
         ]
 
     def entries(self, chunk: Chunk) -> Entries:
@@ -212,10 +235,12 @@ class Smooth(Term):
         return self.at(x, self.by.entries(chunk).places[:, 0] if self.by else 0)
 
     def factors_at(self, x: Vector, level: int) -> dict[Node, Entries]:
-        """On a grid: its own entries, and those of the factors that it brings."""
+        """Return the entries at these x, in one level, of the smooth and the factors it implies."""
         line, *by = self.node.children
-        found = {self.node: self.at(x, level), line: numbers_as_entries(x)}
-        return found | {g: Entries(np.ones((len(x), 1)), np.full((len(x), 1), level)) for g in by}
+        entries = {self.node: self.at(x, level), line: numbers_as_entries(x)}
+        for category in by:
+            entries[category] = Entries(np.ones((len(x), 1)), np.full((len(x), 1), level))
+        return entries
 
     def share(self, x: Vector) -> Vector:
         """Return how far along the knots each value lies, from 0 at the first to 1 at the last."""
@@ -225,6 +250,7 @@ class Smooth(Term):
         return (x - low) / (high - low) if self.rank is None else self.rank(x)
 
     def at(self, x: Vector, levels: Indices | int) -> Entries:
+        """Evaluate the basis at x, in the columns of each row's level of `by`."""
         if not self.k:
             return Entries(np.zeros((len(x), 0)), np.zeros((1, 0), np.intp))
         share = self.share(x)
@@ -244,7 +270,8 @@ def b_splines(share: Vector, k: int, *, cyclic: bool) -> Entries:
     position = share * n_intervals
     inside = np.clip(position, 0, n_intervals)
     interval = np.minimum(inside.astype(np.intp), n_intervals - 1)
-    t, powers = inside - interval, np.ones((4, len(share)))
+    t = inside - interval
+    powers = np.ones((4, len(share)))
     for degree in range(1, 4):
         np.multiply(powers[degree - 1], t, out=powers[degree])
     if (beyond := position - inside).any():  # it goes on along its tangent

@@ -1,4 +1,4 @@
-"""Smooths of two numbers: the surface `te(x, z)`, and the varying slope `s(x):z`."""
+"""The smooths of two numbers are the surface `te(x, z)` and the varying slope `s(x):z`."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ def _centred(node: Node) -> Node:
 
 
 class Product(Term):
-    """Of two numbers, by way of one term for each."""
+    """This is a tensor product of two terms, each of which is a function of one number."""
 
     basis = indexed = True
 
@@ -52,6 +52,7 @@ class Product(Term):
         return self._product(*(part.entries(chunk) for part in self.parts()))
 
     def _product(self, first: Entries, second: Entries) -> Entries:
+        """Return the row-wise Kronecker product, with the first part's columns changing fastest."""
         shape = first.values.shape[1] * second.values.shape[1], len(first.values)
         values = second.values.T[:, None] * first.values.T
         places = self.parts()[0].width * second.places.T[:, None] + first.places.T
@@ -61,7 +62,7 @@ class Product(Term):
 
 
 class Surface(Product):
-    """Each direction has the B-splines of `s`, and a smoothness of its own."""
+    """A surface is a tensor-product P-spline, with a smoothness τ for each direction."""
 
     arguments, n_inputs = ("k",), 2
     most_splines = _MOST_KNOTS
@@ -74,11 +75,14 @@ class Surface(Product):
 
     @staticmethod
     def implied(node: Node) -> list[tuple[Node, ...]]:
-        return [*((each,) for each in node.children), tuple(map(_centred, node.children))]
+        """List the unpenalised terms: x, z, and the product of the two once they are centred."""
+        return [*((child,) for child in node.children), tuple(map(_centred, node.children))]
 
     @cached_property
     def margins(self) -> list[Smooth]:
-        text, options = self.node.text, {**self.node.options, "stretches": _STRETCHES}
+        """The smooth along each of the two directions."""
+        text = self.node.text
+        options = {**self.node.options, "stretches": _STRETCHES}
         nodes = (branch(f"{text} along {x.text}", "s", x, **options) for x in self.node.children)
         return [Smooth(node, self.learned) for node in nodes]
 
@@ -86,6 +90,11 @@ class Surface(Product):
         return list(self.margins)
 
     def smooths(self, start: int) -> list[SmoothColumns]:
+        """Return the surface's prior, in the Kronecker product of the margins' eigenbases.
+
+        A direction with the eigenvalues λ₁ and λ₂ has the precision λ₁ / τ₁² + λ₂ / τ₂². Those in
+        which both are 0 are left to the plain terms.
+        """
         for margin, other in (self.margins, self.margins[::-1]):
             if not margin.k:
                 few, many = margin.argument().text, other.argument().text
@@ -93,49 +102,62 @@ class Surface(Product):
                     f"{self.node.text} needs at least three values of {few}. With two, write "
                     f"s({many}, by={few})."
                 )
-        (first, across), (second, along) = (_eigenbasis(each) for each in self.margins)
-        shares = np.column_stack([np.tile(across, len(along)), np.repeat(along, len(across))])
-        bends, (x, z) = shares.any(axis=1), self.node.children
+        (first, first_eigenvalues), (second, second_eigenvalues) = map(_eigenbasis, self.margins)
+        shares = np.column_stack(
+            [
+                np.tile(first_eigenvalues, len(second_eigenvalues)),
+                np.repeat(second_eigenvalues, len(first_eigenvalues)),
+            ]
+        )
+        is_penalised = shares.any(axis=1)
+        x, z = self.node.children
         return [
             SmoothColumns(
                 self.node.name,
                 range(start, start + self.width),
-                dense(np.kron(second, first))[:, bends],
-                tuple(f"{self.node.name} along {each.name}" for each in (x, z)),
+                dense(np.kron(second, first))[:, is_penalised],
+                tuple(f"{self.node.name} along {axis.name}" for axis in (x, z)),
                 (x.name, z.name, _centred(x).name),
-                shares[bends],
+                shares[is_penalised],
             )
         ]
 
     def grid(self, n: int) -> Matrix:
-        """About 2n points, with a column for each direction."""
+        """Return a square grid of about 2n points, with a column for each direction."""
         sides = np.meshgrid(*(margin.grid(math.isqrt(2 * n)) for margin in self.margins))
         return np.column_stack([side.ravel() for side in sides])
 
     def factors_at(self, points: Matrix, level: int) -> dict[Node, Entries]:
+        """Return the entries at these points of the surface and of the factors that it implies."""
         pairs = list(zip(self.margins, points.T, strict=True))
-        found = {self.node: self._product(*(margin.at(x, 0) for margin, x in pairs))}
+        entries = {self.node: self._product(*(margin.at(x, 0) for margin, x in pairs))}
         for margin, x in pairs:
-            found[margin.argument()] = numbers_as_entries(x)
-            found[_centred(margin.argument())] = numbers_as_entries(x - margin.extent.mean)
-        return found
+            entries[margin.argument()] = numbers_as_entries(x)
+            entries[_centred(margin.argument())] = numbers_as_entries(x - margin.extent.mean)
+        return entries
 
 
 def _eigenbasis(margin: Smooth) -> tuple[Matrix, Vector]:
-    """Of a smooth's penalty, with its eigenvalues."""
-    sds, flat = np.linalg.norm(margin.root, axis=0), null_space(margin.root.T)
+    """Return the eigenvectors of a smooth's penalty, by column, and their eigenvalues.
+
+    The unpenalised ones come first. The unknown fine parts of a continuation come last, with
+    eigenvalues of 1.
+    """
+    sds = np.linalg.norm(margin.root, axis=0)
+    flat = null_space(margin.root.T)
     basis = margin.extended(np.hstack([flat, margin.root / sds]))
     unknown = np.ones(basis.shape[1] - flat.shape[1] - len(sds))
     return basis, np.concatenate([np.zeros(flat.shape[1]), sds**-2, unknown])
 
 
 class VaryingSlope(Product):
-    """A number times a constant and a smooth. Its node's children are the smooth's x, and z."""
+    """A varying coefficient is z times a smooth of x. Its node's children are x and z."""
 
     most_splines = MOST_KNOTS
 
     @staticmethod
     def node_of(smooth: Node, z: Node) -> Node:
+        """Return the one node that stands for the product s(x):z."""
         return branch(f"{smooth.text}:{z.text}", "s:", *smooth.children, z, **smooth.options)
 
     @staticmethod
@@ -159,15 +181,17 @@ class VaryingSlope(Product):
         return [*super().measured(), self._square]
 
     def smooths(self, start: int) -> list[SmoothColumns]:
-        (own,), size = self.curve.smooths(start), self.learned.extents[self._square.text].mean
+        """Return the curve's prior over z's root mean square, so that τ is free of z's unit."""
+        (prior,) = self.curve.smooths(start)
+        mean_square = self.learned.extents[self._square.text].mean
         lines = tuple(":".join(node.name for node in term) for term in self.implied(self.node))
-        return [replace(own, root=own.root / math.sqrt(size or 1.0), lines=lines)]
+        return [replace(prior, root=prior.root / math.sqrt(mean_square or 1.0), lines=lines)]
 
     def grid(self, n: int) -> Vector:
         return self.curve.grid(n)
 
     def factors_at(self, x: Vector, level: int) -> dict[Node, Entries]:
-        """For a z of 1, which gives the slope."""
+        """Return the factors' entries at these x and at z = 1, where the term is the slope."""
         return self.curve.factors_at(x, 0) | {self.node.children[1]: numbers_as_entries(1 + 0 * x)}
 
 

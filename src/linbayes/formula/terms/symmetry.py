@@ -1,4 +1,7 @@
-"""Each term's effects with no baseline and no origin, which a default prior must not depend on."""
+"""This module describes each term's effects without reference to a baseline or an origin.
+
+The default prior is built on these, so that it depends on neither.
+"""
 
 from __future__ import annotations
 
@@ -38,6 +41,7 @@ def term_priors(
 
     @cache
     def located(factor: Term) -> NumericFactor:
+        """Describe a number by the smallest product in the design that tells its centre."""
         rests = (numbers - {factor} for numbers, _ in owners if factor in numbers)
         smallest = min((rest for rest in rests if not rest or spans(spanned, rest, ())), key=len)
         others = _by_name(tuple(smallest))
@@ -46,7 +50,9 @@ def term_priors(
         )
 
     def described(term: Factors) -> TermPrior:
-        numbers, grouping = numbers_of(term), _by_name(tuple(f for f in term if f.levels))
+        """Describe one term, expanded over each subset of the numbers that can be centred."""
+        numbers = numbers_of(term)
+        grouping = _by_name(tuple(factor for factor in term if factor.levels))
         centred = [f for f in numbers if spans(spanned, frozenset(numbers) - {f}, grouping)]
         expansion = {
             frozenset(map(numbers.index, left_out)): effects(
@@ -83,10 +89,12 @@ def spans(atoms: Collection[Atom], numbers: frozenset[Term], grouping: Sequence[
 
 
 def numbers_of(term: Factors) -> Factors:
+    """Return a term's factors that are not categories."""
     return tuple(factor for factor in term if not factor.levels)
 
 
 def _sources(term: Factors) -> frozenset[frozenset[str]]:
+    """Return, for each of a term's numbers, the data's columns that it is made from."""
     return frozenset(frozenset(factor.node.columns()) for factor in numbers_of(term))
 
 
@@ -95,13 +103,19 @@ def _by_name(factors: Factors) -> Factors:
 
 
 def _places(factors: Factors, widths: Sequence[int]) -> dict[Term, Indices]:
-    found = np.unravel_index(np.arange(math.prod(widths)), widths) if factors else ()
-    return dict(zip(factors, found, strict=True))
+    """Return each factor's column in every combination of columns, the last changing fastest."""
+    indices = np.unravel_index(np.arange(math.prod(widths)), widths) if factors else ()
+    return dict(zip(factors, indices, strict=True))
 
 
 def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]) -> TermEffects:
-    """A cell's indicator is a sum over atoms: for each factor, "is the baseline" or a contrast."""
-    counts, widths = [f.width for f in grouping], [f.width for f in numeric]
+    """Write a product of numbers, in each cell of some categories, in the design's columns.
+
+    A cell's indicator is a sum over atoms, one for each subset of the categories. Those in the
+    subset enter by a contrast with their baseline, and the others only at their baseline.
+    """
+    counts = [factor.width for factor in grouping]
+    widths = [factor.width for factor in numeric]
     cell_levels, numeric_places = _places(grouping, counts), _places(numeric, widths)
     n_cells, n_numeric = math.prod(counts), math.prod(widths)
     effects: dict[Piece, Array] = {}
@@ -111,7 +125,8 @@ def effects_of(numeric: Factors, grouping: Factors, owners: Mapping[Atom, Piece]
         if piece is None or not piece.size:  # the intercept, which has a prior of its own
             continue
         places = piece.places()
-        same_numeric, in_cell = np.ones((piece.size, n_numeric)), np.ones((piece.size, n_cells))
+        same_numeric = np.ones((piece.size, n_numeric))
+        in_cell = np.ones((piece.size, n_cells))
         for factor in numeric:
             same_numeric[places[factor][:, None] != numeric_places[factor]] = 0.0
         for factor in grouping:

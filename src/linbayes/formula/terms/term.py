@@ -1,4 +1,4 @@
-"""The `Term` protocol, and its simplest member: a number."""
+"""This module defines `Term`, which is a plain number and the base of every other kind."""
 
 from __future__ import annotations
 
@@ -19,17 +19,20 @@ from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import STANDARDISERS, Node
 from linbayes.formula.powers import Powers
 
+Point = tuple[str, float]
+"""A point is the label of a series, and a time."""
+
 
 @dataclass(frozen=True)
 class Learned:
-    """What the terms took from the data at the first fit."""
+    """This holds what the terms took from the data at the first fit."""
 
     kinds: Mapping[str, Kind]
     levels: Mapping[str, tuple[str, ...]]  # by expression, baseline first
     extents: Mapping[str, Extent]
     centred: Collection[Node] = ()  # the terms that may recode their columns about the mean
     timelines: Mapping[str, Timeline] = field(default_factory=dict)
-    ahead: Mapping[str, Collection[Any]] = field(default_factory=dict)  # new points, by series term
+    ahead: Mapping[str, Collection[Point]] = field(default_factory=dict)  # new points, by series
     origins: Mapping[str, float] = field(default_factory=dict)  # by factor, where it is not 0
     basis_sizes: Mapping[str, int] = field(default_factory=dict)  # of the smooths that grew
     rough_smooths: Mapping[str, float] = field(default_factory=dict)  # see `Design`
@@ -37,7 +40,10 @@ class Learned:
 
 
 class Entries(NamedTuple):
-    """Each row's values, and which of the term's columns they belong in."""
+    """These are a term's values in each row, and which of the term's columns they belong in.
+
+    `values` is (rows, entries). `places` broadcasts against it, so rows may share their places.
+    """
 
     values: Matrix
     places: Indices
@@ -45,12 +51,17 @@ class Entries(NamedTuple):
 
 
 def numbers_as_entries(values: Vector) -> Entries:
+    """Return the entries of a term that has one column."""
     return Entries(values[:, None], np.zeros((1, 1), np.intp))
 
 
 @dataclass(frozen=True)
 class Term:
-    """One factor of a formula. As it stands, it is a number: one column, with the usual prior."""
+    """A term codes one factor of a formula as columns.
+
+    This base class is a number: one column, with the usual prior. Other kinds override what
+    differs.
+    """
 
     node: Node
     learned: Learned = field(compare=False)
@@ -63,53 +74,57 @@ class Term:
 
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
-        """The arguments with their defaults filled in. Bad ones are refused."""
+        """Return the function's arguments with their defaults filled in, and refuse bad ones."""
         return options
 
     @staticmethod
     def implied(node: Node) -> list[tuple[Node, ...]]:
-        """The plain terms that come with it."""
+        """List the plain terms that come with this one, as a line comes with a smooth."""
         return []
 
     def ranged(self) -> list[str]:
-        """The columns whose values can lie outside the training rows."""
+        """List the data's columns whose values can lie outside the training range."""
         return self.node.columns()
 
     def smooths(self, start: int) -> list[SmoothColumns]:
-        """Its priors with a scale to learn, if its columns start at `start`."""
+        """List the term's priors that have a scale to learn, if its columns begin at `start`."""
         return []
 
     def measured(self) -> list[Node]:
-        """The expressions whose mean, sd and range it needs."""
+        """List the expressions whose mean, sd and range the term needs."""
         return standardised(self.node)
 
     def smoothed(self) -> list[Node]:
-        """Those of them that it places knots along."""
+        """List the measured expressions that the term places knots along."""
         return []
 
     def parts(self) -> list[Term]:
-        """The terms of one number that it is a product of."""
+        """List the terms, each of one number, that this term is the product of."""
         return [self]
 
     def argument(self) -> Node | None:
-        """The one number that its columns are functions of. None if they are of labels."""
+        """Return the one number that the columns are functions of, or None if they code labels."""
         return self.node
 
     def pace(self, x: Vector) -> Vector | float:
-        """At these values of that number: one over the move that changes its columns by much."""
+        """Return one over the change in the argument, near x, that moves the columns by much.
+
+        It sets the step of a numerical derivative.
+        """
         return 1 / (float(np.abs(x).max()) or math.inf)
 
     def labelled(self) -> list[Node]:
-        """The expressions whose levels it needs."""
+        """List the expressions whose levels the term needs."""
         return []
 
     @property
     def levels(self) -> tuple[str, ...]:
-        """Those of a category, which an interaction may code with or without the baseline."""
+        """A category's levels, baseline first. A term that is not a category has none."""
         return ()
 
     @property
     def width(self) -> int:
+        """The number of its columns, before any baseline is dropped."""
         return 1
 
     @property
@@ -119,7 +134,7 @@ class Term:
 
     @property
     def origin(self) -> float | None:
-        """What is taken from that number before fitting, if anything."""
+        """What is subtracted from its argument before fitting, if anything."""
         return self.learned.origins.get(self.node.text)
 
     @property
@@ -128,20 +143,22 @@ class Term:
         return self.width
 
     def names(self) -> list[str]:
+        """Name each of the term's columns."""
         name = self.node.name
         return [f"{name}[{at + 1}]" for at in range(self.width)] if self.basis else [name]
 
     def entries(self, chunk: Chunk) -> Entries:
+        """Evaluate the term's columns on complete rows."""
         values = evaluate.term_values(self.node, chunk, self.learned.extents)
         return numbers_as_entries(values if self.origin is None else values - self.origin)
 
     def recoding(self, start: int) -> Powers | None:
-        """How its fitted columns, from design column `start` on, stand for the reported ones."""
+        """Return the powers that are fitted from design column `start` on, for a polynomial."""
         return None
 
 
 class Offset(Term):
-    """A number whose coefficient is 1."""
+    """An offset is a number whose coefficient is fixed at 1."""
 
     def ranged(self) -> list[str]:
         return []
@@ -156,11 +173,12 @@ class Offset(Term):
 
 
 def standardised(node: Node) -> list[Node]:
-    """The arguments of center() and scale() within an expression."""
+    """List the arguments of center() and scale() within an expression."""
     return [part.children[0] for part in node.walk() if part.op in STANDARDISERS]
 
 
-def whole(value: Any, what: str, most: int, least: int = 1) -> int:
+def whole(value: object, what: str, most: int, least: int = 1) -> int:
+    """Return a whole number from `least` to `most`, or raise an error that calls it `what`."""
     if not isinstance(value, int) or not least <= value <= most:
         raise InputError(f"{what} must be a whole number from {least} to {most:,}.")
     return value
