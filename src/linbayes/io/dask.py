@@ -133,6 +133,7 @@ class _Orders(Mapping[str, list[str]]):
         return len(self._labels)
 
     def __getitem__(self, name: str) -> list[str]:
+        """Return a column's levels, merging the partitions' orders the first time it is asked."""
         if name not in self._known:
             column = self._frame[self._labels[name]]
             if column.cat.known:
@@ -161,6 +162,7 @@ class DaskTable(Table):
     remote = True
 
     def __init__(self, frame: dd.DataFrame, reading: Reading) -> None:
+        """Infer the frame's schema, computing as few partitions as that takes."""
         if not hasattr(frame, "columns"):
             raise InputError(
                 "A formula needs named columns. Pass a Dask array to an estimator instead."

@@ -76,8 +76,8 @@ def _join_types(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str 
         joint.kinds[name] = kinds.pop()
         joint.digits_as_text.discard(name)
         return None
-    held = listing(f"{family} in {path}" for family, path in sorted(families.items()))
-    return f"{name} holds {held}. Give it one type in every file."
+    conflict = listing(f"{family} in {path}" for family, path in sorted(families.items()))
+    return f"{name} holds {conflict}. Give it one type in every file."
 
 
 def _join_orders(name: str, joint: Schema, holders: Mapping[str, Schema]) -> str | None:

@@ -55,6 +55,7 @@ class Reading:
         return self.parsing.missing if self.missing is None else self.missing
 
     def __post_init__(self) -> None:
+        """Check the options, and put each in one form, as when "tab" becomes the character."""
         if isinstance(self.names, str):
             object.__setattr__(self, "names", self.names.split(","))
         for name in ("missing", "names"):

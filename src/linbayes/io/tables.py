@@ -179,6 +179,7 @@ class FileTable(Table):
     """
 
     def __init__(self, paths: list[str], reading: Reading) -> None:
+        """Take the schema from the first file with rows, and join those of typed files to it."""
         self.paths, self.reading = paths, reading
         self.stamps = {path: Stamp.of(path) for path in paths}
         self.notices: list[Notice] = []

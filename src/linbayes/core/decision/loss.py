@@ -78,6 +78,7 @@ class Loss:
         classes: Iterable[Hashable] | None = None,
         actions: Iterable[Hashable] | None = None,
     ) -> None:
+        """Check a mapping, or a matrix with labels, and store its costs by class and action."""
         if classes is not None and not isinstance(table, Mapping):
             table = _labelled_matrix(table, classes, actions)
         elif isinstance(table, Mapping) and not (classes is None and actions is None):
@@ -142,7 +143,7 @@ class Loss:
 
 def _labelled_matrix(
     matrix: Any, classes: Iterable[Hashable], actions: Iterable[Hashable] | None
-) -> dict[Any, dict[Any, Cost]]:
+) -> dict[Hashable, dict[Hashable, Cost]]:
     """Turn an array, nested lists or a pandas frame into {true class: {action: cost}}."""
     rows = _distinct_labels("classes", classes)
     columns = rows if actions is None else _distinct_labels("actions", actions)
@@ -191,7 +192,7 @@ def as_loss(loss: object) -> Loss:
 
 def zero_one(classes: Sequence[Hashable]) -> Loss:
     """Return the 0-1 loss, whose risk is the chance of naming the wrong class."""
-    return Loss({true: {said: float(said != true) for said in classes} for true in classes})
+    return Loss({true: {named: float(named != true) for named in classes} for true in classes})
 
 
 def predicted_class(log_proba: Matrix, threshold: float | None = None) -> Indices:

@@ -24,6 +24,7 @@ class Ranking:
     """
 
     def __init__(self, scores: Vector, weights: Matrix, most: int = _MOST_DISTINCT) -> None:
+        """Total the weights, (2, rows), by score. Past `most` scores, neighbours are pooled."""
         self.most = most
         distinct, place = np.unique(scores, return_inverse=True)
         # Equal rows may be scored a few bits apart, by their place in a block. They still tie.

@@ -26,8 +26,9 @@ class LossScorer:
     weight_request: bool | str | None = True  # what `set_score_request` was told
 
     def __call__(
-        self, estimator: Any, X: Any, y: ArrayLike, sample_weight: ArrayLike | None = None
+        self, estimator: Any, X: object, y: ArrayLike, sample_weight: ArrayLike | None = None
     ) -> float:
+        """Return minus the weighted mean cost, on these rows, of the actions of least risk."""
         if not hasattr(estimator, "predict_proba"):
             raise InputError("The estimator has no predict_proba, and risk needs probabilities.")
         stated = finite_array("The estimator's predict_proba", estimator.predict_proba(X))

@@ -101,12 +101,12 @@ class Structure:
         n_terms, n_levels = self.eliminated_shape
         return self.width**2 + n_terms * n_levels * (n_terms + (30 if self.sparse else self.width))
 
-    def arranged(self, rows: Block, shift: Vector, one: float = 1.0) -> Block:
+    def arranged(self, rows: Block, shift: Vector, intercept: float = 1.0) -> Block:
         """Return the rows as a factor reads them, with `shift` taken from their columns.
 
-        `x` then has the dense block's columns, of which the first is `one`, and `groups` the
-        eliminated groupings. A new level has no entries. If there is room for one more slope than
-        the rows have, the response fills it.
+        `x` then has the dense block's columns, of which the first is `intercept`, and `groups`
+        the eliminated groupings. A new level has no entries. If there is room for one more slope
+        than the rows have, the response fills it.
         """
         known = [
             LevelRows(
@@ -125,11 +125,11 @@ class Structure:
         if self.sparse:
             from scipy.sparse import csr_array, hstack
 
-            plain = [np.full((len(rows), 1), one), shifted(x, shift[:width]), y]
+            plain = [np.full((len(rows), 1), intercept), shifted(x, shift[:width]), y]
             columns = hstack([*map(csr_array, plain), *indicators], format="csr")
         else:
             columns = np.empty((len(rows), self.width), order="F")
-            columns[:, 0] = one
+            columns[:, 0] = intercept
             np.subtract(dense(x), shift[:width], out=columns[:, 1 : 1 + width])
             columns[:, 1 + width : self.n_columns] = y
             for place, effects in zip(self.dense_places.values(), indicators, strict=True):

@@ -86,6 +86,11 @@ class Binomial(Family):
         return EvidenceDerivatives.of(signed.chain(*self._signed_terms(y, signed.value, 3)), 1)
 
     def tilted(self, y: Indices, mean: Vector, variance: Vector, power: Vector | float) -> Matrix:
+        """Return log E p(y | η) ** power, its derivative in the mean, and minus its second.
+
+        The expectation is over η ~ N(mean, variance). Class 0 is class 1 of the mirrored link at
+        -η, so its first derivative changes sign.
+        """
         if mean.ndim > 1:
             y = y if y.size == mean.size else np.broadcast_to(y, mean.shape)
             power = np.broadcast_to(power, mean.shape).ravel() if np.ndim(power) else power

@@ -151,21 +151,21 @@ class WithEnds(Wrapper):
     def _masses(self, eta: Array) -> tuple[Array, Array, Array]:
         """Return the probabilities of 0, of a share between the ends, and of 1."""
         lower, upper = (eta[0] + eta[k] for k in self._cuts)
-        zero = self.link.complement(lower) if self.has_zero else np.zeros_like(lower)
-        one = self.link.inverse(upper) if self.has_one else np.zeros_like(upper)
-        one = np.minimum(one, 1 - zero)
-        return zero, 1 - zero - one, one
+        at_zero = self.link.complement(lower) if self.has_zero else np.zeros_like(lower)
+        at_one = self.link.inverse(upper) if self.has_one else np.zeros_like(upper)
+        at_one = np.minimum(at_one, 1 - at_zero)
+        return at_zero, 1 - at_zero - at_one, at_one
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
         inner_mean, inner_variance = self.inner.moments(eta)
-        _, between, one = self._masses(eta)
-        mean = between * inner_mean + one
-        return mean, np.maximum(between * (inner_variance + inner_mean**2) + one - mean**2, 0.0)
+        _, between, at_one = self._masses(eta)
+        mean = between * inner_mean + at_one
+        return mean, np.maximum(between * (inner_variance + inner_mean**2) + at_one - mean**2, 0.0)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
-        zero, _, one = self._masses(eta)
+        at_zero, _, at_one = self._masses(eta)
         uniform = rng.random(eta.shape[1:])
-        ends = [uniform < zero, uniform > 1 - one]
+        ends = [uniform < at_zero, uniform > 1 - at_one]
         return np.select(ends, [0.0, 1.0], self.inner.simulated(eta, rng))
 
     def cdf(self, y: Array, eta: Array) -> Array:
@@ -173,8 +173,8 @@ class WithEnds(Wrapper):
         return zero + between * self.inner.cdf(y, eta)
 
     def survival(self, y: Array, eta: Array) -> Array:
-        _, between, one = self._masses(eta)
-        return one + between * self.inner.survival(y, eta)
+        _, between, at_one = self._masses(eta)
+        return at_one + between * self.inner.survival(y, eta)
 
     def shortfall(self, amount: Array, eta: Array) -> Array:
         zero, between, _ = self._masses(eta)

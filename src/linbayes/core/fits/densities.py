@@ -130,6 +130,7 @@ class GaussianFit(Fit):
         return stacked(layout.names, tables, "class", layout.outcomes)
 
     def tables(self, layout: Layout, level: float) -> dict[str, Columns]:
+        """Return the classes with their priors, and each covariance structure with its BIC."""
         counts = {"count": self.class_weights} if self.groups else {}
         bics = {
             name: self.stats[f"bic_{name}"] for name in STRUCTURES if f"bic_{name}" in self.stats
@@ -174,14 +175,12 @@ class GaussianFit(Fit):
         return triangularise(factor, np.diag(self.independent_sds[number]))
 
     @cached_property
-    def _thin(self) -> list[LowRankCovariance]:
+    def _low_rank(self) -> list[LowRankCovariance]:
         """The low-rank covariance of each class, or nothing where the factors are square."""
-        covariances = (
-            []
-            if self.independent_sds is None
-            else list(map(LowRankCovariance, self.independent_sds, self.factors))
-        )
-        return covariances * (len(self.means) if self.shared else 1)
+        if self.independent_sds is None:
+            return []
+        covariances = list(map(LowRankCovariance, self.independent_sds, self.factors))
+        return covariances * len(self.means) if self.shared else covariances
 
     @cached_property
     def inverses(self) -> Array:
@@ -190,16 +189,16 @@ class GaussianFit(Fit):
     @cached_property
     def _log_volumes(self) -> Vector:
         """Half the log determinant of each class's covariance."""
-        if self._thin:
-            return np.array([thin.log_determinant / 2 for thin in self._thin])
+        if self._low_rank:
+            return np.array([low_rank.log_determinant / 2 for low_rank in self._low_rank])
         return np.array(
             [log_determinant(self.factor(number)) / 2 for number in range(len(self.means))]
         )
 
     def _whitened(self, x: Matrix, number: int) -> Matrix:
         """Return the rows in coordinates in which this class is standard normal."""
-        if self._thin:
-            return self._thin[number].whitened(x - self.means[number])
+        if self._low_rank:
+            return self._low_rank[number].whitened(x - self.means[number])
         inverse = self.inverses[0 if self.shared else number]
         if self.covariance in ("diagonal", "spherical"):
             return (x - self.means[number]) * inverse.diagonal()
@@ -211,7 +210,7 @@ class GaussianFit(Fit):
         x = dense(tile)
         n_columns = self.means.shape[1]
         classes = range(len(self.means))
-        if self.covariance != "full" or n_columns < 2 * _PANEL or not len(x) or self._thin:
+        if self.covariance != "full" or n_columns < 2 * _PANEL or not len(x) or self._low_rank:
             return np.column_stack([row_squares(self._whitened(x, number)) for number in classes])
         centred = np.ones((len(x), n_columns + 1))
         np.subtract(x, self.means[0], out=centred[:, 1:])
@@ -278,12 +277,16 @@ class GaussianFit(Fit):
         """Return products with W from the right and left, where W whitens these covariances."""
         root = np.vstack(list(shares[:, None, None] * self.factors))
         if self.independent_sds is not None:
-            thin = LowRankCovariance(column_norms(shares[:, None] * self.independent_sds), root)
-            return thin.whitened, thin.slopes
+            low_rank = LowRankCovariance(column_norms(shares[:, None] * self.independent_sds), root)
+            return low_rank.whitened, low_rank.slopes
         inverse = self.inverses[0] if self.shared else invert(triangularise(root))
         return inverse.__rmatmul__, inverse.__matmul__
 
     def log_proba(self, rows: Block, priors: Vector | None = None) -> Matrix:
+        """Return the log probability of each class by Bayes' rule, as (rows, classes).
+
+        A tuned fit first raises the densities to its `power`.
+        """
         log_priors = log_of(self.class_priors if priors is None else priors)
         if self.groups:
             log_priors[self.class_weights == 0] = -math.inf
@@ -348,16 +351,16 @@ class GaussianFit(Fit):
         """Draw new rows and their classes' numbers."""
         labels = rng.choice(len(self.means), size=n, p=self.class_priors)
         width = self.means.shape[1]
-        x = rng.standard_normal((n, width + (self.factors.shape[1] if self._thin else 0)))
+        x = rng.standard_normal((n, width + (self.factors.shape[1] if self._low_rank else 0)))
         if self.student is not None:
             dof = self.student.dof[labels, None]
             shape = x.shape if self.covariance == "diagonal" else (n, 1)
             x *= np.sqrt(self.student.stretch[labels, None] * dof / rng.chisquare(dof, shape))
         for number, mean in enumerate(self.means):
             z = x[labels == number]
-            if self._thin:
-                thin = self._thin[number]
-                moves = z[:, :width] * thin.independent_sds + z[:, width:] @ thin.root
+            if self._low_rank:
+                low_rank = self._low_rank[number]
+                moves = z[:, :width] * low_rank.independent_sds + z[:, width:] @ low_rank.root
             else:
                 moves = z @ self.factor(number)
             x[labels == number, :width] = mean + moves

@@ -433,8 +433,8 @@ class RegressionFit(Fit):
         if not self.is_widened:
             return self
         fit = replace(self, row_effects=None)
-        if (factored := self.require_posteriors()[0].factored) is not None:
-            return fit.with_posterior(replace(factored, stretch=None))
+        if (mixture := self.require_posteriors()[0].factored) is not None:
+            return fit.with_posterior(replace(mixture, stretch=None))
         return fit
 
     def counting_repeats_once(self, distinct: Fingerprints) -> Self:

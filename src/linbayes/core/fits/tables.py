@@ -160,7 +160,7 @@ def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
 
 def _effects(fit: RegressionFit, rows: Block, level: float) -> Columns:
     """Tabulate what the groupings add to these rows, with its errors."""
-    errors = fit.posterior.of_rows(rows, 0 * fit.centre, one=0.0)
+    errors = fit.posterior.of_rows(rows, 0 * fit.centre, intercept=0.0)
     table = estimate_table(np.asarray(fit.posterior.group_eta(rows)), errors, level)
     if not fit.classical:
         return table

@@ -37,6 +37,7 @@ class PosteriorCheck:
     reliable: bool
 
     def __str__(self) -> str:
+        """Say whether to trust the approximation, with the figures behind the verdict."""
         if self.pareto_k > MOST_PARETO_K:
             return (
                 f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above "

@@ -48,6 +48,7 @@ class CoxScorer:
         return min(len(self.cox.baselines), _MOST_APART)
 
     def __call__(self, units: Units) -> ScoreSums:
+        """Sum the units' scores: for the slopes, the baselines, and the martingale residual."""
         fit, rows = self.fit, units.rows
         assert self.cox.row_gradients is not None and rows.bounds is not None
         x = dense(rows.x) - fit.centre

@@ -67,11 +67,11 @@ def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
 
 
 def _drawn_means(
-    mean: MeanResponse, part: WeightedRows, n: int, held: VarianceComponents | None
+    mean: MeanResponse, part: WeightedRows, n: int, fixed: VarianceComponents | None
 ) -> tuple[Matrix, Vector]:
     """Return draws of the options' means, (options, n), and the average of the drawn offsets.
 
-    The variance components that enter the means are `held`, or else drawn too.
+    The variance components that enter the means are `fixed`, or else drawn too.
     """
     rng = np.random.default_rng(0)
     n_options, n_coefficients = len(part.rows), len(mean.predictor.mean)
@@ -79,8 +79,8 @@ def _drawn_means(
     offset_sum = np.zeros(n_coefficients + mean.n_further)
     for batch in runs(np.arange(n), max(_BATCH_CELLS // max(n_options, n_coefficients // 4), 16)):
         offsets, components = offset_draws(mean, len(batch), rng)
-        if held is not None:
-            components = held
+        if fixed is not None:
+            components = fixed
         means[:, batch[0] : batch[-1] + 1] = mean.moved(part, offsets, components)
         offset_sum += offsets.sum(axis=1)
     return means, offset_sum / n
@@ -93,8 +93,8 @@ def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: flo
     quantiles of the draws `means` or, in a classical fit, come from the delta method.
     """
     if mean.follows_eta:
-        spreads = eta_spreads(mean.predictor, part.rows)
-        ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in spreads])
+        errors = eta_spreads(mean.predictor, part.rows)
+        ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in errors])
         return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
     if not mean.predictor.classical:
         return np.quantile(means[:, :_DRAWS_FOR_ENDS], [(1 - level) / 2, (1 + level) / 2], axis=1)

@@ -1,7 +1,7 @@
 """This module estimates the residuals' own distribution, for rows that are overdispersed.
 
-The model is that of `families.row_effects`: a row's mean is multiplied by a random factor, and the
-row then comes from a narrower form of the family, called the kernel. The factor's distribution is a
+The model is that of `predictive.row_effects`: a row's mean is multiplied by a random factor, and
+the row comes from a narrower form of the family, called the kernel. The factor's distribution is a
 nonparametric maximum-likelihood estimate on a grid, held to a mean of 1. One pass bins the rows
 into cells, and the fit uses each cell's average row.
 """

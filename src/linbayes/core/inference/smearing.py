@@ -151,5 +151,5 @@ class SmearedMean(MeanResponse):
     def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         """Return each row's mean at each column of offsets, once those are stretched."""
         offsets = self.smearing.stretched(self.predictor, offsets)
-        held = _at_estimate(self.predictor, components)
-        return self.inner.moved(self._with_factor(part), offsets, held)
+        estimated = _at_estimate(self.predictor, components)
+        return self.inner.moved(self._with_factor(part), offsets, estimated)

@@ -25,17 +25,17 @@ def between_group_dofs(
     bends, since the rows choose its smoothness too.
     """
     dofs: dict[str, float] = {}
-    factored = None if posterior is None else posterior.factored
-    if factored is None or factored.conditionals is None:
+    mixture = None if posterior is None else posterior.factored
+    if mixture is None or mixture.conditionals is None:
         return dofs
-    information = factored.conditionals.information
+    information = mixture.conditionals.information
     if isinstance(information, np.ndarray):  # the model then has no groups
         return dofs
     size = layout.n_own + 1
     for grouping, group in enumerate(layout.groups):
         if group.timeline or not group.is_intercept(0) or any(group.labels[:1]):
             continue
-        totals = information.level_totals(factored.structure, grouping)[:size]
+        totals = information.level_totals(mixture.structure, grouping)[:size]
         squares = information.plain_diagonal(size)[0]
         # A column is constant within the levels if their means explain all its sum of squares.
         is_between = totals**2 @ (1 / or_one(totals[0])) >= (1 - _CONSTANT) * squares

@@ -337,10 +337,10 @@ class Satterthwaite(Mixture):
 
     def dof_given_smoothness(self) -> float:
         """Return `joint_dof` over the combinations of moves that change no smooth's scale."""
-        held = self.smooth_moves
-        if held is None:  # any move may then be a smooth's, except the last
-            held = np.eye(self.changes.shape[1])[:-1]
-        return replace(self, changes=self.changes @ null_space(held)).joint_dof()
+        smooth_moves = self.smooth_moves
+        if smooth_moves is None:  # any move may then be a smooth's, except the last
+            smooth_moves = np.eye(self.changes.shape[1])[:-1]
+        return replace(self, changes=self.changes @ null_space(smooth_moves)).joint_dof()
 
     def interval(self, level: float, mean: Vector) -> tuple[Vector, Vector]:
         half_width = special.stdtrit(self.dof, (1 + level) / 2) * np.sqrt(self.squares[:, 0])

@@ -49,23 +49,23 @@ def _gauss_rule(values: Vector, weights: Vector) -> tuple[Vector, Matrix]:
     return mean + sd * nodes, lagrange.T * np.sqrt(weights)
 
 
-def row_rules(spread: Mixture, dispersions: Vector, sharpness: Vector) -> list[RowRule]:
+def row_rules(eta_mixture: Mixture, dispersions: Vector, sharpness: Vector) -> list[RowRule]:
     """Return rules for the rows that one small rule serves well, and leave out the others.
 
     A row's `sharpness` is η's variance over the squared width of the function to be averaged.
     """
-    roots, shares = _gauss_rule(np.sqrt(dispersions), spread.weights)
-    sd = spread.std()
+    roots, shares = _gauss_rule(np.sqrt(dispersions), eta_mixture.weights)
+    sd = eta_mixture.std()
     rules = []
-    waiting = spread.squares.min(axis=1) > 0
+    waiting = eta_mixture.squares.min(axis=1) > 0
     for most, n in _ENOUGH:
         rows = np.flatnonzero(waiting & (sharpness < most))
         if not len(rows):
             continue
         nodes, standard = hermite(n)
         # By component, node and row, so that each step runs along the rows.
-        narrowness = (sd[rows] / np.sqrt(spread.squares[rows].T))[:, None]
-        ratios = (nodes[:, None] - (spread.offsets[rows].T / sd[rows])[:, None]) * narrowness
+        narrowness = (sd[rows] / np.sqrt(eta_mixture.squares[rows].T))[:, None]
+        ratios = (nodes[:, None] - (eta_mixture.offsets[rows].T / sd[rows])[:, None]) * narrowness
         ratios *= ratios
         ratios -= nodes[:, None] ** 2
         ratios *= -0.5
@@ -73,7 +73,7 @@ def row_rules(spread: Mixture, dispersions: Vector, sharpness: Vector) -> list[R
         ratios *= narrowness
         weights = np.tensordot(shares, ratios, 1) * standard[:, None]
         # What the weights miss of the first three moments shows whether to trust them.
-        means, variances = spread.offsets[rows].T / sd[rows], narrowness[:, 0] ** -2
+        means, variances = eta_mixture.offsets[rows].T / sd[rows], narrowness[:, 0] ** -2
         moments = np.array([np.ones_like(means), means, means**2 + variances - 1])
         polynomials = np.array([np.ones(n), nodes, nodes**2 - 1])
         missed = (shares @ moments).swapaxes(0, 1) - polynomials @ weights

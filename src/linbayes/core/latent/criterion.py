@@ -24,7 +24,7 @@ class Criterion(Protocol):
     def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         """Return the prior's roots. `learned` multiplies the learned sds, and `fixed` the rest."""
 
-    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
+    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_sigma: Vector | None) -> Vector:
         """Return the log density of θ, and of the log of the dispersion's root if it is learned."""
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector | float:
@@ -40,11 +40,11 @@ class Bayes:
     def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         return prior.roots(theta, learned, fixed)
 
-    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
-        if log_spread is None:
+    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_sigma: Vector | None) -> Vector:
+        if log_sigma is None:
             return prior.log_density(theta)
         if self.proper_spread:
-            return prior.log_density(theta) + log_half_t(log_spread)
+            return prior.log_density(theta) + log_half_t(log_sigma)
         return prior.log_density(theta) + math.log(2)  # dσ²/σ² = 2 d log σ
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> float:
@@ -81,7 +81,7 @@ class Reml:
             [matrix @ root.values if root is chosen else root.values for root in roots.blocks]
         )
 
-    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_spread: Vector | None) -> Vector:
+    def log_prior(self, prior: LearnedPrior, theta: Matrix, log_sigma: Vector | None) -> Vector:
         return np.where((theta * self.orthant >= 0).all(axis=1), 0.0, -np.inf)
 
     def flat_volume(self, prior: LearnedPrior, factor: Factor) -> Vector | float:

@@ -158,6 +158,10 @@ class _Guide(Generic[AnyLikelihood]):
     spacing: float = TRUSTED_STEP
 
     def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        """Return the Taylor expansion at a point, and a guide that remembers this step.
+
+        Its curvature is the average information, with a BFGS update for each recent short step.
+        """
         moved = _off_zero(self.problem, point)
         value, gradient, information, likelihood = self.problem.information(moved)
         if not np.isfinite(information).all():
@@ -181,6 +185,7 @@ class _Differenced(Generic[AnyLikelihood]):
     spacing: float = TRUSTED_STEP
 
     def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
+        """Return the Taylor expansion at a point, with a curvature if it is needed or cheap."""
         moved = _off_zero(self.problem, point)
         if not (needs_curvature or self.problem.cheap):
             values, gradients, likelihood = self.problem.gradients(moved[None])

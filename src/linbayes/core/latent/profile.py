@@ -101,14 +101,18 @@ class Profile(FamilyEvidence):
         if not self._integrates:
             return seek(Target(), self.rows, self.family, dispersions, roots, point, _GAIN)[0]
         nothing = np.zeros(len(points))
-        held = guess.factor.prior.coefficients(point).scaled(nothing)
+        fixed_gradient = guess.factor.prior.coefficients(point).scaled(nothing)
         if self.warm_gradient is not None:
-            no_gradient, held = held, held + self.warm_gradient
+            no_gradient, fixed_gradient = fixed_gradient, fixed_gradient + self.warm_gradient
             origin = point.scaled(nothing)
-            point += guess.factor.solve_profiled(no_gradient, origin, held, self._profiled).move
+            point += guess.factor.solve_profiled(
+                no_gradient, origin, fixed_gradient, self._profiled
+            ).move
         del guess  # its factor may be large
         gain = max(self.gain * (1 + self.n / 100), self.ample_gain)
-        target = ProfiledMode(self.rows, self._profiled, held, log_prior=rest, tolerance=gain)
+        target = ProfiledMode(
+            self.rows, self._profiled, fixed_gradient, log_prior=rest, tolerance=gain
+        )
         return self._sought(target, points, point, gain)
 
     def log_density(self, points: Matrix) -> Vector:

@@ -74,10 +74,12 @@ class ProfiledMode(Target):
     def step(
         self, family: Family, trial: NewtonTrial, factor: Factor, last: NewtonStep | None
     ) -> NewtonStep:
-        """Return the step by the held gradient if that is long, or else by a fresh one."""
-        held = last.of_determinant if isinstance(last, ProfiledStep) else self.first_gradient
+        """Return the step by the previous gradient if that is long, or else by a fresh one."""
+        previous = last.of_determinant if isinstance(last, ProfiledStep) else self.first_gradient
         if not (last is not None and last.may_end):
-            step = ProfiledStep(trial, factor, self._newton(trial, factor, held), held, False)
+            step = ProfiledStep(
+                trial, factor, self._newton(trial, factor, previous), previous, False
+            )
             if not (trial.is_observed and (self._weighted(step) < NEAR).all()):
                 return step
         given = factor.gaussians(trial.point, self.profiled)

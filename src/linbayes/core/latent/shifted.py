@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, Protocol
+from typing import Protocol
 
 import numpy as np
 
@@ -17,13 +17,13 @@ from linbayes.core.factors.structure import Structure
 from linbayes.core.families.family import Family
 from linbayes.core.latent.designs import OneDesign, SkewByRow
 from linbayes.core.linalg.stacks import by_level
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.blocks import Block, Responses
 
 
 class Prepares(Protocol):
     """A family that reads its responses in a form of its own."""
 
-    def prepared(self, rows: Block) -> Any:
+    def prepared(self, rows: Block) -> Responses:
         """Return the responses as the family's other methods take them."""
 
 
@@ -33,7 +33,7 @@ class WithConstants(Prepares, Protocol):
     @property
     def n_predictors(self) -> int: ...
 
-    def constants_of(self, y: Any) -> Indices:
+    def constants_of(self, y: Responses) -> Indices:
         """Return which constant each predictor adds: shape (predictors, rows or 1)."""
 
 

@@ -224,8 +224,8 @@ def integrated_closely(
     if rule is not None:
         warm = problem.using(Approximation.LAPLACE).solve(start[None], np.zeros(1), 0.05).sites
         strategy = with_quadrature(problem.strategy, problem.n, len(rule.weights))
-        thin = problem.as_kind(ThinEvidence, strategy=strategy, warm=warm, rule=rule)
-        problem, mode = thin.climbed(start)
+        evidence = problem.as_kind(ThinEvidence, strategy=strategy, warm=warm, rule=rule)
+        problem, mode = evidence.climbed(start)
         integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
     refuse_other_thin_groupings(problem, _likeliest(integrated))
     return problem, integrated

@@ -222,7 +222,7 @@ def _made_concave(solution: Solution, structure: Structure) -> Solution:
     return replace(solution, sites=replace(concave, constant=concave.constant + gap))
 
 
-def _held(
+def _fixed_about(
     problem: FamilyEvidence, point: Vector, moves: Vector
 ) -> tuple[FixedWorkingLikelihood, Solution]:
     """Fit the rows at anchors about a point, which are `moves` away in the dispersion."""
@@ -234,14 +234,14 @@ def _held(
     solution = problem.solve(anchors, rest, _TOLERANCE, _EP_TOLERANCE)
     if not problem.family.log_concave and problem.family.n_predictors > 1:
         solution = _made_concave(solution, problem.structure)
-    held = problem.as_kind(
+    working = problem.as_kind(
         FixedWorkingLikelihood,
         anchors=anchors,
         sites=replace(solution.sites, constant=solution.sites.constant + constant),
         information=solution.information or solution.sites.cross,
         converged=bool(np.all(solution.converged)),
     )
-    return held, solution
+    return working, solution
 
 
 def _first_approximation(problem: FamilyEvidence) -> Approximation:
@@ -264,15 +264,17 @@ def searched_by_holding(
     point = last_point = start
     last_value = -math.inf
     for _ in range(_MOST_ROUNDS):
-        held, solution = _held(problem.using(approximation), point, moves)
-        saturated = held.sites.constant - solution.sites.constant
-        (value,) = (held.log_prior(held.anchors) + saturated + solution.log_mass)[held.middle]
+        working, solution = _fixed_about(problem.using(approximation), point, moves)
+        saturated = working.sites.constant - solution.sites.constant
+        (value,) = (working.log_prior(working.anchors) + saturated + solution.log_mass)[
+            working.middle
+        ]
         if not value > last_value - 0.5 and np.abs(point - last_point).max() > spacing:
             point = (2 * last_point + point) / 3  # the last sites promised too much there
             continue
         problem = replace(problem, warm=solution.sites, warm_rows=solution.row_sites)
         del solution  # its factor may be large
-        mode = rounded(held.climbed(point, spacing / 10))
+        mode = rounded(working.climbed(point, spacing / 10))
         step = mode.point - point
         gain = abs(step @ mode.curvature @ step) / 2
         last_point, last_value = point, value
@@ -287,8 +289,8 @@ def searched_by_holding(
         mode = replace(mode, converged=False)
     if problem.learns_dispersion and mode.curvature[0, 0] < _LOOSE**-2:
         sd = max(mode.curvature[0, 0], 1.0) ** -0.5
-        problem = replace(problem, warm=held.sites.take(held.middle), warm_rows={})
-        held, _ = _held(problem, point, sd * _WIDE_ANCHORS)
-    elif approximation is not wanted or not held.converged:
-        held, _ = _held(problem, point, moves)
-    return held, mode
+        problem = replace(problem, warm=working.sites.take(working.middle), warm_rows={})
+        working, _ = _fixed_about(problem, point, sd * _WIDE_ANCHORS)
+    elif approximation is not wanted or not working.converged:
+        working, _ = _fixed_about(problem, point, moves)
+    return working, mode

@@ -184,6 +184,7 @@ class SparseStack:
         return _stacked([_sparse_gram(matrix) for matrix in self.matrices])
 
     def mixed(self, mixing: Array, outer_levels: Indices | None = None) -> SparseStack:
+        """Mix each level's columns as `Stack.mixed` says, by one sparse product for each node."""
         from scipy.sparse import csr_array
 
         n_nodes, n_terms, n_new, n_levels = mixing.shape

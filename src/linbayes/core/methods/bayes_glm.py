@@ -108,6 +108,7 @@ class BayesFamily(FamilyMethod):
         loo: bool = False,
         **how: Any,
     ) -> RegressionFit:
+        """Fit the model, and widen it if the rows vary more than the family allows."""
         if not self._tests_variance(source.layout):
             return super().run(source, previous, loo=loo, **how)
         if previous is not None and previous.is_widened and previous.levels is not None:
@@ -131,6 +132,7 @@ class BayesFamily(FamilyMethod):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
+        """Rebuild the fit's latent model, and test its posterior by importance sampling."""
         if fit.is_widened:  # it is the approximation that is tested, and not the family
             fit = replace(self.fit(source), moments=fit.moments, levels=fit.levels)
         rows = self.rows(source.map(fit.as_fitted) if fit.periods else source)
@@ -147,6 +149,7 @@ class BayesFamily(FamilyMethod):
         return model.check(grouped, draws, seed)
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
+        """Fit the rows, or update `previous` unless the model has hyperparameters to learn."""
         layout = source.layout
         if previous is not None and (
             layout.has_scales or layout.formulas or self.family.dispersion_parameter

@@ -122,6 +122,7 @@ class BayesLinear(LinearMethod):
         return [*sentences, *super().describe(fit, layout), *strategy_sentences(fit.strategy)]
 
     def _prior_sentence(self, fit: RegressionFit, layout: Layout) -> str:
+        """Say which prior the fit used, and why if it shrank without being asked to."""
         if self._stated is not None:
             return stated_sentence(self._stated)
         if isinstance(self.prior, NormalInverseGamma):
@@ -157,6 +158,11 @@ class BayesLinear(LinearMethod):
         return layout.n_slopes * min(n_rows or 0, layout.n_slopes)
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        """Fit or update a Gaussian regression, by the simplest route that suits its formula.
+
+        A formula for the noise makes it heteroscedastic, and groups or smooths make it multilevel.
+        Any other model is fitted from the rows' moments.
+        """
         layout, stated = source.layout, self._stated
         if layout.noise:
             from linbayes.core.methods.heteroscedastic import fit_uneven
@@ -223,6 +229,7 @@ class BayesLinear(LinearMethod):
     def _fit_responses(
         self, problem: LeastSquaresProblem
     ) -> tuple[list[ResponseFit], list[Notice]]:
+        """Fit each response under a shrinking prior, learned basis scales, or a fixed prior."""
         layout, sigma = problem.layout, self.known_sigma
         root = unit_root(problem.moments, layout, problem.n)
         if self.shrinks(problem.n, layout):

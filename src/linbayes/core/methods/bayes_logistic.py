@@ -149,6 +149,7 @@ class BayesLogistic(NominalRegression):
     def check(
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
+        """Test the fit's approximate posterior by importance sampling on its training rows."""
         layout, source = source.layout, source.kept()
         if needs_stacking(layout):
             return classes_model(self.link, source, self.prior, self.method).model.check(

@@ -154,6 +154,7 @@ class OrdinalLikelihood(ClassRegression):
         return with_errors(fit, self.errors), model
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        """Fit the slopes and the cut points, and note any class that no row has."""
         if previous is not None:
             raise refuse_update(self.name, "each cut point is")
         fit, model = self._fitted(source.kept())

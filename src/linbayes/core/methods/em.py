@@ -66,12 +66,15 @@ def _calibrated(
     equal_priors = np.full(n_classes, 1 / n_classes)
     log_densities = np.zeros((len(rows), n_classes))
     for fold in np.unique(folds[folds >= 0]):
-        held, training = folds == fold, np.flatnonzero(folds != fold)
+        held_out = folds == fold
+        training = np.flatnonzero(folds != fold)
         others = rows.take(training).piece(slice(None))
         fit = _run_em(
             replace(method, tuning=plain), layout, others, lacking[training], _FOLD_TOLERANCE
         )
-        log_densities[held] = fit.log_proba_without(all_rows.x[held], lacking[held], equal_priors)
+        log_densities[held_out] = fit.log_proba_without(
+            all_rows.x[held_out], lacking[held_out], equal_priors
+        )
     scored = np.flatnonzero(folds >= 0)
     class_shares = np.bincount(rows.y, all_rows.weight) / rows.total_weight
     observed_shares = (~lacking[scored]).mean(axis=1)

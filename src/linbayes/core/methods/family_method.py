@@ -121,6 +121,7 @@ class FamilyMethod(Method[RegressionFit]):
         return self.family
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        """Say how to read the coefficients and the weights, and what further formulas model."""
         link = self.family.link
         sentences = []
         if link.ratio:

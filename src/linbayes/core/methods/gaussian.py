@@ -264,7 +264,7 @@ def _stacked_factors(covariances: list[Scatter]) -> tuple[Array, Matrix | None]:
     If each is a low-rank matrix plus a diagonal, return their short roots, padded to one height,
     and the roots of their diagonals, (covariances, p).
     """
-    if all(covariance.thin for covariance in covariances):
+    if all(covariance.low_rank for covariance in covariances):
         roots = [covariance.root for covariance in covariances]
         height = max(map(len, roots))
         padded = [np.pad(root, ((0, height - len(root)), (0, 0))) for root in roots]

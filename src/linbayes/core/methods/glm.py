@@ -38,6 +38,7 @@ class MaximumLikelihood(FamilyMethod):
         return [*super().describe(fit, layout), *scales]
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
+        """Maximise the likelihood: as a plain GLM if it is one, and else as a latent model."""
         if previous is not None:
             raise InputError(
                 f"A {self.name} fit keeps no summary of its rows, so it can't be updated. Refit on "

@@ -115,10 +115,11 @@ def maximise_likelihood(
     """
     problem = model.problem
     n, n_flat = problem.n, problem.prior.n_flat
-    if (spread := problem.family.dispersion_parameter) and n <= n_flat:
+    dispersion = problem.family.dispersion_parameter
+    if dispersion and n <= n_flat:
         raise InputError(
             f"{counted(n, 'row')} is too few for {counted(n_flat, 'coefficient')} and "
-            f"{spread.name}. Use a Bayesian model."
+            f"{dispersion.name}. Use a Bayesian model."
         )
     criterion = Ml(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
     floor = problem.exact if exact is None else exact
@@ -131,7 +132,8 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     """Return the fit at the maximum, or refuse one whose estimates are not finite."""
     maximum, (_, design) = maxima.reported, formulas[0]
     problem, mode = maximum.likelihood, maximum.mode
-    first, spread = problem.prior.predictors[0], problem.family.dispersion_parameter
+    first = problem.prior.predictors[0]
+    dispersion_parameter = problem.family.dispersion_parameter
     axes = Proposal.around(mode, problem.is_sd).axes
     (((value,), solution),) = problem.solved(maximum.points)
     posterior = _at_maximum(maximum, solution, axes, formulas)
@@ -151,7 +153,11 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     if maxima.laplace is not maximum:
         value = maxima.laplace.height()
     value -= maxima.laplace.likelihood.log_prior(maxima.laplace.points)[0]  # that of the floor
-    stats = {spread.name: float(spread.value(posterior.dispersions[0]))} if spread else {}
+    stats = (
+        {dispersion_parameter.name: float(dispersion_parameter.value(posterior.dispersions[0]))}
+        if dispersion_parameter
+        else {}
+    )
     stats |= likelihood_statistics(float(value), problem.prior.n_flat + len(mode.point), problem.n)
     centred = first.dense.mean + posterior.mean.plain(len(first.dense.mean))[0]
     closer = _CLOSER.get(posterior.integral)
@@ -162,7 +168,9 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
         problem.family,
         method=f"maximum likelihood by {closer}" if closer else "maximum likelihood",
         strategy=problem.strategy,
-        dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0)) if spread else None,
+        dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0))
+        if dispersion_parameter
+        else None,
         scales=with_estimates(_intervals(for_errors), problem, mode.point, solution.factor),
         null_space=design.null_space,
         n_rows=first.column_summary.moments.n_rows,

@@ -109,6 +109,7 @@ class LinearMethod(Method[RegressionFit]):
         return True
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        """Say what known errors or precisions mean for sigma, and if R-squared is uncentred."""
         sentences = []
         if self.se is not None:
             sentences.append(

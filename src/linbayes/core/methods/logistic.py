@@ -69,6 +69,7 @@ class Logistic(NominalRegression):
         return super().sandwiched and not self.penalised
 
     def __post_init__(self) -> None:
+        """Refuse options of the penalty that contradict each other."""
         if self.l1_ratio and not self.penalised:
             raise InputError(
                 "l1_ratio divides a penalty between L1 and L2, so it needs a finite C."
@@ -101,6 +102,7 @@ class Logistic(NominalRegression):
         return family
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        """Say how to read the coefficients, what the penalty was, and if the fit converged."""
         if needs_stacking(layout):
             return [self.scale_sentence(layout), *estimated_scale_sentences(fit, layout)]
         stats = fit.responses[0].stats

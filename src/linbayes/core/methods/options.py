@@ -62,7 +62,7 @@ def _class_prior(name: str, value: object) -> None:
         choice("prior, unless a Prior,", value, ("weak", "shrink"))
 
 
-def _true_or_false(name: str, value: Any) -> None:
+def _true_or_false(name: str, value: object) -> None:
     if value not in (True, False):
         raise InputError(f"{name} must be True or False.")
 

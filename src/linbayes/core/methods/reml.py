@@ -84,6 +84,10 @@ class RestrictedLikelihood(LinearMethod):
         ]
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        """Estimate the variance components by REML, and the coefficients given them.
+
+        With `previous`, the new rows' sums by level are merged with its own.
+        """
         layout = source.layout
         if layout.noise and previous is not None:
             raise refuse_update(self.name, "the model of the noise is")

@@ -118,8 +118,8 @@ class Tuner:
 
     def _log_densities(self, rows: ClassRows, tuning: Tuning) -> Matrix:
         """Return leave-one-out log densities, (rows, classes), up to a constant for each row."""
-        one = Candidates((tuning.pooling,), (tuning.tail_dof,), (tuning.shrinkage,))
-        return next(left_out_log_densities(self.blends, rows, tuning.pooling, one))[0].T
+        chosen = Candidates((tuning.pooling,), (tuning.tail_dof,), (tuning.shrinkage,))
+        return next(left_out_log_densities(self.blends, rows, tuning.pooling, chosen))[0].T
 
     def _earlier_scores(self, previous: GaussianFit, candidates: Candidates) -> Scorecard:
         """Return the previous fit's scorecard, faded by how much the classes have grown since.

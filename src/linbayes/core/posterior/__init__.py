@@ -1,1 +1,1 @@
-"""The law of the coefficients, behind the `Posterior` protocol."""
+"""The posterior distribution of the coefficients is here, behind the `Posterior` protocol."""

@@ -151,8 +151,8 @@ class ClassicalEstimate(GaussianMixture):
         changes = errors.squares * np.sqrt(2 / dof)[:, None]
         return replace(Satterthwaite.of(errors.squares[:, 0], changes, np.zeros(1)), dof=dof)
 
-    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
-        errors = GaussianMixture.of_rows(self.for_errors, rows, centre, one)
+    def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:
+        errors = GaussianMixture.of_rows(self.for_errors, rows, centre, intercept)
         if self.studies is None:
             return errors
         return self._with_new_studies(errors, self._new_rows(0, rows.groups[0])[1].any(axis=1))
@@ -168,6 +168,10 @@ class ClassicalEstimate(GaussianMixture):
         return GaussianMixture.covariance_of_sums(self.for_errors, dense, groups)
 
     def of_coefficients(self, layout: Layout, centre: Vector) -> Mixture:
+        """Return each coefficient's error distribution, on Satterthwaite's dof if it has them.
+
+        A coefficient that the rows don't determine has a variance of NaN.
+        """
         errors = GaussianMixture.of_coefficients(self.for_errors, layout, centre)
         squares = errors.squares.copy()
         squares[self.unknown] = np.nan

@@ -229,9 +229,11 @@ class GaussianMixture:
         places = group.codes - self.structure.n_levels[grouping]
         return np.maximum(places, 0), np.where(places[:, None] >= 0, group.z, 0.0)
 
-    def arranged(self, rows: Block, centre: Vector, one: float = 1.0) -> Block:
+    def arranged(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Block:
         """Return the rows as the Gaussians read them, with the neighbours of any new times."""
-        return replace(self.structure.arranged(rows, centre, one), between=self._between(rows))
+        return replace(
+            self.structure.arranged(rows, centre, intercept), between=self._between(rows)
+        )
 
     def forecasts(self, between: Sequence[Neighbours]) -> tuple[Vector | float, Matrix | float]:
         """Return what the seen points add to rows at new times: the mean, and nodes' offsets."""
@@ -258,9 +260,9 @@ class GaussianMixture:
         return Mixture(self.weights, offsets, squares, self.design_dof)
 
     @allowing_for_imputations
-    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
+    def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:
         """Return the distribution of each row's linear predictor about its mean."""
-        arranged = self.arranged(rows, centre, one)
+        arranged = self.arranged(rows, centre, intercept)
         squares = self.gaussians.variances(arranged) + self.new_variances(rows)
         return self._mixture(self.offsets_of(arranged).T, squares.T)
 

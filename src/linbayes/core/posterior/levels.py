@@ -55,7 +55,7 @@ def whole_root(root: Matrix, independent_sds: Vector | None) -> Matrix:
     return whole
 
 
-def own_variances(x: Rows, independent_sds: Array) -> Array:
+def independent_variances(x: Rows, independent_sds: Array) -> Array:
     """Return what the independent sds add to each row's variance. Their columns aren't centred."""
     return np.asarray((x * x) @ independent_sds[..., 1:].T ** 2)
 
@@ -124,7 +124,7 @@ class LevelCovariance:
     def of_rows(self, rows: Block, centre: Vector) -> Mixture:
         """Return the distribution of each row's linear predictor about its mean."""
         shared = [row_squares(affine(rows.x, centre, root)) for root in self.roots]
-        squares = np.column_stack(shared) + own_variances(rows.x, self.independent_sds)
+        squares = np.column_stack(shared) + independent_variances(rows.x, self.independent_sds)
         return Mixture(self.weights, affine(rows.x, centre, self.offsets.T), squares, self.dof)
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:

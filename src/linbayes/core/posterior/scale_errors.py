@@ -58,18 +58,18 @@ class AboutEstimate(GaussianMixture):
         dense = (self.mean - self.estimate.mean).plain(self.structure.n_columns)[0]
         return [dense, *map(np.subtract, super().level_means, self.estimate.level_means)]
 
-    def of_rows(self, rows: Block, centre: Vector, one: float = 1.0) -> Mixture:
+    def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:
         """Return the rows' posterior errors, widened by their squared distance from the
         estimate.
         """
         integrated, estimated = (
-            posterior.arranged(rows, centre, one) for posterior in (self, self.estimate)
+            posterior.arranged(rows, centre, intercept) for posterior in (self, self.estimate)
         )
         gaps = (self.mean - self.estimate.mean).eta(integrated)[0]
         gaps += (
             self.forecasts(integrated.between)[0] - self.estimate.forecasts(estimated.between)[0]
         )
-        return super().of_rows(rows, centre, one).plus_noise(gaps[:, None] ** 2)
+        return super().of_rows(rows, centre, intercept).plus_noise(gaps[:, None] ** 2)
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
         of_dense, *of_groups = self._gaps

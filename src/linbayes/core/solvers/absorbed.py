@@ -233,10 +233,10 @@ class Absorbed:
         return self.within.rss(response, slopes) + float(self.levels.weights @ residuals**2)
 
     def response(
-        self, centred: Vector, stats: dict[str, float], spread: LevelCovariance
+        self, centred: Vector, stats: dict[str, float], posterior: LevelCovariance
     ) -> ResponseFit:
         """Return one response's result, with its raw coefficients worked out."""
-        return ResponseFit(centred, self.layout.raw(centred, self.centre), stats, spread)
+        return ResponseFit(centred, self.layout.raw(centred, self.centre), stats, posterior)
 
     def result(self, responses: list[ResponseFit], **fields: Any) -> RegressionFit:
         """Return the fit, which keeps the levels' summary. `fields` go to `RegressionFit`."""

@@ -54,7 +54,7 @@ class Scatter:
         )
 
     @property
-    def thin(self) -> LowRankCovariance | None:
+    def low_rank(self) -> LowRankCovariance | None:
         """Return W as diagonal plus low rank, or None where that would not save much."""
         if (
             self.independent_sds is None
@@ -95,7 +95,7 @@ class Scatter:
         if self.singular_columns.any():
             return math.nan
         n_columns = len(self.offset)
-        log_det = self.thin.log_determinant if self.thin else log_determinant(self.factor())
+        log_det = self.low_rank.log_determinant if self.low_rank else log_determinant(self.factor())
         log_det -= n_columns * math.log(self.weight)
         return -self.weight / 2 * (log_det + n_columns * (1 + math.log(2 * math.pi)))
 

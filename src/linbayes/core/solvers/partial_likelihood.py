@@ -30,6 +30,7 @@ class PartialLikelihood:
     null: RiskSums  # with no slopes
 
     def at(self, point: Vector, *, hessian: bool = False) -> RiskEvaluation:
+        """Evaluate the objective and its gradient at these slopes, and if asked its Hessian."""
         sums = (
             self.sets.at(self.offset + point @ self.sets.columns[1:]) if point.any() else self.null
         )

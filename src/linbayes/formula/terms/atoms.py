@@ -49,7 +49,7 @@ def type_two(coding: Coding, terms: Sequence[Factors]) -> Iterator[tuple[Matrix,
     """Yield each term's type II hypothesis, as two matrices of combinations of the slopes.
 
     The first is what the term adds to the terms that don't contain it, and is tested. The second is
-    what only the terms that contain it add, and is left out of the comparison.
+    what only the terms that contain it add, and is taken to be zero in that test.
     """
     atoms, rows = atomic_rows(coding)
     for term in terms:

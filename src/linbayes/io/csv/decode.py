@@ -47,6 +47,7 @@ class TextFile:
     """A text file whose encoding is given or guessed. `lines` holds its first whole lines."""
 
     def __init__(self, content: Content, encoding: str | None) -> None:
+        """Read the start of the file, and settle its encoding from that unless one is given."""
         self.name = content.name
         self._content = content
         with content.open() as (_, stream):

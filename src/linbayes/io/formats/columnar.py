@@ -47,6 +47,7 @@ class ColumnarFile(ABC):
     hints: tuple[str, ...] = ()  # neither its encoding nor its header is guessed
 
     def __init__(self, name: str, source: str | bytes, keys: dict[str, pl.Series]) -> None:
+        """Read the file's column types, its number of rows and any notes that pandas left."""
         self.name = name
         self.keys = keys
         self._source = source

@@ -31,9 +31,9 @@ def parquet_files(folder: str) -> list[str]:
         raise InputError(f"{error.filename} can't be read: {error.strerror}.") from error
     names = listing((f'"{os.path.relpath(path, folder)}"' for path in others), most=5)
     if len(others) == len(paths):
-        held = f", only {names}" if names else ""
+        contents = f", only {names}" if names else ""
         raise InputError(
-            f'"{visible(folder)}" is a folder with no Parquet files{held}. '
+            f'"{visible(folder)}" is a folder with no Parquet files{contents}. '
             f'Name a file, or a pattern such as "{visible(folder)}/*.csv".'
         )
     if others:

@@ -72,8 +72,8 @@ def _only_frame(saved: object, name: str) -> _Object:
         if isinstance(value, _Object) and value.inherits("data.frame")
     }
     if len(frames) != 1:
-        held = f"the data frames {listing(map(quoted, frames))}" if frames else "no data frame"
-        raise InputError(f"{name} holds {held}. Save one data frame with saveRDS.")
+        contents = f"the data frames {listing(map(quoted, frames))}" if frames else "no data frame"
+        raise InputError(f"{name} holds {contents}. Save one data frame with saveRDS.")
     return next(iter(frames.values()))
 
 

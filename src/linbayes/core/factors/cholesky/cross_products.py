@@ -75,6 +75,7 @@ class CrossProducts:
         return CrossProducts(np.tensordot(weights, self.dense_block, 1)[None], levels)
 
     def times(self, vector: Coefficients, structure: Structure) -> Coefficients:
+        """Return H β, from the dense block, the levels' blocks and the coupling between them."""
         column = vector.dense_block[:, :, None]
         dense_block = (self.dense_block @ column)[:, :, 0]
         if (levels := self.level_blocks) is None:
@@ -126,6 +127,11 @@ class CrossProducts:
     def moved(
         self, old: Structure, new: Structure, gaps: Vector, levels: Mapping[int, Indices]
     ) -> CrossProducts:
+        """Return H with `gaps` added to the slopes' columns, and among more levels.
+
+        Both are one linear map M of the dense block's columns, under which that block becomes M H
+        Mᵀ.
+        """
         places = [np.arange(old.n_columns)]
         for grouping, place in new.dense_places.items():
             starts = place.start + new.n_levels[grouping] * np.arange(old.n_terms[grouping])
@@ -209,6 +215,10 @@ class CrossProducts:
     def with_level_covariances(
         self, roots: Roots, grouping: int, covariances: Array
     ) -> tuple[CrossProducts, Vector]:
+        """Lower H until the innermost levels' u have these covariances, given all else.
+
+        The second result is the sum of the log determinants of the levels' precisions then.
+        """
         assert self.level_blocks is not None
         prior_root = roots.groups[grouping].values[..., None]
         within, coupling = self.level_blocks.within, self.level_blocks.coupling

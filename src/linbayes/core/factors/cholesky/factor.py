@@ -141,6 +141,7 @@ class CholeskyFactor:
         return 1 - self.roots.columns.precision * (covariance**2 @ self.prior.dense_precision)
 
     def evidence_gradients(self, point: Coefficients, given: Indices | None = None) -> list[Array]:
+        """Return the log evidence's gradient in each term's root, dense or eliminated."""
         inverse = self._conditional(self._inverse, given)
         by_term = {
             term: root.gradient(point.dense_block[:, coordinates], inverse[:, coordinates])

@@ -173,6 +173,7 @@ class BlockGaussians:
         return row_squares(shared) + independent
 
     def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
+        """Return the rows' loadings on ξ, (nodes, rows, normals), and the variance left over."""
         x, roots = rows.x, self.root[:, columns]
         carried, independent = self._level_readings(rows)
         shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots
@@ -187,6 +188,11 @@ class BlockGaussians:
         return shared, sum((np.einsum("ntr,ntr->nr", part, part) for part in independent), 0.0)
 
     def covariances(self, rows: Block, owners: Owners) -> Array:
+        """Return the covariance of each row's predictors: (nodes, rows, predictors, predictors).
+
+        It is the product of their loadings on ξ, plus that of their loadings on the levels' own
+        normals.
+        """
         by_predictor = [owners.rows_of(rows, predictor) for predictor in range(len(owners.columns))]
         shared = [
             self.loadings(*part)[0] for part in zip(by_predictor, owners.columns, strict=True)

@@ -47,6 +47,7 @@ class EliminationKind:
     def information(
         self, structure: Structure, rows: Block, weights: Matrix | None
     ) -> CrossProducts:
+        """Return XᵀWX as a dense block, a block for each innermost level, and their coupling."""
         x = rows.x
         by_node = np.ones((1, len(rows))) if weights is None else weights
         if is_sparse(x) or by_node.min() < 0:
@@ -65,6 +66,7 @@ class EliminationKind:
     def information_of_predictors(
         self, structure: Structure, rows: Block, owners: Owners, weights: PairWeights
     ) -> CrossProducts:
+        """Return the sum of XⱼᵀWⱼₖXₖ over all j and k, where Xⱼ has predictor j's columns."""
         columns = owners.columns
         by_predictor = [owners.rows_of(rows, predictor) for predictor in range(len(columns))]
         zeros = np.zeros_like(next(iter(weights.values())))
@@ -96,6 +98,7 @@ class EliminationKind:
     def information_with_constants(
         self, structure: Structure, rows: Block, weights: Matrix, constants: ConstantProducts
     ) -> CrossProducts:
+        """Return XᵀWX, with the constants' own products put in their rows and columns."""
         places = np.array(constants.places)
         others = np.delete(np.arange(structure.width), places)
         shared, mixed = self.information(structure, rows, weights), constants.with_columns(rows.x)

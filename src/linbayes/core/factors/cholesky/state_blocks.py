@@ -149,9 +149,10 @@ class StateBlocks(LevelBlocks):
         self, prior: LevelRoot, inverse: Array, u: Array, covariances: Array
     ) -> Array:
         assert isinstance(prior, StateSpaceRoot)
-        size, spread = u.shape[1], product(inverse, covariances[:, : u.shape[1]])
-        squares = product(spread[:, :, :size], transposed(inverse)) + u[:, :, None] * u[:, None]
-        mixed = spread[:, :, size:] + u[:, :, None] * lagged(prior.effects(u))[:, None]
+        size = u.shape[1]
+        whitened = product(inverse, covariances[:, : u.shape[1]])
+        squares = product(whitened[:, :, :size], transposed(inverse)) + u[:, :, None] * u[:, None]
+        mixed = whitened[:, :, size:] + u[:, :, None] * lagged(prior.effects(u))[:, None]
         return prior.gradient_from_moments(squares, mixed)
 
     @cached_property
