@@ -266,9 +266,8 @@ def searched_by_holding(
     for _ in range(_MOST_ROUNDS):
         working, solution = _fixed_about(problem.using(approximation), point, moves)
         saturated = working.sites.constant - solution.sites.constant
-        (value,) = (working.log_prior(working.anchors) + saturated + solution.log_mass)[
-            working.middle
-        ]
+        by_anchor = working.log_prior(working.anchors) + saturated + solution.log_mass
+        (value,) = by_anchor[working.middle]
         if not value > last_value - 0.5 and np.abs(point - last_point).max() > spacing:
             point = (2 * last_point + point) / 3  # the last sites promised too much there
             continue

@@ -190,13 +190,8 @@ def _side(node: Node, chunk: Chunk, open_: float) -> Vector:
     if node.bare.op == "column":
         return np.asarray(chunk.columns[node.bare.value])
     cells = {name: np.asarray(chunk.columns[name]) for name in node.columns()}
-    chunk = replace(
-        chunk,
-        columns={
-            column: np.where(np.isinf(cell_values), np.nan, cell_values)
-            for column, cell_values in cells.items()
-        },
-    )
+    finite = {name: np.where(np.isinf(column), np.nan, column) for name, column in cells.items()}
+    chunk = replace(chunk, columns=finite)
     known = has_value(node, chunk)
     values = np.full(len(chunk), open_)
     if node.bare.op == "log" and open_ < 0:
