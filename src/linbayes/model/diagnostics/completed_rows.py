@@ -10,9 +10,7 @@ from linbayes.common.columns import Chunk
 from linbayes.model.data.subsample import in_own_order
 from linbayes.model.imputation.joint_chain import Filling
 from linbayes.model.imputation.likelihood import DrawnLikelihood
-from linbayes.model.imputation.runs import (
-    WARM_UP,
-)
+from linbayes.model.imputation.runs import WARM_UP
 from linbayes.model.state import State
 
 
@@ -22,7 +20,8 @@ def completed(state: State, rows: Chunk, weights: str | None) -> Chunk:
         return rows
     # In an order of their own, the same rows meet the same random numbers from any source.
     modelled = {name: rows.columns[name] for name in state.design.kinds if name in rows.columns}
-    rows = rows.take(order := in_own_order(replace(rows, columns=modelled)))
+    order = in_own_order(replace(rows, columns=modelled))
+    rows = rows.take(order)
     filling = Filling.of(state.imputation.fillables, rows, state.standing_in(rows))
     rng = np.random.default_rng(0)
     design, new = state.design.foreseeing(state.design.new_levels(rows))

@@ -93,38 +93,38 @@ def _leverage(fit: Fit, block: Block, scores: ScoreResiduals) -> Vector | None:
     return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
 
-def _of_one_response(one: Examination) -> list[Finding | None]:
+def _of_one_response(exam: Examination) -> list[Finding | None]:
     """Make the checks that any random sample of the rows can serve."""
     return [
-        scatter.needs_log(one),
-        omissions.curve(one),
-        scatter.uneven_noise(one),
-        scatter.heavy_tails(one),
-        *zeros(one),
-        scatter.overdispersion(one),
-        scatter.studies(one),
-        omissions.interaction(one),
-        collinearity(one),
-        scatter.influence(one),
-        omissions.outcomes(one),
+        scatter.needs_log(exam),
+        omissions.curve(exam),
+        scatter.uneven_noise(exam),
+        scatter.heavy_tails(exam),
+        *zeros(exam),
+        scatter.overdispersion(exam),
+        scatter.studies(exam),
+        omissions.interaction(exam),
+        collinearity(exam),
+        scatter.influence(exam),
+        omissions.outcomes(exam),
     ]
 
 
-def _of_related_rows(one: Examination, dates: set[str]) -> list[Finding | None]:
+def _of_related_rows(exam: Examination, dates: set[str]) -> list[Finding | None]:
     """Make the checks that need a group's rows, or neighbours in time, to be together."""
-    return [omissions.groups(one), omissions.slopes(one), serial(one, dates)]
+    return [omissions.groups(exam), omissions.slopes(exam), serial(exam, dates)]
 
 
-def _dispersion_of_trials(one: Examination) -> float:
+def _dispersion_of_trials(exam: Examination) -> float:
     """Return the variance of rows of several trials, over the model's, beyond any smooth fault."""
-    if one.trials is None or not (one.trials > 1).any():
+    if exam.trials is None or not (exam.trials > 1).any():
         return 1.0
-    residuals = one.raw_residuals
-    given = residuals.span(bends(one.fitted, one.counts, 3))
-    left = residuals.z * np.sqrt(one.counts)
-    left = left - given @ (left @ given)
-    free = one.counts.sum() - given.shape[1]
-    return max(float(left @ left) / free, 1.0) if free >= 3 else 1.0
+    residuals = exam.raw_residuals
+    given = residuals.span(bends(exam.fitted, exam.counts, 3))
+    unexplained = residuals.z * np.sqrt(exam.counts)
+    unexplained = unexplained - given @ (unexplained @ given)
+    dof = exam.counts.sum() - given.shape[1]
+    return max(float(unexplained @ unexplained) / dof, 1.0) if dof >= 3 else 1.0
 
 
 def _complete_rows(request: Request, table: SampledTable) -> tuple[Chunk, UsableRows]:
@@ -193,13 +193,16 @@ def _of_the_whole_model(
 ) -> list[Finding | None]:
     """Make the checks of what the kind of model assumes, which are not of one response."""
     first = examinations[0]
-    state, rows, findings = first.state, first.rows, []
+    state, rows = first.state, first.rows
+    findings = []
     if first.response.has_classes:
         complete = usable.within(LocalParts.of([rows]))
         whole = table.n_read == len(table.rows)
         dispersion = _dispersion_of_trials(first)
         findings.append(
-            calibration(state, complete, own=in_training, whole=whole, dispersion=dispersion)
+            calibration(
+                state, complete, in_training=in_training, whole=whole, dispersion=dispersion
+            )
         )
     if (sums := first.response.risk_sums(first.block)) is not None:
         findings.append(proportional_hazards(state, rows, first.block, sums))
@@ -222,10 +225,10 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     if not examinations:
         return []
     dates = {name for name, kind in sample.schema.kinds.items() if kind == "date"}
-    findings = [finding for one in examinations for finding in _of_one_response(one)]
+    findings = [finding for exam in examinations for finding in _of_one_response(exam)]
     samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, in_training)]
-    for one in chain(*samples):
-        findings += _of_related_rows(replace(one, chance=one.chance / len(samples)), dates)
+    for exam in chain(*samples):
+        findings += _of_related_rows(replace(exam, chance=exam.chance / len(samples)), dates)
     findings += _of_the_whole_model(examinations, usable, sample, in_training)
     by_check: dict[str, list[Finding]] = {}
     for finding in filter(None, findings):
@@ -237,14 +240,14 @@ def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
     """Return the findings as a table. With `as_flags`, remedies are for the command line."""
     rows = [
         (
-            f.check,
-            f.passed,
-            f.text,
-            f.remedy and f.remedy.written(as_flags=as_flags),
-            f.statistic,
-            f.p_value,
+            finding.check,
+            finding.passed,
+            finding.text,
+            finding.remedy and finding.remedy.written(as_flags=as_flags),
+            finding.statistic,
+            finding.p_value,
         )
-        for f in findings_of(state, table)
+        for finding in findings_of(state, table)
     ]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
     numbers = {"statistic": pl.Float64, "p_value": pl.Float64}

@@ -23,12 +23,16 @@ from linbayes.model.responses.kind import AnyKind
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 
-MOST_COLUMNS, _MOST_ADJUSTED, _MOST_NOISE_LEVELS = 50, 300, 30
-SHARE, _IN_ETA = 0.01, 0.1  # that matter: of the residual variance; in log or log-odds units
+MOST_COLUMNS = 50  # that one check tries
+_MOST_ADJUSTED = 300  # columns of the design that a test allows for
+_MOST_NOISE_LEVELS = 30  # of a category along which the noise is examined
+SHARE = 0.01  # the least share of the residual variance that matters
+_IN_ETA = 0.1  # the least pattern that matters, in log or log-odds units
 _OVERDISPERSED = 1.15  # the least ratio of variances that matters
 
 
 def cluster_codes(state: State, rows: Chunk) -> Indices | None:
+    """Return the number of each row's cluster, or None if the rows have no clusters."""
     row_design = state.row_design.within(rows.columns)
     if not row_design.cluster:
         return None
@@ -90,6 +94,7 @@ class Examination:
 
     @cached_property
     def numbers(self) -> list[str]:
+        """The numeric predictors along which a pattern can be sought."""
         return [name for name in self.design.measured if name in self.moving][:MOST_COLUMNS]
 
     @cached_property
@@ -107,6 +112,7 @@ class Examination:
 
     @cached_property
     def studentised(self) -> Vector:
+        """The residuals over √(1 - leverage), so that each has the same variance."""
         slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, 0.05)
         return self.residuals.z / np.sqrt(slack)
 
@@ -129,13 +135,12 @@ class Examination:
         else:
             return None
         if self.design.further:  # with extra zeros, the rows must tell the variance of a square
-            terms, weight = z**2 - 1, self.counts
+            terms = z**2 - 1
+            weight = self.counts
             variances = terms**2
         else:  # less its part that is linear in z, a square has a variance of 2 at any mean
-            terms, weight = (
-                z**2 - 1 - skew * z / sharpness,
-                self.counts * np.minimum(sharpness**2, 1),
-            )
+            terms = z**2 - 1 - skew * z / sharpness
+            weight = self.counts * np.minimum(sharpness**2, 1)
             variances = np.full(len(z), 2.0)
         ratio = 1 + weight @ terms / weight.sum()
         score = weight @ terms / math.sqrt(weight**2 @ (variances / self.counts) or 1.0)
@@ -173,6 +178,7 @@ class Examination:
         return Evidence(about, claim, pattern.test, pattern.share, is_large)
 
     def bends(self, name: str, degree: int) -> Matrix:
+        """Return polynomials in a numeric column's ranks, for testing a curve along it."""
         return bends(np.asarray(self.rows.columns[name]), self.counts, degree)
 
     def contrasts(self, name: str, most_levels: int) -> Matrix | None:
@@ -205,6 +211,7 @@ class Examination:
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:
+        """The codes of each column of labels that the model leaves out. An empty cell has 0."""
         used = {*self.design.kinds, *self.state.row_design.columns}
         return {
             name: values.codes + 1

@@ -64,12 +64,12 @@ def judged(
     `if_fault` is given the evidence that passed the bar, largest first, and returns the finding and
     its remedy. The statistic and p-value are those of one test, which the text names.
     """
-    evidence = [each for each in evidence if each.test.name]
+    evidence = [tested for tested in evidence if tested.test.name]
     if not evidence:
         return None
 
-    def adjusted(each: Evidence) -> float:
-        return each.test.p_value * (each.n_tried or len(evidence))
+    def adjusted(tested: Evidence) -> float:
+        return tested.test.p_value * (tested.n_tried or len(evidence))
 
     def finding(
         verdict: Literal["fault", "doubt", "clear"], text: str, of: Evidence, remedy: Remedy | None
@@ -78,9 +78,9 @@ def judged(
         text = f"{text} ({of.test.name}{which}: {p_value_phrase(of.test.p_value)}.)"
         return Finding(check, verdict, text, remedy, of.test.statistic, of.test.p_value)
 
-    faults = [each for each in evidence if each.is_large and adjusted(each) < chance]
+    faults = [tested for tested in evidence if tested.is_large and adjusted(tested) < chance]
     if faults:
-        faults.sort(key=lambda each: -each.size)
+        faults.sort(key=lambda tested: -tested.size)
         text, remedy = if_fault(faults)
         return finding("fault", text, faults[0], remedy)
     strongest = min(evidence, key=adjusted)

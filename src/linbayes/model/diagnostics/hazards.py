@@ -29,7 +29,7 @@ def share_ended_before(block: Block, times: Vector) -> Vector:
 
 
 def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
-    """Return Grambsch and Therneau's score test of each term, on that scale of time."""
+    """Return Grambsch and Therneau's score test of each term, on the Kaplan-Meier time scale."""
     size = len(sums.sets.columns) - 1
     owners = [term for term in state.layout.owners if term.columns and term.columns.stop <= size]
     if not owners:
@@ -37,10 +37,8 @@ def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
     counts = sums.efron(0, 0)
     drift = share_ended_before(block, np.concatenate(sums.sets.times.times))
     drift -= counts @ drift / counts.sum()
-    mixed, inverse = (
-        sums.information(drift),
-        np.linalg.pinv(sums.information(), 1e-10, hermitian=True),
-    )
+    mixed = sums.information(drift)
+    inverse = np.linalg.pinv(sums.information(), 1e-10, hermitian=True)
     gradient = sums.gradient(drift) - mixed @ inverse @ sums.gradient()
     information = sums.information(drift**2) - mixed @ inverse @ mixed
     evidence = []
@@ -57,7 +55,9 @@ def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
 
 
 def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums) -> Finding | None:
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+    """Judge the tests for a hazard ratio that changes over time, as R's `cox.zph` makes them."""
+
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         names = [fault.about for fault in faults]
         text = (
             f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
@@ -68,7 +68,7 @@ def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums
 
     clear = "No hazard ratio is seen to drift over time."
     return judged(
-        "proportional hazards", drifts(state, block, sums), CHANCE, if_clear=clear, if_fault=fault
+        "proportional hazards", drifts(state, block, sums), CHANCE, if_clear=clear, if_fault=explain
     )
 
 

@@ -47,7 +47,10 @@ class _Runs:
 
     @staticmethod
     def of(column: str, sampled: Vector, share: float) -> _Runs:
-        """Between two sampled times lie about 1 / `share` rows that were not sampled."""
+        """Choose windows that hold about a `share` of all the rows, from the sampled times.
+
+        Between two sampled times lie about 1 / `share` rows that were not sampled.
+        """
         times = np.unique(sampled[np.isfinite(sampled)])
         n_gaps = max(int(share * len(times)), _FEWEST_TIMES_IN_A_RUN)
         n_runs = min(_MOST_RUNS, n_gaps // _FEWEST_TIMES_IN_A_RUN)

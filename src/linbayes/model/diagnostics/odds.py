@@ -47,22 +47,32 @@ def _score(
 
 
 def proportional_odds(state: State, rows: Block) -> Finding | None:
+    """Test whether each term's effect is the same at every cut point, by a score test.
+
+    The alternative lets the effect follow a polynomial in the cut point's rank.
+    """
     fit, layout = linear(state.fit), state.design.layout
-    family, width = cast(Ordinal, fit.whole_family), min(layout.n_plain, MOST_COLUMNS)
-    owners = [own for own in layout.owners if own.columns and own.columns.stop <= width]
+    family = cast(Ordinal, fit.whole_family)
+    width = min(layout.n_plain, MOST_COLUMNS)
+    owners = [owner for owner in layout.owners if owner.columns and owner.columns.stop <= width]
     if family.n_cuts < 2 or not owners:
         return None
     weight = rows.weighted(family.present[rows.y].astype(float))
-    x, eta = dense(rows.x[:, :width]), fit.predictors()[0].eta(rows)
+    eta = fit.predictors()[0].eta(rows)
+    x = dense(rows.x[:, :width])
     x = x - weight @ x / weight.sum()
     x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
-    degree, fitted = min(family.n_cuts - 1, _MOST_DEGREE), family.n_cuts + width
+    degree = min(family.n_cuts - 1, _MOST_DEGREE)
+    n_fitted = family.n_cuts + width
     gradient, information = _score(
         family.link, eta[0] + eta[1:], family.prepared(rows), x, weight, degree
     )
-    taken = information[fitted:, :fitted] @ np.linalg.pinv(information[:fitted, :fitted], 1e-10)
-    gradient = gradient[fitted:] - taken @ gradient[:fitted]
-    information = information[fitted:, fitted:] - taken @ information[:fitted, fitted:]
+    # The efficient score is what is left once that of the fitted parameters is projected out.
+    projection = information[n_fitted:, :n_fitted] @ np.linalg.pinv(
+        information[:n_fitted, :n_fitted], 1e-10
+    )
+    gradient = gradient[n_fitted:] - projection @ gradient[:n_fitted]
+    information = information[n_fitted:, n_fitted:] - projection @ information[:n_fitted, n_fitted:]
     evidence = []
     for term in owners:
         places = (np.array(term.columns) + width * np.arange(degree)[:, None]).ravel()
@@ -73,16 +83,21 @@ def proportional_odds(state: State, rows: Block) -> Finding | None:
         is_large = statistic - dof > _MATTERS * weight.sum()
         test = chi_square_test(statistic, dof)
         evidence.append(Evidence(term.name, claim, test, statistic, is_large))
+
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
+        names = listing([fault.about for fault in faults], most=3)
+        text = (
+            f"The effect of {names} differs between cut points, so one coefficient misstates the "
+            "chances of some classes."
+        )
+        return text, unordered_classes_remedy(state)
+
     return judged(
         "proportional odds" if family.link is LOGIT else "parallel slopes",
         evidence,
         CHANCE,
         if_clear="No term is seen to act differently between cut points.",
-        if_fault=lambda faults: (
-            f"The effect of {listing([each.about for each in faults], most=3)} differs between cut "
-            "points, so one coefficient misstates the chances of some classes.",
-            unordered_classes_remedy(state),
-        ),
+        if_fault=explain,
     )
 
 

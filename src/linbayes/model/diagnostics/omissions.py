@@ -19,80 +19,87 @@ _MOST_PAIRED, _MOST_LEVELS, _MOST_DEGREES = 12, 12, 40
 _FEWEST_LEVELS = 4  # of a grouping. With fewer, a category does as well.
 
 
-def curve(one: Examination) -> Finding | None:
-    names = [name for name in one.numbers if name not in one.design.smoothed]
+def curve(exam: Examination) -> Finding | None:
+    """Test each numeric predictor for a missed curve: a score test of a quartic in its ranks."""
+    names = [name for name in exam.numbers if name not in exam.design.smoothed]
     if not names:
         return None
-    given = one.residuals.span(one.plain_columns)
+    given = exam.residuals.span(exam.plain_columns)
     evidence = [
-        one.evidence(
+        exam.evidence(
             name,
-            f"{one.subject} bends with {name} in a way that the model misses",
-            one.residuals.pattern(one.bends(name, 4), given, robust=True),
+            f"{exam.subject} bends with {name} in a way that the model misses",
+            exam.residuals.pattern(exam.bends(name, 4), given, robust=True),
         )
         for name in names
     ]
 
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
-        bent = [each.about for each in faults]
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
+        bent = [fault.about for fault in faults]
         smooths = [f"s({column_node(name).text})" for name in bent[:3]]
-        text = f"{one.subject} bends with {listing(bent, most=3)} in a way that the model misses."
-        return text, one.adding(*smooths)
+        text = f"{exam.subject} bends with {listing(bent, most=3)} in a way that the model misses."
+        return text, exam.adding(*smooths)
 
     clear = f"No missed curve shows in {listing(names, most=4)}."
-    return judged("curve", evidence, one.chance, if_clear=clear, if_fault=fault)
+    return judged("curve", evidence, exam.chance, if_clear=clear, if_fault=explain)
 
 
-def groups(one: Examination) -> Finding | None:
-    least, evidence = (2 if one.in_units else 1) * SHARE, []
-    for name, codes in one.unused.items():
+def groups(exam: Examination) -> Finding | None:
+    """Test each unused column of labels for an intraclass correlation of the residuals."""
+    least = 2 * SHARE if exam.in_units else SHARE
+    evidence = []
+    for name, codes in exam.unused.items():
         if len(np.unique(codes)) < len(codes):
-            test, share = one.residuals.within(codes)
+            test, share = exam.residuals.within(codes)
             claim = f"rows with the same {name} are alike"
             evidence.append(Evidence(name, claim, test, share, share > least))
 
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         name, written = faults[0].about, column_node(faults[0].about).text
         text = (
             f"Rows with the same {name} are alike: it accounts for {faults[0].size:.0%} of what "
             "the model leaves, and leaving it out makes some intervals too narrow."
         )
-        if len(Categories.of(one.rows.columns[name], boolean=False).labels) < _FEWEST_LEVELS:
+        if len(Categories.of(exam.rows.columns[name], boolean=False).labels) < _FEWEST_LEVELS:
             return text, Remedy((written,))
-        return text, one.adding(f"(1 | {written})")
+        return text, exam.adding(f"(1 | {written})")
 
-    names = listing([each.about for each in evidence if each.test.name], most=4)
+    names = listing([tested.about for tested in evidence if tested.test.name], most=4)
     clear = f"Rows are no more alike within {names} than across."
-    return judged("groups", evidence, one.chance, if_clear=clear, if_fault=fault)
+    return judged("groups", evidence, exam.chance, if_clear=clear, if_fault=explain)
 
 
-def outcomes(one: Examination) -> Finding | None:
-    if not one.outcomes:
+def outcomes(exam: Examination) -> Finding | None:
+    """Note the unused columns from which the response can be read off, as they may leak it."""
+    if not exam.outcomes:
         return None
     text = (
-        f"The response can be read off {listing(one.outcomes, most=4)}, which may be an outcome "
+        f"The response can be read off {listing(exam.outcomes, most=4)}, which may be an outcome "
         "and not a cause. Unless it is known beforehand, leave it out."
     )
     return Finding("outcomes", "note", text)
 
 
-def _leading(one: Examination) -> dict[str, Matrix]:
+def _leading(exam: Examination) -> dict[str, Matrix]:
     """Return the contrasts of the predictors that the fit follows most."""
-    names = [name for name in one.design.predictors if name in one.moving][: 8 * _MOST_PAIRED]
-    columns = {n: x for n in names if (x := one.contrasts(n, _MOST_LEVELS)) is not None}
-    gaps = one.fitted - one.counts @ one.fitted / one.counts.sum()
-    sizes = {name: np.abs((one.counts * gaps) @ x).max() for name, x in columns.items()}
+    names = [name for name in exam.design.predictors if name in exam.moving][: 8 * _MOST_PAIRED]
+    contrasts = {name: exam.contrasts(name, _MOST_LEVELS) for name in names}
+    columns = {name: x for name, x in contrasts.items() if x is not None}
+    gaps = exam.fitted - exam.counts @ exam.fitted / exam.counts.sum()
+    sizes = {name: np.abs((exam.counts * gaps) @ x).max() for name, x in columns.items()}
     chosen = sorted(columns, key=lambda name: -sizes[name])[:_MOST_PAIRED]
     return {name: x for name, x in columns.items() if name in chosen}
 
 
-def interaction(one: Examination) -> Finding | None:
-    design = one.design
+def interaction(exam: Examination) -> Finding | None:
+    """Test the product of each pair of leading predictors that no term has, by a score test."""
+    design = exam.design
     together = [{n for f in term for n in f.node.columns()} for term in design.coding.terms]
     strata = {name for node in design.formula.strata for name in node.columns()}
-    columns = {n: x for n, x in _leading(one).items() if n in set().union(*together) - strata}
+    in_terms = set().union(*together) - strata
+    columns = {name: x for name, x in _leading(exam).items() if name in in_terms}
     pairs = {
-        f"{one.written(a)}:{one.written(b)}": (a, b)
+        f"{exam.written(a)}:{exam.written(b)}": (a, b)
         for a, b in combinations(columns, 2)
         if columns[a].shape[1] * columns[b].shape[1] <= _MOST_DEGREES
         and not any({a, b} <= names for names in together)
@@ -100,17 +107,17 @@ def interaction(one: Examination) -> Finding | None:
     if not pairs:
         return None
     # A missed curve in either of two related columns would pass for their product.
-    curves = [one.bends(name, 3) for name in columns if name in design.measured]
-    given = one.residuals.span(np.hstack([one.plain_columns, *curves, *columns.values()]))
+    curves = [exam.bends(name, 3) for name in columns if name in design.measured]
+    given = exam.residuals.span(np.hstack([exam.plain_columns, *curves, *columns.values()]))
     evidence = []
     for term, (a, b) in pairs.items():
-        products = (columns[a][:, :, None] * columns[b][:, None]).reshape(len(one.rows), -1)
-        pattern = one.residuals.pattern(products, given, robust=True)
-        evidence.append(one.evidence(term, f"the effect of {a} depends on {b}", pattern))
+        products = (columns[a][:, :, None] * columns[b][:, None]).reshape(len(exam.rows), -1)
+        pattern = exam.residuals.pattern(products, given, robust=True)
+        evidence.append(exam.evidence(term, f"the effect of {a} depends on {b}", pattern))
     return judged(
         "interaction",
         evidence,
-        one.chance,
+        exam.chance,
         if_clear="No missed interaction shows between two columns.",
         if_fault=lambda faults: (
             f"T{faults[0].claim[1:]}, and the model takes it to be the same throughout.",
@@ -128,22 +135,23 @@ def _varying(group: GroupTerm) -> dict[str, list[str]]:
     }
 
 
-def _terms_of(one: Examination, group: GroupTerm) -> tuple[str, ...]:
+def _terms_of(exam: Examination, group: GroupTerm) -> tuple[str, ...]:
     """Return the terms of the mean's formula that vary by this grouping."""
-    varying = one.design.formula.varying
+    varying = exam.design.formula.varying
     return tuple(v.text for v in varying if v.grouping == group.levels.node and not v.label)
 
 
-def slopes(one: Examination) -> Finding | None:
-    columns = {name: x[:, 0] for name, x in _leading(one).items() if x.shape[1] == 1}
+def slopes(exam: Examination) -> Finding | None:
+    """Test whether a leading predictor needs a random slope in a grouping of the model."""
+    columns = {name: x[:, 0] for name, x in _leading(exam).items() if x.shape[1] == 1}
     evidence, groupings = [], {}
-    for group, rows in zip(one.design.groups, one.block.groups, strict=True):
+    for group, rows in zip(exam.design.groups, exam.block.groups, strict=True):
         if group.is_path or "" not in group.labels or len(np.unique(rows.codes)) < 3:
             continue
         varying = {name for names in _varying(group).values() for name in names}
         for name in sorted(columns.keys() - varying - set(group.levels.node.columns())):
-            test, share = one.residuals.slopes_within(rows.codes, columns[name])
-            term = f"({' + '.join(['1', *_varying(group), one.written(name)])} | {group.written})"
+            test, share = exam.residuals.slopes_within(rows.codes, columns[name])
+            term = f"({' + '.join(['1', *_varying(group), exam.written(name)])} | {group.written})"
             claim = f"the effect of {name} differs between the levels of {group.name}"
             if test.name:
                 evidence.append(Evidence(term, claim, test, share, share > 2 * SHARE))
@@ -152,11 +160,11 @@ def slopes(one: Examination) -> Finding | None:
     return judged(
         "slopes",
         evidence,
-        one.chance,
+        exam.chance,
         if_clear=f"No slope is seen to differ between the levels of {names}.",
         if_fault=lambda faults: (
             f"T{faults[0].claim[1:]}, so its interval is too narrow. Change the term for "
             f"{groupings[faults[0].about].name}.",
-            Remedy((faults[0].about,), _terms_of(one, groupings[faults[0].about])),
+            Remedy((faults[0].about,), _terms_of(exam, groupings[faults[0].about])),
         ),
     )

@@ -8,18 +8,23 @@ from linbayes.common.arrays import Indices, Vector
 from linbayes.common.columns import Chunk
 from linbayes.model.responses.kind import AnyKind
 
-_SLIPS = 0.1  # of the mistakes that the commonest class alone would make
+_SLIPS = 0.1  # the share allowed of the mistakes that guessing the commonest class would make
 
 
 def _tells_classes(codes: Indices, classes: Indices, counts: Vector) -> bool:
+    """Say whether the labels all but fix the class, by Goodman and Kruskal's λ."""
     size = int(classes.max()) + 1
     table = np.bincount(codes * size + classes, counts, size * (codes.max() + 1)).reshape(-1, size)
-    without, given = counts.sum() - table.sum(axis=0).max(), counts.sum() - table.max(axis=1).sum()
-    return bool(without >= 3 and given <= _SLIPS * without)
+    mistakes_without = counts.sum() - table.sum(axis=0).max()
+    mistakes_with = counts.sum() - table.max(axis=1).sum()
+    return bool(mistakes_without >= 3 and mistakes_with <= _SLIPS * mistakes_without)
 
 
 def _tells_ranges(codes: Indices, y: Vector) -> bool:
-    """Its levels are ranges of y that adjoin. Groups that merely lie far apart leave gaps."""
+    """Say whether the levels are ranges of y that adjoin.
+
+    Groups that merely lie far apart leave gaps.
+    """
     order = np.argsort(y, kind="stable")
     starts = np.flatnonzero(np.diff(codes[order], prepend=-1))
     if not 1 < len(starts) == len(np.unique(codes)):

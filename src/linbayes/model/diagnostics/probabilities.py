@@ -33,40 +33,43 @@ _SLIGHT_OPTIMISM = 0.02  # coefficients for each row outside the commonest class
 
 
 def calibration(
-    state: State, rows: UsableRows, *, own: bool, whole: bool, dispersion: float
+    state: State, rows: UsableRows, *, in_training: bool, whole: bool, dispersion: float
 ) -> Finding | None:
-    """Judge complete rows, which may be the model's `own` and, of those, the `whole` set.
+    """Test the calibration of the probabilities, by what recalibrating them saves in deviance.
 
-    Its own rows flatter a model, so they are left out in turn wherever that could matter. The
-    `dispersion` of trials about their probabilities is another check's finding.
+    The complete `rows` may be the model's training rows and, of those, the `whole` set. Training
+    rows flatter a model, so they are left out in turn wherever that could matter. The `dispersion`
+    of trials about their probabilities is another check's finding.
     """
     request = Request(replace(state, imputation=None))
-    if own and state.fit.densities:  # it may have been given other priors
+    if in_training and state.fit.densities:  # it may have been given other priors
         request = replace(request, priors=state.fit.class_weights / state.fit.weight)
     as_fitted = evaluation.fold_labelled(
         request, rows, lambda c, b: _rankings(request, c, b, request.log_proba(b), None), add_each
     )[1]
-    rankings = _left_out(request, rows, whole=whole) if own and _is_flattered(state) else as_fitted
+    rankings: tuple[Ranking, ...] | None = as_fitted
+    if in_training and _is_flattered(state):
+        rankings = _left_out(request, rows, whole=whole)
     if rankings is None and state.design.groups:
         return None  # on their own rows, group effects make a model look more timid than it is
     tests = _tests(request.classes, rankings or as_fitted)
 
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
         text = (
             f"T{worst.claim[1:]}. So its risks are wrong, and decisions that rest on it cost more "
             "than they should."
         )
         flattered = rankings is not as_fitted and not any(
-            each.is_large and each.test.p_value * each.n_tried < CHANCE
-            for each in _evidence(_tests(request.classes, as_fitted), dispersion)
+            tested.is_large and tested.test.p_value * tested.n_tried < CHANCE
+            for tested in _evidence(_tests(request.classes, as_fitted), dispersion)
         )
         by_prior = flattered or not tests[worst.about].too_sure
-        return text, _remedy(state, own=own, by_prior=by_prior)
+        return text, _remedy(state, in_training=in_training, by_prior=by_prior)
 
     clear = "Things happen about as often as the stated probabilities say."
     evidence = _evidence(tests, dispersion)
-    return judged("calibration", evidence, CHANCE, if_clear=clear, if_fault=fault)
+    return judged("calibration", evidence, CHANCE, if_clear=clear, if_fault=explain)
 
 
 def _rankings(
@@ -81,6 +84,7 @@ def _rankings(
 
 
 def _is_flattered(state: State) -> bool:
+    """Say whether the model has enough parameters to look better on its training rows."""
     layout, weights = state.layout, Request(state).class_weights
     size = (len(weights) - 1) * (layout.n_slopes + 1)
     if state.fit.densities and not state.fit.densities.shared:
@@ -89,14 +93,16 @@ def _is_flattered(state: State) -> bool:
 
 
 def _left_out(request: Request, rows: UsableRows, *, whole: bool) -> tuple[Ranking, ...] | None:
-    state, held = request.state, HeldOut(request, rows, _rankings, add_each)
+    """Rank the rows by fits that never saw them. Return None where that would cost too much."""
+    state = request.state
+    held_out = HeldOut(request, rows, _rankings, add_each)
     binary = len(request.classes) == 2
     by_formula = math.isfinite(fixed_parameters(state.fit)) and not state.method.sandwiched
     if by_formula and ((binary and state.bayesian) or not whole):
-        held.one_by_one(refits=False)
+        held_out.one_by_one(refits=False)
     elif whole and not state.layout.has_scales:  # with scales, ten refits would take too long
-        held.in_dealt_folds()
-    return held.total
+        held_out.in_dealt_folds()
+    return held_out.total
 
 
 def _tests(classes: tuple[str, ...], rankings: tuple[Ranking, ...]) -> dict[str, Miscalibration]:
@@ -107,6 +113,7 @@ def _tests(classes: tuple[str, ...], rankings: tuple[Ranking, ...]) -> dict[str,
 
 
 def _evidence(tests: dict[str, Miscalibration], dispersion: float) -> list[Evidence]:
+    """Turn each ranking's miscalibration into a chi-square test of its deviance."""
     evidence = []
     for name, result in tests.items():
         # The predicted class has half of the chance, and the classes share the rest.
@@ -119,17 +126,21 @@ def _evidence(tests: dict[str, Miscalibration], dispersion: float) -> list[Evide
     return evidence
 
 
-def _remedy(state: State, *, own: bool, by_prior: bool) -> Remedy:
-    """A fault that the model's own rows hide, or timidity, comes from the size of its slopes."""
-    if state.fit.densities and by_prior and state.fit.densities.tuning is None and own:
+def _remedy(state: State, *, in_training: bool, by_prior: bool) -> Remedy:
+    """Return the change that is likeliest to mend the probabilities.
+
+    A fault is `by_prior` if the training rows hide it or the model is timid. It then comes from the
+    size of the slopes, and not from a missing term.
+    """
+    if state.fit.densities and by_prior and state.fit.densities.tuning is None and in_training:
         return Remedy.setting(model="gaussian")
     if not state.method.entry.logistic:
         return unordered_classes_remedy(state)
-    if not own:
+    if not in_training:
         return Remedy(advice="Refit on rows like these.")
     if by_prior and not state.method.learns_scales(state.fit, state.layout):
-        return Remedy.setting(
-            prior="shrink", **({} if state.bayesian else {"model": "bayes-logistic"})
-        )
+        if state.bayesian:
+            return Remedy.setting(prior="shrink")
+        return Remedy.setting(prior="shrink", model="bayes-logistic")
     terms = " + ".join(column_node(name).text for name in sorted(state.design.moving))
     return Remedy((f"({terms})**2" if len(state.design.moving) > 1 else f"s({terms})",))

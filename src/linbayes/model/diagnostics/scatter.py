@@ -23,19 +23,21 @@ from linbayes.model.diagnostics.findings import CHANCE, USUAL_CHANCE, Evidence, 
 from linbayes.model.diagnostics.remedies import Remedy
 from linbayes.model.diagnostics.zeros import model_of_amounts, remedy_for_amounts
 
-_LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02  # in the log likelihood
+# What a log of the response must add to the log likelihood: in all, and for each row.
+_LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02
 _MOST_LOG_COLUMNS = 300
 _LOG_SD_PER_SCORE = 1.2  # how a log sd moves with the normal score of a residual's size
 _SKEWED = 0.15  # Hinkley's skewness, which is 0.56 for an exponential distribution
-_ROBUST, _STUDENT = Remedy.setting(errors="robust"), Remedy.setting(model="bayes-student")
+_ROBUST = Remedy.setting(errors="robust")
+_STUDENT = Remedy.setting(model="bayes-student")
 
 
-def needs_log(one: Examination) -> Finding | None:
+def needs_log(exam: Examination) -> Finding | None:
     """Make Box and Cox's comparison of y and log y, by least squares within any groups."""
-    design, counts, block = one.design, one.counts, one.block
-    if not one.response.is_exact_number or design.logged or not one.has_plain_noise:
+    design, counts, block = exam.design, exam.counts, exam.block
+    if not exam.response.is_exact_number or design.logged or not exam.has_plain_noise:
         return None
-    y = block.y[:, one.which]
+    y = block.y[:, exam.which]
     if y.min() <= 0 or block.offset is not None or block.x.shape[1] > _MOST_LOG_COLUMNS:
         return None
     logs = np.log(y)
@@ -59,52 +61,61 @@ def needs_log(one: Examination) -> Finding | None:
         statistic, float(chdtrc(1, max(statistic, 0.0))), "Twice the log likelihood ratio"
     )
     responses = [node.text for node in design.formula.responses]
-    responses[one.which] = f"log({responses[one.which]})"
+    responses[exam.which] = f"log({responses[exam.which]})"
     is_large = gain >= _LOG_GAIN_BY_ROW
     text = (
-        f"{one.subject} is fitted far better by its log: it changes by factors, and not by steps. "
+        f"{exam.subject} is fitted far better by its log: it changes by factors, and not by steps. "
         "Put that in its place before anything else, as it may mend the other findings. The "
         "coefficients are then of its median, and not its mean. For factors on the mean, keep "
-        f"{one.subject} and use the model {model_of_amounts(one)}."
+        f"{exam.subject} and use the model {model_of_amounts(exam)}."
     )
     return judged(
         "log",
-        [Evidence(one.subject, f"a log of {one.subject} would fit better", test, gain, is_large)],
+        [Evidence(exam.subject, f"a log of {exam.subject} would fit better", test, gain, is_large)],
         float(chdtrc(1, 2 * _LOG_GAIN)),
-        if_clear=f"A log of {one.subject} would not clearly fit better.",
+        if_clear=f"A log of {exam.subject} would not clearly fit better.",
         if_fault=lambda _: (text, Remedy(response=" + ".join(responses))),
     )
 
 
-def _noise_evidence(one: Examination) -> list[Evidence]:
+def _noise_evidence(exam: Examination) -> list[Evidence]:
     """Return the evidence along each column, which outranks that along the mean."""
     return [
         Evidence(
             name or "the mean",
-            f"the scatter of {one.subject} changes with {name or 'its mean'}",
+            f"the scatter of {exam.subject} changes with {name or 'its mean'}",
             pattern.test,
             pattern.share + bool(name),
             pattern.share > 2 * SHARE,
         )
-        for name, pattern in one.noise_patterns.items()
+        for name, pattern in exam.noise_patterns.items()
     ]
 
 
-def _noise_term(one: Examination, name: str) -> str:
-    if name not in one.noise_patterns:
-        return " + ".join(column_node(column).text for column in one.noise_patterns if column)
-    sizes, term = one.residual_sizes, column_node(name).text
-    if name not in one.numbers:
+def _noise_term(exam: Examination, name: str) -> str:
+    """Write the term for the noise's formula: the column, or a smooth of it if a line won't do.
+
+    Noise that changes with the mean gets every column.
+    """
+    if name not in exam.noise_patterns:
+        return " + ".join(column_node(column).text for column in exam.noise_patterns if column)
+    sizes, term = exam.residual_sizes, column_node(name).text
+    if name not in exam.numbers:
         return term
-    straight = sizes.pattern(one.bends(name, 1), sizes.span(np.zeros((len(one.counts), 0))))
-    return f"s({term})" if straight.share < 0.8 * one.noise_patterns[name].share else term
+    straight = sizes.pattern(exam.bends(name, 1), sizes.span(np.zeros((len(exam.counts), 0))))
+    return f"s({term})" if straight.share < 0.8 * exam.noise_patterns[name].share else term
 
 
-def uneven_noise(one: Examination) -> Finding | None:
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
-        so_far = one.design.further.get("noise")
-        term = _noise_term(one, faults[0].about)
-        model = {} if one.state.takes("noise") else {"model": "bayes-linear"}
+def uneven_noise(exam: Examination) -> Finding | None:
+    """Test for heteroscedasticity along each column and along the fitted mean.
+
+    This is a test of Breusch and Pagan's kind, on the normal scores of the residuals' sizes.
+    """
+
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
+        so_far = exam.design.further.get("noise")
+        term = _noise_term(exam, faults[0].about)
+        model = {} if exam.state.takes("noise") else {"model": "bayes-linear"}
         remedy = Remedy.setting(noise=f"{so_far} + {term}" if so_far else f"~ {term}", **model)
         claim = faults[0].claim
         return (
@@ -114,42 +125,50 @@ def uneven_noise(one: Examination) -> Finding | None:
         )
 
     clear = "The noise is as even as the model takes it to be."
-    return judged("uneven noise", _noise_evidence(one), one.chance, if_clear=clear, if_fault=fault)
+    return judged(
+        "uneven noise", _noise_evidence(exam), exam.chance, if_clear=clear, if_fault=explain
+    )
 
 
-def _is_skewed(one: Examination) -> bool:
+def _is_skewed(exam: Examination) -> bool:
     """Say whether the residuals lean to one side, by quantiles that no single row can move."""
-    order = np.argsort(one.studentised)
-    running = np.cumsum(one.counts[order])
+    order = np.argsort(exam.studentised)
+    running = np.cumsum(exam.counts[order])
     places = np.searchsorted(running, np.array([0.05, 0.5, 0.95]) * running[-1])
-    low, middle, high = one.studentised[order][places]
+    low, middle, high = exam.studentised[order][places]
     # The second bound is about twice this measure's standard error under heavy tails.
     return bool(
         abs(high + low - 2 * middle) > max(_SKEWED, 3 / math.sqrt(running[-1])) * (high - low)
     )
 
 
-def _remedy_for_skew(one: Examination) -> Remedy:
+def _remedy_for_skew(exam: Examination) -> Remedy:
     """Name a model that still estimates the mean."""
-    y = one.block.y[:, one.which]
-    if y.min() < 0 or one.design.logged or one.counts @ one.studentised**3 < 0:
+    y = exam.block.y[:, exam.which]
+    if y.min() < 0 or exam.design.logged or exam.counts @ exam.studentised**3 < 0:
         return _ROBUST
-    return remedy_for_amounts(one)
+    return remedy_for_amounts(exam)
 
 
-def heavy_tails(one: Examination) -> Finding | None:
-    if not (one.has_plain_noise and one.family.log_concave):
+def heavy_tails(exam: Examination) -> Finding | None:
+    """Test the residuals' kurtosis, once any clearly uneven noise has been divided out."""
+    if not (exam.has_plain_noise and exam.family.log_concave):
         return None
-    z, noise = one.studentised, _noise_evidence(one)
-    uneven = [e for e in noise if e.is_large and e.test.p_value * len(noise) < one.chance]
+    z = exam.studentised
+    noise = _noise_evidence(exam)
+    uneven = [
+        tested
+        for tested in noise
+        if tested.is_large and tested.test.p_value * len(noise) < exam.chance
+    ]
     if uneven:  # which would pass for heavy tails
-        name = max(uneven, key=lambda evidence: evidence.size).about
-        pattern = one.noise_patterns[name if name in one.noise_patterns else ""]
+        name = max(uneven, key=lambda tested: tested.size).about
+        pattern = exam.noise_patterns[name if name in exam.noise_patterns else ""]
         z = z / np.exp(_LOG_SD_PER_SCORE * pattern.fitted)
-    test, excess = Residuals(z, one.residuals.sharpness, one.counts).kurtosis()
-    claim = f"large errors in {one.subject} are commoner than a Gaussian allows"
+    test, excess = Residuals(z, exam.residuals.sharpness, exam.counts).kurtosis()
+    claim = f"large errors in {exam.subject} are commoner than a Gaussian allows"
     opening = f"L{claim[1:]}"
-    if not _is_skewed(one):
+    if not _is_skewed(exam):
         text = (
             f"{opening}, and they pull the fit. They are about as common on either side, so "
             "Student noise, which follows the median, estimates the same effects more precisely."
@@ -160,15 +179,15 @@ def heavy_tails(one: Examination) -> Finding | None:
             f"{opening}, mostly on one side. So its mean differs from its median, and a model that "
             "discounts those rows would no longer estimate the mean."
         )
-        remedy = _remedy_for_skew(one)
+        remedy = _remedy_for_skew(exam)
     finding = judged(
         "heavy tails",
-        [Evidence(one.subject, claim, test, excess, excess >= 1)],
-        one.chance,
+        [Evidence(exam.subject, claim, test, excess, excess >= 1)],
+        exam.chance,
         if_clear="Large errors are no commoner than the model expects.",
         if_fault=lambda _: (text, remedy),
     )
-    if finding and finding.remedy == _ROBUST and one.state.method.sandwiched:
+    if finding and finding.remedy == _ROBUST and exam.state.method.sandwiched:
         text = (
             f"{opening}. The coefficients' errors allow for that, but a new row's interval doesn't."
         )
@@ -176,11 +195,12 @@ def heavy_tails(one: Examination) -> Finding | None:
     return finding
 
 
-def overdispersion(one: Examination) -> Finding | None:
-    if (evidence := one.overdispersion) is None:
+def overdispersion(exam: Examination) -> Finding | None:
+    """Judge Dean's test of counts or trials, and name a model that allows their variance."""
+    if (evidence := exam.overdispersion) is None:
         return None
-    state = one.state
-    if not one.has_several_trials:
+    state = exam.state
+    if not exam.has_several_trials:
         remedy = Remedy.setting(model="bayes-negbin" if state.bayesian else "negbin")
     elif state.method.sandwiched:
         return None  # its errors already rest on the rows' own variance
@@ -197,22 +217,22 @@ def overdispersion(one: Examination) -> Finding | None:
     )
 
 
-def studies(one: Examination) -> Finding | None:
+def studies(exam: Examination) -> Finding | None:
     """Test a common effect by Cochran's Q."""
-    block, layout = one.block, one.state.layout
-    if not one.state.fit.known_errors or layout.has_scales or block.weight is None:
+    block, layout = exam.block, exam.state.layout
+    if not exam.state.fit.known_errors or layout.has_scales or block.weight is None:
         return None
     x = np.column_stack([np.full(len(block), float(layout.intercept)), dense(block.x)])
     x[:, 1:] -= x[:, :1] * x[:, 1:].mean(axis=0)
-    q, dof, p_value = heterogeneity(x, less_offset(block).y[:, one.which], block.weight)
+    q, dof, p_value = heterogeneity(x, less_offset(block).y[:, exam.which], block.weight)
     test = ResidualTest(q, p_value, f"Cochran's Q on {dof} degrees of freedom")
 
-    def fault(_: list[Evidence]) -> tuple[str, Remedy]:
+    def explain(_: list[Evidence]) -> tuple[str, Remedy]:
         text = (
             f"The studies disagree by more than their errors allow (Q = {q:.3g}): "
             f"{1 - dof / q:.0%} of their variation is real, so the intervals are too narrow."
         )
-        for name, codes in one.unused.items():
+        for name, codes in exam.unused.items():
             if len(np.unique(codes)) == len(codes):
                 return text, Remedy((f"(1 | {column_node(name).text})",))
         return text, Remedy(advice="(1 | study), where study is a column that names each study")
@@ -222,32 +242,33 @@ def studies(one: Examination) -> Finding | None:
         [Evidence("the studies", "the studies disagree", test, q, True)],
         USUAL_CHANCE,  # this test has little power, and a wrong common effect misleads badly
         if_clear="The studies differ no more than their errors allow.",
-        if_fault=fault,
+        if_fault=explain,
     )
 
 
-def influence(one: Examination) -> Finding | None:
+def influence(exam: Examination) -> Finding | None:
     """Find the rows whose Cook's distance is over 1. The statistic is the largest distance."""
     # A series follows every row, and that moves nothing else.
-    if one.leverage is None or one.response.is_censored or one.state.layout.paths:
+    if exam.leverage is None or exam.response.is_censored or exam.state.layout.paths:
         return None
-    leverage, z = np.minimum(one.leverage, 0.999), one.studentised
-    cook = z**2 * leverage / (1 - leverage) / max(one.counts @ leverage, 1.0)
-    cook[one.leverage >= 0.999] = 0.0
+    leverage = np.minimum(exam.leverage, 0.999)
+    z = exam.studentised
+    cook = z**2 * leverage / (1 - leverage) / max(exam.counts @ leverage, 1.0)
+    cook[exam.leverage >= 0.999] = 0.0
     # With few rows an outlier inflates the noise that it is judged by, so the bar is low.
-    places = np.flatnonzero((cook > 1) & (np.abs(z) > (2.5 if one.in_units else 3.5)))
+    places = np.flatnonzero((cook > 1) & (np.abs(z) > (2.5 if exam.in_units else 3.5)))
     largest = float(cook.max())
     measure = f"(The largest Cook's distance is {largest:.2g}.)"
     if not len(places):
         verdict = "The fit doesn't turn on any one outlying row."
         return Finding("influence", "clear", f"{verdict} {measure}", statistic=largest)
-    names = listing(one.rows.numbers[places[np.argsort(-cook[places])]], most=5)
+    names = listing(exam.rows.numbers[places[np.argsort(-cook[places])]], most=5)
     rows, it = (f"row {names}", "it") if len(places) == 1 else (f"rows {names}", "any one")
     text = (
         f"The fit turns on {rows}: without {it}, the coefficients move by more than their errors."
     )
     remedy = Remedy(advice=f"Check {rows}.")
-    if one.has_plain_noise and one.family.log_concave and not _is_skewed(one):
+    if exam.has_plain_noise and exam.family.log_concave and not _is_skewed(exam):
         text += " Student noise follows the median, and so sets such rows aside."
         remedy = _STUDENT
     return Finding("influence", "fault", f"{text} {measure}", remedy, largest)

@@ -51,7 +51,7 @@ class SchoenfeldResiduals:
 
 
 def schoenfeld_residuals(state: State, table: Table, term: str | None) -> SchoenfeldResiduals:
-    """Return those of one coefficient, or by default of the term that drifts most."""
+    """Return the residuals of one coefficient, by default of the term that drifts most."""
     if not state.method.has_baseline or not state.layout.n_plain:
         raise InputError("Schoenfeld residuals need a cox or bayes-hazard model with a predictor.")
     usable = labelled_rows(Request(state), table, effective=True)

@@ -28,8 +28,8 @@ _TIMELIKE = re.compile(
     r"(?i)(^|[^a-z])(t|time|date|year|yr|quarter|month|week|day|hour|minute|second|period|season|"
     r"visit|wave|order|run|step|sequence|timestamp)s?($|[^a-z])|[年月日周]|时间"
 )
-_MATTERS, _MOST_SERIES = 0.12, 6  # a correlation; columns to try as the series
-
+_MATTERS = 0.12  # the least autocorrelation that matters
+_MOST_SERIES = 6  # columns to try as the labels of the series
 
 _NAMES_A_ROW = re.compile(
     r"(?i)^(|x\.?|unnamed.*|_*index.*|row.?(names?|labels?|num(ber)?|no)?|obs|case|#|column_?\d*)$|"
@@ -41,57 +41,65 @@ def _is_named_as_time(name: str) -> bool:
     return bool(_TIMELIKE.search(name)) and not re.search(r"(?i)(^|[^a-z])id($|[^a-z])", name)
 
 
-def times_among(one: Examination, dates: set[str]) -> list[str]:
+def times_among(exam: Examination, dates: set[str]) -> list[str]:
     """Return the columns that are dates or are named as times, or are predictors in order."""
-    no_series = np.zeros(len(one.rows), np.intp)
-    columns = _columns(one)
+    no_series = np.zeros(len(exam.rows), np.intp)
+    columns = _columns(exam)
     named = [name for name in columns if name in dates or _is_named_as_time(name)]
-    used = (name for name in columns if name in one.design.measured and name not in named)
+    used = (name for name in columns if name in exam.design.measured and name not in named)
     return named + [name for name in used if _runs_one_way(columns[name], no_series)]
 
 
 def unused_orders(state: State, table: Table) -> dict[str, Kind]:
-    """The dates and numbers that the model leaves out, as far as their first rows can be read."""
-    schema, found = table.schema, {}
+    """Return the dates and numbers that the model leaves out, the likeliest times first.
+
+    Their kinds are judged from the table's first rows alone.
+    """
+    schema = table.schema
+    unused = {}
     names = [
         n for n, k in schema.kinds.items() if k in ("date", "number") and n not in schema.empty
     ]
     names.sort(key=lambda name: not (schema.kinds[name] == "date" or _is_named_as_time(name)))
     for name in names[:MOST_COLUMNS]:
         if not match_name(name, state.design.kinds) and name not in state.row_design.columns:
-            found[name] = schema.kinds[name]
-    return found
+            unused[name] = schema.kinds[name]
+    return unused
 
 
-def _series(one: Examination) -> dict[str, Indices]:
-    pairs = zip(one.design.groups, one.block.groups, strict=True)
-    found = {group.written: rows.codes for group, rows in pairs if not group.is_path}
-    used = {
-        n: v for n in one.design.predictors if isinstance(v := one.rows.columns.get(n), Categories)
-    }
-    labels = {n: v.codes for n, v in used.items() if n in one.design.moving} | one.unused
-    for name, codes in labels.items():
-        if len(found) < _MOST_SERIES and 1 < len(np.unique(codes)) <= one.counts.sum() / 3:
-            found[column_node(name).text] = codes
-    return {"": np.zeros(len(one.rows), np.intp)} | found
+def _series(exam: Examination) -> dict[str, Indices]:
+    """Return each way to split the rows into series, by its text. Under "" they are all one."""
+    pairs = zip(exam.design.groups, exam.block.groups, strict=True)
+    series = {group.written: rows.codes for group, rows in pairs if not group.is_path}
+    labels = {}
+    for name in exam.design.predictors:
+        column = exam.rows.columns.get(name)
+        if isinstance(column, Categories) and name in exam.design.moving:
+            labels[name] = column.codes
+    for name, codes in (labels | exam.unused).items():
+        if len(series) < _MOST_SERIES and 1 < len(np.unique(codes)) <= exam.counts.sum() / 3:
+            series[column_node(name).text] = codes
+    return {"": np.zeros(len(exam.rows), np.intp)} | series
 
 
 def _runs_one_way(values: Vector, series: Indices) -> bool:
+    """Say whether the values only rise, or only fall, down the rows of every series."""
     order = np.argsort(series, kind="stable")
     steps = np.diff(values[order])[np.diff(series[order]) == 0]
     return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
 
 
 def _counts_steps(values: Vector, series: Indices) -> bool:
-    """Whole numbers with few gaps, of which a series has each once."""
+    """Say whether these are whole numbers with few gaps, none repeated within a series."""
     size = len(np.unique(values))
     if (values % 1).any() or np.ptp(values) > 1.2 * size:
         return False
     return len(np.unique(series + 1j * values)) == len(values)
 
 
-def _columns(one: Examination) -> dict[str, Vector]:
-    design = one.design
+def _columns(exam: Examination) -> dict[str, Vector]:
+    """Return the numeric columns that could be a time, and that no series already follows."""
+    design = exam.design
     followed = {
         name for group in design.groups if group.is_path for name in group.levels.node.columns()
     }
@@ -100,34 +108,34 @@ def _columns(one: Examination) -> dict[str, Vector]:
         | (design.kinds.keys() - set(design.measured))
         | (design.predictors.keys() - design.moving)
     )
-    numeric = ((n, v) for n, v in one.rows.columns.items() if isinstance(v, np.ndarray))
+    numeric = ((n, v) for n, v in exam.rows.columns.items() if isinstance(v, np.ndarray))
     # Only the columns that a fit adds for its own use have names that start with a space.
     named = ((n, v) for n, v in numeric if n not in skipped and not n.startswith(" "))
     return {n: v for n, v in named if np.isfinite(v).mean() > 0.9}
 
 
-def _may_be_time(one: Examination, name: str, known: Mask, times: Vector, series: Indices) -> bool:
+def _may_be_time(exam: Examination, name: str, known: Mask, times: Vector, series: Indices) -> bool:
     """Say whether a column that is not named as a time behaves as one. An id never does."""
-    if name not in one.design.measured:
+    if name not in exam.design.measured:
         is_one_to_a_row = len(np.unique(times)) == len(times) and not (times % 1).any()
         if is_one_to_a_row or _NAMES_A_ROW.search(name):
             return False
     in_order = _runs_one_way(times, series) or _counts_steps(times, series)
-    return in_order and not _sorted_by_response(one, known, times, series)
+    return in_order and not _sorted_by_response(exam, known, times, series)
 
 
 def _evidence(
-    one: Examination, scores: Vector, name: str, known: Mask, codes: Indices, series: str
+    exam: Examination, scores: Vector, name: str, known: Mask, codes: Indices, series: str
 ) -> Evidence | None:
     """Test the lag-one autocorrelation along a column, from both sides."""
-    times = np.asarray(one.rows.columns[name])[known]
-    score, correlation = serial_correlation(scores, one.counts[known], times, codes[known])
+    times = np.asarray(exam.rows.columns[name])[known]
+    score, correlation = serial_correlation(scores, exam.counts[known], times, codes[known])
     if not (score or correlation):
         return None
     if correlation < 0:
         # Each fitted degree of freedom can leave neighbours less alike, by up to 2 / n.
-        smooths = one.state.fit.statistics(one.state.layout)[0].get("edf", {})
-        spent = one.state.layout.n_plain + sum(smooths.values())
+        smooths = exam.state.fit.statistics(exam.state.layout)[0].get("edf", {})
+        spent = exam.state.layout.n_plain + sum(smooths.values())
         by_fitting = 2 * spent / len(np.unique(codes[known] + 1j * times))
         score *= max(1 + by_fitting / correlation, 0.0)
     within, bar = (f" within each {series}", f" | {series}") if series else ("", "")
@@ -143,26 +151,30 @@ def _evidence(
     )
 
 
-def serial(one: Examination, dates: set[str]) -> Finding | None:
-    if one.state.row_design.cluster or one.state.layout.paths:
+def serial(exam: Examination, dates: set[str]) -> Finding | None:
+    """Test the residuals' lag-one autocorrelation along each likely time, in each likely series."""
+    if exam.state.row_design.cluster or exam.state.layout.paths:
         return None
-    columns, evidence, names, scores = _columns(one), [], [], None
-    for series, codes in _series(one).items():
+    columns = _columns(exam)
+    evidence, names = [], []
+    scores = None  # they are costly, so they wait until a time turns up
+    for series, codes in _series(exam).items():
         for name, values in columns.items():
             known = np.isfinite(values)
             times = values[known]
             is_named = name in dates or _is_named_as_time(name)
-            if not (is_named or _may_be_time(one, name, known, times, codes[known])):
+            if not (is_named or _may_be_time(exam, name, known, times, codes[known])):
                 continue
-            scores = _scores(one) if scores is None else scores
+            if scores is None:
+                scores = _scores(exam)
             z = scores[known]
             if name not in dates and (times % 1).any() and not _runs_one_way(times, codes[known]):
-                z = _without_trend(z, times, one.counts[known])  # it may be a measured duration
-            if (tested := _evidence(one, z, name, known, codes, series)) is not None:
+                z = _without_trend(z, times, exam.counts[known])  # it may be a measured duration
+            if (tested := _evidence(exam, z, name, known, codes, series)) is not None:
                 evidence.append(tested)
                 names.append(name)
 
-    def fault(faults: list[Evidence]) -> tuple[str, Remedy]:
+    def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
         consequence = "So intervals are wider than they need be, and the next row is predictable."
         if worst.test.statistic > 0:
@@ -170,32 +182,32 @@ def serial(one: Examination, dates: set[str]) -> Finding | None:
                 "So intervals are too narrow, and later rows will be predicted worse than the "
                 "scores say."
             )
-        return f"R{worst.claim[1:]}. {consequence}", one.adding(worst.about)
+        return f"R{worst.claim[1:]}. {consequence}", exam.adding(worst.about)
 
     clear = (
         f"No correlation shows between neighbours along {listing(dict.fromkeys(names), most=4)}."
     )
-    return judged("serial correlation", evidence, one.chance, if_clear=clear, if_fault=fault)
+    return judged("serial correlation", evidence, exam.chance, if_clear=clear, if_fault=explain)
 
 
-def _scores(one: Examination) -> Vector:
-    state = one.state
-    if state.fit.no_intervals or not one.response.has_quantiles:
-        return one.residuals.z
-    return np.nan_to_num(spans_of(state, one.rows, one.which).mean_scores())
+def _scores(exam: Examination) -> Vector:
+    """Return the quantile residuals where the model has them, and else its score residuals."""
+    state = exam.state
+    if state.fit.no_intervals or not exam.response.has_quantiles:
+        return exam.residuals.z
+    return np.nan_to_num(spans_of(state, exam.rows, exam.which).mean_scores())
 
 
-def _sorted_by_response(one: Examination, known: Mask, times: Vector, series: Indices) -> bool:
-    """Then a column that numbers the rows follows from the response."""
-    y = one.response.values(one.rows)[known]
+def _sorted_by_response(exam: Examination, known: Mask, times: Vector, series: Indices) -> bool:
+    """Say whether this order sorts the response, so that it follows from it and is no time."""
+    y = exam.response.values(exam.rows)[known]
     order = np.argsort(times, kind="stable")
     by_class = np.count_nonzero(np.diff(y[order])) < len(np.unique(y)) < len(y) / 3
     return bool(by_class) or _runs_one_way(y[order], series[order])
 
 
 def _without_trend(scores: Vector, times: Vector, counts: Vector) -> Vector:
+    """Return the scores less their least-squares quartic in the rank of time."""
     plain = Residuals(scores, np.ones(len(scores)), counts)
-    return (
-        scores
-        - plain.pattern(bends(times, counts, 4), plain.span(np.zeros((len(scores), 0)))).fitted
-    )
+    constant = plain.span(np.zeros((len(scores), 0)))
+    return scores - plain.pattern(bends(times, counts, 4), constant).fitted
