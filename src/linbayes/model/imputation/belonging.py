@@ -35,7 +35,10 @@ class Belonging:
 
     @staticmethod
     def of(design: Design, row_design: RowDesign, rows: Chunk, names: Sequence[str]) -> Belonging:
-        """Find them for rows that are in their own order. The design need have learned nothing."""
+        """Find the groupings, series and traits of rows that are in their own order.
+
+        The design need have learned nothing.
+        """
         groupings, paths, times, of_group_terms = [], [], [], []
         labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
         for node in design.factors:
@@ -52,12 +55,14 @@ class Belonging:
             if node.is_series:
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
-                times += _path(np.zeros_like(codes), time) if codes.any() else []
+                if codes.any():
+                    times += _path(np.zeros_like(codes), time)
                 for path in paths:
                     labels.setdefault(id(path), tuple(node.columns()))
                 for path in times:
                     labels.setdefault(id(path), tuple(node.children[0].columns()))
-        labelled, present = {}, row_design.within(rows.columns)
+        present = row_design.within(rows.columns)
+        labelled = {}
         for option, name in present.label_columns.items():
             # Surveys number their clusters afresh in each stratum.
             if option == "cluster" and present.survey_strata:
@@ -72,7 +77,7 @@ class Belonging:
         traits = {}
         for name in names:
             seen, column = rows.complete([name]), rows.columns[name]
-            holding = [each for each in (*terms, *times) if _is_trait(column, seen, each)]
+            holding = [term for term in (*terms, *times) if _is_trait(column, seen, term)]
             if holding:
                 traits[name] = min(holding, key=len)
         with_effects = [
@@ -94,14 +99,15 @@ class Belonging:
         """Fill each trait from any row of the same group that has it."""
         columns = dict(rows.columns)
         for name, groups in self.traits.items():
-            seen, donors = np.flatnonzero(rows.complete([name])), np.full(len(groups), -1)
+            seen = np.flatnonzero(rows.complete([name]))
+            donors = np.full(len(groups), -1)
             donors[groups.codes[seen]] = seen
             donors = donors[groups.codes]
             columns[name] = columns[name][np.where(donors < 0, np.arange(len(rows)), donors)]
         return replace(rows, columns=columns)
 
     def terms_above(self, units: LevelIndex) -> list[LevelIndex]:
-        """Give the groupings and paths that a trait of these units may follow."""
+        """Return the groupings and paths that a trait of these units may follow."""
         return [
             term
             for term in (*self.terms, *(time for time in self.times if time is units))
@@ -117,6 +123,7 @@ def numbered(column: Column) -> Indices:
 
 
 def _path(series: Indices, times: Vector) -> list[LevelIndex]:
+    """Index the rows by series and time. The list is empty if no series has two times."""
     points, codes = np.unique(as_points(series, times), return_inverse=True)
     if not np.isfinite(gaps_between(points)).any():
         return []
@@ -127,10 +134,10 @@ def _path(series: Indices, times: Vector) -> list[LevelIndex]:
 def _distinct(groupings: Iterable[LevelIndex]) -> list[LevelIndex]:
     """Leave out repeats, and any that holds all the rows or one row in each level."""
     kept: list[LevelIndex] = []
-    for each in groupings:
-        repeated = any(np.array_equal(each.codes, other.codes) for other in kept)
-        if 1 < len(each) < len(each.codes) and not repeated:
-            kept.append(each)
+    for grouping in groupings:
+        repeated = any(np.array_equal(grouping.codes, other.codes) for other in kept)
+        if 1 < len(grouping) < len(grouping.codes) and not repeated:
+            kept.append(grouping)
     return kept
 
 
@@ -150,7 +157,7 @@ def _log_chance_of_spread(n_values: int, n_reached: int, groups: LevelIndex) -> 
 
 
 def _is_trait(column: Column, seen: Mask, groups: LevelIndex) -> bool:
-    """Whether no group has two values of a column, and that is too much to be chance.
+    """Say whether no group has two values of a column, and that is too much to be chance.
 
     Many rows agree with their group, or the values are spread over more groups than holes at random
     would leave. A column that was recorded once for each group is a trait, however few they are.

@@ -26,12 +26,13 @@ from linbayes.model.imputation.likelihood import DrawnLikelihood
 
 
 def _with_holes(filling: Filling) -> list[int]:
+    """Return the places of the fillable columns that have holes."""
     names = filling.fillables.names
     return [at for at, name in enumerate(names) if not filling.rows.complete([name]).all()]
 
 
 def needs_columns(filling: Filling, belonging: Belonging) -> bool:
-    """Whether one Gaussian law of independent rows would misstate what they lack."""
+    """Say whether one Gaussian model of independent rows would misstate what they lack."""
     shapings = (shaping_of(filling, belonging, at) for at in _with_holes(filling))
     return bool(belonging.terms or filling.fillables.has_heaps) or any(
         shaping.matters for shaping in shapings if shaping
@@ -39,7 +40,7 @@ def needs_columns(filling: Filling, belonging: Belonging) -> bool:
 
 
 def _response_scores(design: Design, rows: Chunk) -> Matrix:
-    """Give the response's columns as covariates: dummies, or the normal scores of numbers."""
+    """Return the response's columns as covariates: dummies, or the normal scores of numbers."""
     scores = []
     for name in dict.fromkeys(c for node in design.formula.responses for c in node.columns()):
         if isinstance(column := rows.columns[name], Categories):
@@ -62,6 +63,7 @@ class ColumnChain:
         weight: Vector,
         rng: np.random.Generator,
     ) -> None:
+        """Start each column's holes from its regression on the other columns and the response."""
         filling = replace(start, codes=start.codes.copy(), values=start.values.copy())
         self._table = CompletedTable(filling, start.filled, belonging, weight)
         self._lender: GaussianLender | FamilyLender | None = None
@@ -85,13 +87,13 @@ class ColumnChain:
         self.sweep_given(Responses.of_draw(likelihood, self.filled, self._lender, rng))
 
     def sweep_given(self, responses: Responses) -> None:
-        """Do the same for any draw of the model of the response."""
+        """Draw every column's regression and holes, given any draw of the model of the response."""
         self._table.responses = responses
         for column in self._columns:
             column.sweep(others_move=len(self._columns) > 1)
 
     def settle(self) -> None:
-        """End the warm-up: the law that is kept takes the shapes that the chain has come to."""
+        """End the warm-up: the covariate model takes the shapes that the chain has come to."""
         shapes = {column.shape.name: column.shape for column in self._columns}
-        columns = tuple(shapes.get(own.name, own) for own in self.filling.fillables.columns)
+        columns = tuple(shapes.get(shape.name, shape) for shape in self.filling.fillables.columns)
         self._table.filling = Filling.of(Fillables(columns), self.filling.rows, self.filled)

@@ -27,9 +27,8 @@ def model_with_levels(
     groupings, paths = groupings_and_paths(design)
     if not (groupings or paths):
         return Imputation(fillables.columns, covariate_model)
-    residuals = (
-        filling.values - dummies(filling.codes, covariate_model.n_levels) @ covariate_model.slopes
-    )
+    means = dummies(filling.codes, covariate_model.n_levels) @ covariate_model.slopes
+    residuals = filling.values - means
     residuals *= fillables.off_heap(filling.codes)
     categories = [column for column in fillables.columns if column.n_levels]
     # A group's share of a trait would be its rows' own value.
@@ -38,13 +37,15 @@ def model_with_levels(
         for at, column in enumerate(categories)
         if column.name not in traits and column.n_levels <= MOST_LEVELS
     }
-    chances = {at: np.tile(own.mean(axis=0), (len(rows), 1)) for at, own in indicators.items()}
+    chances = {
+        at: np.tile(of_column.mean(axis=0), (len(rows), 1)) for at, of_column in indicators.items()
+    }
     groups, series = {}, {}
     for text, grouping in sorted(groupings.items(), key=lambda item: len(item[1].levels)):
         index = LevelIndex.of_groups(grouping.labels_of(rows)[0])
         tilts = [np.zeros((0, 0))] * len(categories)
-        for at, own in indicators.items():
-            tilts[at] = _tilts(index, own, chances[at])
+        for at, of_column in indicators.items():
+            tilts[at] = _tilts(index, of_column, chances[at])
             chances[at] = chances[at] * np.exp(tilts[at][index.codes])
             chances[at] /= chances[at].sum(axis=1, keepdims=True)
         groups[text] = _group_means(index, residuals, tuple(tilts))
@@ -68,14 +69,16 @@ def _group_means(index: LevelIndex, residuals: Matrix, tilts: tuple[Matrix, ...]
 
 
 def _tilts(index: LevelIndex, indicators: Matrix, chances: Matrix) -> Matrix:
-    """Give the log of each level's shares over those expected, shrunk as by a Dirichlet prior."""
+    """Return the log of each level's shares over those expected, shrunk as by a Dirichlet prior."""
     between, within = map(np.trace, _components(index, indicators - chances))
-    prior_rows, sizes = max(within / max(between, 1e-9), 0.5), index.sizes[:, None]
+    prior_rows = max(within / max(between, 1e-9), 0.5)
+    sizes = index.sizes[:, None]
     ratios = index.means(indicators) / or_one(index.means(chances))
     return np.log((sizes * ratios + prior_rows) / (sizes + prior_rows)) * (sizes >= _LEAST_ROWS)
 
 
 def _series_ends(points: Points, step: float, residuals: Matrix) -> SeriesEnds:
+    """Return the residuals' covariance and lag-one correlations, and where each series ends."""
     distinct, codes = np.unique(points, return_inverse=True)
     means = LevelIndex.of_groups(codes).means(residuals)
     later = np.flatnonzero(gaps_between(distinct) < 1.5 * step)
@@ -86,8 +89,8 @@ def _series_ends(points: Points, step: float, residuals: Matrix) -> SeriesEnds:
     return SeriesEnds(means.T @ means / len(means), correlations, distinct.imag[last], means[last])
 
 
-def merged_models(each: Sequence[Imputation]) -> Imputation:
-    """Average the laws of several completed tables, and round what they say of each level."""
+def merged_models(imputations: Sequence[Imputation]) -> Imputation:
+    """Average the covariate models of several completed tables, and round each level's values."""
 
     def mean(parts: Sequence[object], name: str) -> Matrix:
         return np.mean([getattr(part, name) for part in parts], axis=0)
@@ -96,23 +99,23 @@ def merged_models(each: Sequence[Imputation]) -> Imputation:
         return ROUNDING * np.rint(values / ROUNDING) + 0.0  # which also drops the sign of a zero
 
     groups, series = {}, {}
-    for text, first in each[0].groups.items():
-        parts = [covariate_model.groups[text] for covariate_model in each]
+    for text, first in imputations[0].groups.items():
+        parts = [imputation.groups[text] for imputation in imputations]
         tilts = zip(*(part.tilts for part in parts), strict=True)
         groups[text] = GroupMeans(
             mean(parts, "between"),
             mean(parts, "within"),
             first.counts,
             rounded(mean(parts, "means")),
-            tuple(rounded(np.mean(own, axis=0)) for own in tilts),
+            tuple(rounded(np.mean(tilt, axis=0)) for tilt in tilts),
         )
-    for text, first_ends in each[0].series.items():
-        ends = [covariate_model.series[text] for covariate_model in each]
+    for text, first_ends in imputations[0].series.items():
+        ends = [imputation.series[text] for imputation in imputations]
         series[text] = SeriesEnds(
             mean(ends, "covariance"),
             mean(ends, "correlations"),
             first_ends.times,
             rounded(mean(ends, "means")),
         )
-    covariate_model = averaged([own.covariate_model for own in each])
-    return replace(each[0], covariate_model=covariate_model, groups=groups, series=series)
+    covariate_model = averaged([imputation.covariate_model for imputation in imputations])
+    return replace(imputations[0], covariate_model=covariate_model, groups=groups, series=series)

@@ -40,7 +40,8 @@ def has_gibbs_steps(
     design: Design, method: Method[Any], row_design: RowDesign, belonging: Belonging, n_rows: int
 ) -> bool:
     """Say whether the model is a Gaussian regression with random intercepts or series, no more."""
-    layout, prior = design.layout, getattr(method, "prior", None)
+    layout = design.layout
+    prior = getattr(method, "prior", None)
     is_gaussian = isinstance(method.response_family, Gaussian) and not design.censored
     learns_one_noise = method.known_sigma is None and not design.further
     rows_count_once = row_design.weights is None or row_design.precisions
@@ -73,6 +74,7 @@ class GaussianLikelihood:
     noise_precision: float
 
     def encoded(self, rows: Chunk) -> Encoded:
+        """Encode the rows in which the formula is defined, and find their linear predictor."""
         possible = evaluate.defined(self.design.partial_functions, rows, self.design.extents)
         owners = np.flatnonzero(possible)
         if not len(owners):
@@ -108,6 +110,7 @@ class GaussianResponse:
     def __init__(
         self, design: Design, weights: str | None, terms: Sequence[LevelIndex], filled: Chunk
     ) -> None:
+        """Start the sampler on a first filling, from which it takes the units to standardise by."""
         groupings = (varying.grouping.name for varying in design.formula.varying)
         self._design = replace(design, redundant=(*design.redundant, *groupings))
         self._weights, self._terms = weights, terms
@@ -129,7 +132,7 @@ class GaussianResponse:
 
     @property
     def posterior(self) -> CoefficientPosterior:
-        """Return that of the standardised coefficients, given the latest table and variances."""
+        """The posterior of the standardised coefficients, given the latest table and variances."""
         assert self._draw.posterior is not None
         return self._draw.posterior
 
@@ -145,13 +148,15 @@ class GaussianResponse:
         rounds = _FIRST_ROUNDS
         if self._responses is not None:  # whose effects have since moved with the holes
             moved = tuple(term.values / self._y_unit for term in self._responses.effects[0])
-            self._draw, rounds = replace(self._draw, effects=moved), 1
+            self._draw = replace(self._draw, effects=moved)
+            rounds = 1
         for _ in range(rounds):
             self._draw = self._draw.redrawn(covariates, y, rng, precisions / precisions.mean())
         self._responses = self._in_own_units(float(precisions.mean()))
         return self._responses
 
     def _in_own_units(self, mean_precision: float) -> Responses:
+        """Return the latest draw's view of the rows, with the standardisation undone."""
         draw, unit = self._draw, self._y_unit
         assert draw.coefficients is not None
         coefficients = unit * draw.coefficients

@@ -36,14 +36,16 @@ _LOGIT_SD = 2.5  # of the prior on a standardised slope; that of a number is 1
 def shaping_of(
     filling: Filling, belonging: Belonging, at: int, rows: Indices | slice = slice(None)
 ) -> Shaping | None:
-    """Give what is unknown of a number's shape, judged from these rows."""
-    if not (shape := filling.fillables.columns[at]).is_number:
+    """Return what is unknown of a number's shape, judged from these rows. A category has none."""
+    shape = filling.fillables.columns[at]
+    if not shape.is_number:
         return None
     x = np.asarray(filling.rows.columns[shape.name])[rows]
     return Shaping(shape, x[~np.isnan(shape.standardised(x))], is_independent=not belonging.terms)
 
 
 def _in_sds(x: Array) -> Array:
+    """Standardise each column to a mean of 0 and an sd of 1."""
     return (x - x.mean(axis=0)) / x.std(axis=0)
 
 
@@ -62,9 +64,12 @@ class ImputedVariable:
     """One column with holes. Its units are the rows, or the groups that it is a trait of."""
 
     def __init__(self, table: CompletedTable, at: int, rng: np.random.Generator) -> None:
+        """Start the column that has the place `at` among the table's fillable ones."""
         filling, belonging = table.filling, table.belonging
-        self.table, self.rng = table, rng
-        self.at, self.place = at, filling.fillables.places[at]
+        self.table = table
+        self.rng = rng
+        self.at = at
+        self.place = filling.fillables.places[at]
         self.shape = filling.fillables.columns[at]
         groups = belonging.traits.get(self.shape.name)
         self.units = groups or LevelIndex.of_groups(np.arange(len(filling.rows)))
@@ -83,25 +88,29 @@ class ImputedVariable:
             self.seen = np.asarray(filling.rows.columns[self.shape.name])[firsts]
             filled = np.asarray(table.filled.columns[self.shape.name])[firsts]
             self.values = np.where(self._off_heap, self.shape.scaled(filled), 0.0)
-        self.number_predictive = MixedDraw.first(self.terms, len(firsts))
-        self.class_predictive: ClassDraw | None = None
+        self.number_regression = MixedDraw.first(self.terms, len(firsts))
+        self.class_regression: ClassDraw | None = None
         self._x: Matrix | None = None
 
     @property
     def _off_heap(self) -> Mask:
+        """Which units are not at the heap, the one value (often zero) that many of them share."""
         return (self.codes != 0) | (self.shape.heap is None)
 
     def _unscaled_others(self) -> list[Vector]:
-        """A number on its own scale may follow the others on theirs, as well as by their logs."""
+        """Return, standardised on their own scales, the other numbers that are kept on curved ones.
+
+        A number on its own scale may follow the others on theirs, as well as by their logs.
+        """
         if not self.shape.is_number or self.shape.side:
             return []
         shapes = self.table.filling.fillables.columns
-        curved = (own.name for own in shapes if own.side or own.width)
+        curved = (shape.name for shape in shapes if shape.side or shape.width)
         columns = self.table.filled.columns
         return [_in_sds(np.asarray(columns[name])) for name in curved if name != self.shape.name]
 
     def _covariates(self, *further: Matrix) -> Matrix:
-        """A constant and, standardised, the other predictors and their means in each grouping."""
+        """Return a constant and, standardised, the other predictors and their group means."""
         filling = self.table.filling
         fillables = filling.fillables
         categories = [at for at in range(len(fillables.n_levels)) if at != self.place.code]
@@ -120,7 +129,7 @@ class ImputedVariable:
         return np.column_stack([np.ones(len(x)), _in_sds(x[:, x.std(axis=0) > 1e-9])])
 
     def _given(self, x: Matrix, counted: Mask, slope_sd: float) -> Covariates:
-        """Where the units are few for the covariates, the slopes' prior narrows."""
+        """Return the covariates with their prior, which narrows if the units are few for them."""
         crowding = max(1.0, 5 * x.shape[1] / counted.sum())
         prior = np.append(0.01, np.full(x.shape[1] - 1, crowding / slope_sd**2))
         return Covariates(x, prior, self.terms, self.weight * counted)
@@ -132,51 +141,54 @@ class ImputedVariable:
         shape, off_heap = self.shape, self._off_heap
         drawn = shape.numbers(self.values) if shaping.is_rounded else shape.unscaled(self.values)
         x = np.where(self.holes, drawn, self.seen)[off_heap]
-        distribution = (
-            self.number_predictive.mean(self.terms)[off_heap],
-            math.exp(self.number_predictive.log_noise),
-        )
+        means = self.number_regression.mean(self.terms)[off_heap]
+        sd = math.exp(self.number_regression.log_noise)
         self.shape, self.values[off_heap] = shaping.redrawn(
-            shape, x, distribution, self.weight[off_heap], self.rng
+            shape, x, means, sd, self.weight[off_heap], self.rng
         )
 
     def _learn(self, x: Matrix, counted: Mask, rounds: int) -> tuple[Matrix, Vector]:
-        """Redraw the regressions. Give the holes' log chances, and a fresh number for each."""
+        """Redraw the regressions on the `counted` units, in so many rounds.
+
+        Return each hole's log chance of each level, and a fresh draw of its number.
+        """
         rng, n_levels = self.rng, self.shape.n_levels
-        logs, fresh = np.zeros((self.holes.sum(), 1)), self.values[self.holes]
+        logs = np.zeros((self.holes.sum(), 1))
+        fresh = self.values[self.holes]
         if self.shape.is_number:
             given = self._given(x, counted & self._off_heap, 1.0)
             for _ in range(rounds):
-                self.number_predictive = self.number_predictive.redrawn(given, self.values, rng)
-            fresh = self.number_predictive.mean(self.terms)[self.holes] + self._noise()
+                self.number_regression = self.number_regression.redrawn(given, self.values, rng)
+            fresh = self.number_regression.mean(self.terms)[self.holes] + self._noise()
         if n_levels > MOST_LEVELS:
             counts = np.bincount(self.codes, self.weight * counted, n_levels)
             logs = np.broadcast_to(np.log(rng.gamma(counts + 0.5)), (len(logs), n_levels))
         elif n_levels > 1:
             given = self._given(x, counted, _LOGIT_SD)
-            self.class_predictive = self.class_predictive or ClassDraw.first(
-                given, self.codes, n_levels
-            )
+            if self.class_regression is None:
+                self.class_regression = ClassDraw.first(given, self.codes, n_levels)
             for _ in range(rounds * _CLASS_ROUNDS):
-                self.class_predictive = self.class_predictive.redrawn(given, self.codes, rng)
-            logs = self.class_predictive.log_probabilities(self.terms)[self.holes]
+                self.class_regression = self.class_regression.redrawn(given, self.codes, rng)
+            logs = self.class_regression.log_probabilities(self.terms)[self.holes]
         return logs, fresh
 
     def _noise(self) -> Vector:
-        return math.exp(self.number_predictive.log_noise) * self.rng.standard_normal(
-            self.holes.sum()
-        )
+        """Draw a residual of the column's regression for each hole."""
+        sd = math.exp(self.number_regression.log_noise)
+        return sd * self.rng.standard_normal(self.holes.sum())
 
     def _tried(self, rows: Indices, codes: Indices, values: Vector) -> Chunk:
-        """Give these rows of the table with other values in this column."""
-        name, taken = self.shape.name, self.table.filled.take(rows)
+        """Return these rows of the table with other values in this column."""
+        name = self.shape.name
+        taken = self.table.filled.take(rows)
         column = self.shape.filled(taken.columns[name], np.ones(len(rows), bool), codes, values)
         return replace(taken, columns={**taken.columns, name: column})
 
     def _write(self) -> None:
-        """Put its holes in the table, and in what the other columns are regressed on."""
-        table, name, units = self.table, self.shape.name, self.units.codes
-        codes, holes, filling = self.codes[units], self.holes[units], table.filling
+        """Put the holes' values in the table, and in what the other columns are regressed on."""
+        table, filling = self.table, self.table.filling
+        name, units = self.shape.name, self.units.codes
+        codes, holes = self.codes[units], self.holes[units]
         column = self.shape.filled(table.filled.columns[name], holes, codes, self.values[units])
         table.filled = replace(table.filled, columns={**table.filled.columns, name: column})
         if self.place.code is not None:
@@ -192,7 +204,8 @@ class ImputedVariable:
         undefined in it.
         """
         logs, fresh = self._learn(self._covariates(response), ~self.holes, _FIRST_ROUNDS)
-        codes, values, units = self.codes.copy(), self.values.copy(), self.units.codes
+        codes, values = self.codes.copy(), self.values.copy()
+        units = self.units.codes
         codes[self.holes] = (logs + self.rng.gumbel(size=logs.shape)).argmax(axis=1)
         values[self.holes] = fresh
         tried = self._tried(np.arange(len(units)), codes[units], values[units])
@@ -214,11 +227,12 @@ class ImputedVariable:
             self._draw_holes(*self._learn(x, np.ones(len(self.holes), bool), 1))
 
     def _draw_holes(self, logs: Matrix, fresh: Vector) -> None:
-        # At the heap a number has no bearing on anything, so it is drawn from its law alone.
+        """Draw the holes given the response, from the log chances and fresh numbers of `_learn`."""
+        # At the heap a number has no bearing on anything, so its regression alone gives it.
         self.values[self.holes & ~self._off_heap] = fresh[~self._off_heap[self.holes]]
-        each_hole = np.where(self.holes, self.holes.cumsum() - 1, -1)
+        hole_of_unit = np.where(self.holes, self.holes.cumsum() - 1, -1)
         if self.shape.n_levels > 1:
-            self._draw_codes(each_hole, logs)
+            self._draw_codes(hole_of_unit, logs)
         if not self.shape.is_number:
             return
         drawn_exactly = self._exact_terms()
@@ -248,11 +262,8 @@ class ImputedVariable:
 
     def _draw_with_effects(self, effects: LentEffects) -> None:
         """Draw all the holes at once, with one term's effects on this column and the response."""
-        responses, filled, distribution = (
-            self.table.responses,
-            self.table.filled,
-            self.number_predictive,
-        )
+        responses, filled = self.table.responses, self.table.filled
+        regression = self.number_regression
         likelihood, term, name = responses.likelihood, effects.index, self.shape.name
         assert isinstance(likelihood, GaussianLikelihood)
         # Unlike the table's own values, these are not reflected at a bound.
@@ -269,13 +280,15 @@ class ImputedVariable:
             precisions=likelihood.precisions(here.block),
             effects_precision=effects.precision,
         )
-        levels, mean, precision = term.take(self.firsts), distribution.mean(self.terms), None
+        levels = term.take(self.firsts)
+        mean = regression.mean(self.terms)
+        precision = None
         place = next((at for at, other in enumerate(self.row_terms) if other is term), None)
         if place is not None:
-            mean = mean - distribution.effects[place][levels.codes]
-            precision = term.precision(*distribution.hyperparameters[place])
+            mean = mean - regression.effects[place][levels.codes]
+            precision = term.precision(*regression.hyperparameters[place])
         column = CovariateRegression(
-            self.values - mean, self.holes, math.exp(distribution.log_noise), precision
+            self.values - mean, self.holes, math.exp(regression.log_noise), precision
         )
         draw = draw_with_effects(column, response, self.units, levels, self.rng)
         self.values[self.holes] = (mean + draw.deviations)[self.holes]
@@ -286,9 +299,9 @@ class ImputedVariable:
         responses.shifts[0] = other_effects + draw.response_effects[term.codes]
 
     def _set_effects(self, term: int, values: Vector) -> None:
-        effects = list(self.number_predictive.effects)
+        effects = list(self.number_regression.effects)
         effects[term] = values
-        self.number_predictive = replace(self.number_predictive, effects=tuple(effects))
+        self.number_regression = replace(self.number_regression, effects=tuple(effects))
 
     def _turn_each_hole(self) -> None:
         """Move each missing number on its own. Those at a heap have just been drawn afresh."""
@@ -297,15 +310,22 @@ class ImputedVariable:
             return
         noise = np.zeros(len(self.holes))
         noise[self.holes] = self._noise()
-        deviations = self.values - self.number_predictive.mean(self.terms)
+        deviations = self.values - self.number_regression.mean(self.terms)
         self._turn(np.where(moving, moving.cumsum() - 1, -1), deviations, noise)
 
     def _move(self, block_of_unit: Indices) -> Move:
+        """Return a move of the rows in blocks, given each unit's block, or -1 if it stays."""
         table = self.table
         return Move(table.responses, table.filled, block_of_unit[self.units.codes], self.rng)
 
-    def _draw_codes(self, each_hole: Indices, log_chances: Matrix) -> None:
-        move, holes, count = self._move(each_hole), np.flatnonzero(self.holes), self.shape.n_levels
+    def _draw_codes(self, hole_of_unit: Indices, log_chances: Matrix) -> None:
+        """Draw each hole's level exactly, from its chance times the response's likelihood.
+
+        Adding Gumbel noise to the logs and taking the largest is such a draw.
+        """
+        move = self._move(hole_of_unit)
+        holes = np.flatnonzero(self.holes)
+        count = self.shape.n_levels
         at_once = int(MOST_AT_ONCE / (count * move.sizes.mean())) + 1
         for some in runs(np.arange(len(holes)), at_once):
             blocks, codes = np.repeat(some, count), np.tile(np.arange(count), len(some))
@@ -320,7 +340,7 @@ class ImputedVariable:
     def _turn(self, block_of_unit: Indices, deviations: Vector, fresh: Vector) -> Vector:
         """Turn each block's deviations towards fresh ones, by elliptical slice sampling.
 
-        Both are by unit, and have the same Gaussian law. Return each block's angle.
+        Both are by unit, and have the same Gaussian distribution. Return each block's angle.
         """
         move = self._move(block_of_unit)
         values_at = partial(turned_by, self.values - deviations, deviations, fresh)
@@ -340,6 +360,7 @@ class ImputedVariable:
         blocks: Indices,
         angles: Vector,
     ) -> Vector:
+        """Return the response's log likelihood for each of these blocks, turned by its angle."""
         trials, rows = move.rows_of(blocks)
         units = self.units.codes[rows]
         tried = self._tried(rows, self.codes[units], values_at(units, angles[trials]))
@@ -351,19 +372,22 @@ class ImputedVariable:
         Such an effect and its holes would otherwise hold each other in place. A gap in a series
         moves as one block, between the times on either side of it.
         """
-        term, distribution = self.terms[at], self.number_predictive
+        term, regression = self.terms[at], self.number_regression
         seen = term.sums(~self.holes & self._off_heap)
         free = (seen == 0) & (term.sums(self.holes) > 0)
         if cut and not (free & term.linked & np.roll(free, 1)).any():
             return
-        if not (free := free & (self.rng.random(len(term)) >= cut)).any():
+        free = free & (self.rng.random(len(term)) >= cut)
+        if not free.any():
             return
         starts = free & ~(term.linked & np.roll(free, 1))
         block = np.where(free, starts.cumsum() - 1, -1)
-        prior, effects = term.precision(*distribution.hyperparameters[at]), distribution.effects[at]
+        prior = term.precision(*regression.hyperparameters[at])
+        effects = regression.effects[at]
         given_rest = prior.among(free)
         centre = given_rest.solve(np.where(free, -prior.times(effects * ~free), effects))
-        deviations, fresh = effects - centre, given_rest.noise(self.rng) * free
+        deviations = effects - centre
+        fresh = given_rest.noise(self.rng) * free
         block_of_unit = np.where(self.holes, block[term.codes], -1)
         angles = self._turn(block_of_unit, deviations[term.codes], fresh[term.codes])
         moved = turned_by(centre, deviations, fresh, np.arange(len(term)), angles[block])

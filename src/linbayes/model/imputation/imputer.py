@@ -54,19 +54,26 @@ class Imputer:
     whole: UsableRows
     start: Filling
     belonging: Belonging
-    weight: Vector  # of each row in the law of the predictors
+    weight: Vector  # of each row in the covariate model
     n_rows: int  # before any were repeated
     n_filled: dict[str, int]
 
     @staticmethod
     def of(design: Design, rows: UsableRows, *, counts: bool) -> Imputer:
-        """Its weights may be `counts` of rows, each of which has its own holes."""
+        """Gather the usable rows in memory, and give each hole a first value.
+
+        The weights may be `counts` of rows, each of which has its own holes.
+        """
         rows.keep()
         if not rows.parts.fold(len, max):
             raise rows.none_left()
-        table, names = all_rows(rows.parts, MOST_ROWS, "impute"), list(rows.optional)
-        table, n_rows, weight = table.take(in_own_order(table)), len(table), np.ones(len(table))
-        n_filled = {name: n for name in names if (n := int((~table.complete([name])).sum()))}
+        table = all_rows(rows.parts, MOST_ROWS, "impute")
+        table = table.take(in_own_order(table))
+        names = list(rows.optional)
+        n_rows = len(table)
+        weight = np.ones(n_rows)
+        n_holes = {name: int((~table.complete([name])).sum()) for name in names}
+        n_filled = {name: count for name, count in n_holes.items() if count}
         if counts and rows.weights is not None:
             weight = np.asarray(table.columns[rows.weights])
             if n_filled and not (weight % 1).any() and weight.sum() <= MOST_ROWS:
@@ -79,17 +86,19 @@ class Imputer:
             weight = weight * weight.sum() / (weight @ weight)  # Kish's effective number of rows
         belonging = Belonging.of(design, rows.row_design, table, names)
         fillables = fillables_of(design, table, names, belonging.traits)
-        table, rng = belonging.with_traits_shared(table), np.random.default_rng(0)
+        table = belonging.with_traits_shared(table)
+        rng = np.random.default_rng(0)
         filled = first_filling(design, table, list(n_filled), belonging.traits, rng)
         start = Filling.of(fillables, table, filled)
         return Imputer(rows, start, belonging, weight, n_rows, n_filled)
 
     @property
     def rows(self) -> UsableRows:
-        """For the design to learn from."""
+        """The rows with their first filling, from which the design learns."""
         return self.completed_rows(self.start.filled) if self.n_filled else self.whole
 
     def completed_rows(self, filled: Chunk) -> UsableRows:
+        """Return a completed table as rows to fit on."""
         return self.whole.within(LocalParts.of([filled]))
 
     def kept_model(
@@ -121,10 +130,8 @@ class Imputer:
             )
         fit, average = fit_to(self.rows)
         if isinstance(method, GaussianClasses) and self.n_filled:
-            rows, filled = (
-                self.start.rows,
-                design.encode(self.start.filled, self.whole.weights, labelled=True),
-            )
+            rows = self.start.rows
+            filled = design.encode(self.start.filled, self.whole.weights, labelled=True)
             lacking = np.column_stack([~rows.complete(names) for names in design.sources()])
             fit = replace(
                 by_em(method, design.layout, filled, lacking, densities(fit)), n_rows=self.n_rows
@@ -135,16 +142,17 @@ class Imputer:
             return self._by_chain(design, method, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
             fit = self._of_given_rows(fit)
-        covariate_model = merged_models([self.kept_model(design, self.start)])
-        return Imputed(fit, replace(covariate_model, n_filled=self.n_filled), average)
+        imputation = merged_models([self.kept_model(design, self.start)])
+        return Imputed(fit, replace(imputation, n_filled=self.n_filled), average)
 
-    def _of_given_rows(self, fit: Any) -> Fit:
+    def _of_given_rows(self, fit: Fit) -> Fit:
         """Count the rows as they were before any were repeated."""
         return replace(fit, n_rows=fit.n_rows - len(self.start.rows) + self.n_rows)
 
     def _by_chain(
         self, design: Design, method: Method[Any], first: Fit, fit_to: FitTo, count: int
     ) -> Imputed:
+        """Draw imputations by a Markov chain from the `first` fit, and pool their fits."""
         task = Task(
             design=design,
             start=self.start,
@@ -158,9 +166,9 @@ class Imputer:
             kept, estimates = by_gibbs_steps(task, count)
         else:
             kept, estimates = by_refitting(task, first, count)
-        fits, covariate_models, averages = zip(*kept, strict=True)
+        fits, imputations, averages = zip(*kept, strict=True)
         imputation = replace(
-            merged_models(covariate_models),
+            merged_models(imputations),
             n_filled=self.n_filled,
             n_imputations=len(fits),
             missing_information=missing_information(fits, first.laid_out(design.layout)),

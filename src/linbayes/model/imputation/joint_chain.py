@@ -1,4 +1,4 @@
-"""Imputations that respect the response: each hole is drawn from its law times the likelihood.
+"""Imputations that respect the response, drawn from the covariate model times the likelihood.
 
 This is the chain of Bartlett, Seaman, White and Carpenter (2015). A category is drawn exactly. A
 row's numbers move together by elliptical slice sampling, which needs no tuning.
@@ -23,7 +23,8 @@ from linbayes.model.imputation.likelihood import DrawnLikelihood
 MOST_AT_ONCE = 2**17
 """The most rows that are tried in one step."""
 
-_BATCH, _MOST_ROUNDS = 4000, 30  # the first is the rows that a step may as well try
+_BATCH = 4000  # rows that a step of slice sampling may as well try
+_MOST_ROUNDS = 30  # of shrinking a slice, after which the point stays where it was
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class Filling:
 
     @staticmethod
     def of(fillables: Fillables, rows: Chunk, filled: Chunk) -> Filling:
+        """Pair some rows that have holes with a `filled` version of them."""
         codes, values = fillables.read(rows)
         filled_codes, filled_values = fillables.read(filled)
         filled_values[~fillables.off_heap(filled_codes)] = 0.0
@@ -54,9 +56,9 @@ class Filling:
         rng: np.random.Generator | None = None,
         earlier: CovariateModel | None = None,
     ) -> CovariateModel:
-        """Learn the predictors' joint law: a draw of it, or without `rng` an estimate.
+        """Learn the predictors' joint distribution: a draw of it, or without `rng` an estimate.
 
-        The categories before the first with a hole keep the logits of an `earlier` law.
+        The categories before the first with a hole keep the logits of an `earlier` model.
         """
         n_settled = int(np.append(self.lacks_code.any(axis=0), True).argmax())
         settled = earlier.logits[:n_settled] if earlier else ()
@@ -68,52 +70,54 @@ class Filling:
     def swept(
         self, covariate_model: CovariateModel, likelihood: DrawnLikelihood, rng: np.random.Generator
     ) -> Filling:
-        """With every hole drawn again."""
+        """Draw every hole again: each category in turn, and then each row's numbers together."""
         codes, values = self.codes.copy(), self.values.copy()
 
-        def of_rows(at: Indices, codes: Indices, values: Matrix) -> Vector:
+        def log_likelihood(at: Indices, codes: Indices, values: Matrix) -> Vector:
             return likelihood(self.fillables.written(self.rows.take(at), codes, values))
 
         for column, count in enumerate(covariate_model.n_levels):
             for rows in runs(np.flatnonzero(self.lacks_code[:, column]), MOST_AT_ONCE // count + 1):
-                tried = codes[at := np.repeat(rows, count)]
+                at = np.repeat(rows, count)
+                tried = codes[at]
                 tried[:, column] = np.tile(np.arange(count), len(rows))
-                logs = covariate_model.log_density(tried, values[at]) + of_rows(
-                    at, tried, values[at]
-                )
-                codes[rows, column] = (
-                    (logs + rng.gumbel(size=len(at))).reshape(-1, count).argmax(axis=1)
-                )
+                log_prior = covariate_model.log_density(tried, values[at])
+                logs = log_prior + log_likelihood(at, tried, values[at])
+                # With Gumbel noise, the largest is a draw in proportion to the chances.
+                noisy = logs + rng.gumbel(size=len(at))
+                codes[rows, column] = noisy.reshape(-1, count).argmax(axis=1)
         for rows in runs(np.flatnonzero(self.lacks_value.any(axis=1)), MOST_AT_ONCE):
-            centre, fresh = values[rows], np.zeros((len(rows), values.shape[1]))
-            for each in covariate_model.conditionals(
+            centre = values[rows]
+            fresh = np.zeros((len(rows), values.shape[1]))
+            for conditional in covariate_model.conditionals(
                 codes[rows], values[rows], self.lacks_value[rows]
             ):
-                places = each.rows[:, None], each.columns
-                centre[places] = each.mean
-                fresh[places] = np.einsum(
-                    "nij,nj->ni", each.root, rng.standard_normal(each.mean.shape)
-                )
+                places = conditional.rows[:, None], conditional.columns
+                centre[places] = conditional.mean
+                z = rng.standard_normal(conditional.mean.shape)
+                fresh[places] = np.einsum("nij,nj->ni", conditional.root, z)
             turned = partial(turned_by, centre, values[rows] - centre, fresh)
 
             def at_angles(
                 at: Indices, angles: Vector, rows: Indices = rows, turned: Turned = turned
             ) -> Vector:
-                return of_rows(rows[at], codes[rows[at]], turned(at, angles))
+                return log_likelihood(rows[at], codes[rows[at]], turned(at, angles))
 
             values[rows] = turned(np.arange(len(rows)), slice_angles(at_angles, len(rows), rng))
         return replace(self, codes=codes, values=values)
 
 
 class JointChain:
-    """The state of the chain for independent rows, whose predictors have one joint law."""
+    """The state of the chain for independent rows, whose predictors have one joint distribution."""
 
     def __init__(self, start: Filling, weight: Vector) -> None:
-        self.filling, self.weight, self.filled = start, weight, start.filled
+        self.filling = start
+        self.weight = weight
+        self.filled = start.filled
         self.covariate_model: CovariateModel | None = None
 
     def sweep(self, likelihood: DrawnLikelihood, rng: np.random.Generator) -> None:
-        """Draw the law again, and then every hole."""
+        """Draw the covariate model again, and then every hole."""
         self.covariate_model = self.filling.covariate_model(self.weight, rng, self.covariate_model)
         self.filling = self.filling.swept(self.covariate_model, likelihood, rng)
         self.filled = self.filling.filled
@@ -123,7 +127,10 @@ Turned = Callable[[Indices, Vector], Matrix]
 
 
 def turned_by(centre: Array, deviations: Array, fresh: Array, at: Indices, angles: Vector) -> Array:
-    """Give the points at these angles on some ellipses, which are along the first axis."""
+    """Return centre + deviations cos(angle) + fresh sin(angle), for the ellipses `at`.
+
+    The ellipses are along the first axis.
+    """
     return centre[at] + (deviations[at].T * np.cos(angles) + fresh[at].T * np.sin(angles)).T
 
 
@@ -143,7 +150,8 @@ def slice_angles(
         logs = log_likelihood(np.repeat(ellipses, angles.shape[1]), angles.ravel())
         return logs.reshape(angles.shape)
 
-    waiting, chosen = np.arange(count), np.zeros(count)
+    waiting = np.arange(count)
+    chosen = np.zeros(count)
     drops = rng.exponential(size=count)
     angle = rng.uniform(0, math.tau, count)
     low, high = angle - math.tau, angle
@@ -162,9 +170,11 @@ def slice_angles(
             logs = at_angles(waiting, angles)
         elif n_tries > 1:  # a call costs more than its rows do, so the starts share this one
             logs = at_angles(waiting, np.column_stack([chosen, angles]))
-            heights, logs = logs[:, 0] - drops, logs[:, 1:]
+            heights = logs[:, 0] - drops
+            logs = logs[:, 1:]
         else:
-            heights, logs = log_likelihood(waiting, chosen) - drops, at_angles(waiting, angles)
+            heights = log_likelihood(waiting, chosen) - drops
+            logs = at_angles(waiting, angles)
         accepted = logs > heights[waiting, None]
         done, firsts = accepted.any(axis=1), accepted.argmax(axis=1)
         chosen[waiting[done]] = angles[done, firsts[done]]

@@ -74,7 +74,8 @@ class Responses:
             likelihood, shifts, lent = lender.lend(likelihood, encoded, rng)
             if likelihood.stretch != 1:
                 # The model's own effects are then stretched too, and so are left where they are.
-                effects, encoded = [[]], likelihood.encoded(rows)
+                effects = [[]]
+                encoded = likelihood.encoded(rows)
             effects = list(map(operator.add, effects, lent))
         information = [likelihood.information(encoded, shifts, response) for response in responses]
         return Responses(likelihood, effects, shifts, information)
@@ -91,6 +92,7 @@ class _Slack:
     def of(
         effects: LentEffects, block_of_row: Indices, information: float, rng: np.random.Generator
     ) -> _Slack:
+        """Find λ for each level that lies within one block. The other levels stay still."""
         index, prior = effects.index, effects.precision
         block = np.full(len(index), -1)
         block[index.codes] = block_of_row
@@ -99,15 +101,18 @@ class _Slack:
         before = np.roll(block, 1)
         clashes = np.flatnonzero(index.linked & (block >= 0) & (before >= 0) & (block != before))
         block[clashes - (clashes + rng.integers(2)) % 2] = -1
-        held, shares = block >= 0, np.zeros(len(index))
+        in_a_block = block >= 0
+        shares = np.zeros(len(index))
         stiffness = prior.diagonal + 2 * prior.links * (block == np.roll(block, 1))
-        of_rows = np.bincount(block[held], information * index.sizes[held]).astype(float)
-        of_prior = np.bincount(block[held], stiffness[held])
-        shares[held] = (of_rows / or_one(of_rows + of_prior))[block[held]]
+        of_rows = np.bincount(block[in_a_block], information * index.sizes[in_a_block]).astype(
+            float
+        )
+        of_prior = np.bincount(block[in_a_block], stiffness[in_a_block])
+        shares[in_a_block] = (of_rows / or_one(of_rows + of_prior))[block[in_a_block]]
         return _Slack(effects, shares)
 
     def moves(self, trials: Indices, rows: Indices, changes: Vector) -> tuple[Vector, Vector]:
-        """Give each row's shift, and each trial's change in the log prior of the effects."""
+        """Return each row's shift, and each trial's change in the log prior of the effects."""
         index, prior = self.effects.index, self.effects.precision
         cells, places = np.unique(trials * len(index) + index.codes[rows], return_inverse=True)
         owners, levels = np.divmod(cells, len(index))
@@ -124,7 +129,10 @@ class Move:
     def __init__(
         self, responses: Responses, now: Chunk, block_of_row: Indices, rng: np.random.Generator
     ) -> None:
-        """Blocks are numbered from 0, and a row that is in none has -1."""
+        """Prepare a move of the table `now`, in which one term for each response gives way.
+
+        Blocks are numbered from 0, and a row that is in none has -1.
+        """
         self.responses = responses
         rows = np.flatnonzero(block_of_row >= 0)
         self.rows = rows[np.argsort(block_of_row[rows], kind="stable")]
@@ -134,10 +142,10 @@ class Move:
         self._slacks: dict[int, _Slack] = {}
         for response, effects in enumerate(responses.effects):
             information = responses.information[response]
-            slacks = [_Slack.of(each, block_of_row, information, rng) for each in effects]
-            reaches = [slack.shares @ slack.effects.index.sizes for slack in slacks]
-            if any(reaches):
-                self._slacks[response] = slacks[int(np.argmax(reaches))]
+            slacks = [_Slack.of(term, block_of_row, information, rng) for term in effects]
+            total_shares = [slack.shares @ slack.effects.index.sizes for slack in slacks]
+            if any(total_shares):
+                self._slacks[response] = slacks[int(np.argmax(total_shares))]
         self._etas = np.zeros_like(responses.shifts)
         if self._slacks:
             encoded = responses.likelihood.encoded(now.take(self.rows))
@@ -151,7 +159,9 @@ class Move:
         return trials, self.rows[np.arange(len(trials)) + jumps[trials]]
 
     def _shifts(self, trials: Indices, rows: Indices, tried: Encoded) -> tuple[Matrix, Vector]:
-        shifts, log_priors = self.responses.shifts[:, rows], np.zeros(trials[-1] + 1)
+        """Return the rows' shifts once the effects give way, and each trial's gain in log prior."""
+        shifts = self.responses.shifts[:, rows]
+        log_priors = np.zeros(trials[-1] + 1)
         for response, slack in self._slacks.items():
             changes = tried.eta(response) - self._etas[response, rows]
             with np.errstate(all="ignore"):  # a wild trial is refused
@@ -175,7 +185,8 @@ class Move:
         encoded = self.responses.likelihood.encoded(now.take(self.rows))
         shifts = self._shifts(self.blocks, self.rows, encoded)[0]
         for response, slack in self._slacks.items():
-            effects, moves = slack.effects, np.zeros(len(slack.shares))
+            effects = slack.effects
+            moves = np.zeros(len(slack.shares))
             moved = shifts[response] - self.responses.shifts[response, self.rows]
             moves[effects.index.codes[self.rows]] = moved
             effects.gradient = effects.gradient + effects.precision.times(moves)

@@ -62,8 +62,10 @@ class GaussianLender:
         self._draws: dict[int, MixedDraw] = {}
 
     def lend(self, likelihood: DrawnLikelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
+        """Draw each response's cluster effects and noise, by Gibbs steps on its residuals."""
         assert rows.block is not None
-        clusters, dispersions, shifts, effects = self.covariates.terms, [], [], []
+        clusters = self.covariates.terms
+        dispersions, shifts, effects = [], [], []
         for at in range(len(likelihood.draws)):
             residuals = rows.block.y[:, at] - rows.eta(at)
             unit = float(residuals.std()) or 1.0
@@ -88,7 +90,10 @@ class GaussianLender:
 
 @dataclass(frozen=True)
 class _SkewedNormal:
-    """share (an exponential - 1) + a Gaussian, with a variance of 1 in all."""
+    """An exponentially modified Gaussian with a mean of 0 and a variance of 1.
+
+    It is share × (a unit exponential - 1) + a Gaussian. A negative share skews it to the left.
+    """
 
     share: float
 
@@ -102,7 +107,7 @@ class _SkewedNormal:
         return math.sqrt(1 - self._size**2)
 
     def _margins(self, values: Vector) -> Vector:
-        """Give how many sds the exponential's Gaussian factor lies above 0, given each value."""
+        """Return how many sds the exponential's Gaussian factor lies above 0, given each value."""
         exponential = math.copysign(1, self.share) * values + self._size
         return exponential / self.rest - self.rest / self._size
 
@@ -117,6 +122,8 @@ class _SkewedNormal:
         return math.copysign(1, self.share) * (self.rest * (margins - cut) - self._size)
 
     def redrawn(self, values: Vector, powers: Vector, rng: np.random.Generator) -> _SkewedNormal:
+        """Draw the share given some values, whose densities are raised to these powers."""
+
         def log_likelihood(point: Vector) -> float:
             if abs(point[0]) > _SHARES[1]:
                 return -math.inf
@@ -142,7 +149,9 @@ class FamilyLender:
         self.effects: list[LentEffects] = []
 
     def lend(self, likelihood: DrawnLikelihood, rows: Encoded, rng: np.random.Generator) -> Loan:
-        self._likelihood, self._rows, eta = likelihood, rows, rows.eta(0)
+        """Draw the level, the stretch and the clusters' effects, around this draw of the fit."""
+        self._likelihood, self._rows = likelihood, rows
+        eta = rows.eta(0)
         self._eta = eta - eta.mean()
         self._information = likelihood.information(rows, np.zeros((1, len(eta))), 0)
         if likelihood.family.link.linear and self._information:
@@ -162,23 +171,28 @@ class FamilyLender:
         return replace(likelihood, stretch=stretch), shifts[None], [self.effects]
 
     def _shifts(self) -> Vector:
+        """Return what the mixed model adds to each row's linear predictor."""
         line = self.level + math.expm1(self.log_stretch) * self._eta
         pairs = zip(self._values, self.clusters, strict=True)
         return sum((values[index.codes] for values, index in pairs), line)
 
     def _by_cluster(self, index: LevelIndex, shifts: Vector) -> Vector:
+        """Return each cluster's log likelihood under these shifts."""
         return index.sums(self._likelihood.logs(self._rows, shifts[None]))
 
     def _as_gaussian(self, at: int, rng: np.random.Generator) -> LentEffects:
         """Draw the skewed part of each effect, about which the rest has a Gaussian prior."""
-        index, skew, sd = self.clusters[at], self.skews[at], self.unit * math.exp(self.log_sds[at])
+        index, skew = self.clusters[at], self.skews[at]
+        sd = self.unit * math.exp(self.log_sds[at])
         self._centres[at] = sd * skew.centres(self._values[at] / sd, rng)
         precision = index.precision(math.log(sd * skew.rest))
         return LentEffects.of(index, precision, self._values[at] - self._centres[at])
 
     def _draw_effects(self, at: int, rng: np.random.Generator) -> None:
+        """Draw the effects of one clustering by elliptical slice sampling, given the others."""
         index = self.clusters[at]
-        others, every = self._shifts() - self._values[at][index.codes], np.arange(len(index))
+        others = self._shifts() - self._values[at][index.codes]
+        every = np.arange(len(index))
         for _ in range(_TURNS):
             fresh = self._as_gaussian(at, rng).precision.noise(rng)
             ellipses = self._centres[at], self._values[at] - self._centres[at], fresh
@@ -194,6 +208,7 @@ class FamilyLender:
         chosen: Indices,
         angles: Vector,
     ) -> Vector:
+        """Return each chosen cluster's log likelihood, with its effect turned by its angle."""
         values = np.zeros(len(index))
         values[chosen] = turned_by(*ellipses, chosen, angles)
         return self._by_cluster(index, others + values[index.codes])[chosen]
@@ -204,14 +219,17 @@ class FamilyLender:
         An effect that its rows pin down keeps its total, and one that they don't keeps its size
         in sds. The shares that say which depend on nothing that is being drawn.
         """
-        index, values, design = self.clusters[at], self._values[at], self._likelihood.design
+        index, values = self.clusters[at], self._values[at]
+        design = self._likelihood.design
         powers, mean_eta = (index.sums(v) / index.sizes for v in (self.weight, self._eta))
         pinned = 1 - 1 / (1 + self._information * index.sizes * (self.unit / 2) ** 2)
-        others, stretch = self._shifts() - values[index.codes], math.exp(self.log_stretch)
+        others = self._shifts() - values[index.codes]
+        stretch = math.exp(self.log_stretch)
         start = np.array([self.level / self.unit, self.log_stretch, self.log_sds[at]])
 
         def moved(point: Vector) -> tuple[Vector, Vector]:
-            rise, steepening = self.unit * (point[0] - start[0]), math.exp(point[1]) - stretch
+            rise = self.unit * (point[0] - start[0])
+            steepening = math.exp(point[1]) - stretch
             given_way = values - pinned * (rise + steepening * mean_eta)
             rescaled = given_way * np.exp((1 - pinned) * (point[2] - start[2]))
             return rescaled, others + rise + steepening * self._eta + rescaled[index.codes]
@@ -234,7 +252,7 @@ class FamilyLender:
 
 
 def is_overdispersed(likelihood: DrawnLikelihood, rows: Chunk) -> bool:
-    """Whether these rows' squared scores clearly exceed the information that the model claims."""
+    """Say whether the rows' squared scores clearly exceed the information that the model claims."""
     if len(rows) < 2:
         return False
     shifts = np.zeros((len(likelihood.draws), len(rows)))
@@ -247,6 +265,7 @@ def is_overdispersed(likelihood: DrawnLikelihood, rows: Chunk) -> bool:
 def lender_for(
     likelihood: DrawnLikelihood, clusters: Sequence[LevelIndex], weight: Vector
 ) -> GaussianLender | FamilyLender:
+    """Return the lender that suits the family: exact Gibbs steps for an uncensored Gaussian."""
     gaussian = isinstance(likelihood.family, Gaussian)
     kind = GaussianLender if gaussian and not likelihood.design.censored else FamilyLender
     return kind(clusters, weight)

@@ -90,7 +90,10 @@ def _over_hyperparameters(predictor: Predictor) -> Predictor:
 
 @dataclass(frozen=True)
 class DrawnLikelihood:
-    """Each row's likelihood, counted once. Its `weights` are precisions or numbers of trials."""
+    """Each row's likelihood at one posterior draw, counted once.
+
+    The `weights` are precisions or numbers of trials.
+    """
 
     design: Design
     weights: str | None
@@ -106,12 +109,13 @@ class DrawnLikelihood:
         rng: np.random.Generator,
         new: Sequence[Sized] = (),
     ) -> DrawnLikelihood:
+        """Draw once from the fit's posterior, with effects for each grouping's `new` levels too."""
         draws = [
             Simulation.of(_over_hyperparameters(predictor).expecting(new), 1, rng)
             for predictor in linear(fit).predictors()
         ]
-        own_weights = weights if fit.precisions or design.proportion else None
-        return DrawnLikelihood(design, own_weights, fit, draws)
+        in_likelihood = weights if fit.precisions or design.proportion else None
+        return DrawnLikelihood(design, in_likelihood, fit, draws)
 
     def __call__(self, rows: Chunk) -> Vector:
         """Return each row's log likelihood: minus infinity where the formula is undefined."""
@@ -144,6 +148,7 @@ class DrawnLikelihood:
         return replace(self, draws=draws)
 
     def encoded(self, rows: Chunk) -> Encoded:
+        """Encode the rows in which the formula is defined, and find their linear predictors."""
         design = self.design
         possible = evaluate.defined(design.partial_functions, rows, design.extents)
         split, owners = rows.filter(possible), np.flatnonzero(possible)
@@ -160,9 +165,10 @@ class DrawnLikelihood:
         return Encoded(possible, owners, block, etas)
 
     def derivatives(self, rows: Encoded, shifts: Matrix, response: int) -> tuple[Vector, Vector]:
-        """Difference each row's log likelihood in its linear predictor: score and information."""
+        """Return each row's score and information in η, by central differences."""
         step = np.zeros((len(shifts), 1))
-        step[response] = size = 0.02 * (rows.eta(response).std() or 1.0)
+        size = 0.02 * (rows.eta(response).std() or 1.0)
+        step[response] = size
         logs = np.array([self.logs(rows, shifts + k * step) for k in (-1, 0, 1)])
         down, here, up = np.where(np.isfinite(logs).all(axis=0), logs, 0.0)
         return (up - down) / (2 * size), (2 * here - up - down) / size**2
@@ -172,7 +178,10 @@ class DrawnLikelihood:
         return max(float(self.derivatives(rows, shifts, response)[1].mean()), 0.0)
 
     def logs(self, rows: Encoded, shifts: Matrix | None = None) -> Vector:
-        """The `shifts`, by response and row, are added to the first linear predictors."""
+        """Return each row's log likelihood, with any shifts added to the first linear predictors.
+
+        The shifts are (responses, rows).
+        """
         if (block := rows.block) is None:
             return np.where(rows.possible, 0.0, -np.inf)
         logs = np.zeros(len(block))

@@ -28,13 +28,13 @@ _MOST_TRIED = 20_000  # combinations of the categories that one row lacks
 _FEW_VERSIONS = 4  # combinations of them, each of which can afford a fine rule for the numbers
 
 Tilt = Callable[[Indices, Indices], Vector]
-"""From some rows and codes for them, to what their groups add to the log chance of those."""
+"""A function of rows and codes for them: what their groups add to the log chance of those codes."""
 
 
 class Fineness(NamedTuple):
     """How many values stand for one missing number, for several, and for the categories."""
 
-    one: int
+    single: int
     several: int
     combinations: int
 
@@ -61,38 +61,43 @@ class Imputation:
         return Fillables(self.columns)
 
     def incomplete(self, rows: Chunk) -> Mask:
+        """Say which rows lack a predictor that can be filled."""
         return ~rows.complete(rows.columns.keys() & self.fillables.names)
 
     def _conditionings(self, design: Design, rows: Chunk) -> tuple[list[Conditioning], Tilt]:
         """Find what the rows' groups and series say of their numbers and of their categories."""
         groupings, paths = groupings_and_paths(design)
-        known = [(own, groupings[text].labels_of(rows)[0]) for text, own in self.groups.items()]
+        known = [(means, groupings[text].labels_of(rows)[0]) for text, means in self.groups.items()]
         conditionings = [means.conditioning(levels) for means, levels in known]
         for text, ends in self.series.items():
             points, step = paths[text].points(rows)[0], paths[text].timeline.step
             conditionings.append(ends.conditioning(points.real.astype(np.intp), points.imag, step))
 
         def tilt(owners: Indices, codes: Indices) -> Vector:
-            each = (means.tilt(levels[owners], codes) for means, levels in known)
-            return sum(each, np.zeros(len(owners)))
+            tilts = (means.tilt(levels[owners], codes) for means, levels in known)
+            return sum(tilts, np.zeros(len(owners)))
 
         return conditionings, tilt
 
     def fillings(
         self, design: Design, rows: Chunk, fineness: Fineness = FINE, only: str | None = None
     ) -> tuple[Chunk, Shares]:
-        """Versions of each row that stand for the law of what it lacks, or `only` of one column."""
+        """Return weighted versions of each row, a quadrature rule for the values that it lacks.
+
+        With `only`, the holes of just that column are filled.
+        """
         seen_codes, seen_values = self.fillables.read(rows)
         conditionings, tilt = self._conditionings(design, rows)
         offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
-        centred, parts = seen_values - offsets, []
+        centred = seen_values - offsets
+        parts = []
         for alike, covariate_model in narrowed(self.covariate_model, conditionings, len(rows)):
             owners, codes, weights = self._categories(
                 covariate_model, alike, seen_codes, centred, tilt, fineness.combinations
             )
             wanted = self.fillables.off_heap(codes)
             if only is not None:
-                numbers = [own.name for own in self.columns if own.is_number]
+                numbers = [column.name for column in self.columns if column.is_number]
                 wanted &= np.array([name == only for name in numbers], dtype=bool)
             crowded = np.bincount(owners)[owners] > _FEW_VERSIONS
             versions = _numbers(covariate_model, codes, centred[owners], wanted, crowded, fineness)
@@ -109,13 +114,12 @@ class Imputation:
             rows.take(owners), codes[order], values[order] + offsets[owners], only
         )
         nodes = [
-            n
-            for n in design.partial_functions
-            if filled.columns.keys() >= set(n.columns()) and only in (None, *n.columns())
+            node
+            for node in design.partial_functions
+            if filled.columns.keys() >= set(node.columns()) and only in (None, *node.columns())
         ]
-        kept = evaluate.defined(nodes, filled, design.extents) | ~filled.complete(
-            {c for n in nodes for c in n.columns()}
-        )
+        arguments = {name for node in nodes for name in node.columns()}
+        kept = evaluate.defined(nodes, filled, design.extents) | ~filled.complete(arguments)
         kept |= np.bincount(owners, kept)[owners] == 0  # the fault is then named as in any row
         shares = Shares(owners[kept], weights[order][kept])
         return filled.filter(kept), shares.times(np.ones(int(kept.sum())))
@@ -129,16 +133,17 @@ class Imputation:
         tilt: Tilt,
         most: int,
     ) -> tuple[Indices, Indices, Vector]:
-        """Give these rows with every combination of the categories that they lack, by chance."""
+        """Complete these rows with every combination of the categories that they lack.
+
+        Return each version's row, codes and chance. A row has at most `most` versions.
+        """
         patterns, which = np.unique(codes[chosen_rows] < 0, axis=0, return_inverse=True)
-        found = []
+        parts = []
         for at, pattern in enumerate(patterns):
-            rows, counts = (
-                chosen_rows[which.ravel() == at],
-                np.array(self.fillables.n_levels, int)[pattern],
-            )
+            rows = chosen_rows[which.ravel() == at]
+            counts = np.array(self.fillables.n_levels, int)[pattern]
             if (size := math.prod(counts.tolist())) > _MOST_TRIED:
-                categories = (own.name for own in self.columns if own.n_levels)
+                categories = (column.name for column in self.columns if column.n_levels)
                 names = listing(compress(categories, pattern))
                 raise InputError(
                     f"A row lacks {names}, whose combinations are too many to average over."
@@ -149,23 +154,17 @@ class Imputation:
             )
             logs = covariate_model.log_density(every, np.repeat(values[rows], size, axis=0))
             logs += tilt(np.repeat(rows, size), every)
-            weights, chosen = np.exp(log_softmax(logs.reshape(len(rows), size))), np.arange(size)
-            if size > most:  # evenly spaced along their running total
+            weights = np.exp(log_softmax(logs.reshape(len(rows), size)))
+            chosen = np.arange(size)
+            if size > most:  # a systematic sample: evenly spaced along their running total
                 running = weights.cumsum(axis=1) + np.arange(len(rows))[:, None]
                 marks = np.arange(len(rows))[:, None] + (np.arange(most) + 0.5) / most
-                chosen, weights = (
-                    np.searchsorted(running.ravel(), marks) % size,
-                    np.full(marks.shape, 1 / most),
-                )
+                chosen = np.searchsorted(running.ravel(), marks) % size
+                weights = np.full(marks.shape, 1 / most)
             places = (size * np.arange(len(rows))[:, None] + chosen).ravel()
-            found.append(
-                (
-                    np.repeat(rows, weights.shape[1]),
-                    every[places],
-                    np.maximum(weights.ravel(), 1e-300),
-                )
-            )
-        owners, codes, weights = map(np.concatenate, zip(*found, strict=True))
+            owners = np.repeat(rows, weights.shape[1])
+            parts.append((owners, every[places], np.maximum(weights.ravel(), 1e-300)))
+        owners, codes, weights = map(np.concatenate, zip(*parts, strict=True))
         order = np.argsort(owners, kind="stable")
         return owners[order], codes[order], weights[order]
 
@@ -192,18 +191,17 @@ def _numbers(
 
 
 def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
-    if size < 2:
-        return (
-            normal_grid(max(fineness.one // divisor, 5) | 1)
-            if size
-            else (np.zeros((1, 0)), np.ones(1))
-        )
+    """Return the nodes and weights of a rule for `size` standard normal variables."""
+    if size == 0:
+        return np.zeros((1, 0)), np.ones(1)
+    if size == 1:
+        return normal_grid(max(fineness.single // divisor, 5) | 1)  # an odd number of nodes
     points = normal_points(fineness.several // divisor, size)
     return points, np.full(len(points), 1 / len(points))
 
 
 def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Times]]:
-    """Give a design's groupings and its paths by their text. Series are a grouping too."""
+    """Return a design's groupings and its series' times, by text. Series are a grouping too."""
     every = [group.levels for group in design.groups]
     paths = {term.node.text: term for term in every if isinstance(term, Times)}
     plain = (term.series if isinstance(term, Times) else term for term in every)
@@ -211,7 +209,7 @@ def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Ti
 
 
 def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[str]:
-    """The predictors that a row may lack. Not labels of groups, offsets or times of series."""
+    """Name the predictors that a row may lack: not groupings, strata, offsets or series' times."""
     fixed = [
         node
         for node in design.factors

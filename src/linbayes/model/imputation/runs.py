@@ -40,6 +40,8 @@ _STEP = "Filling in the missing values"
 
 
 class Imputed(NamedTuple):
+    """A fit to completed rows, what it keeps for new rows with holes, and the average row."""
+
     fit: Fit
     imputation: Imputation
     average: Average | None
@@ -127,9 +129,11 @@ def count_and_spacing(means: Matrix, variances: Matrix, most: int) -> tuple[int,
 
 def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
     """Run a chain that fits the model at every sweep, and draws from that fit."""
-    run, layout = _RefittingRun(task, first), first.laid_out(task.design.layout)
+    run = _RefittingRun(task, first)
+    layout = first.laid_out(task.design.layout)
     run.warm_up(min(WARM_UP, 2 * count))
-    kept, spacing = run.imputations(count, 1), 1
+    spacing = 1
+    kept = run.imputations(count, spacing)
     while (
         count == IMPUTATIONS
         and spacing < _WIDEST_SPACING
@@ -137,7 +141,8 @@ def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
     ):
         # Every other fit so far is already that far apart. A long memory needs a longer
         # warm-up too, so the first of them go.
-        spacing, kept = 2 * spacing, kept[1::2][_OUTGROWN:]
+        spacing *= 2
+        kept = kept[1::2][_OUTGROWN:]
         kept += run.imputations(count - len(kept), spacing)
     # The sweeps between imputations were fitted too. Groups' effects are averaged over the
     # imputations alone, so there the coefficients that go with them must be.
@@ -147,7 +152,7 @@ def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
 
 
 class _RefittingRun:
-    """The state of that chain: the holes, the latest fit, and every fit's coefficients."""
+    """The state of a chain that refits: the holes, the latest fit, and every fit's coefficients."""
 
     def __init__(self, task: Task, first: Fit) -> None:
         self.task = task
@@ -193,7 +198,8 @@ class _RefittingRun:
 
     def imputations(self, count: int, spacing: int) -> list[Imputed]:
         """Return the fit to each of the next imputations, which are so many sweeps apart."""
-        kept, chain = [], self.chain
+        chain = self.chain
+        kept = []
         for number in range(count):
             report_step(_STEP, number / count)
             self._sweep(spacing)

@@ -38,7 +38,7 @@ class Shaping:
 
     @cached_property
     def is_flat(self) -> bool:
-        """Say whether it seems to lie between two ends that nothing has named."""
+        """Whether the column seems to lie between two ends that nothing has named."""
         shape, x = self.first, self.seen
         is_logged = bool(shape.side) and shape.origin == 0
         if shape.width or shape.whole or is_logged or not self.is_independent:
@@ -48,13 +48,17 @@ class Shaping:
 
     @cached_property
     def side(self) -> float:
-        """That of its log scale, if the origin is to be drawn. The formula's own log stays."""
+        """The direction of its log scale (±1) if the origin is to be drawn, and otherwise 0.
+
+        The formula's own log stays as it is.
+        """
         shape, x = self.first, self.seen
         if shape.width or self.is_flat or (shape.side and shape.origin == 0):
             return 0.0
         rooms = {1.0: x.mean() - shape.low, -1.0: shape.high - x.mean()}
         nearer = min(rooms, key=rooms.__getitem__)
-        return shape.side or nearer * bool(rooms[nearer] < _PRESSED * x.std())
+        is_pressed = bool(rooms[nearer] < _PRESSED * x.std())
+        return shape.side or nearer * is_pressed
 
     @cached_property
     def is_rounded(self) -> bool:
@@ -62,7 +66,7 @@ class Shaping:
 
     @property
     def is_curved(self) -> bool:
-        """Say whether its scale is to be drawn."""
+        """Whether the column's scale is to be drawn."""
         return bool(self.side) or self.is_flat
 
     @property
@@ -82,12 +86,14 @@ class Shaping:
         return math.log(nearest), math.log(max(_STRAIGHT * self.seen.std(), 2 * nearest))
 
     def _at(self, log_distance: float) -> Fillable:
+        """Return the log scale whose origin lies exp(log_distance) from the nearest value."""
         origin = self._end - math.exp(log_distance)
         logs = np.log(self.side * self.seen - origin)
         mean, sd = float(logs.mean()), float(logs.std())
         return replace(self.first, side=self.side, origin=self.side * origin, mean=mean, sd=sd)
 
     def _log_distance(self, shape: Fillable) -> float:
+        """Return the log of the distance to a shape's origin, kept within its range."""
         distance = self._end - shape.side * shape.origin if shape.side else 3 * self.seen.std()
         low, high = self._log_distances
         return min(max(math.log(distance), low), high)
@@ -104,12 +110,12 @@ class Shaping:
         self,
         shape: Fillable,
         x: Vector,
-        distribution: tuple[Vector, float],
+        means: Vector,
+        sd: float,
         weight: Vector,
         rng: np.random.Generator,
     ) -> Fillable:
         """Draw both ends of a flat column, under a prior that is flat in each margin's log."""
-        means, sd = distribution
         least = math.log(0.1 * np.ptp(self.seen) / len(self.seen))
         most = math.log(_STRAIGHT * self.seen.std())
 
@@ -129,6 +135,7 @@ class Shaping:
 
     @property
     def start(self) -> Fillable:
+        """The shape from which the chain starts."""
         if self.is_flat:  # with room, since holes close in faster than they push an end out
             return self._between_ends(np.full(2, math.log(self.seen.std())))
         return self._at(self._log_distance(self.first)) if self.side else self.first
@@ -137,12 +144,12 @@ class Shaping:
         self,
         shape: Fillable,
         x: Vector,
-        distribution: tuple[Vector, float],
+        means: Vector,
+        sd: float,
         weight: Vector,
         rng: np.random.Generator,
     ) -> tuple[Fillable, Vector]:
-        """Draw the shape, and the standardised x, whose `distribution` is its means and sd."""
-        means, sd = distribution
+        """Draw the shape, and x standardised on it, given the means and sd of its regression."""
 
         def log_likelihood(point: Vector) -> float:
             if not self._log_distances[0] <= point[0] <= self._log_distances[1]:
@@ -158,7 +165,7 @@ class Shaping:
             return -float(weight @ (squares / 2 + logs + math.log(tried.sd)))
 
         if self.is_flat:
-            shape = self._with_ends_redrawn(shape, x, distribution, weight, rng)
+            shape = self._with_ends_redrawn(shape, x, means, sd, weight, rng)
         elif self.side:
             point = slice_sample(log_likelihood, np.array([self._log_distance(shape)]), [0], rng)
             shape = self._at(point[0])
@@ -173,15 +180,21 @@ class Shaping:
 def _intervals(
     shape: Fillable, x: Vector, means: Vector, sd: float
 ) -> tuple[Vector, Vector, Vector]:
-    """Give the residuals that round to x, mirrored by the signs to lie mostly below 0."""
+    """Return the ends of the standardised residuals that round to x, and a sign for each.
+
+    A range that lies mostly above 0 is mirrored and has the sign -1, as the lower tail is accurate.
+    """
     direction = shape.side or 1.0
     below = np.where(x <= shape.low, -direction * np.inf, shape.scaled(x - 0.5))
     above = np.where(x >= shape.high, direction * np.inf, shape.scaled(x + 0.5))
-    low, high = ((ends - means) / sd for ends in (below, above)[:: int(direction)])
+    if direction < 0:  # the scale runs against x
+        below, above = above, below
+    low, high = (below - means) / sd, (above - means) / sd
     mirrored = low > -high
     return np.where(mirrored, -high, low), np.where(mirrored, -low, high), 1.0 - 2 * mirrored
 
 
 def _log_chances(low: Vector, high: Vector) -> Vector:
+    """Return log(Φ(high) - Φ(low))."""
     top = log_ndtr(high)
     return top + np.log(np.maximum(-np.expm1(log_ndtr(low) - top), 1e-300))

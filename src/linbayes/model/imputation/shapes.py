@@ -20,9 +20,11 @@ from linbayes.formula.expressions import column_node
 from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.term import standardised
 
-_FEW_VALUES, _SKEWED = 6, 1.0
+_FEW_VALUES = 6  # up to which a number is filled as a category is
+_SKEWED = 1.0  # the least skewness that is clear
 _GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples fill the unit interval evenly
-_LEAST_VALUES, _MOSTLY_EMPTY = 3, 0.6
+_LEAST_VALUES = 3  # that a column needs, for its holes to be filled
+_MOSTLY_EMPTY = 0.6  # the share of holes above which a column gets a notice
 _COMMON, _MANY_ZEROS = 0.02, 0.15  # shares of the rows: at any one value, and at a count's zero
 # What a curved scale must add to the log likelihood: in all, and by row. The second is the gain
 # at a skewness of 0.7, which is more than holes at random leave in a Gaussian column.
@@ -33,7 +35,8 @@ def fillables_of(
     design: Design, rows: Chunk, names: Sequence[str], traits: Mapping[str, LevelIndex]
 ) -> Fillables:
     """Find each column's shape. A trait counts once for each group."""
-    columns, no_holes = [], bool(rows.complete(names).all())
+    no_holes = bool(rows.complete(names).all())
+    columns = []
     for name in names:
         seen = np.flatnonzero(rows.complete([name]))
         if len(seen) < min(_LEAST_VALUES, len(rows)):
@@ -50,6 +53,7 @@ def fillables_of(
 
 
 def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fillable:
+    """Find one column's shape from the rows that have it: its levels, or heap, bounds and scale."""
     column = seen.columns[name]
     if isinstance(column, Categories):
         return Fillable(name, labels=tuple(sorted_labels(column.present())))
@@ -63,7 +67,8 @@ def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fil
     whole = not (distinct % 1).any()
     if (heap := _heap(distinct, counts, whole)) is not None:
         off_heap = distinct != heap
-        column, distinct, counts = column[column != heap], distinct[off_heap], counts[off_heap]
+        column = column[column != heap]
+        distinct, counts = distinct[off_heap], counts[off_heap]
     low, high = _bounds(distinct, counts, whole)
     shape = Fillable(name, low=low, high=high, whole=whole, heap=heap)
     if any(use.is_log for use in uses) and distinct[0] > 0:
@@ -95,7 +100,10 @@ def _heap(distinct: Vector, counts: Indices, whole: bool) -> float | None:
 
 
 def _bounds(distinct: Vector, counts: Indices, whole: bool) -> tuple[float, float]:
-    """A column keeps its sign, a share or a percentage its range, and any other a common end."""
+    """Return the bounds that a column's imputations must keep to.
+
+    A column keeps its sign, a share or a percentage its range, and any other a common end.
+    """
     least, most = float(distinct[0]), float(distinct[-1])
     low, high = -math.inf, math.inf
     if least >= 0:
@@ -112,13 +120,14 @@ def _bounds(distinct: Vector, counts: Indices, whole: bool) -> tuple[float, floa
 
 
 def _misfit(shape: Fillable, x: Vector) -> float:
-    """Minus a row's mean log density if x is Gaussian on this scale, but for a constant."""
-    scaled, log_stretch = shape.scaled(x), 0.0
+    """Return minus a row's mean log density if x is Gaussian on this scale, but for a constant."""
+    scaled = shape.scaled(x)
+    log_jacobian = 0.0  # the mean of log |dx / d scaled|
     if shape.side:
-        log_stretch = scaled.mean()
+        log_jacobian = scaled.mean()
     elif shape.width:
-        log_stretch = math.log(shape.width / math.sqrt(math.tau)) - (scaled**2).mean() / 2
-    return float(np.log(scaled.std()) + log_stretch)
+        log_jacobian = math.log(shape.width / math.sqrt(math.tau)) - (scaled**2).mean() / 2
+    return float(np.log(scaled.std()) + log_jacobian)
 
 
 def _on_best_scale(shape: Fillable, x: Vector, only_if_skewed: bool) -> Fillable:
@@ -127,7 +136,8 @@ def _on_best_scale(shape: Fillable, x: Vector, only_if_skewed: bool) -> Fillable
     skewed = abs(skew) >= max(_SKEWED, 3 * (6 / len(x)) ** 0.5)
     if only_if_skewed and not skewed:
         return shape
-    side, curved = math.copysign(1.0, skew), []
+    side = math.copysign(1.0, skew)
+    curved = []
     if skewed or math.isfinite(shape.low if side > 0 else shape.high):
         end = (side * x).min()
         gaps = side * x - end
@@ -139,12 +149,13 @@ def _on_best_scale(shape: Fillable, x: Vector, only_if_skewed: bool) -> Fillable
         for margin in [0.5] if shape.whole else span * np.array([1e-4, 1e-3, 1e-2]):
             origin, width = float(shape.low - margin), float(span + 2 * margin)
             curved.append(replace(shape, origin=origin, width=width))
-    best = min(curved, key=lambda each: _misfit(each, x), default=shape)
+    best = min(curved, key=lambda candidate: _misfit(candidate, x), default=shape)
     gain = _misfit(shape, x) - _misfit(best, x)
     return best if skewed or gain > max(_LEAST_GAIN / len(x), _LEAST_GAIN_BY_ROW) else shape
 
 
 def mostly_empty(n_filled: dict[str, int], n_rows: int) -> Iterator[Notice]:
+    """Yield a notice for each column that is empty in most of the rows."""
     for name, count in n_filled.items():
         if count > _MOSTLY_EMPTY * n_rows:
             text = (
@@ -161,24 +172,26 @@ def first_filling(
     traits: Mapping[str, LevelIndex],
     rng: np.random.Generator,
 ) -> Chunk:
-    """Each hole takes a value from another row, for which the formula is defined.
+    """Fill each hole from another row at random (a hot deck), so that the formula is defined.
 
-    The rows of a group that lacks a trait all take the same one.
+    The rows of a group that lacks a trait all take the same value.
     """
     nodes = [node for node in design.partial_functions if not standardised(node)]
     donors = {name: np.arange(len(rows)) for name in names}
-    found, waiting = rows, np.ones(len(rows), dtype=bool)
+    filled = rows
+    waiting = np.ones(len(rows), dtype=bool)
     for _ in range(50):
-        for name, own in donors.items():
-            holes = waiting & ~(seen := rows.complete([name]))
-            own[holes] = rng.choice(np.flatnonzero(seen), holes.sum())
+        for name, donor_rows in donors.items():
+            seen = rows.complete([name])
+            holes = waiting & ~seen
+            donor_rows[holes] = rng.choice(np.flatnonzero(seen), holes.sum())
             if (groups := traits.get(name)) is not None:
                 drawn = np.full(len(groups), -1)
-                drawn[groups.codes[holes]] = own[holes]
-                np.copyto(own, drawn[groups.codes], where=drawn[groups.codes] >= 0)
-        found = replace(
-            rows, columns={**rows.columns, **{n: rows.columns[n][at] for n, at in donors.items()}}
-        )
-        if not (waiting := ~evaluate.defined(nodes, found, {})).any():
+                drawn[groups.codes[holes]] = donor_rows[holes]
+                np.copyto(donor_rows, drawn[groups.codes], where=drawn[groups.codes] >= 0)
+        donated = {name: rows.columns[name][at] for name, at in donors.items()}
+        filled = replace(rows, columns={**rows.columns, **donated})
+        waiting = ~evaluate.defined(nodes, filled, {})
+        if not waiting.any():
             break
-    return found
+    return filled

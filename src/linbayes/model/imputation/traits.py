@@ -50,8 +50,8 @@ class _Donors:
         groups = row_hashes(chunk.take(holes), list(self.labels))
         first = np.searchsorted(self.groups, groups)
         agreed = np.searchsorted(self.groups, groups, "right") - first == 1
-        own = Chunk({self.name: chunk.columns[self.name]}, chunk.numbers)
-        both = concatenated([own, self.rows.take(first[agreed])]).columns[self.name]
+        with_holes = Chunk({self.name: chunk.columns[self.name]}, chunk.numbers)
+        both = concatenated([with_holes, self.rows.take(first[agreed])]).columns[self.name]
         places = np.arange(len(chunk))
         places[holes[agreed]] = len(chunk) + np.arange(agreed.sum())
         return replace(chunk, columns={**chunk.columns, self.name: both[places]})
@@ -86,6 +86,7 @@ class TraitTable(Table):
         }
 
     def _with_labels(self, kinds: Mapping[str, Kind]) -> dict[str, Kind]:
+        """Add, to these columns' kinds, those of the columns that label their traits' groups."""
         labels = (label for name in kinds for label in self._traits.get(name, ()))
         return dict(kinds) | {
             label: label_kind(self.table, label, self._known, "the groups")[1]
@@ -94,6 +95,7 @@ class TraitTable(Table):
         }
 
     def _sharing(self, kinds: Mapping[str, Kind], parts: Parts[Chunk]) -> Sharing:
+        """Gather the donors of each trait that has holes in these parts."""
         holed = (name for name in kinds if name in self._traits)
         donors = (
             parts.fold(partial(_Donors.of, name, self._traits[name]), _Donors.merge)
@@ -123,4 +125,5 @@ def _has_holes(name: str, chunk: Chunk) -> bool:
 
 
 def sharing_of(table: Table, kinds: Mapping[str, Kind]) -> Sharing:
+    """Return how to fill these columns from their groups. A table without traits fills nothing."""
     return table.sharing(kinds) if isinstance(table, TraitTable) else Sharing(list(kinds), kinds)
