@@ -54,9 +54,7 @@ class State:
     parsing: ParsingOptions = field(default_factory=ParsingOptions)
     imputation: Imputation | None = None
     batches: Batches = field(default_factory=Batches)
-    retransformation: Retransformation | None = (
-        None  # of the training rows, where means come from logs
-    )
+    retransformation: Retransformation | None = None  # where means come from logs
     fitted_on_pandas: bool = False  # a call without data then answers in pandas too
 
     def table(self, data: object, reading: Reading | None = None) -> Table:
@@ -141,6 +139,7 @@ class State:
         return {"name": name, "link": self.method.response_family.link.name}
 
     def takes(self, option: str) -> bool:
+        """Say whether this kind of model has an option."""
         return self.name in registry.owners(option)
 
     @property
@@ -148,7 +147,7 @@ class State:
         return self.method.bayesian
 
     @property
-    def estimates(self) -> list[dict[str, Any]]:
+    def estimates(self) -> list[dict[str, object]]:
         """The coefficient table by row, for those who read a model file without linbayes."""
         table = self.fit.coefficients(self.layout, 0.95)
         shown = [
@@ -161,7 +160,7 @@ class State:
         by_label = dict(zip(self.design.classes, self.classes, strict=True))
         return [by_label[label] for label in labels]
 
-    def typed_levels(self, labels: Sequence[str]) -> list[Any]:
+    def typed_levels(self, labels: Sequence[str]) -> list[bool | float | str | None]:
         """Return the labels of the groupings' levels, in their columns' type if they share one."""
         columns = [group.levels.node.columns() for group in self.design.groups if not group.is_path]
         kinds = {self.design.kinds[names[0]] if len(names) == 1 else "text" for names in columns}

@@ -25,74 +25,81 @@ _NO_GAIN = 1e-6  # a likelihood-ratio statistic that is only the error of two se
 
 @dataclass(frozen=True)
 class MaximisedLikelihood:
+    """A fit's maximum log likelihood and its number of parameters. Both are NaN if it has none."""
+
     value: float = math.nan
     n_parameters: float = math.nan
 
 
 def likelihood_of(state: State, rows: UsableRows) -> MaximisedLikelihood:
-    """A restricted one changes with the plain terms, so `reml` is refitted by the whole one."""
+    """Return the maximum log likelihood of a classical fit, summed over its responses.
+
+    A restricted likelihood changes with the fixed effects, so a REML fit is first refitted by
+    maximum likelihood. The number of parameters is k in AIC = 2k - 2 log L.
+    """
     fit = state.fit
     if not fit.classical or state.method.sandwiched or getattr(state.method, "penalised", False):
         return MaximisedLikelihood()
     if state.method.entry.restricted and not state.precisions:
         method = registry.make_method("tobit", state.design.further)
         fit = method.run(rows.source(state.design, method.response_family))
-    each = fit.statistics(fit.laid_out(state.design.layout))
-    value, aic = (
-        sum(stats.get(name, math.nan) for stats in each) for name in ("log_likelihood", "aic")
-    )
+    by_response = fit.statistics(fit.laid_out(state.design.layout))
+    value = sum(stats.get("log_likelihood", math.nan) for stats in by_response)
+    aic = sum(stats.get("aic", math.nan) for stats in by_response)
     return MaximisedLikelihood(value, np.rint(aic / 2 + value))
 
 
 def _factor(wide: Design, narrow: Design, origin: Matrix, chunk: Chunk) -> Matrix:
+    """Return the triangular factor (R of QR) of both designs' columns, less an origin."""
     return triangularise(_columns(wide, narrow, chunk) - origin)
 
 
 def _columns(wide: Design, narrow: Design, chunk: Chunk) -> Matrix:
-    """The plain columns of each, and then what the narrow one's offset has beyond the other's."""
+    """Return each design's intercept and plain columns, and last the gap between their offsets."""
     blocks = [design.encode(chunk) for design in (wide, narrow)]
-    each = [
-        part
-        for design, block in zip((wide, narrow), blocks, strict=True)
-        for part in (
-            np.full((len(chunk), 1), float(design.layout.intercept)),
-            dense(block.x[:, : design.layout.n_plain]),
-        )
-    ]
+    columns: list[Matrix] = []
+    for design, block in zip((wide, narrow), blocks, strict=True):
+        columns.append(np.full((len(chunk), 1), float(design.layout.intercept)))
+        columns.append(dense(block.x[:, : design.layout.n_plain]))
     offsets = [block.plus_offset(np.zeros(len(chunk))) for block in blocks]
-    return np.column_stack([*each, offsets[1] - offsets[0]])
+    return np.column_stack([*columns, offsets[1] - offsets[0]])
 
 
 def _spans(wide: Design, narrow: Design, rows: UsableRows) -> bool:
-    ours, theirs = wide.layout, narrow.layout
-    if not {own.name for own in theirs.smooths} <= {own.name for own in ours.smooths}:
+    """Say whether the wide design has the narrow one's smooths, and spans its other columns."""
+    wide_smooths = {smooth.name for smooth in wide.layout.smooths}
+    if any(smooth.name not in wide_smooths for smooth in narrow.layout.smooths):
         return False
-    if ours.n_plain + theirs.n_plain > _MOST_COLUMNS:  # too many to factor, so their names must do
-        return (
-            set(theirs.terms) <= set(ours.terms) and wide.formula.offsets == narrow.formula.offsets
-        )
+    if wide.layout.n_plain + narrow.layout.n_plain > _MOST_COLUMNS:
+        # They are too many to factor, so their names must do.
+        has_terms = set(narrow.layout.terms) <= set(wide.layout.terms)
+        return has_terms and wide.formula.offsets == narrow.formula.offsets
     pieces = rows.parts.split(partial(Chunk.pieces, most_rows=wide.block_rows))
     origin = pieces.fold(lambda chunk: _columns(wide, narrow, chunk)[:1], lambda first, _: first)
     assert origin is not None
     origin[0, 0] = 0.0
-    factor = pieces.fold(partial(_factor, wide, narrow, origin * ours.intercept), triangularise)
+    # With an intercept, taking the first row from the others keeps the span and saves digits.
+    origin = origin * wide.layout.intercept
+    factor = pieces.fold(partial(_factor, wide, narrow, origin), triangularise)
     assert factor is not None
     factor /= or_one(np.linalg.norm(factor, axis=0))
-    own, other = np.split(factor, [ours.n_plain + 1], axis=1)
-    return bool(np.abs(other - own @ np.linalg.lstsq(own, other, rcond=1e-11)[0]).max() < 1e-6)
+    of_wide, of_narrow = np.split(factor, [wide.layout.n_plain + 1], axis=1)
+    residuals = of_narrow - of_wide @ np.linalg.lstsq(of_wide, of_narrow, rcond=1e-11)[0]
+    return bool(np.abs(residuals).max() < 1e-6)
 
 
 def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
-    ours, theirs = wide.design, narrow.design
+    """Say whether the narrow model is nested in the wide one, in family and in every formula."""
+    outer, inner = wide.design, narrow.design
     alike = (
         wide.name in (narrow.name, *narrow.method.entry.special_case_of)
-        and (ours.formula.responses, ours.strata) == (theirs.formula.responses, theirs.strata)
-        and ("hurdle" in ours.further) == ("hurdle" in theirs.further)
-        and theirs.further.keys() <= ours.further.keys()
-        and set(scale_names(theirs.layout)) <= set(scale_names(ours.layout))
+        and (outer.formula.responses, outer.strata) == (inner.formula.responses, inner.strata)
+        and ("hurdle" in outer.further) == ("hurdle" in inner.further)
+        and inner.further.keys() <= outer.further.keys()
+        and set(scale_names(inner.layout)) <= set(scale_names(outer.layout))
     )
-    further = ((ours.of_further[name], own) for name, own in theirs.of_further.items())
-    return alike and _spans(ours, theirs, rows) and all(_spans(*pair, rows) for pair in further)
+    further = ((outer.of_further[name], design) for name, design in inner.of_further.items())
+    return alike and _spans(outer, inner, rows) and all(_spans(*pair, rows) for pair in further)
 
 
 def _variances(state: State) -> set[object]:
@@ -107,6 +114,7 @@ def _variances(state: State) -> set[object]:
 
 
 def _n_at_limit(wide: State, narrow: State) -> int:
+    """Count the parameters that the narrow model sets to the boundary of their range."""
     return len(_variances(wide) - _variances(narrow))
 
 
@@ -119,22 +127,25 @@ def _tail(statistic: float, df: float, n_at_limit: int) -> float:
     if statistic < _NO_GAIN:
         return 1.0
     count = min(n_at_limit, int(df))
-    held = np.arange(count + 1)
-    tails = np.where(held < df, chdtrc(np.maximum(df - held, 1), statistic), 0.0)
-    return float(comb(count, held) @ tails / 2**count)
+    n_fixed = np.arange(count + 1)
+    tails = np.where(n_fixed < df, chdtrc(np.maximum(df - n_fixed, 1), statistic), 0.0)
+    return float(comb(count, n_fixed) @ tails / 2**count)
 
 
 def p_values(
-    states: Sequence[State], each: Sequence[MaximisedLikelihood], rows: UsableRows
+    states: Sequence[State], likelihoods: Sequence[MaximisedLikelihood], rows: UsableRows
 ) -> Vector:
-    """Each against the nearest before it that holds it, or that it holds."""
-    found = np.full(len(states), np.nan)
+    """Test each model against the nearest before it that it is nested in, or that is nested in it.
+
+    The statistic is twice the gain in log likelihood. A model that has no such partner gets NaN.
+    """
+    p = np.full(len(states), np.nan)
     for at in range(len(states)):
         for before in reversed(range(at)):
-            narrow, wide = sorted([at, before], key=lambda own: each[own].n_parameters)
-            df = each[wide].n_parameters - each[narrow].n_parameters
+            narrow, wide = sorted([at, before], key=lambda place: likelihoods[place].n_parameters)
+            df = likelihoods[wide].n_parameters - likelihoods[narrow].n_parameters
             if df > 0 and _holds(states[wide], states[narrow], rows):
-                statistic = 2 * (each[wide].value - each[narrow].value)
-                found[at] = _tail(statistic, df, _n_at_limit(states[wide], states[narrow]))
+                statistic = 2 * (likelihoods[wide].value - likelihoods[narrow].value)
+                p[at] = _tail(statistic, df, _n_at_limit(states[wide], states[narrow]))
                 break
-    return found
+    return p

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import Chunk
+from linbayes.core.decision.scores import Report
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.core.summaries.blocks import Block, add_each
@@ -24,6 +24,8 @@ from linbayes.model.state import State
 from linbayes.model.subjects.spans import SUBJECT, is_first, summed_by_subject
 from linbayes.parallel.parts import merge_all
 
+_RowScores = tuple[list[Matrix], list[evaluation.Tally]]
+
 
 @dataclass(frozen=True)
 class LeftOutScores:
@@ -33,7 +35,7 @@ class LeftOutScores:
     weights: Vector  # the same, unless they are precisions
     logs: Matrix  # log scores, by response
     squares: Matrix  # squared errors, likewise
-    of_censored: dict[str, Any]
+    of_censored: Report
     units: Vector | None = None  # labels of independent sets of rows, unless each count is one
 
     @property
@@ -47,7 +49,7 @@ class LeftOutScores:
 
 def _by_row(
     request: Request, chunk: Chunk, block: Block, forecast: Forecast, logs: Matrix | None
-) -> tuple[list[Matrix], list[evaluation.Tally]]:
+) -> _RowScores:
     """Return a table of the rows' scores and, for a censored response, their tally.
 
     Its columns are the row's place or subject, its weight, each response's log score, each one's
@@ -59,14 +61,12 @@ def _by_row(
         logs = forecast[np.arange(len(block)), block.y, None]
     elif block.bounds is not None:
         tallies = [evaluation.Tally.of(request, chunk, block, forecast)]
-        logs = forecast[0].log_density(block.bounds)[:, None] if logs is None else logs
+        if logs is None:
+            logs = forecast[0].log_density(block.bounds)[:, None]
     else:
         pairs = list(zip(forecast, block.y.T, strict=True))
-        logs = (
-            np.column_stack([predictive.log_density(y) for predictive, y in pairs])
-            if logs is None
-            else logs
-        )
+        if logs is None:
+            logs = np.column_stack([predictive.log_density(y) for predictive, y in pairs])
         squares = np.column_stack([(y - predictive.mean) ** 2 for predictive, y in pairs])
     weights = block.weighted(np.ones(len(block)))
     places = np.asarray(chunk.columns.get(SUBJECT, chunk.columns[PLACE]))
@@ -94,9 +94,9 @@ def scores_by_row(request: Request, rows: UsableRows) -> LeftOutScores | None:
         return None  # it would take many times the fit itself
     if state.method.sandwiched:  # the formulas for leaving a row out need the model's own errors
         request = replace(request, state=refitted(state, rows))
-    held: HeldOut[Any] = HeldOut(request, rows, _by_row, add_each)
-    held.one_by_one()
-    if (total := held.total) is None or held.n_unpredicted:
+    held_out: HeldOut[_RowScores] = HeldOut(request, rows, _by_row, add_each)
+    held_out.one_by_one()
+    if (total := held_out.total) is None or held_out.n_unpredicted:
         return None
     tables, tallies = total
     table = _by_subject(np.vstack(tables))

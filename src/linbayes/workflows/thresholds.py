@@ -32,11 +32,11 @@ def threshold(
     factors = evaluation.with_row_factors(request, rows).row_factors
     if from_training(request.state, table):
         rows.keep()
-        held = HeldOut(request, rows, _ranking, operator.add)
-        leave_each_out(held)
-        if held.total is None:
+        held_out = HeldOut(request, rows, _ranking, operator.add)
+        leave_each_out(held_out)
+        if held_out.total is None:
             raise InputError("These training rows are too few to leave any out. Give other rows.")
-        ranking = held.total
+        ranking = held_out.total
     else:
         ranking = evaluation.event_ranking(request, table)
     return threshold_for(ranking, precision, recall, confidence, factors)

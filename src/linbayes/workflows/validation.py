@@ -32,7 +32,8 @@ from linbayes.model.subjects.spans import as_subjects, count_subjects, has_spans
 S = TypeVar("S")
 
 _MOST_FOLDS = 1000
-_FOLDS_WITH_IMPUTATION, _FOLDS_IN_TIME = 10, 5  # that take the place of leave-one-out
+# These numbers of folds take the place of leave-one-out.
+_FOLDS_WITH_IMPUTATION, _FOLDS_IN_TIME = 10, 5
 
 
 def validate(
@@ -58,36 +59,37 @@ def validate(
         seed = int(np.random.default_rng().integers(2**32))
     seed = checks.whole_number("seed", seed, low=0)
     by, after, also = _splitting_columns(state, table, by, after)
-    rows = scored = evaluation.labelled_rows(request, table, also, holes=True)
+    rows = evaluation.labelled_rows(request, table, also, holes=True)
     rows.keep()
+    scored = rows
     if after is not None:
         starts = _starts_in_time(as_subjects(rows), rows.row_counts(state.design), after, folds)
         scored = rows.within(rows.parts.map(partial(_from_time, after, starts[0])))
     request = evaluation.with_row_factors(request, scored)
-    held = HeldOut(request, rows, effective_tally(scored), evaluation.Tally.merge)
+    held_out = HeldOut(request, rows, effective_tally(scored), evaluation.Tally.merge)
     if after is not None:
         folds = len(starts)
-        held.in_folds(folds, rows.parts.map(partial(_by_time, after, starts)), forward=True)
+        held_out.in_folds(folds, rows.parts.map(partial(_by_time, after, starts)), forward=True)
     elif by is not None:
-        _in_folds_by(held, by, folds, seed)
+        _in_folds_by(held_out, by, folds, seed)
     elif folds != "loo":
-        _in_random_folds(held, int(folds), seed)
+        _in_random_folds(held_out, int(folds), seed)
     else:
-        folds = leave_each_out(held, seed, refits=refits)
-    total = _announced_total(held)
-    further: Report = {"folds": folds, "by": by, "n_unpredicted": held.n_unpredicted}
+        folds = leave_each_out(held_out, seed, refits=refits)
+    total = _announced_total(held_out)
+    further: Report = {"folds": folds, "by": by, "n_unpredicted": held_out.n_unpredicted}
     if after is not None:
         further["after"] = after
     if request.response.is_ranked(request):
         as_scored = after is not None or not refits
-        by_fit = held.by_fit if as_scored else _fits_to_rank(held, folds, by, seed)
+        by_fit = held_out.by_fit if as_scored else _fits_to_rank(held_out, folds, by, seed)
         further |= evaluation.ranking_scores(request, by_fit, total)
     scores = evaluation.finished(request, rows, total, further)
     if after is not None:  # of any rows of trials, only the later ones were split by outcome
-        scores["n_rows"] = total.n_rows - scored.trials(state.design)[0]
+        scores["n_rows"] = total.n_rows - scored.trials(state.design).n_split
     elif by is None and folds != "loo":  # several folds may share a row of many counts
-        n_rows = (rows.parts.fold(len, operator.add) or 0) - rows.trials(state.design)[1]
-        scores["n_rows"] = n_rows - held.n_unpredicted
+        n_rows = (rows.parts.fold(len, operator.add) or 0) - rows.trials(state.design).n_empty
+        scores["n_rows"] = n_rows - held_out.n_unpredicted
         if "n_subjects" in scores and not has_spans(rows):
             scores["n_subjects"] = scores["n_rows"]
     return scores
@@ -111,29 +113,29 @@ def _splitting_columns(
     return by, after, kinds or evaluation.cluster_kinds(state, table)
 
 
-def _announced_total(held: HeldOut[evaluation.Tally]) -> evaluation.Tally:
+def _announced_total(held_out: HeldOut[evaluation.Tally]) -> evaluation.Tally:
     """Return the sums over all folds, and give the warnings of their fits."""
-    if (total := held.total) is None:
+    if (total := held_out.total) is None:
         raise InputError(
             "No row can be predicted from the others: each has a level or a class that only its "
             "fold has, or is needed for the fit. If the folds are by a category of the model, "
             "make it a group term."
         )
-    if held.n_unpredicted:
+    if held_out.n_unpredicted:
         text = (
             "Left out of the scores, as the other rows can't predict them: "
-            f"{counted(held.n_unpredicted, 'row')}."
+            f"{counted(held_out.n_unpredicted, 'row')}."
         )
         announce([Notice("data", text)])
-    announce(dict.fromkeys(held.warnings))
+    announce(dict.fromkeys(held_out.warnings))
     return total
 
 
-def leave_each_out(held: HeldOut[S], seed: int = 0, *, refits: bool = True) -> int | str:
+def leave_each_out(held_out: HeldOut[S], seed: int = 0, *, refits: bool = True) -> int | str:
     """Score each row by a fit without it. Return "loo", or the number of folds that stood in."""
-    rows, state = held.rows, held.request.state
+    rows, state = held_out.rows, held_out.request.state
     if _has_missing_values(rows):
-        count = _in_random_folds(held, _FOLDS_WITH_IMPUTATION, seed, or_fewer=True)
+        count = _in_random_folds(held_out, _FOLDS_WITH_IMPUTATION, seed, or_fewer=True)
         text = (
             f"Holes are filled anew in each fold, so {count} folds take the place of leave-one-out."
         )
@@ -144,8 +146,8 @@ def leave_each_out(held: HeldOut[S], seed: int = 0, *, refits: bool = True) -> i
         if refit.design.classes != state.design.classes:
             absent = set(state.design.classes) - set(refit.design.classes)
             raise InputError(f"No row to fit on has the class {quoted(min(absent))}.")
-        held.request = replace(held.request, state=refit)
-    held.one_by_one(refits=refits)
+        held_out.request = replace(held_out.request, state=refit)
+    held_out.one_by_one(refits=refits)
     return "loo"
 
 
@@ -155,9 +157,9 @@ def _has_missing_values(rows: UsableRows) -> bool:
     return bool(rows.parts.fold(lambda chunk: not chunk.complete().all(), operator.or_))
 
 
-def _in_random_folds(held: HeldOut[S], folds: int, seed: int, *, or_fewer: bool = False) -> int:
+def _in_random_folds(held_out: HeldOut[S], folds: int, seed: int, *, or_fewer: bool = False) -> int:
     """Deal the clusters, the subjects or else the rows' counts to folds. Return how many folds."""
-    state, rows = held.request.state, held.rows
+    state, rows = held_out.request.state, held_out.rows
 
     def n_folds_for(n_units: int, units: str) -> int:
         return _fold_count(min(folds, n_units) if or_fewer else folds, n_units, units, rows)
@@ -175,13 +177,13 @@ def _in_random_folds(held: HeldOut[S], folds: int, seed: int, *, or_fewer: bool 
         count = n_folds_for(n_cards, "rows")
         deal = partial(counts.in_folds, Deck(n_cards, count, seed))
         dealt = rows.parts.numbered(counts.n_cards, deal)
-    held.in_folds(count, dealt)
+    held_out.in_folds(count, dealt)
     return count
 
 
-def _in_folds_by(held: HeldOut[S], by: str, folds: int | str, seed: int) -> None:
+def _in_folds_by(held_out: HeldOut[S], by: str, folds: int | str, seed: int) -> None:
     """Deal the levels of a column to folds at random, and score each fold."""
-    rows = held.rows
+    rows = held_out.rows
     present = as_subjects(rows).parts.fold(
         lambda chunk: Categories.of(chunk.columns[by], boolean=False).present(), operator.or_
     )
@@ -189,20 +191,23 @@ def _in_folds_by(held: HeldOut[S], by: str, folds: int | str, seed: int) -> None
     count = _fold_count(folds, len(labels), f"levels of {by}", rows)
     dealt = np.random.default_rng(seed).permutation(len(labels)) % count
     fold_of_label = dict(zip(labels, dealt.tolist(), strict=True))
-    held.in_folds(count, rows.parts.map(partial(_by_label, by, fold_of_label)))
+    held_out.in_folds(count, rows.parts.map(partial(_by_label, by, fold_of_label)))
 
 
 def _by_label(by: str, fold_of_label: Mapping[str, int], chunk: Chunk) -> Chunk:
+    """Give each row the fold of its label."""
     labels = Categories.of(chunk.columns[by], boolean=False)
     return with_column(chunk, FOLD, label_places(labels.labels, fold_of_label)[labels.codes])
 
 
 def _by_time(after: str, starts: Vector, chunk: Chunk) -> Chunk:
+    """Give each row the fold in which its time lies. A row before the first has fold -1."""
     times = np.asarray(chunk.columns[after])
     return with_column(chunk, FOLD, np.searchsorted(starts, times, "right") - 1)
 
 
 def _from_time(after: str, start: float, chunk: Chunk) -> Chunk | None:
+    """Return the rows from this time on, or None if there are none."""
     rows = chunk.filter(np.asarray(chunk.columns[after]) >= start)
     return rows if len(rows) else None
 
@@ -235,18 +240,18 @@ def _starts_in_time(rows: UsableRows, counts: Counts, after: str, folds: int | s
 
 
 def _fits_to_rank(
-    held: HeldOut[evaluation.Tally], folds: int | str, by: str | None, seed: int
+    held_out: HeldOut[evaluation.Tally], folds: int | str, by: str | None, seed: int
 ) -> list[evaluation.Tally]:
     """Return tallies that each hold the rows of one fit: these folds' own, or fewer and larger."""
     if folds != "loo" or by is not None:
-        sums = [tally.sums for tally in held.by_fit]
-        n_rows = sum(tally.n_rows for tally in held.by_fit)
-        if len(sums) <= DEALT_FOLDS or held.request.response.has_pairs(sums, n_rows):
-            return held.by_fit
-    larger = replace(held, by_fit=[], warnings=[])
+        sums = [tally.sums for tally in held_out.by_fit]
+        n_rows = sum(tally.n_rows for tally in held_out.by_fit)
+        if len(sums) <= DEALT_FOLDS or held_out.request.response.has_pairs(sums, n_rows):
+            return held_out.by_fit
+    larger = replace(held_out, by_fit=[], warnings=[])
     if by is not None:
         _in_folds_by(larger, by, DEALT_FOLDS, seed)
-    elif _has_missing_values(held.rows):
+    elif _has_missing_values(held_out.rows):
         _in_random_folds(larger, DEALT_FOLDS, seed, or_fewer=True)
     else:
         larger.in_dealt_folds(seed)

@@ -33,9 +33,11 @@ def row_hashes(chunk: Chunk, names: Sequence[str]) -> Hashes:
     """Hash each row's values in these columns."""
     columns = [as_numbers(chunk.columns[name]) for name in names]
     salts = column_salts(len(names))
-    hashes, buffer = np.ones(len(chunk), np.uint64), np.empty(_TILE_ROWS, np.uint64)
+    hashes = np.ones(len(chunk), np.uint64)
+    buffer = np.empty(_TILE_ROWS, np.uint64)
     for start in range(0, len(chunk), _TILE_ROWS):
-        tile = hashes[rows := slice(start, start + _TILE_ROWS)]
+        rows = slice(start, start + _TILE_ROWS)
+        tile = hashes[rows]
         for values, salt in zip(columns, salts, strict=True):
             tile += salted(values[rows], salt, buffer[: len(tile)])
         tile[:] = mixed(tile)

@@ -143,7 +143,8 @@ class _Sieve:
 
     def _extents(self, rows: Chunk) -> dict[str, ColumnScatter]:
         """Return the range and the moments of each numeric column that has any values."""
-        may_be_empty, extents = {*self.optional, *self.nullable.columns}, {}
+        may_be_empty = {*self.optional, *self.nullable.columns}
+        extents = {}
         with np.errstate(invalid="ignore"):  # an open bound is infinite
             for name, column in rows.columns.items():
                 if isinstance(column, np.ndarray):
@@ -181,6 +182,7 @@ class UsableRows:
         self.scale_weights(self)
 
     def _sift_and_cache(self, chunk: Chunk) -> Chunk | None:
+        """Return a chunk's usable rows, and remember its census."""
         if not len(chunk):
             self._censuses[chunk.where, -1] = Census()
             return None
@@ -304,6 +306,7 @@ class UsableRows:
         return result, average
 
     def trials(self, design: Design) -> TrialCounts:
+        """Count what splitting rows of trials into successes and failures changes."""
         if not design.has_trials:
             return TrialCounts()
         work = partial(trials.tally, design.formula.responses[0], design.extents, self.weights)
@@ -327,6 +330,7 @@ def _of_zero_weight(row_design: RowDesign, chunk: Chunk) -> Chunk | None:
 
 
 def _weight_moments(row_design: RowDesign, rows: Chunk) -> tuple[int, float, float]:
+    """Return the number of rows, the sum of their weights, and the sum of the squares."""
     weights = row_design.weights_of(rows)
     return len(weights), float(weights.sum()), float(weights @ weights)
 
@@ -362,8 +366,8 @@ def label_kind(table: Table, name: str, known: Mapping[str, Kind], role: str) ->
     A column that the model already reads, and so is `known`, is read in the same way.
     """
     name = _one_column(table, name, role)
-    for known_name in match_name(name, known)[:1]:
-        return known_name, known[known_name]
+    if matches := match_name(name, known):
+        return matches[0], known[matches[0]]
     as_labels: dict[Kind, Kind] = {"number": "code", "date": "text"}
     kind = table.schema.kinds[name]
     return name, as_labels.get(kind, kind)
@@ -373,7 +377,8 @@ def ordered_kind(table: Table, name: str, known: Mapping[str, Kind], role: str) 
     """Return the name of a column that is to put the rows in order, and how to read it."""
     name = _one_column(table, name, role)
     known_name = next(iter(match_name(name, known)), name)
-    if (kind := known.get(known_name) or table.schema.kinds[name]) not in ("number", "date"):
+    kind = known.get(known_name) or table.schema.kinds[name]
+    if kind not in ("number", "date"):
         what = "the model takes it as a category" if known_name in known else "it holds labels"
         raise InputError(f"{role} needs a column of numbers or dates, and for {name}, {what}.")
     return known_name, kind
@@ -388,10 +393,12 @@ def _one_column(table: Table, name: object, role: str) -> str:
 def merge_levels(
     left: dict[str, frozenset[str]], right: dict[str, frozenset[str]]
 ) -> dict[str, frozenset[str]]:
+    """Return the union of two sets of levels, by grouping."""
     return left | {name: new | left.get(name, frozenset()) for name, new in right.items()}
 
 
 def no_trials(count: int) -> list[Notice]:
+    """Return the notice of rows that were left out for having no trials, if there were any."""
     if not count:
         return []
     return [Notice("data", f"Left out for having no trials: {counted(count, 'row')}.")]

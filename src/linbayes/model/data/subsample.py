@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from copy import copy
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import TypeAlias, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Mask
+from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.common.hashing import Hashes, mixed
 from linbayes.common.row_design import WORKING_WEIGHT
@@ -21,15 +21,19 @@ from linbayes.parallel.parts import LocalParts, Parts
 _FIRST_BITS, _FURTHER_BITS = 18, 6  # of the hashes, by which the first and later passes count rows
 _ROWS_PER_PREFIX = 16  # up to which the rows that share a marked row's prefix are all gathered
 
+_FirstLook: TypeAlias = tuple[Indices, list[Chunk]]
+"""The count of rows by the first bits of their hashes, and the rows themselves if they are few."""
 
-def tickets(places: Indices, seed: int = 0) -> Any:
-    """Random whole numbers that depend only on the places and the seed: SplitMix64."""
+
+def tickets(places: Indices, seed: int = 0) -> Hashes:
+    """Return random whole numbers that depend only on the places and the seed (SplitMix64)."""
     x = (places.astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
     x += np.random.SeedSequence(seed).generate_state(1, np.uint64)
     return mixed(x)
 
 
 def _joined(*parts: Column) -> Column:
+    """Concatenate the parts of one column. Categories take the union of their labels."""
     labelled = [part for part in parts if isinstance(part, Categories)]
     if not labelled:
         return np.concatenate([np.asarray(part) for part in parts])
@@ -42,6 +46,7 @@ def _joined(*parts: Column) -> Column:
 
 
 def concatenated(chunks: Sequence[Chunk]) -> Chunk:
+    """Join chunks that have the same columns, keeping their rows' numbers."""
     columns = {name: _joined(*(c.columns[name] for c in chunks)) for name in chunks[0].columns}
     return Chunk(columns, np.concatenate([chunk.numbers for chunk in chunks]))
 
@@ -52,11 +57,14 @@ def _renumbered(chunk: Chunk, before: int) -> Chunk:
 
 def _hashes(chunk: Chunk) -> Hashes:
     """Hash the rows' values. Working weights are left out, as their last digits follow a sum."""
-    columns = {
-        name: v if isinstance(v, Categories) else np.where(v == v, v + 0.0, np.nan)
-        for name, v in chunk.columns.items()
-        if name != WORKING_WEIGHT
-    }
+    columns: dict[str, Column] = {}
+    for name, values in chunk.columns.items():
+        if name == WORKING_WEIGHT:
+            continue
+        if isinstance(values, Categories):
+            columns[name] = values
+        else:  # every NaN gets the same bits, and so do both zeros
+            columns[name] = np.where(values == values, values + 0.0, np.nan)
     return row_hashes(replace(chunk, columns=columns), list(columns))
 
 
@@ -80,7 +88,8 @@ class _Marks:
 
     def counts(self, chunk: Chunk) -> Indices:
         """Count the rows by marked prefix and by the bits that follow it."""
-        places, marked = self.find(hashes := _hashes(chunk))
+        hashes = _hashes(chunk)
+        places, marked = self.find(hashes)
         following = (hashes << np.uint64(self.n_bits)) >> np.uint64(64 - _FURTHER_BITS)
         bins = (places << _FURTHER_BITS) + following.astype(np.intp)
         return np.bincount(bins[marked], minlength=len(self.prefixes) << _FURTHER_BITS)
@@ -115,14 +124,18 @@ class _Candidates:
 
 
 def _marked_rows(parts: Parts[Chunk], marks: _Marks) -> Chunk:
+    """Gather the marked rows in one more pass, and return them in the table's order."""
+
     def of_chunk(chunk: Chunk) -> _Candidates:
-        places, marked = marks.find(hashes := _hashes(chunk))
+        hashes = _hashes(chunk)
+        places, marked = marks.find(hashes)
         ones = np.ones(int(marked.sum()), np.intp)
         candidates = _Candidates(chunk.filter(marked), hashes[marked], ones)
         return candidates.at_most(marks.quotas[places[marked]])
 
     def merge(left: _Candidates, right: _Candidates) -> _Candidates:
-        rows, hashes = concatenated([left.rows, right.rows]), np.append(left.hashes, right.hashes)
+        rows = concatenated([left.rows, right.rows])
+        hashes = np.append(left.hashes, right.hashes)
         both = _Candidates(rows, hashes, np.append(left.copies, right.copies))
         return both.at_most(marks.quotas[marks.find(hashes)[0]])
 
@@ -141,11 +154,11 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
     that comes many times is taken in proportion.
     """
 
-    def first_look(chunk: Chunk) -> tuple[Indices, list[Chunk]]:
+    def first_look(chunk: Chunk) -> _FirstLook:
         bins = (_hashes(chunk) >> np.uint64(64 - _FIRST_BITS)).astype(np.intp)
         return np.bincount(bins, minlength=2**_FIRST_BITS), [chunk] if len(chunk) <= most else []
 
-    def merge(left: Any, right: Any) -> tuple[Indices, list[Chunk]]:
+    def merge(left: _FirstLook, right: _FirstLook) -> _FirstLook:
         counts = left[0] + right[0]
         return counts, left[1] + right[1] if counts.sum() <= most else []
 
@@ -153,7 +166,8 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
     if (seen := parts.fold(first_look, merge)) is None:
         return None
     counts, chunks = seen
-    if (n_rows := int(counts.sum())) <= most:
+    n_rows = int(counts.sum())
+    if n_rows <= most:
         return concatenated(chunks), n_rows
     ranks = (2 * np.arange(most) + 1) * n_rows // (2 * most)
     marks = _Marks(0, np.zeros(1, np.uint64), ranks, np.array([most])).narrowed(counts, _FIRST_BITS)
@@ -163,7 +177,7 @@ def sample_rows(parts: Parts[Chunk], most: int) -> tuple[Chunk, int] | None:
 
 
 def all_rows(parts: Parts[Chunk], most: int, purpose: str, *, may_be_empty: bool = False) -> Chunk:
-    """In one chunk, for what needs them together."""
+    """Return all the rows in one chunk. If they are too many, the error names the `purpose`."""
 
     def merge(left: list[Chunk], right: list[Chunk]) -> list[Chunk]:
         if sum(map(len, left + right)) > most:
@@ -179,12 +193,13 @@ def all_rows(parts: Parts[Chunk], most: int, purpose: str, *, may_be_empty: bool
 
 
 def in_own_order(rows: Chunk) -> Indices:
-    """An order that the rows' values alone decide, so that random numbers find the same rows."""
+    """Return an order that the rows' values alone decide, so that draws find the same rows."""
 
-    def key(values: Column) -> Any:
+    def key(values: Column) -> Vector | Indices:
         if not isinstance(values, Categories):
             return values
-        return np.append(np.argsort(np.argsort(np.array(values.labels, object))), -1)[values.codes]
+        ranks = np.argsort(np.argsort(np.array(values.labels, object)))
+        return np.append(ranks, -1)[values.codes]
 
     keys = [key(values) for values in rows.columns.values()]
     return np.lexsort(keys[::-1]) if keys else np.arange(len(rows))
@@ -194,8 +209,8 @@ class SampledTable(Table):
     """Some of a table's rows, in the columns and kinds that later questions will ask for."""
 
     def __init__(self, table: Table, kinds: Mapping[str, Kind], most: int) -> None:
-        found = sample_rows(table.chunks(kinds), most)
-        self.rows, self.n_read = found or (Chunk({}, np.zeros(0, np.intp)), 0)
+        sample = sample_rows(table.chunks(kinds), most)
+        self.rows, self.n_read = sample or (Chunk({}, np.zeros(0, np.intp)), 0)
         self.source, self.reading, self.paths = table, table.reading, table.paths
         self.schema = replace(table.schema, kinds=dict(kinds))
 

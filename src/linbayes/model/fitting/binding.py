@@ -102,6 +102,7 @@ def bind_together(specs: Sequence[Spec], table: Table) -> list[BoundFormula]:
 
 
 def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
+    """Parse the formulas against the table's columns, and decide how each column is to be read."""
     schema = table.schema
     row_design, label_kinds = _bound_row_design(spec.row_design, table)
     not_in_dot = (*sorted(schema.empty | schema.row_labels), *row_design.columns)

@@ -17,7 +17,7 @@ from linbayes.model.fitting.counts import counts_below_zero
 from linbayes.model.fitting.finding_traits import SharedTraits, with_traits_shared
 from linbayes.model.fitting.learning import learn, named_method
 from linbayes.model.fitting.responses import with_proportion_found
-from linbayes.model.fitting.retransformation import with_own_means
+from linbayes.model.fitting.retransformation import with_retransformation
 from linbayes.model.fitting.series import series_notices
 from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.fitting.statuses import with_statuses_learned
@@ -105,7 +105,7 @@ class FirstFit:
             imputation=imputation,
             batches=Batches().added(census.trace),
         )
-        return with_own_means(state, rows, census)
+        return with_retransformation(state, rows, census)
 
     def _notices(self, problem: Problem, solution: SolvedDesign) -> tuple[Notice, ...]:
         """Gather the warnings of every step, apart from those that the fit itself holds."""

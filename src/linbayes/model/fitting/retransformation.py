@@ -35,7 +35,7 @@ _POINTS = 15  # that stand for the range of a censored row
 _NO_NOISE = 1e-7  # an sd of the logs, below which the residuals are rounding
 
 
-def with_own_means(state: State, rows: UsableRows, census: Census) -> State:
+def with_retransformation(state: State, rows: UsableRows, census: Census) -> State:
     """Return the state with these rows added to its `retransformation`, if it has one."""
     if not _has_means_from_logs(state):
         return state

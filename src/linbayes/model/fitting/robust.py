@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from operator import add
@@ -11,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Vector, or_one
+from linbayes.common.arrays import Matrix, Vector, or_one
 from linbayes.common.columns import Categories, Chunk
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
@@ -62,6 +63,7 @@ class _UnitReader:
         )
 
     def __call__(self, chunk: Chunk) -> Units:
+        """Encode the rows, with the cluster or the stratum of each if they have one."""
         weights = self.row_design.working_weights
         units = Units.of(self.row_design, self.design.encode(chunk, weights, labelled=True))
         if self.name:
@@ -70,13 +72,12 @@ class _UnitReader:
             copies = self._copies_of_trials(chunk)
             starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
             units = Units(units.rows, copies, np.asarray(units.rows.weight) / copies, starts)
-        return (
-            replace(units, strata=self.row_design.strata_of(chunk))
-            if self.rows_in_strata
-            else units
-        )
+        if self.rows_in_strata:
+            return replace(units, strata=self.row_design.strata_of(chunk))
+        return units
 
     def _copies_of_trials(self, chunk: Chunk) -> Vector:
+        """Return how many sampled units each row of trials stands for."""
         weights = self.row_design.weights
         if weights is None or self.design.proportion or not self.row_design.copies:
             return np.ones(len(chunk))
@@ -89,9 +90,11 @@ class _UnitReader:
         return self.row_design.clusters_of(chunk, Categories.of(codes, boolean=False))
 
     def stratum_sizes(self, chunk: Chunk) -> Counter[str]:
+        """Count the sampled units in each stratum. A row of trials that was split counts once."""
         strata, weights = self.row_design.strata_of(chunk), self.row_design.weights
         if self.design.has_trials:
-            copies = self._copies_of_trials(chunk) * (np.diff(chunk.numbers, prepend=-1) != 0)
+            is_first = np.diff(chunk.numbers, prepend=-1) != 0
+            copies = self._copies_of_trials(chunk) * is_first
         elif weights is not None and self.row_design.copies:
             copies = np.asarray(chunk.columns[weights])
         else:
@@ -99,19 +102,17 @@ class _UnitReader:
         sizes = np.bincount(strata.codes, copies, len(strata.labels))
         return Counter(dict(zip(strata.labels, sizes.tolist(), strict=True)))
 
-    def weights_by_level(self, places: list[int], chunk: Chunk) -> tuple[Any, ...]:
-        """For each of these groupings, return the total weight and the rows of each level."""
+    def weights_by_level(self, places: list[int], chunk: Chunk) -> tuple[Matrix, ...]:
+        """Return, for each of these groupings, each level's total weight and its number of rows."""
         block, groups = self.design.encode(chunk), self.design.layout.groups
         weights = np.asarray(chunk.columns[str(self.row_design.working_weights)])
-        return tuple(
-            np.array(
-                [
-                    np.bincount(block.groups[at].codes, own, groups[at].n_levels)
-                    for own in (weights, None)
-                ]
-            )
-            for at in places
-        )
+        sums = []
+        for at in places:
+            codes, n_levels = block.groups[at].codes, groups[at].n_levels
+            totals = np.bincount(codes, weights, n_levels)
+            counts = np.bincount(codes, minlength=n_levels)
+            sums.append(np.array([totals, counts], np.float64))
+        return tuple(sums)
 
 
 def _outside(reader: _UnitReader, rows: UsableRows) -> Counter[str]:
@@ -132,6 +133,7 @@ def _outside(reader: _UnitReader, rows: UsableRows) -> Counter[str]:
 def _sampling(
     reader: _UnitReader, pieces: Parts[Chunk], outside: Counter[str], predictor: Predictor
 ) -> Sampling:
+    """Describe how the rows were sampled: their units, and strata's sizes or levels' weights."""
     sampling = Sampling(pieces.map(reader))
     if reader.rows_in_strata:
         sizes = +(pieces.fold(reader.stratum_sizes, add) or Counter())
@@ -141,37 +143,44 @@ def _sampling(
     if reader.grouping is None:
         return replace(sampling, outside=frozenset(outside))
     assert predictor.factored is not None
-    held = predictor.factored.structure.nested_with(reader.grouping)
-    sums = pieces.fold(partial(reader.weights_by_level, held), add_each) or ()
-    means = {at: totals / or_one(counts) for at, (totals, counts) in zip(held, sums, strict=True)}
+    nested = predictor.factored.structure.nested_with(reader.grouping)
+    sums = pieces.fold(partial(reader.weights_by_level, nested), add_each) or ()
+    means = {at: totals / or_one(counts) for at, (totals, counts) in zip(nested, sums, strict=True)}
     return replace(sampling, level_weights=means)
 
 
-def _require_two_each(reader: _UnitReader, sizes: Any) -> None:
-    strata, unit = (
-        reader.row_design.survey_strata,
-        f"level of {reader.name}" if reader.name else "row",
-    )
-    for stratum in sorted(label for label, size in sizes.items() if size < 2)[:1]:
-        if strata is None:
-            raise InputError(
-                f"{reader.name} has only one level, and clustered errors need many clusters."
-                if reader.name
-                else "Robust errors need more than one row."
-            )
+def _require_two_each(reader: _UnitReader, sizes: Mapping[str, float]) -> None:
+    """Refuse a stratum with fewer than two sampled units, from which no variance follows."""
+    too_small = [stratum for stratum, size in sizes.items() if size < 2]
+    if not too_small:
+        return
+    strata = reader.row_design.survey_strata
+    if strata is not None:
+        unit = f"level of {reader.name}" if reader.name else "row"
         raise InputError(
-            f"The stratum {quoted(stratum)} of {strata} has only one {unit}, which can't show how "
-            "they vary. Join it to a stratum that is like it."
+            f"The stratum {quoted(min(too_small))} of {strata} has only one {unit}, which can't "
+            "show how they vary. Join it to a stratum that is like it."
         )
+    if reader.name:
+        raise InputError(
+            f"{reader.name} has only one level, and clustered errors need many clusters."
+        )
+    raise InputError("Robust errors need more than one row.")
 
 
 def under_design(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
     """Give a fit the errors and the statistics that its rows' design calls for."""
-    fit = _with_sandwich(fit, method, design, rows) if method.sandwiched else fit
+    if method.sandwiched:
+        fit = _with_sandwich(fit, method, design, rows)
     return _without_likelihood(fit, design) if rows.row_design.sampled else fit
 
 
 def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRows) -> Fit:
+    """Replace the fit's covariance by Huber and White's sandwich, and mend its statistics.
+
+    The sandwich is H⁻¹ M H⁻¹, where H is the information and the meat M is the variance of the
+    scores, which are summed within clusters and centred within strata.
+    """
     row_design = rows.row_design
     if fit.no_intervals:
         if method.asks_for_sandwich:
@@ -185,10 +194,11 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         raise InputError("There are too few rows for robust, clustered or survey errors.")
     if not all(predictor.root.any() for predictor in predictors):
         return fit  # it is exact, and its errors are zero by any rule
-    reader, pieces = _UnitReader(design, row_design), rows.pieces(design, method.response_family)
+    reader = _UnitReader(design, row_design)
+    pieces = rows.pieces(design, method.response_family)
     sampling = _sampling(reader, pieces, _outside(reader, rows), predictors[0])
     sandwiches = [Sandwich(fit, at, sampling) for at in range(len(predictors))]
-    first, stats = sandwiches[0], {"lr_p_value": math.nan}
+    first = sandwiches[0]
     levels = [group.n_levels for group in design.layout.groups]
     if levels and first.n_clusters > min(levels):
         raise InputError(
@@ -206,16 +216,15 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
     counts = {"n_clusters": first.n_clusters} if first.n_clusters else {}
     if row_design.survey_strata:
         counts["n_strata"] = len(sampling.stratum_sizes or first.clusters_by_stratum)
-    each = [
-        counts
-        | {name: v for name, v in stats.items() if name in old}
-        | _overall_test(p, old | counts, design)
-        for p, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True)
-    ]
+    by_response = []
+    for predictor, old in zip(linear(fit).predictors(), fit.statistics(design.layout), strict=True):
+        # A likelihood-ratio test rests on the model's own errors.
+        voided = {"lr_p_value": math.nan} if "lr_p_value" in old else {}
+        by_response.append(counts | voided | _overall_test(predictor, old | counts, design))
     new_rows = NewRows(share=rows.effective_share()) if design.groups else first.new_rows()
     new_rows = replace(new_rows, new_clusters=bool(row_design.cluster) and not nested)
     notices = (*fit.notices, *(Notice("data", text) for text in texts))
-    return replace(linear(fit).with_statistics(each), notices=notices, new_rows=new_rows)
+    return replace(linear(fit).with_statistics(by_response), notices=notices, new_rows=new_rows)
 
 
 def _require_subjects(design: Design, rows: UsableRows) -> None:
@@ -233,19 +242,21 @@ def _require_subjects(design: Design, rows: UsableRows) -> None:
 
 
 def _without_likelihood(fit: Fit, design: Design) -> Fit:
-    """Under sampling weights, what was maximised is no likelihood, and no test can rest on it."""
-    each = [
+    """Void the statistics that rest on a likelihood, since sampling weights give none."""
+    by_response = [
         {name: math.nan for name in _OF_LIKELIHOOD if name in stats}
         for stats in fit.statistics(design.layout)
     ]
-    return replace(fit.with_statistics(each), no_evidence=NO_LIKELIHOOD)
+    return replace(fit.with_statistics(by_response), no_evidence=NO_LIKELIHOOD)
 
 
 def _meats(
     sandwiches: list[Sandwich], reader: _UnitReader, nested: list[str]
-) -> tuple[list[Any], list[str]]:
+) -> tuple[list[Matrix], list[str]]:
     """Return the variance of each response's scores, and what is to be said of them."""
-    first, meats, texts = sandwiches[0], [each.meat for each in sandwiches], []
+    first = sandwiches[0]
+    meats = [sandwich.meat for sandwich in sandwiches]
+    texts = []
     fit, design, row_design = first.fit, reader.design, reader.row_design
     if count := first.sums.n_alone:
         texts.append(
@@ -263,6 +274,7 @@ def _meats(
     residual_dof = fit.statistics(design.layout)[0].get("df_residual")
     surveyed = row_design.sampled or row_design.survey_strata
     if first.predictor.family.link.linear and not (surveyed or design.layout.has_scales):
+        # This is the usual correction of clustered errors in a linear model, (n - 1) / (n - k).
         residual_dof = residual_dof or fit.n - first.directions.size
         meats = [meat * (fit.n - 1) / max(residual_dof, 1) for meat in meats]
     if nested:
@@ -285,24 +297,28 @@ def _nested_terms(sandwich: Sandwich, reader: _UnitReader, pieces: Parts[Chunk])
     ):
         return []
     ranges = pieces.fold(partial(_cluster_ranges, reader), add_each) or ()
-    columns, baselines = (each.confined for each in ranges)
+    columns, baselines = (cluster_range.confined for cluster_range in ranges)
     owners = zip(design.layout.owners, baselines, strict=True)
     return [owner.name for owner, alone in owners if alone or columns[owner.columns].any()]
 
 
 def _cluster_ranges(reader: _UnitReader, chunk: Chunk) -> tuple[ClusterRange, ...]:
+    """Find the range of clusters in which each column, and each term's baseline level, occurs."""
     units, owners = reader(chunk), reader.design.layout.owners
     assert units.clusters is not None
-    x, baselines = units.rows.x, np.zeros((len(chunk), len(owners)), dtype=bool)
+    x = units.rows.x
+    baselines = np.zeros((len(chunk), len(owners)), dtype=bool)
     for at, owner in enumerate(owners):
-        own = x[:, owner.columns.start : owner.columns.stop]
-        if (own != 0).sum() == (own == 1).sum():  # dummies, and not a measurement
-            baselines[:, at] = np.ravel((own != 0).sum(axis=1)) == 0
+        columns = x[:, owner.columns.start : owner.columns.stop]
+        if (columns != 0).sum() == (columns == 1).sum():  # dummies, and not a measurement
+            baselines[:, at] = np.ravel((columns != 0).sum(axis=1)) == 0
     return ClusterRange.of(x, units.clusters), ClusterRange.of(baselines, units.clusters)
 
 
-def _overall_test(predictor: Predictor, stats: dict[str, Any], design: Design) -> dict[str, float]:
-    """The F test of all the slopes, under the new errors."""
+def _overall_test(
+    predictor: Predictor, stats: dict[str, float], design: Design
+) -> dict[str, float]:
+    """Return the Wald F test of all the slopes, under the new errors."""
     if "f_statistic" not in stats:
         return {}
     if stats.get("n_clusters", math.inf) < stats["rank"]:  # too few to test every slope

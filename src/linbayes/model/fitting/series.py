@@ -35,14 +35,15 @@ def _merged(left: list[Points], right: list[Points]) -> list[Points]:
 
 
 def with_timelines(design: Design, rows: UsableRows) -> Design:
-    """With these rows' times. Any that it has stay, and so do their steps."""
+    """Add these rows' times to each series. Any that it has stay, and so does its step."""
     if not (terms := _terms(design)):
         return design
     rows.keep()
-    if (found := rows.parts.fold(partial(_points, design, rows.weights), _merged)) is None:
+    points_by_term = rows.parts.fold(partial(_points, design, rows.weights), _merged)
+    if points_by_term is None:
         raise rows.none_left()
     timelines = {}
-    for term, points in zip(terms, found, strict=True):
+    for term, points in zip(terms, points_by_term, strict=True):
         name, time = term.node.text, term.node.children[0].name
         if (old := design.timelines.get(name)) is not None:
             timelines[name] = Timeline.of(np.union1d(old.points, points), old.step)

@@ -17,7 +17,7 @@ from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, UsableRows
 from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
-from linbayes.model.fitting.retransformation import with_own_means
+from linbayes.model.fitting.retransformation import with_retransformation
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.solving import Problem, SolvedDesign
@@ -74,10 +74,10 @@ class Update:
             check=None,
             average=self._average(solution),
             missing=dict(Counter(earlier.missing) + census.missing),
-            training_ranges=self._reach(census),
+            training_ranges=self._training_ranges(census),
             batches=earlier.batches.added(census.trace, n_beyond, drift),
         )
-        return with_own_means(state, rows, census)
+        return with_retransformation(state, rows, census)
 
     def _new_places(self, design: Design) -> dict[int, Indices]:
         """Return where each series' old times stand among all of its times, by its grouping."""
@@ -107,12 +107,12 @@ class Update:
             return None
         return old.spread_out(design.layout, self._new_places(design)).merge(new)
 
-    def _reach(self, census: Census) -> dict[str, TrainingRange]:
+    def _training_ranges(self, census: Census) -> dict[str, TrainingRange]:
         """Widen each predictor's training range, but not where a basis can't follow the rows."""
-        reach = dict(self.earlier.training_ranges)
-        for name in (reach.keys() & census.extents.keys()) - self.beyond.columns:
-            reach[name] = reach[name].merge(census.extents[name].reach())
-        return reach
+        ranges = dict(self.earlier.training_ranges)
+        for name in (ranges.keys() & census.extents.keys()) - self.beyond.columns:
+            ranges[name] = ranges[name].merge(census.extents[name].reach())
+        return ranges
 
 
 def _with_times_moved(earlier: Fit, places: dict[int, Indices]) -> Fit:
