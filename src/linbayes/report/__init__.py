@@ -1,1 +1,1 @@
-"""The HTML report."""
+"""The HTML report tells a fitted model in plain words, with its scores, checks and pictures."""

@@ -2,14 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
 
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import Loss, cost_columns, cost_table, least_risk
+from linbayes.core.decision.scores import Report
 from linbayes.display.rounding import number
 from linbayes.errors import listing, quoted
 from linbayes.model.data.subsample import SampledTable
@@ -20,7 +20,7 @@ from linbayes.report.scores import Harder
 
 
 def decision(
-    request: Request, table: SampledTable, scores: Mapping[str, Any], harder: Sequence[Harder]
+    request: Request, table: SampledTable, scores: Report, harder: Sequence[Harder]
 ) -> list[str]:
     """Return the sentences of the decision, or none if no loss was given."""
     if request.unit_loss is not None:
@@ -29,7 +29,7 @@ def decision(
         sentences = [_action_counts(request, table), _action_rule(request.loss, request.classes)]
     else:
         return []
-    cases: list[tuple[str, Mapping[str, Any] | None]] = [
+    cases: list[tuple[str, Report | None]] = [
         ("On rows like these, expect" if harder else "Expect", scores),
         *((f"{test.case}, expect", test.scores) for test in harder),
     ]
@@ -83,7 +83,7 @@ def _total_amount(request: Request, table: SampledTable) -> str:
     )
 
 
-def _rivals(scores: Mapping[str, Any]) -> str:
+def _rivals(scores: Report) -> str:
     if "loss_at_mean" in scores:
         return f"Choosing the predicted mean would {_cost_or_profit(scores['loss_at_mean'])}."
     return (
@@ -105,6 +105,7 @@ def _amount_rule(unit: UnitLoss) -> str:
 
 
 def _action_rule(loss: Loss, classes: Sequence[str]) -> str:
+    """Write the rule of least expected loss: for two classes, the chances where it changes."""
     if len(classes) > 2 or cost_columns(loss):
         return (
             "For each row, weigh each action's costs by the chances of the classes, "

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
@@ -40,10 +39,11 @@ class _Teller:
     is_chance: bool
     level: float
 
-    def value(self, value: Any) -> str:
-        lever = self.effect.lever
-        if lever.kind == "date" and not lever.is_category:
-            return str(np.datetime64(round(value), "D"))
+    def value(self, value: float | str) -> str:
+        """Write one of the column's values. A date is kept as a number of days."""
+        variable = self.effect.variable
+        if variable.kind == "date" and not variable.is_category:
+            return str(np.datetime64(round(float(value)), "D"))
         return label_of(value)
 
     def difference(self, contrast: Contrast) -> str:
@@ -58,7 +58,7 @@ class _Teller:
         """Tell the difference that the column makes between two of its values."""
         contrast = self.effect.contrast
         text = (
-            f"Where {self.effect.lever.name} is {self.value(contrast.end)} rather than "
+            f"Where {self.effect.variable.name} is {self.value(contrast.end)} rather than "
             f"{self.value(contrast.start)}, {self.subject} is {self.difference(contrast)}."
             f"{_doubt(contrast.row)}"
         )
@@ -76,7 +76,7 @@ class _Teller:
     def turning(self, shape: Shape) -> str:
         """Describe a curve that has peaks or troughs, leg by leg."""
         first, last = self.value(shape.turns[0]), self.value(shape.turns[-1])
-        opening = f"As {self.effect.lever.name} goes from {first} to {last}, {self.subject}"
+        opening = f"As {self.effect.variable.name} goes from {first} to {last}, {self.subject}"
         if len(shape.turns) > MOST_LEGS + 1:
             course = (
                 f"rises and falls, with {counted(len(shape.turns) - 2, 'clear turn')}. These are "
@@ -112,4 +112,4 @@ def effect_sentences(request: Request, effect: Effect, level: float) -> str:
         return f"{teller.turning(shape)} {test}"
     if shape.is_clear:
         return f"{teller.usual_contrast()} {teller.one_way(shape)} {test}"
-    return f"The rows show no clear effect of {effect.lever.name}, straight or curved. {test}"
+    return f"The rows show no clear effect of {effect.variable.name}, straight or curved. {test}"

@@ -15,6 +15,7 @@ import polars as pl
 from linbayes.common.arrays import Vector, or_one
 from linbayes.common.columns import Categories
 from linbayes.common.labels import sorted_labels
+from linbayes.core.fits.fit import Columns
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
 from linbayes.model.data.subsample import SampledTable
@@ -47,7 +48,7 @@ _PLACE = " place"  # no column of a table can have this name
 class Contrast:
     """The change in the mean as a column goes from one value to another."""
 
-    start: Any
+    start: Any  # both are numbers, or both are levels' labels, as the column is
     end: Any
     row: Row
 
@@ -74,7 +75,7 @@ class Shape:
 class Effect:
     """What the report says of one column."""
 
-    lever: FocalVariable
+    variable: FocalVariable
     contrast: Contrast  # between usual values
     size: float  # by which it is ranked
     shape: Shape | None = None
@@ -98,9 +99,8 @@ def with_a_time(request: Request, table: SampledTable) -> Request:
         )
     if (last := request.state.fit.last_times) is None:
         last = np.array([np.inf])
-    return replace(
-        request, times=(min(float(f"{np.median(ends):.2g}"), float(last[last > 0].min())),)
-    )
+    rounded_median = float(f"{np.median(ends):.2g}")
+    return replace(request, times=(min(rounded_median, float(last[last > 0].min())),))
 
 
 def _rounded(values: Vector) -> Vector:
@@ -153,7 +153,7 @@ class _Asker:
     table: SampledTable
     level: float
 
-    def _question(self, variable: FocalVariable, values: Any) -> Question:
+    def _question(self, variable: FocalVariable, values: Vector | Sequence[str]) -> Question:
         return Question(
             variable.name,
             values,
@@ -163,7 +163,9 @@ class _Asker:
             at_least=self.request.middle_rating,
         )
 
-    def contrast(self, variable: FocalVariable, values: Any, like: Row | None = None) -> Contrast:
+    def contrast(
+        self, variable: FocalVariable, values: Vector | Sequence[str], like: Row | None = None
+    ) -> Contrast:
         """Return the largest contrast with the first value, for the outcome that `like` is of."""
         question = self._question(variable, values)
         rows = _of_outcome(effects.effects(self.request.state, self.table, question), like)
@@ -182,7 +184,7 @@ class _Asker:
         return _of_outcome(table, like)["estimate"].to_numpy()
 
 
-def _of_outcome(table: dict[str, Any], like: Row | None) -> pl.DataFrame:
+def _of_outcome(table: Columns, like: Row | None) -> pl.DataFrame:
     """Keep the rows of one class or response, where the table has several."""
     rows = as_frame(table)
     for key in "class", "response":
@@ -218,18 +220,21 @@ def _supported_turns(
 
 def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> Effect:
     """Add the shape of a smooth, or of any other term that turns within the column's range."""
-    variable, like = effect.lever, effect.contrast.row
+    variable, like = effect.variable, effect.contrast.row
     grid = _rounded(distribution.quantiles(_CURVE_SHARES))
-    if len(grid) < 3 or not np.isfinite(means := asker.means(variable, grid, like)).all():
+    if len(grid) < 3:
+        return effect
+    means = asker.means(variable, grid, like)
+    if not np.isfinite(means).all():
         return effect
     turns = _supported_turns(asker, variable, grid, means, like)
     p_value = p_value_of_smooths(asker.request.state, variable.name)
     if p_value is None and len(turns) == 2:
         return effect
-    told = (
-        turns if len(turns) <= MOST_LEGS + 1 else sorted([int(means.argmin()), int(means.argmax())])
-    )
-    legs = [asker.contrast(variable, grid[list(leg)], like) for leg in pairwise(told)]
+    leg_ends = turns
+    if len(turns) > MOST_LEGS + 1:  # too many to tell, so the extremes stand for them
+        leg_ends = sorted([int(means.argmin()), int(means.argmax())])
+    legs = [asker.contrast(variable, grid[list(leg)], like) for leg in pairwise(leg_ends)]
     halfway = grid[np.abs(means - (means[0] + means[-1]) / 2).argmin()]
     shape = Shape(grid[turns], legs, float(halfway), p_value)
     usual = means[(grid >= effect.contrast.start) & (grid <= effect.contrast.end)]
@@ -257,7 +262,7 @@ def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -
 
 
 def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
-    variable, shape = effect.lever, effect.shape
+    variable, shape = effect.variable, effect.shape
     contrast = asker.again(variable, effect.contrast)
     if shape is not None:
         shape = replace(shape, legs=[asker.again(variable, leg) for leg in shape.legs])
@@ -302,7 +307,7 @@ def largest_effects(request: Request, table: SampledTable, level: float) -> list
                 effect = _over_all_rows(_Asker(request, table, level), effect)
         if state.method.has_baseline:
             values = effect.contrast.start, effect.contrast.end
-            ratio = hazard_ratio(state, table.rows, effect.lever, values, level)
+            ratio = hazard_ratio(state, table.rows, effect.variable, values, level)
             effect = replace(effect, hazard_ratio=ratio)
         chosen.append(effect)
     return sorted(chosen, key=lambda effect: -effect.size)

@@ -57,7 +57,8 @@ def _about_rows(state: State, stats: Mapping[str, Any]) -> list[str]:
 
 def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
     """Say what the model allows for beyond straight lines and independent rows."""
-    design, sentences = state.design, []
+    design = state.design
+    sentences = []
     for x, z, is_surface in joint_smooths(design):
         if is_surface:
             sentences.append(f"It lets {x} and {z} act together, as a smooth surface.")

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
+import os
 import re
 from importlib.resources import files
-from typing import Any
 
 from jinja2 import Environment
 
@@ -12,8 +12,9 @@ from linbayes import __version__
 from linbayes.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
 from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
-from linbayes.display.summary import Table
+from linbayes.display.summary import Table as DisplayTable
 from linbayes.errors import InputError, listing, visible
+from linbayes.io.tables import Table
 from linbayes.io.write import replacing
 from linbayes.model.data.subsample import SampledTable
 from linbayes.model.diagnostics.diagnosis import findings_of, sampled
@@ -85,18 +86,18 @@ def _reweighting(scores: Scores) -> list[str]:
     ]
 
 
-def _loss_table(loss: Loss) -> Table:
+def _loss_table(loss: Loss) -> DisplayTable:
     costs = {
         f" {action}": [row[at] for row in loss.costs] for at, action in enumerate(loss.actions)
     }
-    return Table("The loss table", {"true class": list(map(str, loss.classes)), **costs})
+    return DisplayTable("The loss table", {"true class": list(map(str, loss.classes)), **costs})
 
 
 def write_report(
     model: Fitted,
     request: Request,
-    data: Any,
-    output: Any,
+    data: Table,
+    output: str | os.PathLike[str],
     level: float,
     title: str | None,
     by: str | None,
@@ -104,6 +105,7 @@ def write_report(
     *,
     as_flags: bool,
 ) -> None:
+    """Score, check and draw a model on some labelled rows, and write all that as one HTML page."""
     if title is not None and not (isinstance(title, str) and title.strip()):
         raise InputError("title must be some text.")
     state = request.state
@@ -115,12 +117,17 @@ def write_report(
         harder = harder_scores(request, table, by, after)
         checked = findings_of(state, table)
         effects = largest_effects(request, table, level)
-        drawn = list(pictures(model, request, table, level, [e.lever.name for e in effects]))
+        columns = [effect.variable.name for effect in effects]
+        drawn = list(pictures(model, request, table, level, columns))
         decided = decision(request, table, scores, harder)
         usual = findings.how_well(request, scores, level, findings.baseline_errors(request, table))
     summary, evaluation = summary_of(state, level), describe_evaluation(scores)
-    tables = [*evaluation.tables, *([_loss_table(request.loss)] if request.loss else [])]
-    faults = [_fault(f, state.design.text, as_flags) for f in checked if not f.passed]
+    tables = list(evaluation.tables)
+    if request.loss:
+        tables.append(_loss_table(request.loss))
+    faults = [
+        _fault(finding, state.design.text, as_flags) for finding in checked if not finding.passed
+    ]
     words = (
         f"{summary} {evaluation}".casefold()
         .replace("_", " ")
@@ -138,7 +145,7 @@ def write_report(
         effects=[effect_sentences(request, effect, level) for effect in effects],
         predicts=[
             " ".join([*usual, how, *_reweighting(scores)]),
-            *(findings.how_well_when(request, each, level) for each in harder),
+            *(findings.how_well_when(request, test, level) for test in harder),
         ],
         faults=faults,
         doubts=[finding.text for finding in checked if finding.verdict == "doubt"],
@@ -153,10 +160,10 @@ def write_report(
             ("The scores in detail", evaluation.sentences, tables),
         ],
         glossary={
-            k: v
-            for k, v in _GLOSSARY.items()
-            if (state.design.classes or k != "Precision")
-            and re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{k.casefold()}", words)
+            word: meaning
+            for word, meaning in _GLOSSARY.items()
+            if (state.design.classes or word != "Precision")
+            and re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{word.casefold()}", words)
         },
         sample=_sample_sentence(table),
         version=__version__,

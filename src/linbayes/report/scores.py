@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 from linbayes.common.columns import Categories, Kind
+from linbayes.core.decision.scores import Report
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.display.evaluation import Scores
 from linbayes.errors import InputError
@@ -32,7 +32,7 @@ class Harder:
 
     case: str  # as in "For later rows"
     how: str
-    scores: Mapping[str, Any] | None
+    scores: Report | None
 
 
 def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
@@ -109,7 +109,8 @@ def harder_scores(
 
     On its training rows, the model's own grouping and time stand in for those that weren't given.
     """
-    state, tests = request.state, []
+    state = request.state
+    tests = []
     grouping, time = by, after
     if from_training(state, table):
         grouping, time = by or _model_grouping(state), after or _model_time(state)

@@ -285,7 +285,7 @@ def test_edges_and_options_outside_the_rows_are_marked():
     with no_warnings():
         close(model.best({"x": (1, 6)}, goal=3.58)["x"][0], 3.5, rtol=0.01)
         assert sorted(model.suggest({"x": (1, 6)}, 4)["x"]) == [1, 1, 6, 6]
-    with pytest.warns(lb.DataWarning, match="sampling law"):
+    with pytest.warns(lb.DataWarning, match="sampling distribution"):
         lb.fit("y ~ x", data, "ols").best({"x": [2, 3]})
     days = [dt.date(2026, 3, day) for day in (1, 6, 11, 16, 21, 26)]
     model = lb.fit("y ~ x", data | {"x": days})

@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
-from typing import Any
 
 import numpy as np
 import polars as pl
 from scipy.special import ndtri
 
 from linbayes.common import checks
-from linbayes.common.arrays import Array, Indices, Mask, Matrix
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Chunk, match_name
 from linbayes.common.notices import Notice
 from linbayes.core.decision import learning
@@ -182,6 +181,7 @@ class _Study:
         return self.unknowns.of_scores(rows, self._lasting) / np.sqrt(len(rows))
 
     def announce(self, more: list[Notice]) -> None:
+        """Give the study's notices, and say what is assumed of groups or weights that rows lack."""
         design, request = self.grid.design, self.grid.choice.request
         pairs = zip(design.groups, named_groups(design, self.rows.rows), strict=True)
         names = [group.name for group, named in pairs if not named]
@@ -259,10 +259,12 @@ def as_sheet(state: State, suggested: pl.DataFrame) -> pl.DataFrame:
     )
 
 
-def plan(choice: Choice, rows: Data, copies: Any, term: str | None, given: Data) -> Columns:
+def plan(choice: Choice, rows: Data, copies: object, term: str | None, given: Data) -> Columns:
     """Return what each number of copies of the rows would tell, of a term or about options."""
     state = choice.state
-    asked: Any = [copies] if isinstance(copies, str) or not np.iterable(copies) else copies
+    asked: Iterable[object] = (
+        [copies] if isinstance(copies, str) or not np.iterable(copies) else copies
+    )
     some = islice(asked, _MOST_SIZES + 1)
     sizes = [checks.whole_number("copies", size, low=0, high=1e12) for size in some]
     if not 0 < len(sizes) <= _MOST_SIZES:
@@ -278,7 +280,8 @@ def plan(choice: Choice, rows: Data, copies: Any, term: str | None, given: Data)
     shared, of_copy = (
         loadings.reshape(loadings.shape[0] * loadings.shape[1], -1) for loadings in study.measured()
     )
-    replicate, table = learning.Replicate.of(shared, of_copy), {"copies": sizes}
+    replicate = learning.Replicate.of(shared, of_copy)
+    table: Columns = {"copies": sizes}
     if place is not None:
         table |= _of_term(study, replicate, place, sizes)
     if options is not None:
@@ -299,7 +302,7 @@ def _of_term(study: _Study, replicate: learning.Replicate, place: int, sizes: li
     return {"std_error": errors, "p_clear": chances}
 
 
-def _gains(study: _Study, by_size: list[Matrix]) -> Any:
+def _gains(study: _Study, by_size: list[Matrix]) -> Vector | list[float]:
     """Return the expected gain at each size or, without a goal, the fall in variance."""
     if study.grid.choice.goal is None:
         return learning.variance_falls(study.scores(), np.array(by_size))

@@ -118,7 +118,7 @@ class Range:
     spacing: PchipInterpolator | None  # from shares to values, where steps are uneven
 
     @staticmethod
-    def of(request: Request, name: str, ends: Sequence[Any]) -> Range:
+    def of(request: Request, name: str, ends: Sequence[object]) -> Range:
         """Check the two ends that were given for a column."""
         variable, design = FocalVariable.of(request.state, name), request.state.design
         if variable.name in design.dispensable or any(node.is_series for node in variable.nodes):
@@ -234,7 +234,9 @@ def space_of(request: Request, options: Data, cost: str | None) -> Space | None:
     return Space(frame, tuple(ranges), tuple(next(tidy) if n in lists else n for n in order))
 
 
-def every_combination(lists: Mapping[str, Sequence[Any]], most: int = MOST_OPTIONS) -> pl.DataFrame:
+def every_combination(
+    lists: Mapping[str, Sequence[object]], most: int = MOST_OPTIONS
+) -> pl.DataFrame:
     """Return the Cartesian product of the lists, as a table of at most `most` rows."""
     if (count := math.prod(map(len, lists.values()))) > most:
         raise InputError(
@@ -248,7 +250,7 @@ def every_combination(lists: Mapping[str, Sequence[Any]], most: int = MOST_OPTIO
     )
 
 
-def _values(name: str, values: Any) -> Sequence[Any]:
+def _values(name: str, values: object) -> Sequence[object]:
     """Return one value, or several, as a list that is not empty."""
     if isinstance(values, str) or not np.iterable(values):
         return [values]

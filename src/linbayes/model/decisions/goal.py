@@ -126,13 +126,11 @@ class Choice:
 
     def outside(self, rows: Chunk) -> dict[str, Mask]:
         """Say, by column, which rows lie beyond its training range."""
-        columns = (
-            (name, np.asarray(rows.columns[name]), reach)
-            for name, reach in self.state.training_ranges.items()
-        )
-        return {
-            name: (values < reach.low) | (values > reach.high) for name, values, reach in columns
-        }
+        beyond = {}
+        for name, training_range in self.state.training_ranges.items():
+            values = np.asarray(rows.columns[name])
+            beyond[name] = (values < training_range.low) | (values > training_range.high)
+        return beyond
 
 
 def _goal(request: Request, horizon: Horizon, goal: object) -> Goal | None:
@@ -210,8 +208,8 @@ class ReferenceGrid:
             notices += new_groups({name: levels for name, levels in new.items() if name in named})
         if state.fit.classical:
             text = (
-                f"{state.name} is a classical fit, so the sampling law of its estimates stands in "
-                "for a posterior here. Any new rows are taken to follow the model."
+                f"{state.name} is a classical fit, so the sampling distribution of its estimates "
+                "stands in for a posterior here. Any new rows are taken to follow the model."
             )
             notices.append(Notice("data", text))
         announce(notices)
@@ -219,4 +217,4 @@ class ReferenceGrid:
 
 def named_groups(design: Design, rows: Chunk) -> tuple[bool, ...]:
     """Say for each grouping whether the rows have its columns."""
-    return GroupRule.of(design, (), rows.columns.keys(), population=True).held
+    return GroupRule.of(design, (), rows.columns.keys(), population=True).keeps_effects

@@ -39,7 +39,7 @@ class Remedy:
         return self.response or " ".join(f"- {term}" for term in self.remove)
 
     def written(self, *, as_flags: bool = False) -> str:
-        """Write it for Python or, with `as_flags`, for the command line."""
+        """Write the remedy for Python or, with `as_flags`, for the command line."""
         if as_flags:
             flags = (f"--{name} {shlex.quote(value)}" for name, value in self.options.items())
             options = [" ".join(flags)]

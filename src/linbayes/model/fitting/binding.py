@@ -157,7 +157,8 @@ def _bound_row_design(given: RowDesign, table: Table) -> tuple[RowDesign, dict[s
             raise InputError("weights must be the name of a column.")
         role = " for se" if given.weight_type == "se" else " for the weights"
         weights = resolve_name(weights, table.schema.kinds, role)
-    options, kinds = given.options, {}
+    options = given.options
+    kinds = {}
     for option, name in given.label_columns.items():
         options[option], kind = label_kind(table, name, {}, option)
         kinds[options[option]] = kind

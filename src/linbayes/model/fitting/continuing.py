@@ -17,7 +17,8 @@ from linbayes.formula.terms.surface import Smoothing, Surface
 
 def with_continuations(design: Design, fit: RegressionFit) -> Design:
     """Return the design with a trend for each end of its grown smooths. No fitted row changes."""
-    predictor, continuations = fit.predictors()[0], {}
+    predictor = fit.predictors()[0]
+    continuations = {}
     starts = {piece.owner: piece.start for piece in design.coding.pieces}
     for term in design.smooths:
         columns = 1 + starts[(term,)] + np.arange(term.width)

@@ -217,7 +217,10 @@ class ImputedVariable:
         self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
 
     def sweep(self, *, others_move: bool) -> None:
-        """Draw its regression and its holes: twice if it is skewed or heaped, as tails are slow."""
+        """Draw the column's regression and its holes.
+
+        A skewed or heaped column is drawn twice, as the chain is slow to explore its tails.
+        """
         if others_move or self._x is None:
             self._x = self._covariates()
         x = self._x

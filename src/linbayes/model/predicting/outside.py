@@ -43,13 +43,13 @@ class Outside:
             return Outside()
         excess, far = np.zeros(len(rows)), np.zeros(len(rows), dtype=bool)
         columns = frozenset[str]()
-        for name, reach in state.training_ranges.items():
+        for name, training_range in state.training_ranges.items():
             values = np.asarray(rows.columns[name])
-            low, high = reach.far_below, reach.far_above
+            low, high = training_range.far_below, training_range.far_above
             if name in state.design.smoothed:  # a smooth knows nothing at all beyond its range
-                low, high = reach.low, reach.high
+                low, high = training_range.low, training_range.high
             if np.fmin.reduce(values) < low or np.fmax.reduce(values) > high:
-                excess = np.fmax(excess, reach.excess(values))
+                excess = np.fmax(excess, training_range.excess(values))
                 columns |= {name}
                 far |= (values < low) | (values > high)
         return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns)
@@ -81,8 +81,8 @@ class Outside:
             return f"{value:.6g}"
 
         ranges = (
-            f"{name} ran from {shown(name, reach.low)} to {shown(name, reach.high)}"
-            for name, reach in state.training_ranges.items()
+            f"{name} ran from {shown(name, trained.low)} to {shown(name, trained.high)}"
+            for name, trained in state.training_ranges.items()
             if name in self.columns
         )
         text = (

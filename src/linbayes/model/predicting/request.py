@@ -300,6 +300,8 @@ def _measurable(request: Request, worth: object) -> tuple[str, ...]:
     if not (request.loss or request.unit_loss):
         raise InputError("worth is a fall in the risk of a decision, so it needs a loss.")
     if state.imputation is None:
-        raise InputError("worth needs the law of the predictors. Fit with impute=True (--impute).")
+        raise InputError(
+            "worth needs the distribution of the predictors. Fit with impute=True (--impute)."
+        )
     role = " among those that the model fills in"
     return tuple(dict.fromkeys(resolve_name(name, state.fillable, role) for name in names))

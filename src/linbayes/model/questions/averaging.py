@@ -107,10 +107,15 @@ class Averaging:
         by: str | None,
         horizon: Horizon,
     ) -> None:
-        state, self.horizon = request.state, horizon
-        self.request, self.table, self.predictors = request, table, linear(state.fit).predictors()
+        """Prepare the rows to average over. The table need not have the columns that are set."""
+        state = request.state
+        self.request = request
+        self.table = table
+        self.horizon = horizon
+        self.predictors = linear(state.fit).predictors()
         self.counts, counted_by = counting(request, table)
-        self.kinds, self.by = request.present(state.design.predictors, table), by
+        self.kinds = request.present(state.design.predictors, table)
+        self.by = by
         if by is not None:
             self.by, kind = label_kind(table, by, self.kinds, "by")
             self.kinds[self.by] = kind
@@ -256,7 +261,9 @@ class _Pass:
         """
         counts = self.counts(chunk)
         rows = chunk if counts is None else chunk.filter(counts > 0)
-        cells, sums, outside = {"": rows} if len(rows) else {}, {}, Outside()
+        cells = {"": rows} if len(rows) else {}
+        sums = {}
+        outside = Outside()
         if self.by is not None:
             labels = _labels(*self.by, rows)
             codes = [code for code in np.unique(labels.codes) if labels.labels[code] in wanted]
@@ -272,15 +279,13 @@ class _Pass:
         """Return the rows' weight, their summed predictions, and totals by setting and response."""
         counts, averaged = self.counts(chunk), self.rule.averaged(chunk)
         weight = np.ones(len(chunk)) if counts is None else counts
-        totals, predicted = [], np.zeros(len(self.rule.settings))
+        totals = []
+        predicted = np.zeros(len(self.rule.settings))
         for index, setting in enumerate(self.rule.settings):
             parts = []
             for rows, block, factor in self._versions(setting, chunk):
-                parts.append(
-                    as_part(
-                        self.request.state.with_precisions(block, rows), weight * factor, averaged
-                    )
-                )
+                weighted = self.request.state.with_precisions(block, rows)
+                parts.append(as_part(weighted, weight * factor, averaged))
                 if self.predicts:
                     predicted[index] += parts[-1].weight @ self._predicted(rows)
             totals += [mean.summed(parts) for mean in self.means]

@@ -64,7 +64,9 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
 
 def covariance(state: State) -> Columns:
     """Return the coefficients' covariance matrix, as a table with a row for each term."""
-    layout, predictors, blocks = state.layout, linear(state.fit).predictors(), []
+    layout = state.layout
+    predictors = linear(state.fit).predictors()
+    blocks = []
     if state.fit.no_intervals:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
     check_square_fits(predictors[0].centred.size, "A covariance matrix")

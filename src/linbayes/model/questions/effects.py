@@ -37,9 +37,9 @@ class Question:
     """The arguments that `means` and `effects` share."""
 
     column: str | Sequence[str]
-    at: Any = None
+    at: object = None
     by: str | None = None
-    given: Mapping[str, Any] | None = None
+    given: Mapping[str, object] | None = None
     groups: str = "population"
     units: str | None = None
     simultaneous: bool = False
@@ -62,6 +62,7 @@ class _Asked:
     """A question, checked against a model and a table."""
 
     def __init__(self, state: State, table: Table, question: Question, ratio: bool = False) -> None:
+        """Check the question's columns and values, and prepare the rows to average over."""
         self.state, self.question = state, question
         checks.interval_level(question.level)
         checks.choice("groups", question.groups, ("population", "known"))
@@ -114,7 +115,7 @@ class _Asked:
             raise InputError(f"That is over {MOST_CELLS:,} combinations. Choose fewer with at.")
         return [values[::-1] for values in product(*by_variable[::-1])]
 
-    def _values(self, variable: FocalVariable, at: Any) -> list[str]:
+    def _values(self, variable: FocalVariable, at: object) -> list[str]:
         """Return the values in `at`, or by default all of a variable's levels or few values."""
         if at is not None:
             return variable.checked(at)
@@ -153,7 +154,8 @@ class _Asked:
         level_for = cache(partial(multiplicity.level_for_each, largest, level)) if largest else None
         tables = []
         for answer in answers:
-            predictor, rows = answer.cell.mean.predictor, []
+            predictor = answer.cell.mean.predictor
+            rows = []
             for quantity in answer.quantities:
                 row_level = level if level_for is None else level_for(_dof(quantity, answer.cell))
                 rows.append(quantity.table(predictor, row_level))

@@ -26,16 +26,16 @@ class GroupsSeen:
 
     ways: frozenset[str] = frozenset()
     new: dict[str, frozenset[str]] = field(default_factory=dict)  # levels, by grouping
-    held: dict[str, Indices] = field(default_factory=dict)  # the levels that keep their effects
+    kept: dict[str, Indices] = field(default_factory=dict)  # the levels that keep their effects
 
     def merge(self, other: GroupsSeen) -> GroupsSeen:
-        shared = self.held.keys() & other.held.keys()
-        both = {name: np.union1d(self.held[name], other.held[name]) for name in shared}
+        shared = self.kept.keys() & other.kept.keys()
+        both = {name: np.union1d(self.kept[name], other.kept[name]) for name in shared}
         new = merge_levels(self.new, other.new)
-        return GroupsSeen(self.ways | other.ways, new, self.held | other.held | both)
+        return GroupsSeen(self.ways | other.ways, new, self.kept | other.kept | both)
 
     def levels(self, design: Design) -> list[Indices]:
-        return [self.held.get(g.grouping.name, np.zeros(0, np.intp)) for g in design.groups]
+        return [self.kept.get(g.grouping.name, np.zeros(0, np.intp)) for g in design.groups]
 
     @property
     def population(self) -> bool:
@@ -51,17 +51,20 @@ class GroupRule:
 
     design: Design
     settings: Sequence[Setting]
-    held: tuple[bool, ...]  # by grouping
+    keeps_effects: tuple[bool, ...]  # by grouping: whether each row keeps its own level's effect
 
     @staticmethod
     def of(
         design: Design, settings: Sequence[Setting], asked: Collection[str], population: bool
     ) -> GroupRule:
-        """Hold a grouping if all its columns are asked about, and a series if its time is."""
+        """Keep the effects of a grouping whose columns are all asked about.
+
+        A series keeps them if its time is asked about. Without `population`, every grouping does.
+        """
         nodes = (g.levels.node.children[0] if g.is_path else g.levels.node for g in design.groups)
         columns = (set(node.columns()) for node in nodes)
-        held = tuple(not population or needed <= set(asked) for needed in columns)
-        return GroupRule(design, settings, held)
+        keeps_effects = tuple(not population or needed <= set(asked) for needed in columns)
+        return GroupRule(design, settings, keeps_effects)
 
     def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
         """Return the rows under each setting, or once if no setting touches this grouping."""
@@ -76,10 +79,11 @@ class GroupRule:
         A plot that had one treatment is still a known plot when the other is set.
         """
         masks = []
-        for group, held in zip(self.design.groups, self.held, strict=True):
+        for group, keeps_effects in zip(self.design.groups, self.keeps_effects, strict=True):
             known = np.zeros(len(chunk), dtype=bool)
-            for rows in [] if held else [chunk, *self._versions(group, chunk)]:
-                known |= group.levels.is_known(rows)
+            if not keeps_effects:
+                for rows in [chunk, *self._versions(group, chunk)]:
+                    known |= group.levels.is_known(rows)
             masks.append(known)
         return masks
 
@@ -89,10 +93,11 @@ class GroupRule:
         for group, averaged in zip(self.design.groups, self.averaged(chunk), strict=True):
             ways = {"population"} if averaged.any() else set()
             new: set[Any] = set()
-            for rows in [] if averaged.all() else self._versions(group, chunk.filter(~averaged)):
+            versions = [] if averaged.all() else self._versions(group, chunk.filter(~averaged))
+            for rows in versions:
                 new.update(group.levels.unseen(rows))
                 codes = np.unique(group.levels.codes(rows)[0])
-                so_far = so_far.merge(GroupsSeen(held={group.grouping.name: codes}))
+                so_far = so_far.merge(GroupsSeen(kept={group.grouping.name: codes}))
                 if codes[0] < group.grouping.n_levels:
                     ways.add("known")
             if new:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import numpy as np
 
@@ -49,14 +48,14 @@ class FocalVariable:
     def is_category(self) -> bool:
         return bool(self.levels) or self.kind in ("text", "code")
 
-    def checked(self, at: Any) -> list[str]:
+    def checked(self, at: object) -> list[str]:
         """Return the value or values of the option `at`, as labels."""
         values = [at] if isinstance(at, str) or not np.iterable(at) else list(at)
         if not 0 < len(values) <= MOST_SETTINGS:
             raise InputError(f"at takes from 1 to {MOST_SETTINGS} values.")
         return [self.label(value, "at") for value in values]
 
-    def label(self, value: Any, option: str) -> str:
+    def label(self, value: object, option: str) -> str:
         """Return a value as a label. An error names the `option` that gave it."""
         if self.levels:
             if (index := find_label(value, self.levels)) is None:

@@ -37,7 +37,8 @@ class Slope:
 
     def versions(self, chunk: Chunk) -> list[tuple[Chunk, Block, Vector]]:
         """Return the rows on each side, their design rows, and what multiplies their means."""
-        tangents, pace = {}, np.zeros(len(chunk))
+        tangents = {}
+        pace = np.zeros(len(chunk))
         for term in (part for whole in self.design.factors.values() for part in whole.parts()):
             node = term.argument()
             if node is not None and self.column in node.columns():
@@ -55,7 +56,10 @@ class Slope:
         return self._sides(chunk, tangents, step / np.maximum(sizes / _MOST_MOVE, 1.0))
 
     def _pace(self, term: Term, values: Vector) -> Vector | float:
-        """A plain term steps by its size in training, or small rows would be lost in rounding."""
+        """Return one over the move in a number that changes a term's columns by much.
+
+        A plain term steps by its size in training, or small rows would be lost in rounding.
+        """
         if type(term) is Term and self.average is not None:
             alone = [piece.start for piece in self.design.coding.pieces if piece.factors == (term,)]
             return term.pace(np.append(values, self.average.slopes[alone]))
@@ -64,11 +68,11 @@ class Slope:
     @cached_property
     def _places(self) -> Indices:
         """The design's columns that hold this one."""
-        held = np.zeros(self.design.layout.n_slopes, dtype=bool)
+        uses_column = np.zeros(self.design.layout.n_slopes, dtype=bool)
         for piece in self.design.coding.pieces:
             if any(self.column in factor.node.columns() for factor in piece.factors):
-                held[piece.start : piece.start + piece.size] = True
-        return np.flatnonzero(held)
+                uses_column[piece.start : piece.start + piece.size] = True
+        return np.flatnonzero(uses_column)
 
     def _tangent(self, node: Node, chunk: Chunk) -> tuple[Vector, Vector]:
         """Return an expression's values, and its derivatives in the column."""

@@ -61,6 +61,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
         return classes
 
     def accept(self, request: Request, options: Options) -> Request:
+        """Check the options for a classifier, and return the request with them."""
         loss, threshold = options.loss, options.threshold
         refused = options.given_besides("loss", "priors", "threshold")
         if isinstance(loss, UnitLoss):
@@ -204,6 +205,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
     def how_well(
         self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
     ) -> list[str]:
+        """Tell the accuracy beside that of the commonest class and, for two classes, the AUC."""
         counts = [sum(row.values()) for row in scores["confusion"].values()]
         sentences = [
             f"Its most probable class is right {scores['accuracy']:.1%} of the time. "

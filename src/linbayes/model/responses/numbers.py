@@ -49,6 +49,7 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
     has_total = True
 
     def accept(self, request: Request, options: Options) -> Request:
+        """Check the options for a regression, and return the request with them."""
         if options.priors is not None or options.threshold is not None:
             raise InputError(
                 "Class priors and a threshold are for classifiers, and this is a regression."
@@ -56,7 +57,10 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
         request = self._with_times(replace(request, level=request.level or 0.95), options)
         reason = self.state.fit.no_intervals
         if reason and options.given_besides("labels", "times", "since"):
-            raise InputError(f"That needs the law of a new row, and this fit has none. {reason}")
+            raise InputError(
+                "That needs the predictive distribution of a new row, and this fit has none. "
+                f"{reason}"
+            )
         if options.quantiles is not None:
             given = number_list("quantiles", options.quantiles).tolist()
             quantiles = (checks.number("Each quantile", q, high=1.0, strict=True) for q in given)
@@ -131,7 +135,9 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
         self, request: Request, rows: Chunk, which: int, *, held_out: bool
     ) -> Matrix:
         if reason := self.state.fit.no_intervals:
-            raise InputError(f"That needs the law of a row, and this fit has none. {reason}")
+            raise InputError(
+                f"That needs the predictive distribution of a row, and this fit has none. {reason}"
+            )
         return super().cumulative_spans(request, rows, which, held_out=held_out)
 
     @property
@@ -157,6 +163,7 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
     def score_residuals(
         self, rows: Chunk, block: Block, weights: str | None, *, in_training: bool
     ) -> list[ScoreResiduals]:
+        """Return each response's score residuals: the score in η over √information."""
         from linbayes.core.inference.residual_tests import Residuals
 
         fit, names = linear(self.state.fit), self.state.layout.outcomes
@@ -254,13 +261,15 @@ class Numbers(Numeric[ErrorSums]):
     def score_sums(
         self, request: Request, rows: Chunk, block: Block, forecast: list[Predictive]
     ) -> ErrorSums:
+        """Sum the predictions' errors, and their losses if the request has costs or cuts."""
         from linbayes.core.decision.regression_scores import score_sums
         from linbayes.core.decision.scores import ClassScores
 
         counts = None if self.state.fit.precisions else block.weight
         predictives = request.in_units(forecast)
         y = block.y if request.shift is None else self._unlogged(rows)
-        costs, ranges = {}, None
+        costs = {}
+        ranges = None
         if (prices := request.unit_costs(rows)) is not None:
             amount, risk = best_amount(predictives[0], *prices)
             costs = {
@@ -314,7 +323,9 @@ class Numbers(Numeric[ErrorSums]):
     def how_well(
         self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
     ) -> list[str]:
-        sentences, responses = [], self.state.layout.outcomes
+        """Tell each response's typical error, and how often its intervals hold the value."""
+        responses = self.state.layout.outcomes
+        sentences = []
         for which, name in enumerate(responses):
             rmse, coverage = scores["rmse"], scores["coverage"]
             if len(responses) > 1:

@@ -124,12 +124,13 @@ class RowCounts:
         cards = np.ceil(counts)
         rows, folds, shares = [], [], []
         for fold in range(deck.n_folds):
-            held = deck.n_of_fold(fold, before, cards)
-            in_fold = np.flatnonzero(held)
+            n_dealt = deck.n_of_fold(fold, before, cards)
+            in_fold = np.flatnonzero(n_dealt)
             rows.append(in_fold)
             folds.append(np.full(len(in_fold), fold))
-            shares.append(held[in_fold] * (counts[in_fold] / cards[in_fold]))
-        order = np.argsort(places := np.concatenate(rows), kind="stable")
+            shares.append(n_dealt[in_fold] * (counts[in_fold] / cards[in_fold]))
+        places = np.concatenate(rows)
+        order = np.argsort(places, kind="stable")
         chunk = with_column(chunk.take(places[order]), FOLD, np.concatenate(folds)[order])
         return with_column(chunk, self.name, np.concatenate(shares)[order])
 
@@ -164,19 +165,20 @@ class Deal:
     def weights(self) -> str | None:
         return self.row_design.working_weights
 
-    def held(self, fold: int, chunk: Chunk) -> Vector:
+    def weight_in_fold(self, fold: int, chunk: Chunk) -> Vector:
         """Return the weight of each row that is in this fold."""
         counts, decks = counts_of(chunk, self.weights), _decks(self.design, chunk)
         if (subjects := subject_numbers(chunk)) is not None:
             folds = Deck(self.sizes[0], self.n_folds, self.seed).folds_at(subjects)
             return counts * (folds == fold)
-        cards, held = _cards(self.row_design, chunk), np.zeros(len(chunk))
+        cards = _cards(self.row_design, chunk)
+        n_dealt = np.zeros(len(chunk))
         for deck in np.unique(decks):
             in_deck = decks == deck
             shuffled = Deck(self.sizes[deck], self.n_folds, self.seed)
             start = self.starts[_first(chunk)][deck]
-            held[in_deck] = shuffled.n_of_fold(fold, start, cards[in_deck])
-        return np.minimum(held / cards, 1.0) * counts
+            n_dealt[in_deck] = shuffled.n_of_fold(fold, start, cards[in_deck])
+        return np.minimum(n_dealt / cards, 1.0) * counts
 
 
 def _first(chunk: Chunk) -> int:

@@ -55,7 +55,7 @@ from linbayes.parallel.parts import LocalParts, Parts, merge_all
 
 S = TypeVar("S")
 Forecast: TypeAlias = Any
-"""The log probabilities of the classes, (rows, classes), or each response's predictive law."""
+"""The log probabilities of the classes, (rows, classes), or each response's predictive."""
 Summarise = Callable[[Request, Chunk, Block, Forecast, Matrix | None], S]
 """A function of rows, their forecast and, if that only summarises it, their exact log densities."""
 
@@ -117,27 +117,27 @@ class HeldOut(Generic[S]):
         tagged = as_at_first_span(self.rows, tagged.kept(), FOLD)
         for fold in range(count):
             others = partial(_before, fold) if forward else partial(_only, fold, False)
-            held = self.rows.within(tagged.map(partial(_only, fold, True)))
+            left_out = self.rows.within(tagged.map(partial(_only, fold, True)))
             try:
                 refit = refitted(self.request.state, self.rows.within(tagged.map(others)))
             except OneClassLeft:
-                self.n_unpredicted += self._pieces(held).fold(len, operator.add) or 0
+                self.n_unpredicted += self._pieces(left_out).fold(len, operator.add) or 0
             except InputError as error:
                 rows = "On the rows before" if forward else "Without"
                 raise InputError(
                     f"{rows} fold {fold + 1} of {count}, the fit fails. {error}"
                 ) from error
             else:
-                self._score(refit, held.pieces(refit.design, refit.method.response_family))
+                self._score(refit, left_out.pieces(refit.design, refit.method.response_family))
 
-    def _refit_and_score(self, others: Parts[Chunk], held: Parts[Chunk], keeps: Keeps) -> None:
+    def _refit_and_score(self, others: Parts[Chunk], left_out: Parts[Chunk], keeps: Keeps) -> None:
         """Score some rows by a fit to the others. If that fails, they are only counted."""
         try:
             refit = refitted(self.request.state, self.rows.within(others), keeps)
         except InputError:  # such as classes that only these rows kept from being separated
-            self.n_unpredicted += held.fold(len, operator.add) or 0
+            self.n_unpredicted += left_out.fold(len, operator.add) or 0
         else:
-            self._score(refit, held)
+            self._score(refit, left_out)
 
     def in_dealt_folds(self, seed: int = 0) -> None:
         """Split the counts of complete rows into folds that keep the model's levels and knots."""
@@ -247,7 +247,7 @@ def effective_tally(rows: UsableRows) -> Summarise[evaluation.Tally]:
 
 @dataclass(frozen=True)
 class _KnownDensity:
-    """A law whose density at the rows' own responses is known better than it gives it."""
+    """A predictive distribution with a better log density at the rows' own responses."""
 
     predictive: Predictive
     logs: Vector
@@ -255,14 +255,14 @@ class _KnownDensity:
     def log_density(self, y: Vector) -> Vector:
         return self.logs
 
-    def __getattr__(self, name: str) -> Any:
+    def __getattr__(self, name: str) -> object:
         return getattr(self.predictive, name)
 
 
 def dealt_tallies(request: Request, rows: UsableRows, seed: int = 0) -> list[evaluation.Tally]:
-    held = HeldOut(request, rows, effective_tally(rows), evaluation.Tally.merge)
-    held.in_dealt_folds(seed)
-    return held.by_fit
+    held_out = HeldOut(request, rows, effective_tally(rows), evaluation.Tally.merge)
+    held_out.in_dealt_folds(seed)
+    return held_out.by_fit
 
 
 def _in_batches(deck: Deck, unsafe: Indices | None, chunk: Chunk) -> Chunk:
@@ -297,12 +297,14 @@ def _without_batch(whole: bool, weights: str | None, batch: int, chunk: Chunk) -
 
 
 def _without_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
-    return _reweighted(chunk, deal.weights, counts_of(chunk, deal.weights) - deal.held(fold, chunk))
+    return _reweighted(
+        chunk, deal.weights, counts_of(chunk, deal.weights) - deal.weight_in_fold(fold, chunk)
+    )
 
 
 def _of_fold(deal: Deal, fold: int, chunk: Chunk) -> Chunk | None:
-    held = deal.held(fold, chunk)
-    return with_column(chunk, trials.COUNT, held).filter(held > 0) if held.any() else None
+    weight = deal.weight_in_fold(fold, chunk)
+    return with_column(chunk, trials.COUNT, weight).filter(weight > 0) if weight.any() else None
 
 
 def _reweighted(chunk: Chunk, weights: str | None, remaining: Vector) -> Chunk | None:

@@ -123,12 +123,12 @@ def to_record(value: object) -> object:
     return value if isinstance(value, Record) else _record_for(type(value)).of(value)
 
 
-def _record_for(held: type) -> type[Record]:
+def _record_for(value_type: type) -> type[Record]:
     """Find a class's record. A base's serves only if it is abstract, lest a subclass be lost."""
-    for candidate in held.__mro__:
-        if candidate in _RECORDS and (candidate is held or inspect.isabstract(candidate)):
+    for candidate in value_type.__mro__:
+        if candidate in _RECORDS and (candidate is value_type or inspect.isabstract(candidate)):
             return _RECORDS[candidate]
-    raise TypeError(f"The model file has no record for {held.__qualname__}.")
+    raise TypeError(f"The model file has no record for {value_type.__qualname__}.")
 
 
 def to_value(saved: object) -> Any:

@@ -11,8 +11,10 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.model.predicting.request import Request
 
 
-def adjusted_responses(request: Request, rows: Chunk, held: Block, outcome: int) -> Vector | None:
-    """Move each row's response by what the model makes of the change from `rows` to `held`.
+def adjusted_responses(
+    request: Request, rows: Chunk, typical: Block, outcome: int
+) -> Vector | None:
+    """Move each row's response by what the model makes of the change from `rows` to `typical`.
 
     The outcomes of two classes stay where they are. Censored rows, and those of more classes,
     have no height to draw, and give None.
@@ -26,10 +28,10 @@ def adjusted_responses(request: Request, rows: Chunk, held: Block, outcome: int)
     as_seen = design.encode(rows)
     family = request.state.method.response_family
     if family.link.linear and "noise" not in design.further:
-        return request.as_response((y + fit.predict(held) - fit.predict(as_seen))[:, outcome])
+        return request.as_response((y + fit.predict(typical) - fit.predict(as_seen))[:, outcome])
     # A ratio of means would blow up the rows that expect little, and leave every zero at zero.
     # So each row keeps its standardised residual.
-    before, after = (of_numbers(fit).predictives(block)[outcome] for block in (as_seen, held))
+    before, after = (of_numbers(fit).predictives(block)[outcome] for block in (as_seen, typical))
     sd_ratios = np.nan_to_num(after.std() / or_one(before.std()), nan=1.0, posinf=1.0)
     moved = after.mean + (y[:, outcome] - before.mean) * sd_ratios
     return request.as_response(np.clip(moved, family.response.low, family.response.high))

@@ -62,6 +62,7 @@ def predicted_curves(
 
 
 def _probability_curves(request: Request, rows: Block, level: float, name: str) -> list[Curve]:
+    """Return the curve of the event's probability or, past two classes, one for each class."""
     fit = request.state.fit
     proba = np.exp(of_classes(fit).log_proba(rows))
     try:

@@ -94,6 +94,7 @@ def _slice_of_model(
     loss: LossLike | None,
     reading: Reading | None,
 ) -> ClassifierSlice:
+    """Return a fitted model's classifier in the named columns, with the others typical."""
     design, densities = state.design, state.fit.densities
     if not design.classes:
         raise InputError("This plot is for classifiers.")
@@ -136,8 +137,9 @@ def _slice_of_model(
 
 
 def _slice_of_estimator(
-    estimator: Estimator, data: Data, named: list[str | None], loss: Any
+    estimator: Estimator, data: Data, named: list[str | None], loss: LossLike | None
 ) -> ClassifierSlice:
+    """Return the classifier of a scikit-learn estimator, whose only columns are those named."""
     n_columns = len(named)
     if (
         not hasattr(estimator, "predict_log_proba")

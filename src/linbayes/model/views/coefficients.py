@@ -29,7 +29,7 @@ MOST_TERMS = 25
 
 
 def method_fit_and_layout(model: Fitted | Estimator) -> tuple[Method[Any], Fit, Layout]:
-    """Return those of a model, or of one of our estimators."""
+    """Return the method, the fit and the layout of a model, or of one of our estimators."""
     if isinstance(model, Fitted):
         state = state_of(model)
         return state.method, state.fit, state.layout

@@ -112,6 +112,7 @@ class _Split:
 
 
 def _split_by(state: State, sample: Sample, by: str | None, axis_name: str) -> _Split:
+    """Split the rows into layers by a column. A number's rows go to the nearest chosen value."""
     if by is None:
         return _Split(["Fit"], [{}], np.zeros(len(sample[axis_name])), {})
     variable = FocalVariable.of(state, by)
@@ -150,6 +151,7 @@ def _population_differs(request: Request) -> bool:
 def _along_column(
     request: Request, sample: Sample, x: str | None, options: CurveOptions
 ) -> FitAlong:
+    """Return the fit along one predictor, with the others typical and the data adjusted."""
     state, design = request.state, request.state.design
     typical = TypicalRows(design, sample)
     grid = grid_along(state, sample, x)
@@ -167,10 +169,10 @@ def _along_column(
     note = typical.note(varied, population=population)
     if population:  # the rows then keep their groups' effects
         groups = {column: sample[column] for column in design.dispensable & sample.keys()}
-        held = typical.in_typical_group(groups | varied)
+        typical_rows = typical.in_typical_group(groups | varied)
     else:
-        held = typical.in_average_group(varied)
-    heights = adjusted_responses(request, as_chunk(sample), held, outcome)
+        typical_rows = typical.in_average_group(varied)
+    heights = adjusted_responses(request, as_chunk(sample), typical_rows, outcome)
     adjusted = bool(note) and heights is not None and not design.classes
     middle_rating = request.middle_rating if is_split else None
     n_draws = 0 if is_split or grid.axis.levels else options.draws
@@ -253,9 +255,11 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
         seen = rows[name]
         future = np.linspace(seen.max(), horizon, _FORECAST_STEPS)
         times = np.unique(np.concatenate([seen, np.linspace(seen.min(), end, STEPS), future]))
-        held = typical.in_typical_group({name: seen})
+        typical_rows = typical.in_typical_group({name: seen})
         dots = None
-        if (heights := adjusted_responses(request, as_chunk(rows), held, outcome)) is not None:
+        if (
+            heights := adjusted_responses(request, as_chunk(rows), typical_rows, outcome)
+        ) is not None:
             caption = None if is_split else dots_name(adjusted=adjusted)
             dots = Dots(on_axis(design, name, seen), heights, caption)
         text = label(term.levels[min(series, len(term.levels) - 1)], 22) if is_split else "Fit"

@@ -36,7 +36,7 @@ class ClassDensities:
 def class_densities(
     model: Fitted | Estimator, loss: LossLike | None, limits: tuple[float, float] | None
 ) -> ClassDensities:
-    """Return those of a Gaussian classifier of one column, or of a `DensityClassifier`."""
+    """Return the class densities of a one-column Gaussian classifier or `DensityClassifier`."""
     classifier = classifier_slice(model, None, [None], loss)
     if (gaussian := classifier.gaussian) is not None:
         low, high = limits or classifier.limits(n_sds=4)[:, 0]
@@ -70,7 +70,8 @@ def _of_stated_densities(
     distributions = estimator._by_class().values()
     low, high = limits or _central_range(distributions)
     grid = np.linspace(low, high, _STEPS)
-    if discrete := all(map(is_discrete, distributions)):
+    discrete = all(map(is_discrete, distributions))
+    if discrete:
         values = np.unique(np.concatenate([masses.points for masses in estimator._predictives()]))
         grid = values[(low <= values) & (values <= high)]
     return grid, np.exp(estimator.log_density(grid)) * estimator.priors_, discrete

@@ -97,6 +97,7 @@ def _row_for_each_level(layout: Layout, grouping: int, means: Matrix) -> Block:
 
 
 def _forest(state: State, name: str, level: float) -> Forest:
+    """Return a meta-analysis's forest plot: each study as published and shrunk, and the pool."""
     fit: Any = state.fit  # one with known errors keeps its sums by level
     layout = state.layout
     grouping = [group.name for group in layout.groups].index(name)

@@ -32,6 +32,7 @@ class RegularisationPath:
 
 
 def regularisation_path(model: Fitted | Estimator) -> RegularisationPath:
+    """Return the largest standardised slopes at each penalty, and the penalty that was chosen."""
     method, fit, layout = method_fit_and_layout(model)
     path, sds = penalised(method).path(fit, layout)
     slopes = np.asarray(path.slopes) * sds

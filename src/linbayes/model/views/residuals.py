@@ -48,6 +48,7 @@ class ResidualsByFitted:
 
 
 def residuals_against_fitted(state: State, data: Data, response: str | None) -> ResidualsByFitted:
+    """Return the residuals by fitted value, standardised if the model's variance changes."""
     design, fit = state.design, state.fit
     if design.classes:
         raise InputError("Residuals are for regression. For a classifier, plot its calibration.")
@@ -116,8 +117,8 @@ def errors_along(state: State, data: Data, x: str | None, response: str | None) 
         predictive = of_numbers(state.fit).predictives(typical.in_average_group(columns))
         return request.in_units(predictive)[outcome].mean
 
-    held = typical.in_average_group(varied)
-    observed = adjusted_responses(request, as_chunk(sample), held, outcome)
+    typical_rows = typical.in_average_group(varied)
+    observed = adjusted_responses(request, as_chunk(sample), typical_rows, outcome)
     assert observed is not None
     fitted = mean_at(varied)
     mean_square = np.average((observed - fitted) ** 2, weights=sample.get(state.weights or ""))

@@ -36,7 +36,7 @@ class RatioOverTime:
 
 
 def ratio_over_time(state: State, data: Data, term: str | None, level: float) -> RatioOverTime:
-    """Return that of one coefficient, or by default of the term that drifts most."""
+    """Return one coefficient's hazard ratio over time, by default for the term that drifts most."""
     level = checks.interval_level(level)
     events = schoenfeld_residuals(state, state.table(data), term)
 

@@ -150,6 +150,10 @@ class DecisionCurve:
 
 
 def decision_curve(state: State, data: Data, priors: ClassPriors | None) -> DecisionCurve:
+    """Return the net benefit of acting at each threshold t (decision curve analysis).
+
+    As shares of all the rows, it is true positives - false positives × t / (1 - t).
+    """
     ranking = _ranking(state, data, priors)
     thresholds = np.linspace(0, min(max(1.2 * ranking.scores[-1], 1e-9), 0.99), 397)
     shares = _flagged(ranking) / ranking.weights.sum()
@@ -174,6 +178,10 @@ class ProbabilitiesByClass:
 
 
 def probabilities_by_class(state: State, data: Data) -> ProbabilitiesByClass:
+    """Return, for the rows of each true class, a histogram of the stated probabilities.
+
+    Those are of the event or, past two classes, of the row's own class.
+    """
     design = state.design
     rows = as_chunk(thinned(state, data))
     block = design.encode(rows)

@@ -121,6 +121,7 @@ class SimulatedCounts:
 def simulated_counts(
     state: State, data: Data, n_tables: int, seed: int | None, round_edges: RoundEdges
 ) -> SimulatedCounts:
+    """Return the response's histogram, and its range in simulated tables: a predictive check."""
     rng = np.random.default_rng(seed)
     n_tables = checks.whole_number("n", n_tables, low=20, high=5000)
     rows, counts = _sampled_rows(state, state.table(data))
@@ -154,7 +155,9 @@ def _completed(state: State, rows: Chunk, rng: np.random.Generator) -> Vector:
     if block.bounds is None:
         return y
     if (block.bounds["entry"] > 0).any():
-        raise InputError("Rows that enter late have no one law to simulate. Use plot.survival.")
+        raise InputError(
+            "Rows that enter late have no one distribution to simulate. Use plot.survival."
+        )
     (predictive,) = of_numbers(state.fit).predictives(block)
     return np.where(np.isnan(y), predictive.quantile(spans_of(state, rows).drawn(rng)), y)
 

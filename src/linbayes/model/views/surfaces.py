@@ -69,9 +69,11 @@ def mean_surface(
         values = np.concatenate([points[name] for points in (sample, best_row, runs) if points])
         sides[name] = np.linspace(values.min(), values.max(), _STEPS)
     grid = dict(zip(names, (side.ravel() for side in np.meshgrid(*sides.values())), strict=True))
-    held = {name: value.repeat(_STEPS**2) for name, value in best_row.items() if name not in names}
+    as_in_best = {
+        name: value.repeat(_STEPS**2) for name, value in best_row.items() if name not in names
+    }
     typical = TypicalRows(design, sample)
-    heights, height_name = _heights(request, typical.in_average_group(grid | held), response)
+    heights, height_name = _heights(request, typical.in_average_group(grid | as_in_best), response)
 
     def coordinates(points: Sample) -> list[Values]:
         return [on_axis(design, name, points[name]) for name in names] if points else []
@@ -87,7 +89,7 @@ def mean_surface(
         rows=coordinates(sample),
         best=coordinates(best_row),
         suggested=coordinates(runs),
-        note=typical.note(names, held),
+        note=typical.note(names, as_in_best),
     )
 
 

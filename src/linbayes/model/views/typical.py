@@ -45,21 +45,21 @@ class TypicalRows:
         """Return the varied columns, with every other predictor at its typical value."""
         n_rows = len(next(iter(varied.values())))
         others = self.design.predictors.keys() & self.sample.keys() - varied.keys()
-        held = {name: np.repeat(self.typical_value(name), n_rows) for name in others}
-        return as_chunk({**held, **varied})
+        typical = {name: np.repeat(self.typical_value(name), n_rows) for name in others}
+        return as_chunk({**typical, **varied})
 
     def in_typical_group(self, varied: Sample) -> Block:
-        """Encode those rows, with the effects of the groups that they name."""
+        """Encode the typical rows, with the effects of the groups that they name."""
         return self.design.encode(self.chunk(varied))
 
     def in_population(self, varied: Sample) -> WeightedRows:
-        """Encode those rows to stand for all groups, unless the group is what varies."""
+        """Encode the typical rows to stand for all groups, unless the group is what varies."""
         rows = self.in_typical_group(varied)
         averaged = [np.full(len(rows), flag) for flag in self.averaged_groupings(varied)]
         return as_part(rows, np.ones(len(rows)), averaged)
 
     def in_average_group(self, varied: Sample) -> Block:
-        """Encode those rows with no group effects, unless the group is what varies."""
+        """Encode the typical rows with no group effects, unless the group is what varies."""
         return self.in_population(varied).rows
 
     def averaged_groupings(self, varied: Collection[str]) -> list[bool]:

@@ -166,7 +166,8 @@ def _are_spans(table: SurvivalTable) -> bool:
 
 def _origin(table: SurvivalTable, dates: Vector, *, at_entry: bool) -> str | None:
     """Return the column of dates that these follow. Spans must begin at it, if `at_entry`."""
-    known, scores = ~np.isnan(dates), {}
+    known = ~np.isnan(dates)
+    scores = {}
     for name, values in table.spare("date").items():
         gaps = (dates - values)[known]
         suits = table.is_calendar(name) and (gaps >= 0).mean() > 0.95 and not _ENDS.search(name)

@@ -51,6 +51,7 @@ def _level_sums(old: Json) -> Json:
 
 
 def _fit(old: Json) -> Json:
+    """Convert a fit of format 2: its mixtures, its sums by level, and any fit of its noise."""
     new = dict(old)
     if "responses" in old:
         new["responses"] = [
