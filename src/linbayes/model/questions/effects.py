@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, product
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -66,9 +66,8 @@ class _Asked:
         self.state, self.question = state, question
         checks.interval_level(question.level)
         checks.choice("groups", question.groups, ("population", "known"))
-        names: Any = (
-            question.column if isinstance(question.column, list | tuple) else [question.column]
-        )
+        column = question.column
+        names = column if isinstance(column, list | tuple) else [cast(str, column)]
         self.variables = [FocalVariable.of(state, name) for name in names]
         given = {} if question.given is None else question.given
         if not isinstance(given, Mapping):

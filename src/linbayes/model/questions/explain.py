@@ -64,13 +64,13 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
             "1" if term == INTERCEPT else term for term in compress(group.terms, kept)
         )
         name = group.name if group.timeline else f"({terms} | {group.name})"
-        by_term[name], baseline = part - mean, baseline + mean
+        by_term[name] = part - mean
+        baseline = baseline + mean
     if rows.offset is not None:
         name = " + ".join(node.name for node in design.formula.offsets)
-        by_term[name], baseline = (
-            rows.offset[:, None] - average.offset + 0 * baseline,
-            baseline + average.offset,
-        )
+        # Adding 0 times the baseline gives the offset a column for each predictor.
+        by_term[name] = rows.offset[:, None] - average.offset + 0 * baseline
+        baseline = baseline + average.offset
     taken = ("baseline", "class", "response")
     by_term = {f"{name}_" if name in taken else name: part for name, part in by_term.items()}
     return {"baseline": np.repeat(baseline, len(rows), axis=0), **by_term}
