@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.decision.scores import Report
 from linbayes.errors import counted, listing
 from linbayes.formula.describing import curved_columns, joint_smooths
 from linbayes.model.data.subsample import SampledTable, concatenated
@@ -128,7 +129,7 @@ def how_well_when(request: Request, harder: Harder, level: float) -> str:
 
 
 def how_well(
-    request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float] = ()
+    request: Request, scores: Report, level: float, baselines: Sequence[float] = ()
 ) -> list[str]:
     """Tell the scores in sentences. Any `baselines` are from `baseline_errors`."""
     return request.response.how_well(request, scores, level, baselines)

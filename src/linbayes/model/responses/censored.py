@@ -102,7 +102,7 @@ class CensoredNumbers(Numeric[CensoredScores]):
         return f"the chance of surviving past {time_with_unit(self.design, request.times[0])}"
 
     def how_well(
-        self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
+        self, request: Request, scores: Report, level: float, baselines: Sequence[float]
     ) -> list[str]:
         if scores["concordance"] is None:
             return []

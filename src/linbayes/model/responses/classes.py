@@ -203,7 +203,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
         return self.chance_of(effect.get("class", self.outcomes[1]))
 
     def how_well(
-        self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
+        self, request: Request, scores: Report, level: float, baselines: Sequence[float]
     ) -> list[str]:
         """Tell the accuracy beside that of the commonest class and, for two classes, the AUC."""
         counts = [sum(row.values()) for row in scores["confusion"].values()]

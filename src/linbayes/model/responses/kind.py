@@ -320,7 +320,7 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
 
     @abstractmethod
     def how_well(
-        self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
+        self, request: Request, scores: Report, level: float, baselines: Sequence[float]
     ) -> list[str]:
         """Tell the scores in sentences. Any `baselines` are the errors of guessing each mean."""
 

@@ -321,7 +321,7 @@ class Numbers(Numeric[ErrorSums]):
         return self.spans_between(forecast[which], y, y)
 
     def how_well(
-        self, request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float]
+        self, request: Request, scores: Report, level: float, baselines: Sequence[float]
     ) -> list[str]:
         """Tell each response's typical error, and how often its intervals hold the value."""
         responses = self.state.layout.outcomes
