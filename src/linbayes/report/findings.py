@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.decision.scores import Report
 from linbayes.errors import counted, listing
 from linbayes.formula.describing import curved_columns, joint_smooths
 from linbayes.model.data.subsample import SampledTable, concatenated
@@ -57,7 +58,8 @@ def _about_rows(state: State, stats: Mapping[str, Any]) -> list[str]:
 
 def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
     """Say what the model allows for beyond straight lines and independent rows."""
-    design, sentences = state.design, []
+    design = state.design
+    sentences = []
     for x, z, is_surface in joint_smooths(design):
         if is_surface:
             sentences.append(f"It lets {x} and {z} act together, as a smooth surface.")
@@ -127,7 +129,7 @@ def how_well_when(request: Request, harder: Harder, level: float) -> str:
 
 
 def how_well(
-    request: Request, scores: Mapping[str, Any], level: float, baselines: Sequence[float] = ()
+    request: Request, scores: Report, level: float, baselines: Sequence[float] = ()
 ) -> list[str]:
     """Tell the scores in sentences. Any `baselines` are from `baseline_errors`."""
     return request.response.how_well(request, scores, level, baselines)

@@ -102,6 +102,7 @@ def bind_together(specs: Sequence[Spec], table: Table) -> list[BoundFormula]:
 
 
 def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
+    """Parse the formulas against the table's columns, and decide how each column is to be read."""
     schema = table.schema
     row_design, label_kinds = _bound_row_design(spec.row_design, table)
     not_in_dot = (*sorted(schema.empty | schema.row_labels), *row_design.columns)
@@ -156,7 +157,8 @@ def _bound_row_design(given: RowDesign, table: Table) -> tuple[RowDesign, dict[s
             raise InputError("weights must be the name of a column.")
         role = " for se" if given.weight_type == "se" else " for the weights"
         weights = resolve_name(weights, table.schema.kinds, role)
-    options, kinds = given.options, {}
+    options = given.options
+    kinds = {}
     for option, name in given.label_columns.items():
         options[option], kind = label_kind(table, name, {}, option)
         kinds[options[option]] = kind
