@@ -5,9 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any
 
-from linbayes.display.describe import fact_table
+from linbayes.display.describe import LABELS, fact_table
 from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing, quoted
+
+# A classifier's precision has a table of its own, and is not the beta family's.
+_SCORE_LABELS = {key: label for key, label in LABELS.items() if key != "precision"}
 
 
 class Scores(dict[str, Any]):
@@ -68,7 +71,7 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         )
     if "loss_threshold" in scores:
         sentence += f" The loss implies a threshold of {scores['loss_threshold']:.6g}."
-    tables = [fact_table("Scores", scores, responses)]
+    tables = [fact_table("Scores", scores, responses, _SCORE_LABELS)]
     if "confusion" in scores:
         tables.append(
             _cross_table("Confusion (columns are the predicted class)", scores["confusion"])

@@ -179,7 +179,7 @@ class _Asker:
     def again(self, variable: FocalVariable, contrast: Contrast) -> Contrast:
         return self.contrast(variable, [contrast.start, contrast.end], contrast.row)
 
-    def means(self, variable: FocalVariable, values: Vector, like: Row) -> Vector:
+    def means(self, variable: FocalVariable, values: Vector | Sequence[str], like: Row) -> Vector:
         table = effects.means(self.request.state, self.table, self._question(variable, values))
         return _of_outcome(table, like)["estimate"].to_numpy()
 
@@ -231,6 +231,10 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
     p_value = p_value_of_smooths(asker.request.state, variable.name)
     if p_value is None and len(turns) == 2:
         return effect
+    if len(turns) > 2:
+        # The first and last legs were found clear between their extremes, which may not be ends.
+        turns[0] = int(np.abs(means[: turns[1]] - means[turns[1]]).argmax())
+        turns[-1] = turns[-2] + int(np.abs(means[turns[-2] :] - means[turns[-2]]).argmax())
     leg_ends = turns
     if len(turns) > MOST_LEGS + 1:  # too many to tell, so the extremes stand for them
         leg_ends = sorted([int(means.argmin()), int(means.argmax())])
@@ -249,9 +253,13 @@ def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -
         seen = Categories.of(
             all_rows.rows.columns[variable.name], boolean=variable.kind == "boolean"
         )
-        contrast = asker.contrast(
-            variable, [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
-        )
+        levels = [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+        contrast = asker.contrast(variable, levels)
+        if len(levels) > 2:  # the first need not be one of the two that differ most
+            means = asker.means(variable, levels, contrast.row)
+            extremes = sorted({int(np.nanargmin(means)), int(np.nanargmax(means))})
+            if extremes[0] > 0:
+                contrast = asker.contrast(variable, [levels[at] for at in extremes], contrast.row)
         return Effect(variable, contrast, abs(contrast.row["estimate"]))
     distribution = _Distribution.of(asker.request, all_rows, variable.name)
     contrast = asker.contrast(variable, _rounded(distribution.usual_pair()))

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.columns import Chunk
 from linbayes.core.decision.scores import Report
 from linbayes.errors import counted, listing
 from linbayes.formula.describing import curved_columns, joint_smooths
@@ -65,6 +67,8 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
             sentences.append(f"It lets {x} and {z} act together, as a smooth surface.")
         else:
             sentences.append(f"It lets the slope of {z} change smoothly with {x}.")
+    if exposures := sorted({name for node in design.formula.offsets for name in node.columns()}):
+        sentences.append(f"It takes the effect of {listing(exposures)} as given, by an offset.")
     if cluster := state.row_design.cluster:
         sentences.append(f"Its intervals allow for the rows of one {cluster} being alike.")
     if "variance_ratio" in stats:
@@ -116,8 +120,23 @@ def baseline_errors(request: Request, table: SampledTable) -> list[float]:
     rows = concatenated(usable.parts.fold(lambda chunk: [chunk], operator.add) or [])
     values = request.as_response(request.state.design.response(rows))
     weights = counting(request, table)[0](rows)
-    gaps = values - np.average(values, axis=0, weights=weights)
+    gaps = values - _simplest_guesses(request, rows, values, weights)
     return np.sqrt(np.average(gaps**2, axis=0, weights=weights)).tolist()
+
+
+def _simplest_guesses(
+    request: Request, rows: Chunk, values: Matrix, weights: Vector | None
+) -> Array:
+    """Return the mean response or, with an offset, what one common rate would give each row."""
+    state = request.state
+    offset = state.encode(rows).offset
+    if offset is None:
+        return np.average(values, axis=0, weights=weights)
+    if state.method.response_family.link.linear and request.shift is None:
+        return offset[:, None] + np.average(values - offset[:, None], axis=0, weights=weights)
+    exposure = np.exp(offset - offset.max())
+    rate = np.average(values, axis=0, weights=weights) / np.average(exposure, weights=weights)
+    return exposure[:, None] * rate
 
 
 def how_well_when(request: Request, harder: Harder, level: float) -> str:

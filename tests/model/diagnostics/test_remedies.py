@@ -28,7 +28,8 @@ def remedies(model, data):
 
 
 def refitted(remedy, formula, data, options):
-    return lb.fit(remedy.applied_to(formula), data, **options | dict(remedy.options))
+    kept = {name: value for name, value in options.items() if name not in remedy.without}
+    return lb.fit(remedy.applied_to(formula), data, **kept | dict(remedy.options))
 
 
 def case(check, y, effect, formula="y ~ arm + x", more=None, **options):
@@ -104,3 +105,34 @@ def test_skewed_errors_that_can_be_negative_get_robust_errors():
     assert tails["remedy"][0] == 'errors="robust"'
     mended = lb.fit("y ~ arm", data, errors="robust").diagnose(data).filter(check="heavy tails")
     assert mended["passed"][0] and "a new row's interval doesn't" in mended["finding"][0]
+
+
+SERIES = {"day": np.arange(N) % 30, "site": np.char.add("s", (np.arange(N) // 30).astype(str))}
+ALIKE = ARM + lfilter([1], [1, -0.7], E)
+WEIGHTS = {"w": 1.0 + np.arange(N) % 3}
+SAMPLED, PRECISE = ({"weights": "w", "weight_type": kind} for kind in ("sampling", "precision"))
+RATING = np.digitize(ARM + X * (1 + 2 * (E > 0)) + E, [-1, 1])
+
+
+@pytest.mark.parametrize(
+    ("y", "more", "options"),
+    [
+        (ARM + BY_SITE[SITE] + E, SITES, {"model": "ols", "errors": "robust"}),
+        (ARM + BY_SITE[SITE] + E, SITES | SERIES | {"unit": SITE}, {"cluster": "day"}),
+        (ALIKE, SERIES, {"model": "ols", "errors": "robust"}),
+        (ALIKE, {"day": np.arange(N)}, {"model": "ols", "errors": "robust"}),
+        (ALIKE, SERIES | WEIGHTS, {"model": "ols", **SAMPLED}),
+        (POSITIVE * RNG.poisson(30 * GAMMA), WEIGHTS, {"model": "ols", **PRECISE}),
+        (ARM + X**2 + E, {}, {"model": "lasso", "alpha": 0.01}),
+        (expit(ARM + X**2 - 1) > UNIFORM, {}, {"model": "logistic", "C": 10.0}),
+        (RATING, {}, {"model": "ordinal", "order": [0, 1, 2], "link": "probit"}),
+    ],
+    ids=range(9),
+)
+def test_a_remedy_can_be_applied_beside_the_other_options(y, more, options):
+    data = BASE.with_columns(y=y, **more)
+    found = remedies(lb.fit("y ~ arm + x", data, **options), data)
+    changes = [remedy for remedy in found.values() if not remedy.advice]
+    assert changes
+    for remedy in changes:
+        assert refitted(remedy, "y ~ arm + x", data, options).stats["n_rows"] == N

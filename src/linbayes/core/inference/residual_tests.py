@@ -82,6 +82,15 @@ class Residuals:
     # that rests on rare surprises, so the variance of the rows that were seen is raised to this.
     least_variance: float = 0.0
     clusters: Indices | None = None  # within which the residuals may be correlated in any way
+    # Whether `sharpness` depends on the response, as it does for a time. An early event then has
+    # hardly any, and so a vast z, which would swamp a plain estimate of the variance.
+    is_observed: bool = False
+
+    def _sum_of_squares(self, z: Vector) -> float:
+        """Return Σ z² over the rows, or an estimate of it that weighs them by their information."""
+        if not self.is_observed:
+            return float(self.counts @ z**2)
+        return float(self.counts.sum() * np.average(z**2, weights=self.counts * self.sharpness**2))
 
     def _weighted(self, columns: Matrix) -> Matrix:
         return columns * (self.sharpness * np.sqrt(self.counts))[:, None]
@@ -110,7 +119,7 @@ class Residuals:
         axes = axes[:, singular_values > 1e-6]
         rank = axes.shape[1]
         dof = self.counts.sum() - self.spent - given.shape[1] - rank
-        total = residual @ residual
+        total = self._sum_of_squares(residual / root_counts)
         if not rank or dof < 3 or not total > 0:
             return Pattern(NO_TEST, 0.0, np.zeros(len(residual)))
         score = residual @ axes
@@ -131,9 +140,8 @@ class Residuals:
 
     def in_eta(self, share: float) -> float:
         """Return the root mean square, on the scale of η, of a pattern with this share."""
-        return math.sqrt(
-            max(share, 0.0) * (self.counts @ self.z**2) / (self.counts @ self.sharpness**2)
-        )
+        explained = max(share, 0.0) * self._sum_of_squares(self.z)
+        return math.sqrt(explained / (self.counts @ self.sharpness**2))
 
     def slopes_within(self, codes: Indices, values: Vector) -> tuple[ResidualTest, float]:
         """Test whether the slope along some values differs by level, as a random slope would.
@@ -170,7 +178,7 @@ class Residuals:
         between = float((np.bincount(codes, weight * z) ** 2 / or_one(variances)).sum())
         if n_levels < 2 or n - n_levels < max(3, n / 10) or not between > 0:
             return NO_TEST, 0.0
-        total = max(float(self.counts @ z**2), self.least_variance * n)
+        total = max(self._sum_of_squares(z), self.least_variance * n)
         f = between / (n_levels - 1) / (max(total - between, 1e-12 * between) / (n - n_levels))
         return _f_test(f, n_levels - 1, n - n_levels), (f - 1) / (f - 1 + n / n_levels)
 
@@ -237,6 +245,5 @@ def score_statistic(gradient: Vector, information: Matrix, n: float) -> tuple[fl
     """
     values, axes = np.linalg.eigh(information)
     informed = values > 1e-9 * n
-    return float(((gradient @ axes[:, informed]) ** 2 / values[informed]).sum()), int(
-        informed.sum()
-    )
+    statistic = ((gradient @ axes[:, informed]) ** 2 / values[informed]).sum()
+    return float(statistic), int(informed.sum())

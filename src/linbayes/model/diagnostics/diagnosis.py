@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import cast
 
@@ -14,6 +15,7 @@ import polars as pl
 from linbayes.common.arrays import Vector
 from linbayes.common.columns import Chunk, Kind, match_name
 from linbayes.common.notices import Notice, announce, kept_notices
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.fit import Columns, Fit
 from linbayes.core.inference.residual_tests import bends
 from linbayes.core.posterior.posterior import Posterior
@@ -28,6 +30,7 @@ from linbayes.model.diagnostics.completed_rows import completed
 from linbayes.model.diagnostics.examination import MOST_COLUMNS, Examination, cluster_codes
 from linbayes.model.diagnostics.findings import CHANCE, Finding
 from linbayes.model.diagnostics.hazards import proportional_hazards
+from linbayes.model.diagnostics.influence import CooksDistances, influence
 from linbayes.model.diagnostics.neighbours import kept_together
 from linbayes.model.diagnostics.odds import proportional_odds
 from linbayes.model.diagnostics.probabilities import calibration
@@ -88,12 +91,21 @@ def _leverage(fit: Fit, block: Block, scores: ScoreResiduals) -> Vector | None:
     predictor = regression.predictors()[scores.predictor]
     posterior = cast(Posterior, predictor.posterior)
     mixtures = (posterior.of_rows(p, predictor.centre) for p in block.pieces(width=fit.width))
-    variances = [(eta.squares + eta.offsets**2) @ eta.weights for eta in mixtures]
+    if predictor.family.link.linear and posterior.dispersions.all():
+        # Each node's variance is set against its own noise, or the ratio could pass 1.
+        shares = (
+            posterior.weights
+            * cast(UnivariateFamily, predictor.family).dispersion
+            / posterior.dispersions
+        )
+        variances = [eta.squares @ shares for eta in mixtures]
+    else:
+        variances = [(eta.squares + eta.offsets**2) @ eta.weights for eta in mixtures]
     sharpness, counts = scores.residuals.sharpness, scores.residuals.counts
     return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
 
 
-def _of_one_response(exam: Examination) -> list[Finding | None]:
+def _of_one_response(exam: Examination, cooks: CooksDistances | None) -> list[Finding | None]:
     """Make the checks that any random sample of the rows can serve."""
     return [
         scatter.needs_log(exam),
@@ -105,7 +117,7 @@ def _of_one_response(exam: Examination) -> list[Finding | None]:
         scatter.studies(exam),
         omissions.interaction(exam),
         collinearity(exam),
-        scatter.influence(exam),
+        influence(exam, cooks),
         omissions.outcomes(exam),
     ]
 
@@ -169,6 +181,36 @@ def _examined(
     ]
 
 
+def _distances(examinations: list[Examination], table: SampledTable) -> list[CooksDistances | None]:
+    """Return Cook's distances for each examination, from all the rows, as any one may matter."""
+    state = examinations[0].state
+    of_sample = [CooksDistances.of(exam, exam.residual_scale) for exam in examinations]
+    if table.n_read <= len(table.rows) or not any(of_sample):
+        return of_sample
+    request = Request(state)
+    usable = labelled_rows(request, table.source)
+    scales = [exam.residual_scale for exam in examinations]
+    pieces = usable.parts.split(operator.methodcaller("pieces", state.design.block_rows))
+    summarise = partial(_distances_of_rows, state, usable.weights, scales)
+    return pieces.fold(summarise, _merged_distances) or of_sample
+
+
+def _distances_of_rows(
+    state: State, weights: str | None, scales: list[float], rows: Chunk
+) -> list[CooksDistances | None] | None:
+    rows = response_of(state).with_a_response(rows)
+    if not len(rows):
+        return None
+    examinations = _examined(state, rows, weights, in_training=True)
+    return list(map(CooksDistances.of, examinations, scales))
+
+
+def _merged_distances(
+    some: list[CooksDistances | None], others: list[CooksDistances | None]
+) -> list[CooksDistances | None]:
+    return [a and b and a.merge(b) for a, b in zip(some, others, strict=True)]
+
+
 def _samples_of_related_rows(
     first: Examination, table: SampledTable, dates: set[str], in_training: bool
 ) -> list[list[Examination]]:
@@ -225,7 +267,9 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     if not examinations:
         return []
     dates = {name for name, kind in sample.schema.kinds.items() if kind == "date"}
-    findings = [finding for exam in examinations for finding in _of_one_response(exam)]
+    findings = []
+    for exam, cooks in zip(examinations, _distances(examinations, sample), strict=True):
+        findings += _of_one_response(exam, cooks)
     samples = [examinations, *_samples_of_related_rows(examinations[0], sample, dates, in_training)]
     for exam in chain(*samples):
         findings += _of_related_rows(replace(exam, chance=exam.chance / len(samples)), dates)
@@ -233,7 +277,11 @@ def findings_of(state: State, table: Table) -> list[Finding]:
     by_check: dict[str, list[Finding]] = {}
     for finding in filter(None, findings):
         by_check.setdefault(finding.check, []).append(finding)
-    return [max(same, key=lambda finding: finding.badness) for same in by_check.values()]
+    worst = (max(same, key=lambda finding: finding.badness) for same in by_check.values())
+    return [
+        replace(finding, remedy=finding.remedy and finding.remedy.for_spec(state.spec))
+        for finding in worst
+    ]
 
 
 def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:

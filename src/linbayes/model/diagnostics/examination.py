@@ -19,6 +19,7 @@ from linbayes.formula.design import Design
 from linbayes.model.diagnostics.findings import CHANCE, Evidence
 from linbayes.model.diagnostics.outcomes import determines
 from linbayes.model.diagnostics.remedies import Remedy
+from linbayes.model.diagnostics.roles import numbers_groups
 from linbayes.model.responses.kind import AnyKind
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
@@ -28,6 +29,7 @@ _MOST_ADJUSTED = 300  # columns of the design that a test allows for
 _MOST_NOISE_LEVELS = 30  # of a category along which the noise is examined
 SHARE = 0.01  # the least share of the residual variance that matters
 _IN_ETA = 0.1  # the least pattern that matters, in log or log-odds units
+LEAST_SLACK = 0.05  # of 1 - leverage, by whose root a residual is divided
 _OVERDISPERSED = 1.15  # the least ratio of variances that matters
 
 
@@ -106,14 +108,19 @@ class Examination:
             residuals = replace(residuals, spent=max(float(spent), 0.0))
         if len(self.counts) == len(self.rows):
             residuals = replace(residuals, clusters=self.clusters)
+        return replace(residuals, z=residuals.z / self.residual_scale)
+
+    @cached_property
+    def residual_scale(self) -> float:
+        """The sd of the raw residuals if they are clearly overdispersed, and otherwise 1."""
         if (excess := self.overdispersion) and excess.is_large and excess.test.p_value < CHANCE:
-            residuals = replace(residuals, z=residuals.z / math.sqrt(excess.size))
-        return residuals
+            return math.sqrt(excess.size)
+        return 1.0
 
     @cached_property
     def studentised(self) -> Vector:
         """The residuals over √(1 - leverage), so that each has the same variance."""
-        slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, 0.05)
+        slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, LEAST_SLACK)
         return self.residuals.z / np.sqrt(slack)
 
     @property
@@ -211,13 +218,17 @@ class Examination:
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:
-        """The codes of each column of labels that the model leaves out. An empty cell has 0."""
+        """The codes of each column of labels or ids that is left out. An empty cell has 0."""
         used = {*self.design.kinds, *self.state.row_design.columns}
-        return {
-            name: values.codes + 1
-            for name, values in self.rows.columns.items()
-            if name not in used and isinstance(values, Categories)
-        }
+        labels = {}
+        for name, values in self.rows.columns.items():
+            if name in used:
+                continue
+            if isinstance(values, Categories):
+                labels[name] = values.codes + 1
+            elif numbers_groups(name, values):
+                labels[name] = Categories.of(values, boolean=False).codes + 1
+        return labels
 
     @cached_property
     def outcomes(self) -> list[str]:

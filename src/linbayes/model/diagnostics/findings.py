@@ -6,6 +6,7 @@ bar is still shown, as a doubt.
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Literal
@@ -86,10 +87,11 @@ def judged(
     strongest = min(evidence, key=adjusted)
     if adjusted(strongest) >= USUAL_CHANCE:
         return finding("clear", if_clear, strongest, None)
+    claim = re.sub(r"^The ", "the ", strongest.claim)  # as its subject may open a sentence
     if strongest.is_large:
-        text = f"There is some evidence that {strongest.claim}, short of the bar for a fault."
+        text = f"There is some evidence that {claim}, short of the bar for a fault."
     else:
-        text = f"There is evidence that {strongest.claim}, but by too little to count as a fault."
+        text = f"There is evidence that {claim}, but by too little to count as a fault."
     return finding("doubt", text, strongest, None)
 
 

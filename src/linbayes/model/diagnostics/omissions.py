@@ -17,6 +17,7 @@ from linbayes.model.diagnostics.remedies import Remedy
 
 _MOST_PAIRED, _MOST_LEVELS, _MOST_DEGREES = 12, 12, 40
 _FEWEST_LEVELS = 4  # of a grouping. With fewer, a category does as well.
+_FEWEST_CLUSTERS = 10  # with fewer, their errors say next to nothing
 
 
 def curve(exam: Examination) -> Finding | None:
@@ -55,18 +56,29 @@ def groups(exam: Examination) -> Finding | None:
             evidence.append(Evidence(name, claim, test, share, share > least))
 
     def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
-        name, written = faults[0].about, column_node(faults[0].about).text
+        name = faults[0].about
         text = (
             f"Rows with the same {name} are alike: it accounts for {faults[0].size:.0%} of what "
             "the model leaves, and leaving it out makes some intervals too narrow."
         )
-        if len(Categories.of(exam.rows.columns[name], boolean=False).labels) < _FEWEST_LEVELS:
-            return text, Remedy((written,))
-        return text, exam.adding(f"(1 | {written})")
+        return text, _remedy_for_groups(exam, name)
 
     names = listing([tested.about for tested in evidence if tested.test.name], most=4)
     clear = f"Rows are no more alike within {names} than across."
     return judged("groups", evidence, exam.chance, if_clear=clear, if_fault=explain)
+
+
+def _remedy_for_groups(exam: Examination, name: str) -> Remedy:
+    """Advise a group term, or clusters in a model with robust errors, or else a category."""
+    column, written = exam.rows.columns[name], column_node(name).text
+    n_levels = len(Categories.of(column, boolean=False).labels)
+    rows = exam.state.row_design
+    is_robust = rows.cluster or (exam.state.method.sandwiched and not rows.sampled)
+    if not is_robust and n_levels >= _FEWEST_LEVELS:
+        return exam.adding(f"(1 | {written})")
+    if not rows.cluster and n_levels >= _FEWEST_CLUSTERS:
+        return Remedy.setting(cluster=name)
+    return Remedy((written if isinstance(column, Categories) else f"C({written})",))
 
 
 def outcomes(exam: Examination) -> Finding | None:

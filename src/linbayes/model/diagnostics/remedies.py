@@ -4,9 +4,12 @@ from __future__ import annotations
 
 import shlex
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
+from linbayes.core.methods import registry
+from linbayes.errors import listing
 from linbayes.formula.rewriting import left_side, right_side
+from linbayes.model.spec import Spec
 
 
 @dataclass(frozen=True)
@@ -18,10 +21,19 @@ class Remedy:
     response: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
     advice: str = ""
+    without: tuple[str, ...] = ()  # the options of the first call that must go
 
     @staticmethod
     def setting(**options: str) -> Remedy:
         return Remedy(options=options)
+
+    def for_spec(self, spec: Spec) -> Remedy:
+        """Return the remedy, without any option of this call that its new model doesn't take."""
+        if (model := self.options.get("model")) is None:
+            return self
+        given = (name for name, value in spec.options.items() if value is not None)
+        foreign = (name for name in given if model not in registry.owners(name))
+        return replace(self, without=(*self.without, *foreign))
 
     def applied_to(self, formula: str) -> str:
         """Return the formula with this change made."""
@@ -45,4 +57,8 @@ class Remedy:
             options = [" ".join(flags)]
         else:
             options = [f'{name}="{value}"' for name, value in self.options.items()]
-        return ", with ".join(filter(None, [self.advice, self._change(), *options]))
+        text = ", with ".join(filter(None, [self.advice, self._change(), *options]))
+        if not self.without:
+            return text
+        names = (f"--{name.replace('_', '-')}" if as_flags else name for name in self.without)
+        return f"{text}, and without {listing(names)}"

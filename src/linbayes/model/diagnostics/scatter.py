@@ -16,7 +16,6 @@ from linbayes.core.inference.residual_tests import Residuals, ResidualTest
 from linbayes.core.inference.studies import heterogeneity
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import less_offset
-from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.model.diagnostics.examination import SHARE, Examination
 from linbayes.model.diagnostics.findings import CHANCE, USUAL_CHANCE, Evidence, Finding, judged
@@ -28,8 +27,9 @@ _LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02
 _MOST_LOG_COLUMNS = 300
 _LOG_SD_PER_SCORE = 1.2  # how a log sd moves with the normal score of a residual's size
 _SKEWED = 0.15  # Hinkley's skewness, which is 0.56 for an exponential distribution
+_ONE_SIDED, _FEWEST_IN_A_TAIL = 0.85, 3  # a share of the far rows, and a number of them
 _ROBUST = Remedy.setting(errors="robust")
-_STUDENT = Remedy.setting(model="bayes-student")
+STUDENT = Remedy.setting(model="bayes-student")
 
 
 def needs_log(exam: Examination) -> Finding | None:
@@ -92,6 +92,11 @@ def _noise_evidence(exam: Examination) -> list[Evidence]:
     ]
 
 
+def _noise_terms_so_far(exam: Examination) -> list[str]:
+    formula = exam.design.further.get("noise", "").removeprefix("~")
+    return [term.strip() for term in formula.split("+")]
+
+
 def _noise_term(exam: Examination, name: str) -> str:
     """Write the term for the noise's formula: the column, or a smooth of it if a line won't do.
 
@@ -102,6 +107,8 @@ def _noise_term(exam: Examination, name: str) -> str:
     sizes, term = exam.residual_sizes, column_node(name).text
     if name not in exam.numbers:
         return term
+    if term in _noise_terms_so_far(exam):
+        return f"s({term})"
     straight = sizes.pattern(exam.bends(name, 1), sizes.span(np.zeros((len(exam.counts), 0))))
     return f"s({term})" if straight.share < 0.8 * exam.noise_patterns[name].share else term
 
@@ -117,6 +124,8 @@ def uneven_noise(exam: Examination) -> Finding | None:
         term = _noise_term(exam, faults[0].about)
         model = {} if exam.state.takes("noise") else {"model": "bayes-linear"}
         remedy = Remedy.setting(noise=f"{so_far} + {term}" if so_far else f"~ {term}", **model)
+        if set(term.split(" + ")) <= set(_noise_terms_so_far(exam)):  # so its shape is at fault
+            remedy = _remedy_for_skew(exam)
         claim = faults[0].claim
         return (
             f"{claim[0].upper()}{claim[1:]}, so intervals are too wide in some places and too "
@@ -130,7 +139,7 @@ def uneven_noise(exam: Examination) -> Finding | None:
     )
 
 
-def _is_skewed(exam: Examination) -> bool:
+def is_skewed(exam: Examination) -> bool:
     """Say whether the residuals lean to one side, by quantiles that no single row can move."""
     order = np.argsort(exam.studentised)
     running = np.cumsum(exam.counts[order])
@@ -140,6 +149,14 @@ def _is_skewed(exam: Examination) -> bool:
     return bool(
         abs(high + low - 2 * middle) > max(_SKEWED, 3 / math.sqrt(running[-1])) * (high - low)
     )
+
+
+def _has_one_tail(exam: Examination) -> bool:
+    """Say whether nearly all of the residuals that lie beyond two sds are on one side."""
+    z = exam.studentised - np.average(exam.studentised, weights=exam.counts)
+    far = 2 * math.sqrt(np.average(z**2, weights=exam.counts))
+    above, below = float(exam.counts @ (z > far)), float(exam.counts @ (z < -far))
+    return max(above, below) >= max(_ONE_SIDED * (above + below), _FEWEST_IN_A_TAIL)
 
 
 def _remedy_for_skew(exam: Examination) -> Remedy:
@@ -168,12 +185,12 @@ def heavy_tails(exam: Examination) -> Finding | None:
     test, excess = Residuals(z, exam.residuals.sharpness, exam.counts).kurtosis()
     claim = f"large errors in {exam.subject} are commoner than a Gaussian allows"
     opening = f"L{claim[1:]}"
-    if not _is_skewed(exam):
+    if not (is_skewed(exam) or _has_one_tail(exam)):
         text = (
             f"{opening}, and they pull the fit. They are about as common on either side, so "
             "Student noise, which follows the median, estimates the same effects more precisely."
         )
-        remedy = _STUDENT
+        remedy = STUDENT
     else:
         text = (
             f"{opening}, mostly on one side. So its mean differs from its median, and a model that "
@@ -244,31 +261,3 @@ def studies(exam: Examination) -> Finding | None:
         if_clear="The studies differ no more than their errors allow.",
         if_fault=explain,
     )
-
-
-def influence(exam: Examination) -> Finding | None:
-    """Find the rows whose Cook's distance is over 1. The statistic is the largest distance."""
-    # A series follows every row, and that moves nothing else.
-    if exam.leverage is None or exam.response.is_censored or exam.state.layout.paths:
-        return None
-    leverage = np.minimum(exam.leverage, 0.999)
-    z = exam.studentised
-    cook = z**2 * leverage / (1 - leverage) / max(exam.counts @ leverage, 1.0)
-    cook[exam.leverage >= 0.999] = 0.0
-    # With few rows an outlier inflates the noise that it is judged by, so the bar is low.
-    places = np.flatnonzero((cook > 1) & (np.abs(z) > (2.5 if exam.in_units else 3.5)))
-    largest = float(cook.max())
-    measure = f"(The largest Cook's distance is {largest:.2g}.)"
-    if not len(places):
-        verdict = "The fit doesn't turn on any one outlying row."
-        return Finding("influence", "clear", f"{verdict} {measure}", statistic=largest)
-    names = listing(exam.rows.numbers[places[np.argsort(-cook[places])]], most=5)
-    rows, it = (f"row {names}", "it") if len(places) == 1 else (f"rows {names}", "any one")
-    text = (
-        f"The fit turns on {rows}: without {it}, the coefficients move by more than their errors."
-    )
-    remedy = Remedy(advice=f"Check {rows}.")
-    if exam.has_plain_noise and exam.family.log_concave and not _is_skewed(exam):
-        text += " Student noise follows the median, and so sets such rows aside."
-        remedy = _STUDENT
-    return Finding("influence", "fault", f"{text} {measure}", remedy, largest)

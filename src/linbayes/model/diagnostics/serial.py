@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import re
+from dataclasses import replace
 
 import numpy as np
 from scipy.special import ndtr
@@ -22,30 +22,18 @@ from linbayes.model.diagnostics.examination import MOST_COLUMNS, Examination
 from linbayes.model.diagnostics.findings import Evidence, Finding, judged
 from linbayes.model.diagnostics.remedies import Remedy
 from linbayes.model.diagnostics.residuals import spans_of
+from linbayes.model.diagnostics.roles import is_named_as_id, is_named_as_time
 from linbayes.model.state import State
 
-_TIMELIKE = re.compile(
-    r"(?i)(^|[^a-z])(t|time|date|year|yr|quarter|month|week|day|hour|minute|second|period|season|"
-    r"visit|wave|order|run|step|sequence|timestamp)s?($|[^a-z])|[年月日周]|时间"
-)
 _MATTERS = 0.12  # the least autocorrelation that matters
 _MOST_SERIES = 6  # columns to try as the labels of the series
-
-_NAMES_A_ROW = re.compile(
-    r"(?i)^(|x\.?|unnamed.*|_*index.*|row.?(names?|labels?|num(ber)?|no)?|obs|case|#|column_?\d*)$|"
-    r"(^|[^a-z])(id|no|nr|num|number|code|key)\.?$|(?-i:[a-z]I[dD])$|^id($|[^a-z])|编号|序号"
-)
-
-
-def _is_named_as_time(name: str) -> bool:
-    return bool(_TIMELIKE.search(name)) and not re.search(r"(?i)(^|[^a-z])id($|[^a-z])", name)
 
 
 def times_among(exam: Examination, dates: set[str]) -> list[str]:
     """Return the columns that are dates or are named as times, or are predictors in order."""
     no_series = np.zeros(len(exam.rows), np.intp)
     columns = _columns(exam)
-    named = [name for name in columns if name in dates or _is_named_as_time(name)]
+    named = [name for name in columns if name in dates or is_named_as_time(name)]
     used = (name for name in columns if name in exam.design.measured and name not in named)
     return named + [name for name in used if _runs_one_way(columns[name], no_series)]
 
@@ -60,7 +48,7 @@ def unused_orders(state: State, table: Table) -> dict[str, Kind]:
     names = [
         n for n, k in schema.kinds.items() if k in ("date", "number") and n not in schema.empty
     ]
-    names.sort(key=lambda name: not (schema.kinds[name] == "date" or _is_named_as_time(name)))
+    names.sort(key=lambda name: not (schema.kinds[name] == "date" or is_named_as_time(name)))
     for name in names[:MOST_COLUMNS]:
         if not match_name(name, state.design.kinds) and name not in state.row_design.columns:
             unused[name] = schema.kinds[name]
@@ -107,6 +95,7 @@ def _columns(exam: Examination) -> dict[str, Vector]:
         followed
         | (design.kinds.keys() - set(design.measured))
         | (design.predictors.keys() - design.moving)
+        | exam.unused.keys()  # ids of groups
     )
     numeric = ((n, v) for n, v in exam.rows.columns.items() if isinstance(v, np.ndarray))
     # Only the columns that a fit adds for its own use have names that start with a space.
@@ -118,7 +107,7 @@ def _may_be_time(exam: Examination, name: str, known: Mask, times: Vector, serie
     """Say whether a column that is not named as a time behaves as one. An id never does."""
     if name not in exam.design.measured:
         is_one_to_a_row = len(np.unique(times)) == len(times) and not (times % 1).any()
-        if is_one_to_a_row or _NAMES_A_ROW.search(name):
+        if is_one_to_a_row or is_named_as_id(name):
             return False
     in_order = _runs_one_way(times, series) or _counts_steps(times, series)
     return in_order and not _sorted_by_response(exam, known, times, series)
@@ -145,7 +134,7 @@ def _evidence(
     )
     test = ResidualTest(score, float(2 * ndtr(-abs(score))), "Two-sided z")
     # A column that merely runs in order finds what the time does, and says less.
-    size = abs(score) * (1.2 if _is_named_as_time(name) else 1.0)
+    size = abs(score) * (1.2 if is_named_as_time(name) else 1.0)
     return Evidence(
         f"ar1({column_node(name).text}{bar})", claim, test, size, abs(correlation) > _MATTERS
     )
@@ -156,13 +145,13 @@ def serial(exam: Examination, dates: set[str]) -> Finding | None:
     if exam.state.row_design.cluster or exam.state.layout.paths:
         return None
     columns = _columns(exam)
-    evidence, names = [], []
+    evidence, names, series_of = [], [], {}
     scores = None  # they are costly, so they wait until a time turns up
     for series, codes in _series(exam).items():
         for name, values in columns.items():
             known = np.isfinite(values)
             times = values[known]
-            is_named = name in dates or _is_named_as_time(name)
+            is_named = name in dates or is_named_as_time(name)
             if not (is_named or _may_be_time(exam, name, known, times, codes[known])):
                 continue
             if scores is None:
@@ -173,6 +162,7 @@ def serial(exam: Examination, dates: set[str]) -> Finding | None:
             if (tested := _evidence(exam, z, name, known, codes, series)) is not None:
                 evidence.append(tested)
                 names.append(name)
+                series_of[tested.about] = series
 
     def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         worst = faults[0]
@@ -182,12 +172,25 @@ def serial(exam: Examination, dates: set[str]) -> Finding | None:
                 "So intervals are too narrow, and later rows will be predicted worse than the "
                 "scores say."
             )
-        return f"R{worst.claim[1:]}. {consequence}", exam.adding(worst.about)
+        return f"R{worst.claim[1:]}. {consequence}", _remedy(
+            exam, worst.about, series_of[worst.about]
+        )
 
     clear = (
         f"No correlation shows between neighbours along {listing(dict.fromkeys(names), most=4)}."
     )
     return judged("serial correlation", evidence, exam.chance, if_clear=clear, if_fault=explain)
+
+
+def _remedy(exam: Examination, term: str, series: str) -> Remedy:
+    """Advise the series term or, as robust errors can't go with one, clusters in its place."""
+    if not exam.state.method.sandwiched:
+        return exam.adding(term)
+    if series:
+        return Remedy.setting(cluster=series.strip("`"))
+    if exam.state.row_design.sampled:
+        return Remedy(advice="cluster, naming a column that divides the time into long runs")
+    return replace(exam.adding(term), without=("errors",))
 
 
 def _scores(exam: Examination) -> Vector:

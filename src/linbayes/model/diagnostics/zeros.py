@@ -19,6 +19,7 @@ from linbayes.model.fitting.counts import looks_like_count
 # Zeros matter only from this number, this ratio to those expected, and this share of the rows.
 _FEWEST_ZEROS, _MORE_ZEROS, _LEAST_SHARE = 5, 1.1, 0.02
 _MOST_LEVELS = 30
+_COARSE_STEP = 0.1  # between a response's values, in its sds
 _IN_LOG_ODDS = 0.1  # the least pattern in the chance of a zero that matters
 
 
@@ -32,7 +33,9 @@ def _predictors(exam: Examination) -> str:
 def model_of_amounts(exam: Examination) -> str:
     """Name the model for the mean of a response from zero up."""
     y = exam.block.y[:, exam.which]
-    is_count = not (y % 1).any() and looks_like_count(
+    # An average of counts, which is what a row with a precision holds, is no count.
+    is_whole = not (y % 1).any() and not exam.state.precisions
+    is_count = is_whole and looks_like_count(
         exam.subject, y.min(), np.average(y, weights=exam.counts), y.max()
     )
     return f"{'bayes-' if exam.state.bayesian else ''}{'negbin' if is_count else 'gamma'}"
@@ -42,6 +45,8 @@ def remedy_for_amounts(exam: Examination) -> Remedy:
     """Advise the model for a response from zero up, with a hurdle if it has zeros."""
     if exam.block.y[:, exam.which].min() > 0:
         return Remedy.setting(model=model_of_amounts(exam))
+    if exam.state.precisions:
+        return Remedy.setting(model="bayes-tweedie" if exam.state.bayesian else "tweedie")
     return Remedy.setting(hurdle=_predictors(exam), model=model_of_amounts(exam))
 
 
@@ -53,16 +58,16 @@ def _chances_of_zero(exam: Examination) -> Vector | None:
     y = exam.block.y[:, exam.which]
     if y.min() != 0 or exam.family.response.high < math.inf or state.fit.known_errors:
         return None
-    # Under a Gaussian, a zero stands for all that would be rounded to it, or lie below.
+    # Under a Gaussian, a zero stands for all that would be rounded to it.
     top = np.diff(np.unique(y)).min(initial=1.0) / 2 if exam.in_units else 0.0
-    return np.concatenate(
-        [
-            of_numbers(state.fit)
-            .predictives(piece)[exam.which]
-            .cdf_and_sf(np.full(len(piece), top))[0]
-            for piece in exam.block.pieces(width=state.fit.width)
-        ]
-    )
+    # A small count's zero stands for all that lies below too, where no one would look for a value.
+    is_fine = exam.in_units and 2 * top < _COARSE_STEP * y.std()
+    chances = []
+    for piece in exam.block.pieces(width=state.fit.width):
+        predictive = of_numbers(state.fit).predictives(piece)[exam.which]
+        below = predictive.cdf_and_sf(np.full(len(piece), -top))[0] if is_fine else 0.0
+        chances.append(predictive.cdf_and_sf(np.full(len(piece), top))[0] - below)
+    return np.concatenate(chances)
 
 
 def _zero_part(exam: Examination) -> str | None:
@@ -88,11 +93,12 @@ def _number_of_zeros(exam: Examination, is_zero: Vector, chances: Vector) -> Fin
     )
     test = ResidualTest(float(score), float(ndtr(-score)), "One-sided z")
     text = f"{claim}. It understates the chance of a zero, and so misstates the rest."
+    counting = ", counting its negative values as zeros" if exam.in_units else ""
     return judged(
         "zeros",
         [Evidence("zeros", f"zeros are too many: {claim}", test, score, seen >= least)],
         exam.chance,
-        if_clear="Zeros are no commoner than the model expects.",
+        if_clear=f"Zeros are no commoner than the model expects{counting}.",
         if_fault=lambda _: (
             text,
             Remedy(advice="Refit on rows like these.")

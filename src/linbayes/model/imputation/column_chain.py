@@ -62,8 +62,14 @@ class ColumnChain:
         belonging: Belonging,
         weight: Vector,
         rng: np.random.Generator,
+        *,
+        matches: bool = False,
     ) -> None:
-        """Start each column's holes from its regression on the other columns and the response."""
+        """Start each column's holes from its regression on the other columns and the response.
+
+        With `matches`, each column that needs it is filled by predictive mean matching.
+        """
+        self._design = design
         filling = replace(start, codes=start.codes.copy(), values=start.values.copy())
         self._table = CompletedTable(filling, start.filled, belonging, weight)
         self._lender: GaussianLender | FamilyLender | None = None
@@ -71,6 +77,16 @@ class ColumnChain:
         scores = _response_scores(design, start.rows)
         for column in self._columns:
             column.begin(design, scores)
+            column.is_matched = matches and column.can_be_matched(design)
+
+    @property
+    def matches(self) -> bool:
+        return any(column.is_matched for column in self._columns)
+
+    @property
+    def responses(self) -> Responses:
+        """The model's view of the rows in the latest sweep."""
+        return self._table.responses
 
     @property
     def filling(self) -> Filling:
@@ -90,7 +106,13 @@ class ColumnChain:
         """Draw every column's regression and holes, given any draw of the model of the response."""
         self._table.responses = responses
         for column in self._columns:
-            column.sweep(others_move=len(self._columns) > 1)
+            if not column.is_matched:
+                column.sweep(others_move=len(self._columns) > 1)
+        # These come last, as the effects in `responses` don't give way to them.
+        for column in self._columns:
+            if column.is_matched:
+                response = self._design.response(self.filled)
+                column.match(self._design, response.reshape(len(response), -1))
 
     def settle(self) -> None:
         """End the warm-up: the covariate model takes the shapes that the chain has come to."""

@@ -36,14 +36,17 @@ _MOST_CELLS = 20_000_000  # of the dense design, which is 160 MB
 _FIRST_ROUNDS = 10  # of Gibbs steps, from a start that knows nothing
 
 
+def has_gaussian_noise(design: Design, method: Method[Any]) -> bool:
+    """Say whether each row gives its response exactly, with Gaussian noise that has no formula."""
+    return isinstance(method.response_family, Gaussian) and not (design.censored or design.further)
+
+
 def has_gibbs_steps(
     design: Design, method: Method[Any], row_design: RowDesign, belonging: Belonging, n_rows: int
 ) -> bool:
     """Say whether the model is a Gaussian regression with random intercepts or series, no more."""
     layout = design.layout
     prior = getattr(method, "prior", None)
-    is_gaussian = isinstance(method.response_family, Gaussian) and not design.censored
-    learns_one_noise = method.known_sigma is None and not design.further
     rows_count_once = row_design.weights is None or row_design.precisions
     has_only_intercepts = all(
         len(group.terms) == 1 and group.is_intercept(0) for group in layout.groups
@@ -52,8 +55,8 @@ def has_gibbs_steps(
     has_flat_prior = prior in (None, "weak") and not (layout.smooths or learns_bases)
     width = layout.n_slopes + 1
     return (
-        is_gaussian
-        and learns_one_noise
+        has_gaussian_noise(design, method)
+        and method.known_sigma is None
         and rows_count_once
         and has_only_intercepts
         and has_flat_prior

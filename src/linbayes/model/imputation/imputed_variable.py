@@ -26,6 +26,7 @@ from linbayes.model.imputation.gaussian_response import GaussianLikelihood
 from linbayes.model.imputation.joint_chain import MOST_AT_ONCE, Filling, slice_angles, turned_by
 from linbayes.model.imputation.joint_moves import Move, Responses
 from linbayes.model.imputation.lent_effects import LentEffects
+from linbayes.model.imputation.matching import donors, is_main_effect
 from linbayes.model.imputation.shape_draws import Shaping
 
 _FIRST_ROUNDS, _CLASS_ROUNDS = 15, 2  # of a regression's own chain: at the start, and in a sweep
@@ -91,6 +92,7 @@ class ImputedVariable:
         self.number_regression = MixedDraw.first(self.terms, len(firsts))
         self.class_regression: ClassDraw | None = None
         self._x: Matrix | None = None
+        self.is_matched = False  # its holes take the values of like rows, and ignore the model
 
     @property
     def _off_heap(self) -> Mask:
@@ -102,7 +104,7 @@ class ImputedVariable:
 
         A number on its own scale may follow the others on theirs, as well as by their logs.
         """
-        if not self.shape.is_number or self.shape.side:
+        if not self.is_matched and (not self.shape.is_number or self.shape.side):
             return []
         shapes = self.table.filling.fillables.columns
         curved = (shape.name for shape in shapes if shape.side or shape.width)
@@ -215,6 +217,38 @@ class ImputedVariable:
         self.codes[allowed], self.values[allowed] = codes[allowed], values[allowed]
         self._write()
         self._learn(self._covariates(), np.ones(len(self.holes), bool), _FIRST_ROUNDS // 3)
+
+    def can_be_matched(self, design: Design) -> bool:
+        """Say whether matching would guard it. A Gaussian column's draws keep its slope anyway."""
+        shape = self.shape
+        is_gaussian = shape.is_number and not (shape.side or shape.width) and shape.heap is None
+        has_series = any(term.is_series for term in self.terms)
+        return not (is_gaussian or has_series) and is_main_effect(design, shape.name)
+
+    def match(self, design: Design, response: Matrix) -> None:
+        """Fill the holes from a regression on the response too, in the units that have a value.
+
+        A category is drawn from that regression. A number is taken from a unit of like mean.
+        """
+        x, has_value, rng = self._covariates(response), ~self.holes, self.rng
+        if not self.shape.is_number:
+            logs, _ = self._learn(x, has_value, 1)
+            self.codes[self.holes] = (logs + rng.gumbel(size=logs.shape)).argmax(axis=1)
+            self._write()
+            return
+        name = self.shape.name
+        values = np.asarray(self.table.filled.columns[name])[self.firsts]
+        if any(node.is_log and name in node.columns() for node in design.factors):
+            values = np.log(values)
+        # The means of the holes and of the donors are of different draws, which allows for the
+        # regression's own error.
+        given, means = self._given(x, has_value, 1.0), []
+        for _ in range(2):
+            self.number_regression = self.number_regression.redrawn(given, _in_sds(values), rng)
+            means.append(self.number_regression.mean(self.terms))
+        chosen = np.flatnonzero(has_value)[donors(means[0][self.holes], means[1][has_value], rng)]
+        self.codes[self.holes], self.values[self.holes] = self.codes[chosen], self.values[chosen]
+        self._write()
 
     def sweep(self, *, others_move: bool) -> None:
         """Draw the column's regression and its holes.

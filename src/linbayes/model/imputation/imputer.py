@@ -28,7 +28,7 @@ from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import all_rows, in_own_order
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.covariate_model import merged_models, model_with_levels
-from linbayes.model.imputation.gaussian_response import has_gibbs_steps
+from linbayes.model.imputation.gaussian_response import has_gaussian_noise, has_gibbs_steps
 from linbayes.model.imputation.joint_chain import Filling
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.imputation.runs import (
@@ -161,6 +161,7 @@ class Imputer:
             weights=self.whole.weights,
             fit_to=lambda filled: fit_to(self.completed_rows(filled)),
             kept_model=partial(self.kept_model, design),
+            has_gaussian_noise=has_gaussian_noise(design, method),
         )
         if has_gibbs_steps(design, method, self.whole.row_design, self.belonging, self.n_rows):
             kept, estimates = by_gibbs_steps(task, count)

@@ -22,8 +22,10 @@ from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.column_chain import ColumnChain, needs_columns
 from linbayes.model.imputation.gaussian_response import GaussianResponse
 from linbayes.model.imputation.joint_chain import Filling, JointChain
+from linbayes.model.imputation.joint_moves import Responses
 from linbayes.model.imputation.lent_effects import is_overdispersed
 from linbayes.model.imputation.likelihood import DrawnLikelihood
+from linbayes.model.imputation.matching import denies_gaussian_noise
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.parallel.progress import report_step
 
@@ -65,6 +67,16 @@ class Task:
     weights: str | None  # the column that the model is fitted with
     fit_to: Callable[[Chunk], tuple[Fit, Average | None]]
     kept_model: Callable[[Filling, CovariateModel | None], Imputation]
+    has_gaussian_noise: bool  # of one sd, about a mean that is the linear predictor
+
+
+def _matching_chain(task: Task, responses: Responses, filled: Chunk) -> ColumnChain | None:
+    """Return a chain that matches, if the rows deny the model and some column needs the guard."""
+    if not (task.has_gaussian_noise and denies_gaussian_noise(task.design, responses, filled)):
+        return None
+    rng = np.random.default_rng(2)
+    chain = ColumnChain(task.design, task.start, task.belonging, task.weight, rng, matches=True)
+    return chain if chain.matches else None
 
 
 def by_gibbs_steps(task: Task, most: int) -> Imputations:
@@ -83,6 +95,10 @@ def by_gibbs_steps(task: Task, most: int) -> Imputations:
     report_step(_STEP, 0.0)
     for _ in range(WARM_UP):
         sweep()
+    if matching := _matching_chain(task, chain.responses, chain.filled):
+        chain = matching
+        for _ in range(WARM_UP):
+            sweep()
     means, variances = [], []
     for _ in range(most):
         sweep()
@@ -182,7 +198,11 @@ class _RefittingRun:
             self._refit()
 
     def warm_up(self, count: int) -> None:
-        """Sweep, and start again with an effect lent to each row if the rows deny the variance."""
+        """Sweep, and start again in another way if the rows deny the model.
+
+        Counts that vary too much are lent an effect for each row. Under Gaussian noise, columns
+        that are far from Gaussian are matched.
+        """
         report_step(_STEP, 0.0)
         self._sweep(count)
         start, belonging = self.task.start, self.task.belonging
@@ -193,8 +213,23 @@ class _RefittingRun:
             each_row = LevelIndex.of_groups(np.arange(len(start.rows)))
             self._start_by_columns(replace(belonging, clusters=(*belonging.clusters, each_row)))
             self._sweep(count)
+        elif self.task.has_gaussian_noise:
+            self._match_if_denied(count)
         if isinstance(self.chain, ColumnChain):
             self.chain.settle()
+
+    def _match_if_denied(self, n_sweeps: int) -> None:
+        filled = self.chain.filled
+        if isinstance(self.chain, ColumnChain):
+            responses = self.chain.responses
+        else:
+            rng = np.random.default_rng(2)  # so that a sound model's chain goes on undisturbed
+            likelihood = DrawnLikelihood.drawn(self.task.design, self.task.weights, self.fit, rng)
+            responses = Responses.of_draw(likelihood, filled, None, rng)
+        if matching := _matching_chain(self.task, responses, filled):
+            self.chain = matching
+            self._refit()
+            self._sweep(n_sweeps)
 
     def imputations(self, count: int, spacing: int) -> list[Imputed]:
         """Return the fit to each of the next imputations, which are so many sweeps apart."""

@@ -177,7 +177,9 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
                 predictor = replace(predictor, family=predictor.family.at(1.0))
             gradient, information = predictor.row_terms(one_response(block, which))
             sharpness = np.sqrt(information[:, 0, 0])
-            residuals = Residuals(-gradient[:, 0] / or_one(sharpness), sharpness, counts)
+            is_observed = self.is_censored or predictor.family.of_times
+            z = -gradient[:, 0] / or_one(sharpness)
+            residuals = Residuals(z, sharpness, counts, is_observed=is_observed)
             eta = predictor.eta(block)[0]
             by_response.append(ScoreResiduals(names[which], residuals, eta, predictor=which))
         return by_response
@@ -337,5 +339,8 @@ class Numbers(Numeric[ErrorSums]):
             sentences.append(f"{text}.")
             if baselines:
                 guessing = number(baselines[which])
-                sentences.append(f"Always guessing the mean would miss by {guessing}.")
+                if self.design.formula.offsets:
+                    sentences.append(f"The offset with one common rate would miss by {guessing}.")
+                else:
+                    sentences.append(f"Always guessing the mean would miss by {guessing}.")
         return sentences

@@ -114,4 +114,5 @@ def martingale_residuals(sums: RiskSums) -> Residuals:
     counts, events = sums.sets.weight, np.zeros(len(sums.eta))
     events[sums.sets.spans.events] = 1.0
     expected = np.maximum(sums.expected() / counts, _LEAST_EXPECTED)
-    return Residuals((events - expected) / np.sqrt(expected), np.sqrt(expected), counts)
+    sharpness = np.sqrt(expected)
+    return Residuals((events - expected) / sharpness, sharpness, counts, is_observed=True)
