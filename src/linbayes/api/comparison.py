@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+from linbayes.api.frames import answered
 from linbayes.core.methods.registry import check_name
 from linbayes.errors import InputError
-from linbayes.io.interop import Data, Frame, is_pandas, to_pandas
+from linbayes.io.interop import Data, Frame
 from linbayes.io.open import open_table
 from linbayes.io.options import Reading
 from linbayes.model.spec import require_known_options
@@ -49,7 +50,7 @@ def compare(
     specs = specs_to_compare(pairs, weights, options)
     table = open_table(data, reading)
     frame = comparison(specs, table, times, name_models=not isinstance(model, str))
-    return to_pandas(frame) if is_pandas(data) else frame
+    return answered(frame, data)
 
 
 def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[str, str]]:

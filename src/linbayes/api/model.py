@@ -14,7 +14,6 @@ import polars as pl
 
 from linbayes.api import options as declared
 from linbayes.api.declared import question
-from linbayes.api.frames import answered
 from linbayes.api.options import Path
 from linbayes.api.questions import Questions
 from linbayes.common import checks
@@ -239,7 +238,7 @@ class Model(Questions):
         if output is not None:
             write_table(iter([frame]), output)
             return None
-        frame = answered(frame, self._state, data)
+        frame = self._answered(frame, data)
         return iter([frame]) if batches else frame
 
     def _protect(self, output: Path | None, table: Table, loss: LossLike | None = None) -> None:

@@ -6,6 +6,8 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
+import polars as pl
+
 from linbayes.api import options as declared
 from linbayes.api.declared import question
 from linbayes.api.frames import answered
@@ -42,11 +44,18 @@ class Questions(Fitted):
         super().__init__(state)
         self._inputs = tuple(map(os.path.abspath, inputs))
 
+    def _answered(self, frame: pl.DataFrame, data: Data = None) -> Frame:
+        """Return a frame in the kind of the call's `data`, or else of the training data."""
+        return answered(frame, data, fitted_on_pandas=self._state.fitted_on_pandas)
+
     def _table(self, columns: Columns, data: Data = None) -> Frame:
-        typed = {
-            name: self._state.typed(v) for name, v in columns.items() if type(v) is ClassLabels
+        """Return columns as the caller's kind of frame, with classes in the response's own type."""
+        classes = {
+            name: self._state.typed(values)
+            for name, values in columns.items()
+            if type(values) is ClassLabels
         }
-        return answered(as_frame(columns | typed), self._state, data)
+        return self._answered(as_frame(columns | classes), data)
 
     @question
     def means(
@@ -144,7 +153,7 @@ class Questions(Fitted):
 
         goal = "max" if aim["goal"] is None else aim["goal"]
         choice = _choice(self._state, {**aim, "goal": goal})
-        return answered(advice.best(choice, options, aim["level"]), self._state, _if_table(options))
+        return self._answered(advice.best(choice, options, aim["level"]), _if_table(options))
 
     @question
     def suggest(self, options: Data, n: int = 1, **aim: Unpack[declared.Suggest]) -> Frame | None:
@@ -171,11 +180,8 @@ class Questions(Fitted):
             advice.require_no_results(state, output)
         rows = advice.suggest(_choice(self._state, aim), options, n)
         if output is None:
-            return answered(
-                advice.as_sheet(state, rows) if aim["blanks"] else rows,
-                state,
-                _if_table(options),
-            )
+            frame = advice.as_sheet(state, rows) if aim["blanks"] else rows
+            return self._answered(frame, _if_table(options))
         write_table(iter([advice.as_sheet(state, rows)]), output)
         return None
 

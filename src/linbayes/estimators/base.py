@@ -5,13 +5,13 @@ from __future__ import annotations
 from typing import Any, ClassVar, Self
 
 import numpy as np
-import polars as pl
 from sklearn import exceptions
 from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.model_selection import check_cv
 from sklearn.utils.validation import check_is_fitted
 
 from linbayes import errors
+from linbayes.api.frames import answered
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Matrix
 from linbayes.common.labels import label_of
@@ -27,6 +27,7 @@ from linbayes.display.summary import Summary
 from linbayes.estimators import inputs, routing
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.updating import Stream
+from linbayes.io.interop import Frame, is_pandas
 
 
 class ConvergenceWarning(errors.ConvergenceWarning, exceptions.ConvergenceWarning):
@@ -37,6 +38,7 @@ class Estimator(BaseEstimator):
     _fit: Any
     _layout: Layout
     _fitted_by: Any
+    _fitted_on_pandas = False
     _stream = Stream()
     _model: ClassVar[str]  # its name in the registry
 
@@ -87,9 +89,14 @@ class Estimator(BaseEstimator):
         """The fit's statistics by name. One that is undefined is None."""
         return statistics(self._fitted, self._layout)
 
-    def coefficients(self, level: float = 0.95) -> pl.DataFrame:
-        """A polars frame: term, estimate, std_error, lower, upper, and what suits the model."""
-        return as_frame(self._fitted.coefficients(self._layout, level))
+    def coefficients(self, level: float = 0.95) -> Frame:
+        """Return a table of the coefficients, with intervals of probability `level`.
+
+        Its columns are ``term, estimate, std_error, lower, upper``, and then what suits the model.
+        It is a pandas frame if X was one in `fit`, and otherwise a polars frame.
+        """
+        frame = as_frame(self._fitted.coefficients(self._layout, level))
+        return answered(frame, fitted_on_pandas=self._fitted_on_pandas)
 
     def summary(self, level: float = 0.95) -> Summary:
         """The fit in words and tables."""
@@ -115,6 +122,8 @@ class Classifier(ClassifierMixin, Estimator):
 
     def _source(self, X: Input, y: Input, weight: Any, classes: Any, *, reset: bool) -> Source:
         y, x = inputs.checked_labels(y), inputs.checked_x(self, X, reset=reset)
+        if reset:
+            self._fitted_on_pandas = is_pandas(X)
         self.classes_ = inputs.present_classes(y, weight) if classes is None else classes
         labels = tuple(map(label_of, self.classes_))
         layout = Layout(inputs.column_names(self), getattr(self, "fit_intercept", True), labels)

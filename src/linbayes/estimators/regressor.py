@@ -20,6 +20,7 @@ from linbayes.errors import InputError
 from linbayes.estimators import inputs, routing
 from linbayes.estimators.base import Estimator
 from linbayes.estimators.inputs import Input
+from linbayes.io.interop import is_pandas
 
 
 def _updates(estimator: Any) -> bool:
@@ -62,6 +63,7 @@ class Regressor(RegressorMixin, Estimator):
             outcomes = tuple(map(str, numbered if names is None else names))
             self._layout = Layout(inputs.column_names(self), bool(self.fit_intercept), outcomes)
             self._one_response = y.ndim == 1
+            self._fitted_on_pandas = is_pandas(X)
         source = inputs.make_source(x, y, weight, self._layout)
         if resume:
             return self._run(source, resume=True)
