@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Never, Self, overload
 
 import numpy as np
 from sklearn.utils.validation import column_or_1d
@@ -15,6 +15,28 @@ from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import UncertainRegressor
 from linbayes.parallel.dask import is_dask
+
+
+class Statistic:
+    """A read-only attribute of a fitted estimator, which gives the fit's statistic of this name."""
+
+    def __init__(self, name: str, docstring: str) -> None:
+        self.name = name
+        self.__doc__ = docstring
+
+    @overload
+    def __get__(self, estimator: None, owner: type) -> Self: ...
+
+    @overload
+    def __get__(self, estimator: FamilyRegressor, owner: type | None = None) -> float: ...
+
+    def __get__(self, estimator: FamilyRegressor | None, owner: type | None = None) -> Self | float:
+        if estimator is None:  # it is read from the class, as by `help`
+            return self
+        return float(estimator._statistic(self.name))
+
+    def __set__(self, estimator: FamilyRegressor, value: Never) -> None:
+        raise AttributeError(f"{self.name}_ comes from the fit, and can't be set.")
 
 
 class FamilyRegressor(UncertainRegressor):
@@ -47,16 +69,14 @@ class FamilyRegressor(UncertainRegressor):
 
 
 class BayesianFamilyRegressor(FamilyRegressor):
+    log_evidence_ = Statistic("log_evidence", "The log marginal likelihood of the rows.")
+
     def __init__(
         self, *, prior: Prior | None = None, method: str = "auto", fit_intercept: bool = True
     ) -> None:
         self.prior = prior
         self.method = method
         self.fit_intercept = fit_intercept
-
-    @property
-    def log_evidence_(self) -> float:
-        return float(self._statistic("log_evidence"))
 
     def check(
         self,
@@ -120,11 +140,7 @@ class NegativeBinomialRegression(FamilyRegressor):
     """
 
     _model = "negbin"
-
-    @property
-    def theta_(self) -> float:
-        """Infinite where the counts show no overdispersion."""
-        return float(self._statistic("theta"))
+    theta_ = Statistic("theta", "The estimate of θ, infinite without overdispersion.")
 
 
 class GammaRegression(FamilyRegressor):
@@ -142,10 +158,7 @@ class GammaRegression(FamilyRegressor):
     """
 
     _model = "gamma"
-
-    @property
-    def shape_(self) -> float:
-        return float(self._statistic("shape"))
+    shape_ = Statistic("shape", "The estimate of the shape.")
 
 
 class BayesianPoissonRegression(WidenedFamilyRegressor):
@@ -189,11 +202,7 @@ class BayesianNegativeBinomialRegression(WidenedFamilyRegressor):
     """
 
     _model = "bayes-negbin"
-
-    @property
-    def theta_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("theta"))
+    theta_ = Statistic("theta", "The posterior median of θ.")
 
 
 class BayesianGammaRegression(WidenedFamilyRegressor):
@@ -212,11 +221,7 @@ class BayesianGammaRegression(WidenedFamilyRegressor):
     """
 
     _model = "bayes-gamma"
-
-    @property
-    def shape_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("shape"))
+    shape_ = Statistic("shape", "The posterior median of the shape.")
 
 
 class BayesianStudentRegression(BayesianFamilyRegressor):
@@ -238,6 +243,7 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-student"
+    sigma_ = Statistic("sigma", "The posterior median of the noise's scale.")
     _positive_only = False
 
     def __init__(
@@ -250,11 +256,6 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     ) -> None:
         super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
         self.df = df
-
-    @property
-    def sigma_(self) -> float:
-        """The posterior median of the noise's scale."""
-        return float(self._statistic("sigma"))
 
 
 class BetaRegression(FamilyRegressor):
@@ -274,14 +275,11 @@ class BetaRegression(FamilyRegressor):
     """
 
     _model = "beta"
+    precision_ = Statistic("precision", "The estimate of the precision.")
 
     def __init__(self, *, fit_intercept: bool = True, link: str = "logit") -> None:
         super().__init__(fit_intercept=fit_intercept)
         self.link = link
-
-    @property
-    def precision_(self) -> float:
-        return float(self._statistic("precision"))
 
 
 class BayesianBetaRegression(BayesianFamilyRegressor):
@@ -302,6 +300,7 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-beta"
+    precision_ = Statistic("precision", "The posterior median of the precision.")
 
     def __init__(
         self,
@@ -314,23 +313,8 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
         super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
         self.link = link
 
-    @property
-    def precision_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("precision"))
 
-
-class WithPower(FamilyRegressor):
-    @property
-    def dispersion_(self) -> float:
-        return float(self._statistic("dispersion"))
-
-    @property
-    def power_(self) -> float:
-        return float(self._statistic("power"))
-
-
-class TweedieRegression(WithPower):
+class TweedieRegression(FamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, by maximum likelihood in all three.
 
     Parameters
@@ -345,9 +329,11 @@ class TweedieRegression(WithPower):
     """
 
     _model = "tweedie"
+    dispersion_ = Statistic("dispersion", "The estimate of φ.")
+    power_ = Statistic("power", "The estimate of p.")
 
 
-class BayesianTweedieRegression(WithPower, WidenedFamilyRegressor):
+class BayesianTweedieRegression(WidenedFamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, with φ and p integrated out.
 
     Parameters
@@ -363,3 +349,5 @@ class BayesianTweedieRegression(WithPower, WidenedFamilyRegressor):
     """
 
     _model = "bayes-tweedie"
+    dispersion_ = Statistic("dispersion", "The estimate of φ.")
+    power_ = Statistic("power", "The estimate of p.")
