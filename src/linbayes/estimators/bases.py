@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from typing import Any, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
 from sklearn.base import BaseEstimator, OneToOneFeatureMixin, TransformerMixin
 from sklearn.utils.validation import check_is_fitted, validate_data
 
@@ -18,7 +19,10 @@ from linbayes.estimators.inputs import Input
 
 
 class Basis(TransformerMixin, BaseEstimator, ABC):
+    """A transformer that replaces each column by several functions of it."""
+
     def _checked(self, X: Input, *, reset: bool) -> Matrix:
+        """Return X as floats. With `reset`, note its columns, and otherwise check them."""
         with inputs.as_input_errors():
             x: Matrix = validate_data(
                 self, inputs.with_decimals_as_floats(X), reset=reset, dtype=np.float64
@@ -26,21 +30,23 @@ class Basis(TransformerMixin, BaseEstimator, ABC):
         return x
 
     @abstractmethod
-    def _expand(self, column: Vector, at: int) -> Matrix: ...
+    def _expand(self, column: Vector, at: int) -> Matrix:
+        """Return the basis functions of the column that is at this place in X."""
 
     @abstractmethod
-    def _names(self, name: str) -> list[str]: ...
+    def _names(self, name: str) -> list[str]:
+        """Name the basis functions of the column that has this name."""
 
     def transform(self, X: Input) -> Matrix:
-        """Every basis function of the first column, then of the second, and so on."""
+        """Return every basis function of the first column, then of the second, and so on."""
         check_is_fitted(self)
         x = self._checked(X, reset=False)
         return np.hstack([self._expand(column, at) for at, column in enumerate(x.T)])
 
-    def get_feature_names_out(self, input_features: Any = None) -> inputs.Labels:
-        """The names of the columns that `transform` gives."""
-        given = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
-        return np.array([name for column in given for name in self._names(column)], dtype=object)
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> inputs.Labels:
+        """Return the names of the columns that `transform` gives."""
+        columns = OneToOneFeatureMixin.get_feature_names_out(self, input_features)
+        return np.array([name for column in columns for name in self._names(column)], dtype=object)
 
 
 class PolynomialBasis(Basis):
@@ -71,8 +77,8 @@ class PolynomialBasis(Basis):
             return np.ones((len(column), 1 if at == 0 else 0))
         return doubled.powers(column, np.zeros_like(column), self.degree)[0]
 
-    def get_feature_names_out(self, input_features: Any = None) -> inputs.Labels:
-        """The names of the columns that `transform` gives."""
+    def get_feature_names_out(self, input_features: ArrayLike | None = None) -> inputs.Labels:
+        """Return the names of the columns that `transform` gives."""
         names = super().get_feature_names_out(input_features)
         return np.array(["1"], dtype=object) if self.degree == 0 else names
 
@@ -81,10 +87,12 @@ class PolynomialBasis(Basis):
 
 
 class BumpBasis(Basis):
+    """A basis of copies of one shape, which share a width and differ in their centres."""
+
     _shape: ClassVar[Shape]
 
     def __init__(
-        self, n_basis: int = 10, *, centres: Any = None, width: float | None = None
+        self, n_basis: int = 10, *, centres: ArrayLike | None = None, width: float | None = None
     ) -> None:
         self.n_basis = n_basis
         self.centres = centres
@@ -96,7 +104,8 @@ class BumpBasis(Basis):
             place_bumps(column.min(), column.max(), self.n_basis, self.centres, self.width)
             for column in self._checked(X, reset=True).T
         ]
-        self.centres_, self.width_ = (np.array(part) for part in zip(*placed, strict=True))
+        self.centres_ = np.array([centres for centres, _ in placed])
+        self.width_ = np.array([width for _, width in placed])
         return self
 
     def _expand(self, column: Vector, at: int) -> Matrix:

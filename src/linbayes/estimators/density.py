@@ -2,15 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Self
 
 import numpy as np
 from scipy import stats
-from sklearn.base import (
-    BaseEstimator,
-    ClassifierMixin,
-)
+from sklearn.base import BaseEstimator, ClassifierMixin
 
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Matrix, Vector, finite_array, log_softmax
@@ -26,6 +23,7 @@ from linbayes.core.decision.loss import (
 from linbayes.core.inference import known_densities
 from linbayes.core.inference.boundary import Boundary, pair_and_stakes
 from linbayes.core.inference.user_distributions import (
+    UserDensity,
     UserDistribution,
     distribution_of,
     log_density_of,
@@ -37,6 +35,13 @@ from linbayes.estimators.gaussian import GaussianClassifier
 from linbayes.estimators.inputs import Input
 
 _MULTIVARIATE_NORMAL = type(stats.multivariate_normal())
+
+
+def _draw_width(density: UserDensity) -> int:
+    """Count the columns of a draw. A density that can't be drawn from is taken to have one."""
+    if hasattr(density, "ppf") or not hasattr(density, "rvs"):
+        return 1
+    return int(np.size(density.rvs(size=2, random_state=np.random.default_rng(0)))) // 2
 
 
 class DensityClassifier(ClassifierMixin, BaseEstimator):
@@ -60,34 +65,43 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
     (array([-2.197,  5.397]), 0.1119)
     """
 
-    def __init__(self, densities: Any, priors: ClassPriors | None = None) -> None:
+    def __init__(
+        self,
+        densities: Mapping[Any, UserDensity] | Sequence[UserDensity],
+        priors: ClassPriors | None = None,
+    ) -> None:
         self.densities = densities
         self.priors = priors
 
     def __sklearn_is_fitted__(self) -> bool:
         return True
 
-    def _by_class(self) -> dict[Any, Any]:
-        given = self.densities
-        found = dict(given) if isinstance(given, Mapping) else dict(enumerate(given))
-        if len(found) < 2:
+    def _by_class(self) -> dict[Any, UserDensity]:
+        """Return the densities by class, sorted as scikit-learn's metrics assume."""
+        if isinstance(self.densities, Mapping):
+            by_class = dict(self.densities)
+        else:
+            by_class = dict(enumerate(self.densities))
+        if len(by_class) < 2:
             raise InputError("A classifier needs a density for each of at least two classes.")
-        # Sorted, as scikit-learn's metrics assume.
-        return dict(sorted(found.items()))
+        return dict(sorted(by_class.items()))
 
     @property
     def classes_(self) -> inputs.Labels:
+        """The classes, in sorted order."""
         return np.array(list(self._by_class()))
 
     @property
     def priors_(self) -> Vector:
+        """The prior probability of each of `classes_`."""
         classes = list(self._by_class())
         if self.priors is None:
             return np.full(len(classes), 1 / len(classes))
         priors = self.priors
         if isinstance(self.densities, Mapping) and not hasattr(priors, "items"):
-            given = list(self.densities)
-            priors = dict(zip(given, class_priors(priors, given), strict=True))
+            # A sequence of priors follows the mapping's order, and not the sorted one.
+            as_given = list(self.densities)
+            priors = dict(zip(as_given, class_priors(priors, as_given), strict=True))
         return class_priors(priors, classes)
 
     def fit(self, X: Input = None, y: Input = None, sample_weight: Input = None) -> Self:
@@ -96,7 +110,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         return self
 
     def log_density(self, X: Input) -> Matrix:
-        """Each class's log density at each row: shape (n, classes)."""
+        """Return each class's log density at each row, with shape (n, classes)."""
         x = finite_array("X", X)
         x = x[:, 0] if x.ndim == 2 and x.shape[1] == 1 else np.atleast_1d(x)
         columns = []
@@ -108,7 +122,7 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         return np.column_stack(columns)
 
     def predict_log_proba(self, X: Input) -> Matrix:
-        """Log probabilities, one column for each of `classes_`."""
+        """Return the log probabilities, with one column for each of `classes_`."""
         joint = self.log_density(X) + log_of(self.priors_)
         if (lost := np.flatnonzero(~np.isfinite(joint.max(axis=1)))).size:
             raise InputError(
@@ -117,34 +131,29 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         return log_softmax(joint)
 
     def predict_proba(self, X: Input) -> Matrix:
-        """Probabilities, one column for each of `classes_`."""
+        """Return the probabilities, with one column for each of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def decision_function(self, X: Input) -> Array:
-        """The log odds of `predict_proba`; with more than two classes, its logarithm."""
+        """Return the log odds of `predict_proba` or, with more than two classes, its logarithm."""
         return log_odds(self.predict_log_proba(X))
 
     def predict(self, X: Input) -> inputs.Labels:
-        """The most probable class."""
+        """Return each row's most probable class."""
         return np.asarray(self.classes_[self.predict_log_proba(X).argmax(axis=1)])
 
     def _distributions(self) -> list[UserDistribution]:
         return [distribution_of(label, density) for label, density in self._by_class().items()]
 
     def _n_columns(self) -> int:
-        """Count the columns of a draw. Densities that can't be drawn from are taken to have one."""
-        widths = {
-            np.size(density.rvs(size=2, random_state=np.random.default_rng(0))) // 2
-            if hasattr(density, "rvs") and not hasattr(density, "ppf")
-            else 1
-            for density in self._by_class().values()
-        }
+        """Return the number of columns, on which the densities must agree."""
+        widths = {_draw_width(density) for density in self._by_class().values()}
         if len(widths) > 1:
             raise InputError(
                 "The densities must have the same number of columns and, if there are several, "
                 "each must have rvs, as SciPy's distributions do."
             )
-        return int(widths.pop())
+        return widths.pop()
 
     def boundary(
         self, a: Hashable = None, b: Hashable = None, loss: Loss | None = None
@@ -181,9 +190,10 @@ class DensityClassifier(ClassifierMixin, BaseEstimator):
         if (n_columns := self._n_columns()) == 1:
             return known_densities.risk_on_a_line(self._distributions(), self.priors_, table)
         if all(isinstance(density, _MULTIVARIATE_NORMAL) for density in densities):
-            means, covariances = zip(*((each.mean, each.cov) for each in densities), strict=True)
-            same = GaussianClassifier.from_params(means, covariances, self.priors_, self.classes_)
-            return same.bayes_risk(loss, tol=tol)
+            means = [density.mean for density in densities]
+            covariances = [density.cov for density in densities]
+            normal = GaussianClassifier.from_params(means, covariances, self.priors_, self.classes_)
+            return normal.bayes_risk(loss, tol=tol)
         return known_densities.risk_by_sampling(
             densities, self.predict_proba, self.priors_, table, n_columns, tol
         )

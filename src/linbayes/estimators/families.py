@@ -1,12 +1,14 @@
-"""The estimators for counts, positive amounts and numbers with outliers."""
+"""The estimators for counts, positive amounts, shares and numbers with outliers."""
 
 from __future__ import annotations
 
 from typing import Any, Never, Self, overload
 
 import numpy as np
+from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d
 
+from linbayes.common.arrays import Vector
 from linbayes.common.notices import Notice, announce
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
@@ -39,36 +41,43 @@ class Statistic:
         raise AttributeError(f"{self.name}_ comes from the fit, and can't be set.")
 
 
+def _warn_of_fractions(counts: Vector) -> None:
+    is_fraction = counts > np.floor(counts)
+    if is_fraction.any():
+        row = int(is_fraction.argmax())
+        text = f"y is {counts[row]:g} in row index {row}, but the intervals are for whole counts."
+        announce([Notice("data", text)])
+
+
 class FamilyRegressor(UncertainRegressor):
+    """A regression of one response whose distribution is not Gaussian, as in a GLM."""
+
     _can_update = False
     _positive_only = True
 
     def __init__(self, *, fit_intercept: bool = True) -> None:
         self.fit_intercept = fit_intercept
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self._positive_only
         return tags
 
-    def _add(self, X: Input, y: Input, weight: Any, **params: Any) -> Self:
+    def _add(self, X: Input, y: Input, weight: Input, **params: Any) -> Self:
+        """Add rows with a single response, and warn if what should be counts has fractions."""
         y = inputs.checked_responses(y)
         if not is_dask(y):
             with inputs.as_input_errors():
                 y = column_or_1d(y, warn=True)
             # scikit-learn's users fit a rate, with its exposure as the weight.
-            if (
-                self._method().response_family.response.whole
-                and weight is None
-                and (y > np.floor(y)).any()
-            ):
-                at = int((y > np.floor(y)).argmax())
-                text = f"y is {y[at]:g} in row index {at}, but the intervals are for whole counts."
-                announce([Notice("data", text)])
+            if self._method().response_family.response.whole and weight is None:
+                _warn_of_fractions(y)
         return super()._add(X, y, weight, **params)
 
 
 class BayesianFamilyRegressor(FamilyRegressor):
+    """A family's regression with a prior, and an approximate posterior that can be checked."""
+
     log_evidence_ = Statistic("log_evidence", "The log marginal likelihood of the rows.")
 
     def __init__(
@@ -94,7 +103,7 @@ class BayesianFamilyRegressor(FamilyRegressor):
 
 
 class WidenedFamilyRegressor(BayesianFamilyRegressor):
-    """Its errors and its new rows' intervals widen where the rows deny the family's variance."""
+    """A regression whose errors and intervals widen where the rows deny the family's variance."""
 
     def __init__(
         self,
@@ -243,8 +252,8 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-student"
-    sigma_ = Statistic("sigma", "The posterior median of the noise's scale.")
     _positive_only = False
+    sigma_ = Statistic("sigma", "The posterior median of the noise's scale.")
 
     def __init__(
         self,

@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from dataclasses import replace
-from typing import Any, Self
+from typing import Self
 
 import numpy as np
 from numpy.typing import ArrayLike
-from sklearn.base import (
-    ClassNamePrefixFeaturesOutMixin,
-    TransformerMixin,
-)
+from sklearn.base import ClassNamePrefixFeaturesOutMixin, TransformerMixin
 
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Matrix, Vector
@@ -27,7 +24,9 @@ from linbayes.estimators.base import Classifier
 from linbayes.estimators.inputs import Input
 
 
-class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier):
+class GaussianClassifier(
+    ClassNamePrefixFeaturesOutMixin, TransformerMixin, Classifier[GaussianFit]
+):
     """A Gaussian density for each class: LDA, QDA and their simpler relatives.
 
     Parameters
@@ -77,9 +76,9 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         means: ArrayLike,
         covariances: ArrayLike,
         priors: ClassPriors | None = None,
-        classes: Any = None,
+        classes: Iterable[Hashable] | None = None,
     ) -> Self:
-        """A classifier with known means and covariances (one for each class, or one for all).
+        """Make a classifier from known means and covariances (one for each class, or one for all).
 
         Priors are equal by default, and classes are 0, 1, ...
         """
@@ -94,26 +93,29 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         return model
 
     def partial_fit(
-        self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
+        self, X: Input, y: Input, classes: ArrayLike | None = None, sample_weight: Input = None
     ) -> Self:
         """Add rows. Means and named covariances are those of all the rows; "auto" chooses again."""
-        return self._continue(X, y, classes, sample_weight)
+        return self._partial_fit(X, y, classes, sample_weight)
 
     @property
     def means_(self) -> Matrix:
+        """The mean of each class, with shape (classes, p)."""
         return np.array(self._fitted.means)
 
     @property
     def covariances_(self) -> Array:
-        """Shape (classes, p, p), whatever the structure."""
+        """The covariance of each class, with shape (classes, p, p) whatever its structure."""
         factors = np.stack([self._fitted.factor(at) for at in range(len(self._fitted.means))])
         return np.asarray(factors.transpose(0, 2, 1) @ factors)
 
     @property
     def covariance_type_(self) -> str:
+        """The name of the textbook structure that is nearest to the fitted covariances."""
         return str(self._fitted.nearest_kind)
 
     def _linear_scores(self) -> tuple[Matrix, Vector]:
+        """Return `coef_` and `intercept_`, which exist only where the class scores are linear."""
         fit = self._fitted
         if not fit.shared or fit.student is not None:
             raise AttributeError('coef_ and intercept_ need Gaussians with covariance="shared".')
@@ -126,15 +128,17 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
 
     @property
     def coef_(self) -> Matrix:
-        """With one covariance, the slopes of the log odds, or of each of more classes' scores."""
+        """The slopes of the log odds, or of each of more classes' scores, given one covariance."""
         return self._linear_scores()[0]
 
     @property
     def intercept_(self) -> Vector:
+        """The intercepts that go with `coef_`."""
         return self._linear_scores()[1]
 
     @property
     def priors_(self) -> Vector:
+        """The prior probability of each of `classes_`."""
         return np.array(self._fitted.class_priors)
 
     @property
@@ -142,51 +146,48 @@ class GaussianClassifier(ClassNamePrefixFeaturesOutMixin, TransformerMixin, Clas
         return int(min(len(self._fitted.means) - 1, self.n_features_in_))
 
     def _under(self, priors: ClassPriors | None) -> GaussianFit:
-        fit = self._fitted
-        return (
-            fit
-            if priors is None
-            else replace(fit, class_priors=class_priors(priors, self.classes_))
-        )
+        """Return the fit with these class priors, or with its own if there are none."""
+        if priors is None:
+            return self._fitted
+        return replace(self._fitted, class_priors=class_priors(priors, self.classes_))
 
     def predict_log_proba(self, X: Input, *, priors: ClassPriors | None = None) -> Array:
-        """Log probabilities by class, under the fitted class priors or these."""
+        """Return the log probability of each class, under the fitted class priors or these."""
         return inputs.predict_rows(self, X, self._under(priors).log_proba)
 
     def predict_proba(self, X: Input, *, priors: ClassPriors | None = None) -> Array:
-        """Probabilities by class, under the fitted class priors or these."""
+        """Return the probability of each class, under the fitted class priors or these."""
         return inputs.predict_rows(self, X, self._under(priors).log_proba, np.exp)
 
     def predict(self, X: Input, *, priors: ClassPriors | None = None) -> inputs.Labels:
-        """The most probable class, under the fitted class priors or these."""
-        work = self._under(priors).log_proba
-        return inputs.predict_rows(self, X, work, lambda p: self.classes_[p.argmax(axis=1)])
+        """Return each row's most probable class, under the fitted class priors or these."""
+        return inputs.predict_rows(self, X, self._under(priors).log_proba, self._most_probable)
 
     def mahalanobis(self, X: Input) -> Array:
-        """The distance (not its square) from each row to each class mean: shape (n, classes)."""
+        """Return the distance (not its square) from each row to each class mean: (n, classes)."""
         return inputs.predict_rows(self, X, self._fitted.squared_distances, np.sqrt)
 
     def transform(self, X: Input) -> Array:
-        """Fisher's discriminant projection, with unit pooled variance within classes."""
+        """Project the rows on Fisher's discriminants, with unit pooled variance within classes."""
         centre, scalings, _ = self._fitted.projection
         return inputs.predict_rows(self, X, lambda rows: (rows.x - centre) @ scalings)
 
     def sample(self, n: int, seed: int | None = None) -> tuple[Matrix, inputs.Labels]:
-        """New rows from the model, and their classes."""
+        """Draw `n` new rows from the model, and return them with their classes."""
         x, numbers = self._fitted.draws(checks.whole_number("n", n), np.random.default_rng(seed))
         return x, self.classes_[numbers]
 
     def boundary(self, a: Hashable, b: Hashable, loss: Loss | None = None) -> Boundary:
-        """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
+        """Find where classes `a` and `b` are equally probable, or a loss changes the action."""
         return boundary_of(self._fitted, self._layout, self.classes_.tolist(), (a, b), loss)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
-        """The least possible error rate, if rows came from these Gaussians.
+        """Return the least possible error rate, if rows came from these Gaussians.
 
         For two classes it is exact to 1e-6, whatever `tol` is. Real rows need cross-validation.
         """
         return bayes_risk(self._fitted, 1 - np.eye(len(self.classes_)), tol)
 
     def bayes_risk(self, loss: Loss, *, tol: float = 1e-4) -> float:
-        """The least possible mean loss. `tol` is a share of the range of the costs."""
+        """Return the least possible mean loss. `tol` is a share of the range of the costs."""
         return bayes_risk(self._fitted, cost_table(as_loss(loss), self.classes_), tol)

@@ -1,4 +1,4 @@
-"""From what scikit-learn users pass to a source of blocks, without copying X."""
+"""This module checks what scikit-learn users pass, and makes blocks of it without copying X."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 from scipy import sparse
+from sklearn.base import BaseEstimator
 from sklearn.utils import assert_all_finite, check_array, get_tags
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, column_or_1d, validate_data
@@ -29,20 +30,22 @@ Input: TypeAlias = Any
 
 @contextmanager
 def as_input_errors() -> Iterator[None]:
+    """Raise any `ValueError` from within the block, such as scikit-learn's, as an `InputError`."""
     try:
         yield
     except ValueError as error:
         raise InputError(str(error)) from error
 
 
-def _rows(x: Any) -> Rows:
+def _rows(x: Input) -> Rows:
+    """Return rows as a CSR array if they are sparse, and otherwise as an array of numbers."""
     if sparse.issparse(x):
         return sparse.csr_array(x)
     x = np.asarray(x)
     return _as_floats(x) if x.dtype.kind == "O" else x
 
 
-def _as_floats(cells: Any) -> Array:
+def _as_floats(cells: NDArray[np.object_]) -> Array:
     """Convert objects, such as decimals, to numbers. A missing one becomes NaN."""
     if pandas := sys.modules.get("pandas"):
         cells = np.where(pandas.isna(cells), np.nan, cells)
@@ -50,7 +53,7 @@ def _as_floats(cells: Any) -> Array:
         return np.asarray(cells, dtype=np.float64)
 
 
-def with_decimals_as_floats(data: Any) -> Any:
+def with_decimals_as_floats(data: Input) -> Input:
     """Convert a pandas frame's or series's Arrow decimals, whose nulls NumPy can't convert."""
     if not hasattr(data, "iloc"):
         return data
@@ -60,15 +63,19 @@ def with_decimals_as_floats(data: Any) -> Any:
     return data.astype(decimals) if decimals else data
 
 
-def _as_array(frame: Any) -> Any:
-    """A Dask frame or series. Nullable numbers would otherwise become objects."""
+def _as_array(frame: Input) -> Input:
+    """Convert a Dask frame or series to an array, with nullable numbers as floats, not objects."""
     kinds = frame.dtypes if frame.ndim == 2 else [frame.dtype]
     nullable = any(not isinstance(dtype, np.dtype) and dtype.kind in "fiub" for dtype in kinds)
     return (frame.astype(np.float64) if nullable else frame).to_dask_array(lengths=True)
 
 
-def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
-    """X as an array of its own number type. Whether it is finite shows later, for free."""
+def checked_x(estimator: BaseEstimator, X: Input, *, reset: bool) -> Rows:
+    """Return X as an array of its own number type, which is sparse or lazy if X is.
+
+    With `reset`, the estimator notes X's columns, and otherwise they must match its own. Whether X
+    is finite is not checked here, as that shows later at no cost.
+    """
     X = with_decimals_as_floats(X)
     if is_dask(X):
         names = getattr(X, "columns", None)
@@ -76,8 +83,10 @@ def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
         example = np.zeros((1, *X.shape[1:]), X.dtype)
         if names is not None:
             example = sys.modules["pandas"].DataFrame(example, columns=names)
+        # One row of zeros lets scikit-learn check the columns without computing any.
         checked_x(estimator, example, reset=reset)
         return X.rechunk({1: -1}) if X.numblocks[1] > 1 else X
+    # A plain array of numbers is spared scikit-learn's validation, which is slow.
     ordinary = type(X) is np.ndarray and X.ndim == 2 and X.size and X.dtype.kind in "fiub"
     if ordinary and not hasattr(estimator, "feature_names_in_"):
         if reset:
@@ -92,7 +101,8 @@ def checked_x(estimator: Any, X: Any, *, reset: bool) -> Rows:
         return _rows(x)
 
 
-def column_names(estimator: Any) -> tuple[str, ...]:
+def column_names(estimator: BaseEstimator) -> tuple[str, ...]:
+    """Return the names of the columns that an estimator was fitted on, or else x0, x1 and so on."""
     names = getattr(estimator, "feature_names_in_", None)
     return _numbered_names(estimator.n_features_in_) if names is None else tuple(names)
 
@@ -102,12 +112,13 @@ def _numbered_names(n_columns: int) -> tuple[str, ...]:
     return tuple(f"x{at}" for at in range(n_columns))
 
 
-def _require_y(y: Any) -> None:
+def _require_y(y: object) -> None:
     if y is None:
         raise InputError("This estimator requires y to be passed, but the target y is None.")
 
 
-def checked_responses(y: Any) -> Any:
+def checked_responses(y: Input) -> Input:
+    """Return a regression's y as floats in one or two dimensions. A Dask collection stays lazy."""
     _require_y(y)
     y = with_decimals_as_floats(y)
     if is_dask(y):
@@ -118,7 +129,8 @@ def checked_responses(y: Any) -> Any:
         return check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
 
 
-def checked_labels(y: Any) -> Any:
+def checked_labels(y: Input) -> Input:
+    """Return a classifier's y as an array with no missing label. A Dask collection stays lazy."""
     _require_y(y)
     if is_dask(y) or (type(y) is np.ndarray and y.ndim == 1 and y.dtype.kind in "iub"):
         return y
@@ -133,18 +145,23 @@ def checked_labels(y: Any) -> Any:
     return y
 
 
-def _is_empty(label: Any) -> bool:
+def _is_empty(label: object) -> bool:
+    """Say whether a label is missing or blank."""
+    if label is None:
+        return True
     if isinstance(label, str | bytes):
         return not label.strip()
-    same = label == label  # False for NaN and NaT, and neither true nor false for pandas's NA
-    return label is None or (np.ndim(same) == 0 and same is not True and same is not np.True_)
+    # This is False for NaN and NaT, and neither true nor false for pandas's NA.
+    equals_itself: Any = label == label
+    is_true = equals_itself is True or equals_itself is np.True_
+    return np.ndim(equals_itself) == 0 and not is_true
 
 
 def _without_empty_labels(y: Labels, *, numbered: bool = True) -> Labels:
     """Pass labels through, unless one is missing or blank. `numbered` errors name its row."""
     labels = y.ravel()
     if y.dtype.kind in "OUS":
-        cells: Collection[Any] = labels.tolist()
+        cells: Collection[object] = labels.tolist()
         with suppress(TypeError):  # what can't be hashed is no label, as scikit-learn will say
             cells = set(cells)
         if not any(map(_is_empty, cells)):
@@ -162,31 +179,35 @@ def _without_empty_labels(y: Labels, *, numbered: bool = True) -> Labels:
     return y
 
 
-def checked_weights(weight: Any, n_rows: int) -> Vector | None:
-    if weight is None:
+def checked_weights(sample_weight: Input, n_rows: int) -> Vector | None:
+    """Return a finite weight, not negative, for each row. One number serves for them all."""
+    if sample_weight is None:
         return None
     with as_input_errors():
-        found = np.asarray(with_decimals_as_floats(weight), dtype=np.float64)
-    found = np.full(n_rows, found) if found.ndim == 0 else found
-    if found.shape != (n_rows,):
-        raise InputError(f"sample_weight has shape {found.shape}, and there are {n_rows} rows.")
-    if (bad := np.flatnonzero(~np.isfinite(found) | (found < 0))).size:
+        weights = np.asarray(with_decimals_as_floats(sample_weight), dtype=np.float64)
+    if weights.ndim == 0:
+        weights = np.full(n_rows, weights)
+    if weights.shape != (n_rows,):
+        raise InputError(f"sample_weight has shape {weights.shape}, and there are {n_rows} rows.")
+    if (bad_rows := np.flatnonzero(~np.isfinite(weights) | (weights < 0))).size:
+        row = bad_rows[0]
         raise InputError(
-            f"Weights must be finite and not negative, but row index {bad[0]} has {found[bad[0]]}."
+            f"Weights must be finite and not negative, but row index {row} has {weights[row]}."
         )
-    return found
+    return weights
 
 
-def present_classes(y: Any, weight: Any) -> Labels:
-    """The labels of the rows that have any weight."""
+def present_classes(y: Input, weight: Input) -> Labels:
+    """Return the distinct labels of the rows that have any weight, in sorted order."""
     if is_dask(y) or is_dask(weight):
         da = import_dask("dask.array")
         y = da.asarray(y)
         y = y.map_blocks(partial(_without_empty_labels, numbered=False), meta=y._meta)
-        found = da.unique(y if weight is None else y[da.asarray(weight) > 0]).compute()
-        return np.asarray(checked_labels(found))
+        labels = da.unique(y if weight is None else y[da.asarray(weight) > 0]).compute()
+        return np.asarray(checked_labels(labels))
     weight = checked_weights(weight, len(y))
     y = y if weight is None else y[weight > 0]
+    # Small integers are quicker to count than to sort.
     small = y.dtype.kind == "i" and len(y) and 0 <= y.min() <= y.max() < 1000
     classes: Labels = np.flatnonzero(np.bincount(y)).astype(y.dtype) if small else np.unique(y)
     if not len(classes):
@@ -195,15 +216,17 @@ def present_classes(y: Any, weight: Any) -> Labels:
 
 
 def class_numbers(classes: Labels, y: Labels, weight: Vector | None) -> Indices:
+    """Return each label's place among the classes. An unknown label must have no weight."""
     order = np.argsort(classes)
     try:
-        numbers: Indices = order[
-            np.minimum(classes.searchsorted(y, sorter=order), len(classes) - 1)
-        ]
+        ranks = np.minimum(classes.searchsorted(y, sorter=order), len(classes) - 1)
+        numbers: Indices = order[ranks]
         unseen = classes[numbers] != y
-    except TypeError:
+    except TypeError:  # the labels can't be compared with the classes
         numbers, unseen = np.zeros(len(y), np.intp), np.ones(len(y), dtype=bool)
-    if (unseen := unseen if weight is None else unseen & (weight > 0)).any():
+    if weight is not None:
+        unseen = unseen & (weight > 0)
+    if unseen.any():
         raise InputError(
             f"y has a class {quoted(y[unseen][0])} that the model doesn't know. "
             f"It knows {listing(classes)}."
@@ -211,7 +234,13 @@ def class_numbers(classes: Labels, y: Labels, weight: Vector | None) -> Indices:
     return numbers
 
 
-def _aligned(classes: Labels | None, x: Rows, y: Any, weight: Any) -> tuple[Any, Vector | None]:
+def _aligned(
+    classes: Labels | None, x: Rows, y: Input, weight: Input
+) -> tuple[Array | Indices, Vector | None]:
+    """Check that y and the weights have x's length, and return them as a block holds them.
+
+    That is with y as class numbers or, without `classes`, as a column for each response.
+    """
     y = np.asarray(y)
     if len(y) != x.shape[0]:
         raise InputError(
@@ -223,18 +252,22 @@ def _aligned(classes: Labels | None, x: Rows, y: Any, weight: Any) -> tuple[Any,
     return class_numbers(classes, y, weight), weight
 
 
-def _dask_block(classes: Labels | None, x: Any, y: Any, weight: Any = None) -> Block | None:
+def _dask_block(classes: Labels | None, x: Input, y: Input, weight: Input = None) -> Block | None:
+    """Make a block from one chunk of each Dask array, without its rows of zero weight."""
     x = _rows(x)
     return weighted_block(Block(x, *_aligned(classes, x, y, weight)))
 
 
 def make_source(
-    x: Rows, y: Any, weight: Any, layout: Layout, classes: Labels | None = None
+    x: Rows, y: Input, weight: Input, layout: Layout, classes: Labels | None = None
 ) -> Source:
+    """Return checked rows as a source of blocks, which for a Dask array are its chunks."""
     if not is_dask(x):
         return array_source(x, *_aligned(classes, x, y, weight), layout)
     da = import_dask("dask.array")
-    arrays = [x, da.asarray(y), *([] if weight is None else [da.asarray(weight)])]
+    arrays = [x, da.asarray(y)]
+    if weight is not None:
+        arrays.append(da.asarray(weight))
     if any(np.isnan(array.shape[0]) for array in arrays):
         arrays = [array.copy().compute_chunk_sizes() for array in arrays]
     lengths = {array.shape[0] for array in arrays}
@@ -250,7 +283,8 @@ def make_source(
     return Source(DaskParts(blocks), layout, sparse.issparse(x._meta))
 
 
-def _on_finite_rows(work: Callable[[Block], Any], x: Any) -> Any:
+def _on_finite_rows(work: Callable[[Block], Array], x: Input) -> Array:
+    """Return `work` of the rows. If any of that isn't finite, refuse rows that aren't either."""
     x = _rows(x)
     with np.errstate(invalid="ignore"):
         result = work(Block.of(x))
@@ -261,12 +295,12 @@ def _on_finite_rows(work: Callable[[Block], Any], x: Any) -> Any:
 
 
 def predict_rows(
-    estimator: Any,
-    X: Any,
+    estimator: BaseEstimator,
+    X: Input,
     work: Callable[[Block], Array],
-    finish: Callable[[Array], Any] = np.asarray,
-) -> Any:
-    """`finish(work(X))`: at once, or lazily for a Dask array."""
+    finish: Callable[[Array], NDArray[Any]] = np.asarray,
+) -> NDArray[Any]:
+    """Check X against a fitted estimator, and return ``finish(work(X))``: lazily, for Dask."""
     if not estimator.__sklearn_is_fitted__():
         check_is_fitted(estimator)
     x = checked_x(estimator, X, reset=False)
@@ -275,7 +309,7 @@ def predict_rows(
     example = finish(work(Block.of(np.zeros((1, x.shape[1])))))
     da = import_dask("dask.array")
 
-    def of_block(block: Any) -> Any:
+    def of_block(block: Rows) -> NDArray[Any]:
         return finish(_on_finite_rows(work, block)) if block.shape[0] else example[:0]
 
     return da.concatenate(

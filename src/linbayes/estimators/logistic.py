@@ -6,14 +6,18 @@ from collections.abc import Hashable
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import ArrayLike
+from sklearn.utils import Tags
 
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.decision.loss import Loss
 from linbayes.core.fits.classes import nominal
+from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
-from linbayes.core.methods.method import Method, checkable
+from linbayes.core.methods import registry
+from linbayes.core.methods.method import checkable
 from linbayes.core.priors.stated import Prior
 from linbayes.display.results import plain
 from linbayes.estimators import inputs, routing
@@ -21,61 +25,66 @@ from linbayes.estimators.base import Classifier
 from linbayes.estimators.inputs import Input
 
 
-class LogisticClassifier(Classifier):
+class LogisticClassifier(Classifier[RegressionFit]):
+    """A logistic regression of two or more unordered classes, with or without a prior."""
+
     link: str
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.input_tags.sparse = True
         tags.classifier_tags.multi_class = self.link == "logit"
         return tags
 
-    def _raw(self) -> Matrix:
+    def _raw_coefficients(self) -> Matrix:
+        """Return the rows of `coef_`, each with its intercept first."""
         return nominal(self._fitted).raw(self._fitted, self._layout, baseline=False)
 
     @property
     def coef_(self) -> Matrix:
-        """One row for two classes (the second is the event); otherwise one for each class."""
-        return self._raw()[:, 1:]
+        """The slopes: one row for two classes (the second is the event), or one for each class."""
+        return self._raw_coefficients()[:, 1:]
 
     @property
     def intercept_(self) -> Vector:
-        return self._raw()[:, 0]
+        """The intercept that goes with each row of `coef_`."""
+        return self._raw_coefficients()[:, 0]
 
     @property
     def covariance_(self) -> Matrix:
-        """Of the coefficients: each row of `coef_` in turn, intercept first."""
+        """The covariance of the coefficients: each row of `coef_` in turn, intercept first."""
         fit = self._fitted
         if fit.no_intervals:
             raise AttributeError(fit.no_intervals)
-        root = np.concatenate(
-            nominal(fit).raw_root(fit, self._layout, baseline=False)[:, self._layout.reported]
-        )
+        roots_by_class = nominal(fit).raw_root(fit, self._layout, baseline=False)
+        root = np.concatenate(roots_by_class[:, self._layout.reported])
         covariance: Matrix = root @ root.T
         return covariance
 
     @property
     def converged_(self) -> bool:
+        """Whether the solver converged."""
         return bool(self._fitted.classes.converged)
 
     @property
     def n_iter_(self) -> Indices:
+        """The number of iterations, in an array of one as in scikit-learn."""
         return np.array([max(self._fitted.responses[0].stats["n_iter"], 1)], dtype=int)
 
     @property
     def history_(self) -> dict[str, Vector]:
-        """By iteration: the objective, and the unit-free Newton decrement that is held to `tol`."""
+        """The objective and the unit-free Newton decrement (which is held to `tol`), by step."""
         history = self._fitted.classes.history
         return {"objective": np.array(history.objective), "decrement": np.array(history.decrement)}
 
     def boundary(
         self, a: Hashable = None, b: Hashable = None, loss: Loss | None = None
     ) -> Boundary:
-        """Where classes `a` and `b` are equally probable, or where a loss changes the action."""
+        """Find where classes `a` and `b` are equally probable, or a loss changes the action."""
         return boundary_of(self._fitted, self._layout, self.classes_.tolist(), (a, b), loss)
 
     def predict_proba_interval(self, X: Input, level: float = 0.95) -> Array:
-        """An interval for each class probability: shape (n, classes, 2)."""
+        """Return an interval for each class probability, with shape (n, classes, 2)."""
         fit = self._fitted
         return inputs.predict_rows(self, X, lambda x: fit.proba_interval(x, level))
 
@@ -122,7 +131,7 @@ class LogisticRegression(LogisticClassifier):
         tol: float = 1e-9,
         max_iter: int | None = None,
         fit_intercept: bool = True,
-        cv: Any = 5,
+        cv: routing.Folds = 5,
         link: str = "logit",
     ) -> None:
         self.C = C
@@ -134,21 +143,25 @@ class LogisticRegression(LogisticClassifier):
         self.cv = cv
         self.link = link
 
-    def _method(self, **changed: Any) -> Method[Any]:
+    def _overridden_options(self) -> dict[str, object]:
+        # A splitter's folds reach the method through `fit`, and not as an option.
         deals_folds = self.C == "cv" and not routing.has_splits(self.cv)
-        return super()._method(cv=self.cv if deals_folds else None, standardize=False)
+        return {"cv": self.cv if deals_folds else None, "standardize": False}
 
     def fit(self, X: Input, y: Input, sample_weight: Input = None, **params: Any) -> Self:
         """Fit to the rows. Weights are counts. `params`, such as `groups`, go to a splitter."""
         self._start_over()
         source = self._source(X, y, sample_weight, None, reset=True)
         fold_of = routing.fold_numbers(self, X, y, sample_weight, params)
-        return self._run(source, resume=False, **({} if fold_of is None else {"fold_of": fold_of}))
+        if fold_of is None:
+            return self._run(source, resume=False)
+        return self._run(source, resume=False, fold_of=fold_of)
 
     @property
     def C_(self) -> float:
         """The inverse of the penalty that was used."""
-        return float(self._fitted.responses[0].stats.get("C", self._fitted_by.C))
+        stats = self._fitted.responses[0].stats
+        return float(stats["C"] if "C" in stats else registry.options_of(self._fitted_by)["C"])
 
 
 class BayesianLogisticRegression(LogisticClassifier):
@@ -195,21 +208,22 @@ class BayesianLogisticRegression(LogisticClassifier):
 
     @property
     def log_evidence_(self) -> float | None:
+        """The log marginal likelihood of the rows, or None where it is undefined."""
         evidence: float | None = plain(self._fitted.responses[0].stats["log_evidence"])
         return evidence
 
     def partial_fit(
-        self, X: Input, y: Input, classes: Any = None, sample_weight: Input = None
+        self, X: Input, y: Input, classes: ArrayLike | None = None, sample_weight: Input = None
     ) -> Self:
         """Take the posterior as the prior for these rows.
 
         Where that would be far from one fit to all the rows, as after a batch of one class, it
         refits if the earlier rows were few enough to keep, and otherwise refuses.
         """
-        return self._continue(X, y, classes, sample_weight)
+        return self._partial_fit(X, y, classes, sample_weight)
 
     def sample(self, n: int, seed: int | None = None) -> Array:
-        """Draws of the coefficients, intercept first: shape (n, terms), or (n, classes, terms)."""
+        """Draw the coefficients, intercept first: shape (n, terms), or (n, classes, terms)."""
         n, rng = checks.whole_number("n", n), np.random.default_rng(seed)
         draws = nominal(self._fitted).draws(self._fitted, self._layout, n, rng, baseline=False)
         return draws[:, 0] if len(self.classes_) == 2 else draws

@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
 from sklearn.base import MultiOutputMixin
 
 from linbayes.common.arrays import Array
-from linbayes.core.methods.method import Method
 from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.estimators import routing
-from linbayes.estimators.inputs import Input
 from linbayes.estimators.regressor import Regressor, UncertainRegressor
+
+if TYPE_CHECKING:
+    from linbayes.core.methods.lasso import LassoPenalty
 
 
 class GaussianRegressor(MultiOutputMixin, UncertainRegressor):
+    """A linear regression with Gaussian noise, of one response or several."""
+
     @property
     def sigma_(self) -> float | Array:
         """The noise sd."""
@@ -83,11 +86,12 @@ class Ridge(GaussianRegressor):
         self.weight_type = weight_type
         self.loo = loo
 
-    def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(standardize=False)
+    def _overridden_options(self) -> dict[str, object]:
+        return {"standardize": False}
 
     @property
     def alpha_(self) -> float:
+        """The penalty that was used."""
         return float(self._fitted.responses[0].stats["alpha"])
 
 
@@ -118,7 +122,7 @@ class Lasso(MultiOutputMixin, Regressor):
         *,
         alpha: float | str = 1.0,
         l1_ratio: float = 1.0,
-        cv: Any = 5,
+        cv: routing.Folds = 5,
         fit_intercept: bool = True,
         weight_type: str = "count",
     ) -> None:
@@ -128,25 +132,25 @@ class Lasso(MultiOutputMixin, Regressor):
         self.fit_intercept = fit_intercept
         self.weight_type = weight_type
 
-    def _method(self, **changed: Any) -> Method[Any]:
-        return super()._method(cv=2 if routing.has_splits(self.cv) else self.cv, standardize=False)
-
-    def _how(self, x: Any, y: Input, weight: Any) -> dict[str, Any]:
-        return {}
+    def _overridden_options(self) -> dict[str, object]:
+        # A splitter's folds reach the method through `fit`, so any valid number serves here.
+        return {"cv": 2 if routing.has_splits(self.cv) else self.cv, "standardize": False}
 
     @property
     def alpha_(self) -> float | Array:
+        """The penalty that was used, for each response."""
         return self._statistic("alpha")
 
     def path(self, alphas: ArrayLike | None = None) -> tuple[Array, Array]:
-        """The alphas, falling, and the slopes at each: shape (alphas, p), or (k, alphas, p).
+        """Return the alphas, falling, and the slopes at each: (alphas, p), or (k, alphas, p).
 
         It comes from the fit's summary, so it needs no rows.
         """
         fit = self._fitted
-        paths = self._fitted_by.paths(fit, self._layout, alphas)
-        found = [np.array([getattr(path, part) for path in paths]) for part in ("alphas", "slopes")]
-        return self._first(found[0]), self._first(found[1])
+        paths = cast("LassoPenalty", self._fitted_by).paths(fit, self._layout, alphas)
+        penalties = np.array([path.alphas for path in paths])
+        slopes = np.array([path.slopes for path in paths])
+        return self._by_response(penalties), self._by_response(slopes)
 
 
 class BayesianLinearRegression(GaussianRegressor):
@@ -189,13 +193,16 @@ class BayesianLinearRegression(GaussianRegressor):
 
     @property
     def log_evidence_(self) -> float | None:
-        """Summed over the responses. None where it is undefined; the summary says why."""
+        """The log marginal likelihood, summed over the responses.
+
+        It is None where it is undefined, and the summary then says why.
+        """
         total = float(np.sum(self._statistic("log_evidence")))
         return None if math.isnan(total) else total
 
     @property
     def posterior_(self) -> NormalInverseGamma | list[NormalInverseGamma]:
-        """Under a `NormalInverseGamma` prior, the posterior as another."""
+        """The posterior as another `NormalInverseGamma`, where the prior was one."""
         if not (posteriors := self._fitted.conjugates()):
             raise AttributeError("posterior_ needs a NormalInverseGamma prior.")
-        return self._first(posteriors)
+        return posteriors[0] if self._one_response else posteriors

@@ -8,10 +8,11 @@ import numpy as np
 from sklearn.base import BaseEstimator, ClassifierMixin, MetaEstimatorMixin, clone
 from sklearn.metrics import accuracy_score
 from sklearn.model_selection import StratifiedKFold
-from sklearn.utils import _safe_indexing, get_tags, indexable
+from sklearn.utils import Tags, _safe_indexing, get_tags, indexable
+from sklearn.utils.metadata_routing import MetadataRouter
 from sklearn.utils.validation import check_is_fitted
 
-from linbayes.common.arrays import Indices, Matrix, Vector, finite_array
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, finite_array
 from linbayes.common.labels import find_label, label_of
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.loss import ClassPriors, Loss
@@ -29,13 +30,15 @@ _FOLDS = 10
 
 
 class Decision(NamedTuple):
-    """For each row, the action of least risk, and that risk (the expected cost)."""
+    """The action of least risk for each row, and that risk (the expected cost)."""
 
     action: inputs.Labels
     risk: Vector
 
 
 class _ScoredRows(NamedTuple):
+    """The classes and weights of the labelled rows that are scored."""
+
     numbers: Indices  # of their classes
     counts: Vector
     factors: Vector | None  # by class, which bring them to the priors
@@ -73,7 +76,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     def __init__(
         self,
-        estimator: Any,
+        estimator: BaseEstimator,
         loss: Loss | None = None,
         priors: ClassPriors | None = None,
         training_priors: ClassPriors | None = None,
@@ -83,12 +86,12 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         self.priors = priors
         self.training_priors = training_priors
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags, inner = super().__sklearn_tags__(), get_tags(self.estimator).input_tags
         tags.input_tags.sparse, tags.input_tags.allow_nan = inner.sparse, inner.allow_nan
         return tags
 
-    def get_metadata_routing(self) -> Any:
+    def get_metadata_routing(self) -> MetadataRouter:
         """Tell scikit-learn that `fit` passes metadata, such as weights and groups, inwards."""
         return routing.router(self, "fit", estimator=self.estimator)
 
@@ -109,7 +112,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             assumed = losses.class_priors(self.training_priors, self.classes_, "training_priors")
         self.training_priors_ = np.full(len(counts), np.nan) if assumed is None else assumed
         if self.priors is not None:
-            self._new_priors()
+            self._new_priors()  # so that bad priors are refused now
         losses.match_classes("The loss table", self._loss().classes, self.classes_)
         frozen = survives_cloning(self.estimator)
         self._training_rows = None if frozen else TrainingRows.of(X, numbers)
@@ -118,19 +121,23 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     @property
     def n_features_in_(self) -> int:
+        """The number of columns that the estimator was fitted on."""
         return int(self.estimator_.n_features_in_)
 
     @property
     def feature_names_in_(self) -> inputs.Labels:
+        """The names of the columns that the estimator was fitted on."""
         return self.estimator_.feature_names_in_
 
     def _numbered(self, y: Input, sample_weight: Input) -> tuple[Indices, Vector]:
+        """Return each row's place among the classes, and its weight, which is 1 by default."""
         y = np.asarray(inputs.checked_labels(y))
         weight = inputs.checked_weights(sample_weight, len(y))
         numbers = inputs.class_numbers(self.classes_, y, weight)
         return numbers, np.ones(len(y)) if weight is None else weight
 
     def _scored_rows(self, y: Input, sample_weight: Input, n_rows: int) -> _ScoredRows:
+        """Check the labels and weights of `n_rows` rows, and work out how to reweight them."""
         numbers, weight = self._numbered(y, sample_weight)
         if len(numbers) != n_rows:
             raise InputError(f"X has {n_rows} rows, and y has {len(numbers)}.")
@@ -145,24 +152,26 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
 
     def _loss(self) -> Loss:
         check_is_fitted(self)
-        return (
-            losses.zero_one(self.classes_.tolist())
-            if self.loss is None
-            else losses.as_loss(self.loss)
-        )
+        if self.loss is None:
+            return losses.zero_one(self.classes_.tolist())
+        return losses.as_loss(self.loss)
 
     def _log_proba(self, X: Input) -> Matrix:
+        """Return the estimator's log probabilities, under `priors` if they are given."""
         check_is_fitted(self)
         inner = self.estimator_
         with np.errstate(divide="ignore"):
-            exact = hasattr(inner, "predict_log_proba")
-            found = inner.predict_log_proba(X) if exact else np.log(inner.predict_proba(X))
-        found = np.asarray(found, dtype=np.float64)
+            if hasattr(inner, "predict_log_proba"):
+                log_proba = inner.predict_log_proba(X)
+            else:
+                log_proba = np.log(inner.predict_proba(X))
+        log_proba = np.asarray(log_proba, dtype=np.float64)
         if self.priors is None:
-            return found
-        return losses.reweight(found, self._new_priors(), self.training_priors_)
+            return log_proba
+        return losses.reweight(log_proba, self._new_priors(), self.training_priors_)
 
     def _new_priors(self) -> Vector:
+        """Return `priors` by class. Refuse them if the training priors are unknown."""
         if np.isnan(self.training_priors_).any():
             raise InputError(
                 "The estimator was fitted on other rows, or weights or resamples its classes, so "
@@ -178,28 +187,31 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         return self.training_priors_ if self.priors is None else self._new_priors()
 
     def predict_proba(self, X: Input) -> Matrix:
-        """The estimator's probabilities, under `priors` if they are given."""
+        """Return the estimator's probabilities, under `priors` if they are given."""
         check_is_fitted(self)
         if self.priors is None:
             return np.asarray(self.estimator_.predict_proba(X), dtype=np.float64)
         return np.exp(self._log_proba(X))
 
-    def _table(self, X: Input, costs: Any, n_rows: int) -> Any:
-        loss, given = self._loss(), X if costs is None else costs
+    def _cost_table(self, X: Input, costs: Input, n_rows: int) -> Array:
+        """Return the costs as (classes, actions), or (rows, classes, actions) if they vary."""
+        loss = self._loss()
         if costs is not None and not losses.cost_columns(loss):
             table = finite_array("costs (as the loss names no columns)", costs)
             shape = (n_rows, len(self.classes_), len(loss.actions))
             if table.shape not in (shape, shape[1:]):
                 raise InputError(f"costs must have shape {shape}: rows, classes and actions.")
             return table
-        return losses.cost_table(loss, self.classes_, losses.cost_reader(given, n_rows, "costs"))
+        read_column = losses.cost_reader(X if costs is None else costs, n_rows, "costs")
+        return losses.cost_table(loss, self.classes_, read_column)
 
-    def _choose(self, X: Input, costs: Any) -> tuple[Indices, Vector]:
+    def _choose(self, X: Input, costs: Input) -> tuple[Indices, Vector]:
+        """Return the number of each row's action of least risk, and that risk."""
         proba = self.predict_proba(X)
-        return losses.least_risk(proba, self._table(X, costs, len(proba)))
+        return losses.least_risk(proba, self._cost_table(X, costs, len(proba)))
 
-    def decide(self, X: Input, costs: Any = None) -> Decision:
-        """The action and its risk, for each row.
+    def decide(self, X: Input, costs: Input = None) -> Decision:
+        """Return the action of least risk for each row, and that risk.
 
         `costs` is a frame or dict with the columns that the loss names (by default X itself),
         or an array of shape (rows, classes, actions) in place of the loss's numbers.
@@ -210,18 +222,24 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         return Decision(np.array(actions, dtype=object if mixed else None)[chosen], risk)
 
     def _classes_of_actions(self) -> list[int | None]:
+        """Return each action's place among the classes, or None for one that isn't a class."""
         actions, labels = self._loss().actions, list(map(label_of, self.classes_))
         return [find_label(action, labels) for action in actions]
 
     def predict(self, X: Input) -> inputs.Labels:
-        """The class of least risk. It needs a loss whose actions are classes."""
+        """Return each row's class of least risk. This needs a loss whose actions are classes."""
         actions, places = self._loss().actions, self._classes_of_actions()
         if None in places:
-            others = (quoted(a) for a, at in zip(actions, places, strict=True) if at is None)
+            others = (
+                quoted(action)
+                for action, place in zip(actions, places, strict=True)
+                if place is None
+            )
             raise InputError(
                 f"The loss has actions that aren't classes ({listing(others)}). Use decide."
             )
-        return np.asarray(self.classes_[np.array(places)[self._choose(X, None)[0]]])
+        chosen, _ = self._choose(X, None)
+        return np.asarray(self.classes_[np.array(places)[chosen]])
 
     def score(self, X: Input, y: Input, sample_weight: Input = None) -> float:
         """Give the accuracy of `predict` or, if some actions aren't classes, minus the mean cost.
@@ -229,7 +247,7 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         To choose among models by cost whatever the actions are, use `Loss.scorer`.
         """
         proba, places = self.predict_proba(X), self._classes_of_actions()
-        table = self._table(X, None, len(proba))
+        table = self._cost_table(X, None, len(proba))
         chosen = losses.least_risk(proba, table)[0]
         if None not in places and self.priors is None:  # y may then hold a class that fit never saw
             predicted = self.classes_[np.array(places)[chosen]]
@@ -251,12 +269,12 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         confidence: float | None = None,
         sample_weight: Input = None,
     ) -> float:
-        """A threshold on the second class's probability.
+        """Return a threshold on the second class's probability.
 
-        With no arguments, the one that the loss implies. With rows, a `Threshold` that gives new
-        rows the wanted precision or recall: on average, or with that `confidence`. The rows that
-        `fit` saw are scored by refits that leave them out. A frozen estimator needs new rows.
-        Weights are counts.
+        With no arguments, it is the one that the loss implies. With rows, it is a `Threshold` that
+        gives new rows the wanted precision or recall: on average, or with that `confidence`. The
+        rows that `fit` saw are scored by refits that leave them out. A frozen estimator needs new
+        rows. Weights are counts.
         """
         loss = self._loss()
         if len(self.classes_) != 2:
@@ -283,7 +301,8 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
             )
         folds = StratifiedKFold(n_folds, shuffle=True, random_state=0)
         labels = self.classes_[numbers]
-        (X,), proba = indexable(X), np.empty((len(numbers), 2))
+        (X,) = indexable(X)
+        proba = np.empty((len(numbers), 2))
         # Not cross_val_predict, which recodes the labels that the loss and the priors name.
         for train, test in folds.split(numbers, numbers):
             refit = clone(self).fit(_safe_indexing(X, train), labels[train])
@@ -291,12 +310,12 @@ class MinimumRiskClassifier(MetaEstimatorMixin, ClassifierMixin, BaseEstimator):
         return proba
 
     def evaluate(
-        self, X: Input, y: Input, sample_weight: Input = None, *, costs: Any = None
+        self, X: Input, y: Input, sample_weight: Input = None, *, costs: Input = None
     ) -> dict[str, Any]:
-        """Scores on labelled rows, as `Model.evaluate` gives them."""
+        """Score the decisions on labelled rows, as `Model.evaluate` does."""
         log_proba = self._log_proba(X)
         numbers, weight, factors = self._scored_rows(y, sample_weight, len(log_proba))
-        table, used = self._table(X, costs, len(numbers)), weight > 0
+        table, used = self._cost_table(X, costs, len(numbers)), weight > 0
         table = table[used] if table.ndim == 3 else table
         scores = ClassScores.of(log_proba[used], numbers[used], weight[used], table, None, factors)
         return Scores(n_rows=int(used.sum()), **scores.report(self.classes_.tolist(), self._loss()))

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 from sklearn import get_config
+from sklearn.base import BaseEstimator
 from sklearn.frozen import FrozenEstimator
-from sklearn.model_selection import check_cv
+from sklearn.model_selection import BaseCrossValidator, check_cv
 from sklearn.pipeline import Pipeline
 from sklearn.utils.metadata_routing import (
     MetadataRouter,
@@ -20,19 +21,24 @@ from linbayes.errors import ArgumentError, InputError, listing
 from linbayes.estimators import inputs
 from linbayes.estimators.inputs import Input
 
+Splitter: TypeAlias = BaseCrossValidator | list[tuple[Indices, Indices]]
+"""One of scikit-learn's splitters, or a list of the training and test rows of each split."""
+Folds: TypeAlias = int | Splitter
+"""A number of folds, or a splitter."""
+
 
 def _routing_is_on() -> bool:
     return bool(get_config()["enable_metadata_routing"])
 
 
-def router(owner: Any, callee: str, **child: Any) -> MetadataRouter:
+def router(owner: BaseEstimator, callee: str, **child: object) -> MetadataRouter:
     """Build the router of an estimator whose `fit` calls one method of one child."""
     mapping = MethodMapping().add(caller="fit", callee=callee)
     routes = MetadataRouter(owner=type(owner).__name__).add_self_request(owner)
     return routes.add(method_mapping=mapping, **child)
 
 
-def _innermost(estimator: Any, *, in_searches: bool = True) -> tuple[Any, str]:
+def _innermost(estimator: BaseEstimator, *, in_searches: bool = True) -> tuple[BaseEstimator, str]:
     """Find the last step within pipelines and searches, and the prefix of its fit parameters."""
     if isinstance(estimator, Pipeline):
         name, last = estimator.steps[-1]
@@ -44,18 +50,21 @@ def _innermost(estimator: Any, *, in_searches: bool = True) -> tuple[Any, str]:
     return estimator, ""
 
 
-def inner_fit_params(owner: Any, sample_weight: Input, params: dict[str, Any]) -> dict[str, Any]:
+def inner_fit_params(
+    owner: BaseEstimator, sample_weight: Input, params: dict[str, Any]
+) -> dict[str, Any]:
     """Work out what a wrapper's `fit` passes on to that of its `estimator`."""
     # A search takes the weights under their own name, or its scores would go without them.
     inner, prefix = _innermost(owner.estimator, in_searches=False)
     if sample_weight is not None and not isinstance(inner, FrozenEstimator):
-        params = {f"{'' if _routing_is_on() else prefix}sample_weight": sample_weight, **params}
+        name = "sample_weight" if _routing_is_on() else f"{prefix}sample_weight"
+        params = {name: sample_weight, **params}
     if not _routing_is_on():
         return params
     return dict(process_routing(owner, "fit", **params).estimator.fit)
 
 
-def training_weight(estimator: Any, params: dict[str, Any]) -> Input:
+def training_weight(estimator: BaseEstimator, params: dict[str, Any]) -> Input:
     """Pick out of an estimator's fit parameters the weights that its last step is trained with."""
     inner, prefix = _innermost(estimator)
     if not _routing_is_on():
@@ -67,12 +76,12 @@ def training_weight(estimator: Any, params: dict[str, Any]) -> Input:
     return routes.route_params(caller="fit", params=params).last.fit.get("sample_weight")
 
 
-def has_splits(cv: Any) -> bool:
+def has_splits(cv: object) -> bool:
     """Say whether `cv` is a splitter or a list of splits, and not a number of folds."""
     return isinstance(cv, list) or hasattr(cv, "get_n_splits")
 
 
-def splitter_of(estimator: Any) -> Any:
+def splitter_of(estimator: BaseEstimator) -> Splitter | None:
     """Give the splitter, or list of splits, by which an estimator chooses its penalty, if any."""
     cv = getattr(estimator, "cv", None)
     chooses = "cv" in (getattr(estimator, "alpha", None), getattr(estimator, "C", None))
@@ -80,7 +89,7 @@ def splitter_of(estimator: Any) -> Any:
 
 
 def fold_numbers(
-    estimator: Any, x: Any, y: Input, weight: Input, params: dict[str, Any]
+    estimator: BaseEstimator, x: Input, y: Input, weight: Input, params: dict[str, Any]
 ) -> Indices | None:
     """Give the fold of each row that has weight, or None where the estimator has no splitter."""
     splitter = splitter_of(estimator)
@@ -98,8 +107,9 @@ def fold_numbers(
     fold_of = np.full(len(y), -1)
     for fold, (_, test) in enumerate(splits):
         fold_of[test] = fold
-    whole = all(len(train) + len(test) == len(y) for train, test in splits)
-    if not whole or fold_of.min() < 0 or sum(len(test) for _, test in splits) > len(y):
+    trains_on_rest = all(len(train) + len(test) == len(y) for train, test in splits)
+    n_held_out = sum(len(test) for _, test in splits)
+    if not trains_on_rest or fold_of.min() < 0 or n_held_out > len(y):
         raise InputError("cv must hold each row out once and train on all the rest, as KFold does.")
     weight = inputs.checked_weights(weight, len(y))
     return fold_of if weight is None else fold_of[weight > 0]

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
-from sklearn.base import clone
+from sklearn.base import BaseEstimator, clone
 from sklearn.calibration import CalibratedClassifierCV
 from sklearn.ensemble import StackingClassifier
 from sklearn.frozen import FrozenEstimator
@@ -15,13 +13,16 @@ from sklearn.utils.class_weight import compute_class_weight
 
 from linbayes.common.arrays import Vector
 from linbayes.estimators.base import Classifier
+from linbayes.estimators.inputs import Labels
 
 # The parameters by which estimators tilt their probabilities away from the class frequencies.
 _TILTS = ("class_weight", "class_weights", "auto_class_weights", "priors", "class_prior")
 _NEUTRAL = {"scale_pos_weight": 1, "is_unbalance": False, "fit_prior": True}
 
 
-def assumed_priors(estimator: Any, classes: Any, shares: Vector | None) -> Vector | None:
+def assumed_priors(
+    estimator: BaseEstimator, classes: Labels, shares: Vector | None
+) -> Vector | None:
     """Find the class priors behind a fitted estimator's probabilities, or None if nothing tells.
 
     `shares` are the class frequencies in the rows that it was fitted on, if those are known.
@@ -56,17 +57,18 @@ def assumed_priors(estimator: Any, classes: Any, shares: Vector | None) -> Vecto
     return shares
 
 
-def survives_cloning(estimator: Any) -> bool:
+def survives_cloning(estimator: BaseEstimator) -> bool:
     """Say whether an estimator keeps its earlier training, as a frozen one does."""
     return hasattr(estimator, "__sklearn_clone__") and clone(estimator) is estimator
 
 
-def _brings_its_training(part: Any) -> bool:
+def _brings_its_training(part: object) -> bool:
     """Say whether a part of an ensemble or wrapper is a classifier fitted on other rows."""
     return not isinstance(part, type) and hasattr(part, "classes_") and survives_cloning(part)
 
 
-def _recorded_priors(estimator: Any) -> Vector | None:
+def _recorded_priors(estimator: BaseEstimator) -> Vector | None:
+    """Return the class priors that an estimator keeps in an attribute, if it keeps any."""
     if hasattr(estimator, "class_log_prior_"):
         priors = np.exp(estimator.class_log_prior_)
     else:
@@ -76,7 +78,8 @@ def _recorded_priors(estimator: Any) -> Vector | None:
     return None if priors is None else np.asarray(priors, dtype=np.float64) / np.sum(priors)
 
 
-def _is_tilted(settings: dict[str, Any]) -> bool:
+def _is_tilted(settings: dict[str, object]) -> bool:
+    """Say whether any parameter, at any depth, weights the classes or sets their priors."""
     for path, value in settings.items():
         name = path.rpartition("__")[2]
         if value is not None and (name in _TILTS or (name in _NEUTRAL and value != _NEUTRAL[name])):

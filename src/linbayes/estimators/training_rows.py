@@ -23,6 +23,7 @@ class TrainingRows:
 
     @staticmethod
     def of(X: Input, class_numbers: Indices) -> TrainingRows:
+        """Count the rows of each class, and take checksums of the first rows of X."""
         if sparse.issparse(X):
             first = X.tocsr()[:_KEPT_ROWS]
         elif hasattr(X, "head"):
@@ -38,6 +39,7 @@ class TrainingRows:
 
 
 def _checksums(X: Input) -> frozenset[int]:
+    """Return a checksum of each row, whether X is sparse, numeric or holds text."""
     if sparse.issparse(X):
         lists = X.tolil()
         return frozenset(_checksum(row) for row in zip(lists.rows, lists.data, strict=True))

@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from scipy import sparse
 
 from linbayes.common.arrays import is_sparse
+from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.drift import Drift, measure_step
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.parallel.parts import LocalParts
+
+F = TypeVar("F", bound=Fit)
 
 _MOST_CELLS = 2**18  # 2 MB
 _REFIT_ERROR = 0.1  # in posterior sds
@@ -31,11 +34,14 @@ class Stream:
 
     @staticmethod
     def of(source: Source) -> Stream:
-        return Stream(_copied(list(source.parts)) if isinstance(source.parts, LocalParts) else None)
+        """Start a stream, with a copy of the source's rows if they are local and few."""
+        if not isinstance(source.parts, LocalParts):
+            return Stream()
+        return Stream(_copied(list(source.parts)))
 
     def continued(
-        self, method: Method[Any], before: Any, source: Source, **how: Any
-    ) -> tuple[Any, Stream]:
+        self, method: Method[F], before: F, source: Source, **how: Any
+    ) -> tuple[F, Stream]:
         """Return the fit that has also seen these rows, and the stream that goes with it."""
         after = method.run(source, before, **how)
         step = measure_step(self.drift, before, after, source)
