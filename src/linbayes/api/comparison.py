@@ -62,7 +62,7 @@ def _paired(formulas: Sequence[str], model: str | Sequence[str]) -> list[tuple[s
     if isinstance(formulas, str) or not len(formulas):
         raise InputError("compare takes a list of formulas.")
     count = max(len(formulas), len(names))
-    if {len(formulas), len(names)} - {1, count}:
+    if len(formulas) not in (1, count) or len(names) not in (1, count):
         raise InputError(
             f"There are {len(names)} models for {len(formulas)} formulas. Give one model, one "
             "formula, or a model for each formula."

@@ -1,4 +1,4 @@
-"""Giving a method of `Model` the options that are declared for it."""
+"""The decorator that gives a method of `Model` the options that are declared for it."""
 
 from __future__ import annotations
 
@@ -33,13 +33,17 @@ def _with_parameters(docstring: str, flags: dict[str, Flag]) -> str:
 def question(method: Method) -> Method:
     """Show a method's options in its help, fill in their defaults, and refuse any others."""
     flags, signature = flags_of(*QUESTIONS[method.__name__]), inspect.signature(method)
-    named = [p for p in signature.parameters.values() if p.kind is not p.VAR_KEYWORD]
+    named = [
+        parameter
+        for parameter in signature.parameters.values()
+        if parameter.kind is not parameter.VAR_KEYWORD
+    ]
     in_signature = [parameter.name for parameter in named[1:]]
     defaults = {name: flag.default for name, flag in flags.items() if name not in in_signature}
     known = dict.fromkeys([*in_signature, *flags])
 
     @wraps(method)
-    def asked(self: object, *arguments: Any, **options: Any) -> Any:
+    def asked(self: object, *arguments: object, **options: object) -> object:
         checks.known_options(method.__name__, options, known)
         return method(self, *arguments, **defaults | options)
 

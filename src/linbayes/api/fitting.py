@@ -73,5 +73,6 @@ def fit(
 
         state = with_refitted_leave_one_out(state, table)
     # The table announced its own notices as it was read.
-    announce(n for n in (*state.notices, *state.fit.notices) if n not in table.notices)
+    notices = (*state.notices, *state.fit.notices)
+    announce(notice for notice in notices if notice not in table.notices)
     return Model(replace(state, fitted_on_pandas=is_pandas(data)), inputs=table.paths)

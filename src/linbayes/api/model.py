@@ -45,12 +45,15 @@ from linbayes.model.summary import statistics_of, summary_of
 from linbayes.parallel.dask import is_dask
 from linbayes.parallel.threads import threaded_pass
 
+_MOST_DRAWN_NUMBERS = 2e8  # 1.6 GB
+# The options that say what is asked of each row, and not how the rows are split or shown.
 _OF_EACH_ROW = flags_of(
     declared.Level, declared.LossOption, declared.Outcomes, declared.GivenThreshold
 )
 
 
 def _in_kind_of(data: Data, frames: Iterator[pl.DataFrame]) -> Iterator[Frame]:
+    """Yield a prediction's frames as they are or, for a pandas frame, as one pandas frame."""
     if is_pandas(data):  # which is in memory already, and whose index the answer takes
         yield prediction.aligned_pandas(pl.concat(list(frames), how="vertical_relaxed"), data)
     else:
@@ -94,11 +97,12 @@ class Model(Questions):
 
     @property
     def formula(self) -> str:
+        """The formula that was fitted, as text."""
         return self._state.design.text
 
     @property
     def classes(self) -> list[Any] | None:
-        """The class labels; of two, the second is the event. None for a regression."""
+        """The class labels, or None for a regression. Of two, the second is the event."""
         return list(self._state.classes) if self._state.design.classes else None
 
     @property
@@ -131,8 +135,9 @@ class Model(Questions):
         return conjugates[0] if len(conjugates) == 1 else coefficients.as_prior(self._state)
 
     def coefficients(self, level: float = 0.95, *, part: str | None = None) -> Frame:
-        """term, estimate, std_error, lower, upper, and then what suits the model.
+        """Return a table of the coefficients, with intervals of probability `level`.
 
+        Its columns are ``term, estimate, std_error, lower, upper``, and then what suits the model.
         `part` names another of the model's formulas, such as "noise".
         """
         fit, layout = self._state.fit, self._state.layout
@@ -144,9 +149,10 @@ class Model(Questions):
 
     @question
     def scales(self, level: float = 0.95) -> Frame:
-        """group, term, with, estimate, lower, upper: each group sd, and each correlation.
+        """Return a table of each group sd and each correlation, with its interval.
 
-        `with` is a correlation's other term. Bayesian estimates are posterior medians.
+        Its columns are ``group, term, with, estimate, lower, upper``, where `with` is a
+        correlation's other term. Bayesian estimates are posterior medians.
         """
         layout = self._state.layout
         table = grouped(self._state.fit, layout).group_scales(layout, level)
@@ -154,9 +160,10 @@ class Model(Questions):
 
     @question
     def groups(self, level: float = 0.95) -> Frame:
-        """group, level, term, estimate, std_error, lower, upper: how each level differs.
+        """Return a table of how each level of each group differs: its random effects.
 
-        Levels have the type of the ids, unless they are of several kinds or are nested.
+        Its columns are ``group, level, term, estimate, std_error, lower, upper``. Levels have the
+        type of the ids, unless they are of several kinds or are nested.
         """
         state = self._state
         table = grouped(state.fit, state.layout).group_effects(state.layout, level)
@@ -179,7 +186,7 @@ class Model(Questions):
         batches: bool = False,
         **options: Unpack[declared.Explain],
     ) -> Frame | Iterator[Frame] | None:
-        """For each row: ``baseline`` and a column for each term, which add up to its score.
+        """Split each row's score into a ``baseline`` and a column for each term, which sum to it.
 
         The score is the linear predictor, such as the log odds. The baseline is that of the average
         training row.
@@ -188,12 +195,13 @@ class Model(Questions):
 
         linear(self._state.fit)  # a model that has no score is refused before any rows are read
         answer, reading = Explanation(Request(self._state)), Reading.split(options)[0]
-        table = self._state.table(data := as_one_row(data), reading)
+        data = as_one_row(data)
+        table = self._state.table(data, reading)
         return self._by_row(answer, data, table, options["keep"], output, batches)
 
     @question
     def summary(self, level: float = 0.95) -> Summary:
-        """The model in words and tables. In a notebook it shows as HTML."""
+        """Describe the model in words and tables. In a notebook the result shows as HTML."""
         return summary_of(self._state, level)
 
     @overload
@@ -213,7 +221,7 @@ class Model(Questions):
         batches: bool = False,
         **options: Unpack[declared.Predict],
     ) -> Frame | Iterator[Frame] | None:
-        """One row for each row of `data`, in order, null if it is incomplete and not imputed.
+        """Predict each row of `data`, in order. One that is incomplete and not imputed gets nulls.
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
@@ -228,7 +236,8 @@ class Model(Questions):
         reading, asked = Reading.split(options)
         keep, total, by = (asked.pop(name) for name in ("keep", "total", "by"))
         request = Request.checked(self._state, reading=reading, **asked)
-        table = self._state.table(data := as_one_row(data), reading)
+        data = as_one_row(data)
+        table = self._state.table(data, reading)
         self._protect(output, table, options["loss"])
         if not total and by is None:
             return self._by_row(Prediction(request), data, table, keep, output, batches)
@@ -256,6 +265,7 @@ class Model(Questions):
         output: Path | None,
         batches: bool,
     ) -> Frame | Iterator[Frame] | None:
+        """Answer each row: lazily for Dask, in `batches`, to the file `output`, or in a frame."""
         keep = [keep] if isinstance(keep, str) else keep
         if batches and output is not None:
             raise InputError("Give batches or output, not both.")
@@ -280,7 +290,7 @@ class Model(Questions):
     def evaluate(
         self, data: Data, loss: LossLike | None = None, **options: Unpack[declared.Evaluate]
     ) -> Scores:
-        """Scores on labelled rows, each an average over the rows.
+        """Score the model on labelled rows. Each score is an average over the rows.
 
         Regression gives rmse, mae, log_score and coverage. Classifiers give accuracy, log_loss,
         brier, auc, calibration_error, confusion and calibration, and the event's precision and
@@ -310,7 +320,7 @@ class Model(Questions):
 
     @question
     def validate(self, data: Data, **options: Unpack[declared.Validate]) -> Scores:
-        """What `evaluate` gives, with each row predicted by this model fitted to the other rows.
+        """Score as `evaluate` does, with each row predicted by this model fitted to other rows.
 
         For classes it adds auc_lower, auc_upper, calibration_slope and calibration_intercept.
         The AUC and the concordance compare only rows that one and the same fit left out.
@@ -331,10 +341,11 @@ class Model(Questions):
 
     @question
     def diagnose(self, data: Data, **options: Unpack[declared.Diagnose]) -> Frame:
-        """check, passed, finding, remedy, statistic, p_value: where the rows show a fault.
+        """Return a table of checks, which says where the rows show a fault in the model.
 
-        Of more than 20,000 rows, it looks at a random sample of that many, and at samples of whole
-        groups and of runs in time.
+        Its columns are ``check, passed, finding, remedy, statistic, p_value``. Of more than 20,000
+        rows, it looks at a random sample of that many, and at samples of whole groups and of runs
+        in time.
         """
         from linbayes.model.diagnostics.diagnosis import diagnose
 
@@ -343,7 +354,7 @@ class Model(Questions):
 
     @question
     def report(self, data: Data, path: Path, **options: Unpack[declared.Report]) -> None:
-        """Write one page that works offline. Options are as in `evaluate`.
+        """Write a report as one HTML page that works offline. Options are as in `evaluate`.
 
         Beside the usual error and cost, it gives those for a new level of `by` and for rows later
         in `after`, as `validate` does. By default those are the model's own grouping and date.
@@ -352,7 +363,6 @@ class Model(Questions):
 
         request, table = self._scored(data, options)
         self._protect(path, table, options["loss"])
-        split = options["by"], options["after"]
         write_report(
             self,
             request,
@@ -360,13 +370,14 @@ class Model(Questions):
             path,
             checks.interval_level(options["level"]),
             options["title"],
-            *split,
+            options["by"],
+            options["after"],
             as_flags=options["flags"],
         )
 
     @question
     def threshold(self, data: Data = None, **options: Unpack[declared.FindThreshold]) -> float:
-        """A threshold on the event's probability.
+        """Return a threshold on the event's probability.
 
         It is the one that `loss` implies, or a `Threshold` that meets a target on new rows.
         If `data` is the model's own training rows, each is scored as if it were left out. Rows that
@@ -391,9 +402,11 @@ class Model(Questions):
         return request.loss.threshold(self._state.design.classes[1])
 
     def _opened(self, data: Data, reading: ReadingOptions) -> Table:
+        """Open the data as a table, with these options for reading it."""
         return self._state.table(data, Reading.split(reading)[0])
 
     def _rows(self, data: Data, reading: ReadingOptions) -> UsableRows:
+        """Return the rows of the data that the model can be fitted to, with weights and labels."""
         state, table = self._state, self._opened(data, reading)
         kinds = label_of_subjects(state, table) | state.labelled_kinds(state.weights)
         rows = UsableRows(
@@ -403,7 +416,7 @@ class Model(Questions):
 
     @question
     def update(self, data: Data, **reading: Unpack[ReadingOptions]) -> Model:
-        """A new model that has also seen these rows, with the same levels and bases.
+        """Return a new model that has also seen these rows, with the same levels and bases.
 
         Only groups may have new levels, and series new times.
         """
@@ -429,8 +442,9 @@ class Model(Questions):
         if state.imputation and state.imputation.n_filled:
             raise InputError("check needs complete rows, and this model filled some in.")
         source = rows.source(state.design, state.method.response_family)
-        found = checkable(state.method).check(state.fit, source, draws, seed)
-        return replace(found, log_evidence=found.log_evidence + rows.trials(state.design)[2])
+        result = checkable(state.method).check(state.fit, source, draws, seed)
+        log_binomial_coefficients = rows.trials(state.design)[2]
+        return replace(result, log_evidence=result.log_evidence + log_binomial_coefficients)
 
     @question
     def sample(
@@ -442,7 +456,7 @@ class Model(Questions):
         responses: bool = False,
         **reading: Unpack[ReadingOptions],
     ) -> Frame:
-        """Draws of the coefficients and scales, by column. A Gaussian classifier draws rows.
+        """Draw the coefficients and scales, a column for each. A Gaussian classifier draws rows.
 
         With `data`, the columns are ``draw, row, mean``: draws of each row's mean response, or its
         event's probability. Rows of one new group share its effect. `responses` adds a simulated
@@ -455,8 +469,10 @@ class Model(Questions):
         sizes = [group.n_levels * len(group.terms) for group in groups]
         # Of the largest grouping, only the levels that the answer needs are drawn.
         is_partial = data is not None or bool(groups and groups[np.argmax(sizes)].timeline)
-        effects = sum(sizes) - (max(sizes, default=0) if is_partial else 0)
-        n = checks.whole_number("n", n, high=2e8 / (state.layout.n_slopes + effects + 1))
+        n_effects = sum(sizes) - (max(sizes, default=0) if is_partial else 0)
+        n = checks.whole_number(
+            "n", n, high=_MOST_DRAWN_NUMBERS / (state.layout.n_slopes + n_effects + 1)
+        )
         if data is not None:
             table = self._opened(data, reading)
             return self._table(drawn_rows(state, table, n, seed, responses=bool(responses)), data)
@@ -473,7 +489,7 @@ class Model(Questions):
         seed: int | None = 0,
         **reading: Unpack[ReadingOptions],
     ) -> Any:
-        """For ArviZ: the posterior, with simulated responses and log likelihoods for these rows.
+        """Export the posterior to ArviZ, with these rows' simulated responses and log likelihoods.
 
         It has four chains of `draws` independent draws, and needs the ``arviz`` extra.
         """
@@ -485,7 +501,7 @@ class Model(Questions):
     def boundary(
         self, a: Hashable = None, b: Hashable = None, loss: LossLike | None = None
     ) -> Boundary:
-        """Where two classes tie, or where a loss changes the action, in the design's columns."""
+        """Find where two classes tie, or a loss changes the action, in the design's columns."""
         state = self._state
         if not state.design.classes:
             raise InputError("A boundary needs a logistic or Gaussian classifier.")
@@ -493,14 +509,14 @@ class Model(Questions):
         return boundary_of(state.fit, state.layout, state.classes, (a, b), costs)
 
     def bayes_error(self, *, tol: float = 1e-4) -> float:
-        """For a Gaussian classifier: the least error rate, if rows came from its Gaussians.
+        """Return a Gaussian classifier's least error rate, if rows came from its Gaussians.
 
         Real classes seldom do, so set it beside the error that `validate` finds.
         """
         return self.bayes_risk(None, tol=tol)
 
     def bayes_risk(self, loss: LossLike | None, *, tol: float = 1e-4) -> float:
-        """For a Gaussian classifier: the least possible mean loss, if the model is true."""
+        """Return a Gaussian classifier's least possible mean loss, if the model is true."""
         from linbayes.core.inference.risk import bayes_risk
 
         fit, classes = densities(self._state.fit), self._state.design.classes

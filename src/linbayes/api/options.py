@@ -4,8 +4,8 @@ The command line's help loads this file, so it imports nothing that is slow.
 """
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Annotated, Any, TypedDict
+from collections.abc import Hashable, Mapping, Sequence
+from typing import TYPE_CHECKING, Annotated, TypedDict
 
 from linbayes.common.flags import Flag
 from linbayes.io.declared_options import ReadingOptions
@@ -20,10 +20,14 @@ Numbers = Sequence[float] | None
 
 
 class Level(TypedDict, total=False):
+    """The option for the probability of intervals."""
+
     level: Annotated[float, Flag("The probability of each interval.", float, 0.95)]
 
 
 class Units(TypedDict, total=False):
+    """The option for the units of a transformed response."""
+
     units: Annotated[
         str | None,
         Flag('"original" answers a model of log(y) in the units of y.', metavar="original"),
@@ -31,6 +35,8 @@ class Units(TypedDict, total=False):
 
 
 class Horizon(TypedDict, total=False):
+    """The options that say what is asked of a time until an event."""
+
     time: Annotated[float | None, Flag("For times: ask of the chance to outlast this one.", float)]
     within: Annotated[
         float | None, Flag("For times: ask of the mean time lived up to this one.", float)
@@ -38,6 +44,8 @@ class Horizon(TypedDict, total=False):
 
 
 class LossOption(TypedDict, total=False):
+    """The option for the costs of each action."""
+
     loss: Annotated[
         "LossLike | None",
         Flag(
@@ -49,6 +57,8 @@ class LossOption(TypedDict, total=False):
 
 
 class Frequencies(TypedDict, total=False):
+    """The option for class frequencies other than those of the training rows."""
+
     priors: Annotated[
         "ClassPriors | None",
         Flag("The class frequencies where the model is used.", metavar="A=P,B=P"),
@@ -56,12 +66,16 @@ class Frequencies(TypedDict, total=False):
 
 
 class GivenThreshold(TypedDict, total=False):
+    """The option for a threshold that the caller has chosen."""
+
     threshold: Annotated[
         float | None, Flag("Predict the event at this probability or more.", float)
     ]
 
 
 class Target(TypedDict, total=False):
+    """The options that say what a threshold should achieve."""
+
     precision: Annotated[
         float | None, Flag("Find the threshold that has this precision on new rows.", float)
     ]
@@ -75,6 +89,8 @@ class Target(TypedDict, total=False):
 
 
 class Times(TypedDict, total=False):
+    """The option for the times at which survival is predicted or scored."""
+
     times: Annotated[
         Numbers,
         Flag("The times at which to give or score the chance of lasting.", float, many=True),
@@ -88,16 +104,22 @@ class Outcomes(Frequencies, Units, Times, total=False):
         Numbers,
         Flag("Where to split a number into ranges. A cut is in the one below.", float, many=True),
     ]
-    labels: Annotated[Sequence[Any] | None, Flag("A name for each of those ranges.", many=True)]
+    labels: Annotated[
+        Sequence[Hashable] | None, Flag("A name for each of those ranges.", many=True)
+    ]
 
 
 class Output(TypedDict, total=False):
+    """The option for writing a result to a file."""
+
     output: Annotated[
         Path | None, Flag("Write the result to this CSV, Parquet or Excel file.", metavar="FILE")
     ]
 
 
 class Batches(TypedDict, total=False):
+    """The option for getting a long result in pieces."""
+
     batches: Annotated[
         bool,
         Flag("Yield the result in frames, as they are made.", bool, False, python_only=True),
@@ -105,12 +127,16 @@ class Batches(TypedDict, total=False):
 
 
 class Explain(ReadingOptions, total=False):
+    """The options of `explain`, which `predict` has too."""
+
     keep: Annotated[
         Sequence[str], Flag("Columns to copy to the result.", str, (), "COLUMNS", many=True)
     ]
 
 
 class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
+    """The options of `predict`."""
+
     level: Annotated[
         float | None,
         Flag("The probability of each interval: 0.95 in regression, none for classes.", float),
@@ -138,10 +164,12 @@ class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
 
 
 class Evaluate(Level, Outcomes, GivenThreshold, Target, ReadingOptions, total=False):
-    pass
+    """The options of `evaluate`, besides its loss."""
 
 
 class Validate(Level, LossOption, Outcomes, GivenThreshold, ReadingOptions, total=False):
+    """The options of `validate`."""
+
     folds: Annotated[
         int | str, Flag('A number of folds, or "loo" to leave out each row.', object, "loo", "K")
     ]
@@ -164,6 +192,8 @@ class Validate(Level, LossOption, Outcomes, GivenThreshold, ReadingOptions, tota
 
 
 class Diagnose(ReadingOptions, total=False):
+    """The options of `diagnose`, which `report` has too."""
+
     flags: Annotated[
         bool,
         Flag("Write each remedy's options as the command line's.", bool, False, python_only=True),
@@ -171,18 +201,22 @@ class Diagnose(ReadingOptions, total=False):
 
 
 class Report(Level, LossOption, Outcomes, Diagnose, total=False):
+    """The options of `report`."""
+
     title: Annotated[str | None, Flag("The page's heading.")]
     by: Annotated[str | None, Flag("Also score for a new level of this column.", metavar="COLUMN")]
     after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
 
 
 class FindThreshold(LossOption, Target, Frequencies, ReadingOptions, total=False):
-    pass
+    """The options of `threshold`."""
 
 
 class Means(Level, Units, Horizon, ReadingOptions, total=False):
+    """The options of `means`, which `effects` has too."""
+
     at: Annotated[
-        Any,
+        object,
         Flag(
             "The levels or values to set. With several columns, give them by column.",
             metavar="[COLUMN=]VALUES",
@@ -190,7 +224,7 @@ class Means(Level, Units, Horizon, ReadingOptions, total=False):
     ]
     by: Annotated[str | None, Flag("Average within each value of this column.", metavar="COLUMN")]
     given: Annotated[
-        Mapping[str, Any] | None,
+        Mapping[str, object] | None,
         Flag("Values at which to set other columns first.", metavar="COLUMN=VALUE"),
     ]
     groups: Annotated[
@@ -213,6 +247,8 @@ class Means(Level, Units, Horizon, ReadingOptions, total=False):
 
 
 class Effects(Means, total=False):
+    """The options of `effects`."""
+
     ratio: Annotated[
         bool, Flag("Divide the means, where otherwise they are subtracted.", bool, False)
     ]
@@ -222,6 +258,8 @@ class Effects(Means, total=False):
 
 
 class Aim(Horizon, ReadingOptions, total=False):
+    """The options that say what `best`, `suggest` and `plan` aim at."""
+
     goal: Annotated[
         str | float | None,
         Flag(
@@ -241,14 +279,18 @@ class Aim(Horizon, ReadingOptions, total=False):
 
 
 class Best(Level, Aim, total=False):
-    pass
+    """The options of `best`."""
 
 
 class Count(TypedDict, total=False):
+    """The option for the number of rows that `suggest` gives."""
+
     n: Annotated[int, Flag("How many rows to suggest.", int, 1)]
 
 
 class Suggest(Aim, Output, total=False):
+    """The options of `suggest`, besides its count."""
+
     blanks: Annotated[
         bool,
         Flag(
@@ -261,6 +303,8 @@ class Suggest(Aim, Output, total=False):
 
 
 class Plan(Aim, total=False):
+    """The options of `plan`."""
+
     term: Annotated[
         str | None,
         Flag("A coefficient, for its error afterwards and the chance that it will be clear of 0."),

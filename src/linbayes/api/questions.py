@@ -61,7 +61,7 @@ class Questions(Fitted):
     def means(
         self, column: str | Sequence[str], data: Data, **options: Unpack[declared.Means]
     ) -> Frame:
-        """The mean prediction over `data`, with `column` set to each level or each value in `at`.
+        """Average the predictions over `data`, with `column` set to each level or value in `at`.
 
         The table has that column, then ``estimate, std_error, lower, upper``, in the response's
         units or as a probability. Several columns give every combination of their values.
@@ -77,15 +77,14 @@ class Questions(Fitted):
 
         reading, asked = Reading.split(options)
         table = self._state.table(data, reading)
-        return self._table(
-            effects.means(self._state, table, effects.Question(column, **asked)), data
-        )
+        question = effects.Question(column, **asked)
+        return self._table(effects.means(self._state, table, question), data)
 
     @question
     def effects(
         self, column: str | Sequence[str], data: Data, **options: Unpack[declared.Effects]
     ) -> Frame:
-        """Differences between those `means`, each against the first. For a number, its mean slope.
+        """Compare each of the `means` with the first or, for a number, give its mean slope.
 
         The table has ``contrast, estimate, std_error, lower, upper``, then ``p_value`` or
         ``p_positive``. For a `ratio`, that is the probability of one above 1, and a logged response
@@ -95,8 +94,8 @@ class Questions(Fitted):
         --------
         >>> from linbayes import fit
         >>> data = {"diet": list("aaabbb"), "gain": [4, 5, 6, 7, 8, 9]}
-        >>> found = fit("gain ~ diet", data, "ols").effects("diet", data)
-        >>> found["contrast"][0], round(found["estimate"][0], 6)
+        >>> table = fit("gain ~ diet", data, "ols").effects("diet", data)
+        >>> table["contrast"][0], round(table["estimate"][0], 6)
         ('b - a', 3.0)
         """
         from linbayes.model.questions import effects
@@ -108,24 +107,27 @@ class Questions(Fitted):
 
     @question
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
-        """A weighted sum of coefficients, such as ``{"a": 1, "b": -1}``, as a row of `effects`."""
+        """Estimate a weighted sum of coefficients, such as ``{"a": 1, "b": -1}``.
+
+        The table has one row, with the columns of `effects`.
+        """
         from linbayes.model.questions import coefficients
 
         return self._table(coefficients.contrast(self._state, weights, level))
 
     @question
     def covariance(self) -> Frame:
-        """Of the coefficients: term, and then a column for each term."""
+        """Return the coefficients' covariance as a table: ``term``, and a column for each term."""
         from linbayes.model.questions import coefficients
 
         return self._table(coefficients.covariance(self._state))
 
     @question
     def anova(self) -> Frame:
-        """term, df, statistic, p_value: each term after all the others that don't contain it.
+        """Test each term after all the others that don't contain it (type II tests).
 
-        The statistic is F for `ols` and `reml`, and Wald's chi-square otherwise. Where the test
-        is by F, ``df_error`` comes last.
+        The table has ``term, df, statistic, p_value``. The statistic is F for `ols` and `reml`, and
+        Wald's chi-square otherwise. Where the test is by F, ``df_error`` comes last.
         """
         from linbayes.model.questions import coefficients
 
@@ -133,7 +135,7 @@ class Questions(Fitted):
 
     @question
     def best(self, options: Data, **aim: Unpack[declared.Best]) -> Frame:
-        """The options, least regret first, with ``estimate, lower, upper, p_best, regret``.
+        """Rank the options, least regret first, with ``estimate, lower, upper, p_best, regret``.
 
         `regret` is what taking an option is expected to lose against the truly best one.
         ``outside`` marks an option beyond the training rows, and ``on_edge`` one at an end of a
@@ -157,7 +159,7 @@ class Questions(Fitted):
 
     @question
     def suggest(self, options: Data, n: int = 1, **aim: Unpack[declared.Suggest]) -> Frame | None:
-        """The `n` rows to measure next, each with the ``gain`` that it adds to those before it.
+        """Choose the `n` rows to measure next, each with the ``gain`` it adds to those before it.
 
         With a `goal`, that is the expected rise in the value of the option that will be chosen.
         Without, it is the fall in the linear predictor's variance, averaged over the options.
@@ -174,9 +176,8 @@ class Questions(Fitted):
 
         state, output = self._state, aim["output"]
         if output is not None:
-            check_output(
-                output, [*self._inputs, *(find_files(options) if is_path(options) else [])]
-            )
+            option_files = find_files(options) if is_path(options) else []
+            check_output(output, [*self._inputs, *option_files])
             advice.require_no_results(state, output)
         rows = advice.suggest(_choice(self._state, aim), options, n)
         if output is None:
@@ -187,7 +188,7 @@ class Questions(Fitted):
 
     @question
     def plan(self, rows: Data, copies: int | Sequence[int], **aim: Unpack[declared.Plan]) -> Frame:
-        """What each number of `copies` of `rows` would bring, were they collected.
+        """Return a table of what each number of `copies` of `rows` would bring, if collected.
 
         A group that the model has not seen is a new one in each copy. A `term` gives ``std_error``
         and ``p_clear``, and `options` give the ``gain``, as in `suggest`.
@@ -196,8 +197,8 @@ class Questions(Fitted):
         --------
         >>> from linbayes import fit
         >>> data = {"diet": list("aaaabbbb"), "weight": [4, 5, 6, 5, 4, 8, 5, 7]}
-        >>> found = fit("weight ~ diet", data).plan({"diet": ["a", "b"]}, [5, 50], term="diet[T.b]")
-        >>> found["std_error"][1] < found["std_error"][0] / 2
+        >>> table = fit("weight ~ diet", data).plan({"diet": ["a", "b"]}, [5, 50], term="diet[T.b]")
+        >>> table["std_error"][1] < table["std_error"][0] / 2
         True
         """
         from linbayes.model.decisions import advice
