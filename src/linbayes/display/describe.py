@@ -66,6 +66,15 @@ LABELS = {
     "calibration_slope": "Calibration slope (1 is right)",
     "calibration_intercept": "Calibration intercept (0 is right)",
 }
+_SHOWN_WITHOUT_INTERVALS = {"response", "class", "term", "estimate", "odds_ratio", "ratio", "sd"}
+_SHORT_HEADERS = {
+    "odds_ratio_lower": "or_lower",
+    "odds_ratio_upper": "or_upper",
+    "hazard_ratio_lower": "hr_lower",
+    "hazard_ratio_upper": "hr_upper",
+    "time_ratio_lower": "tr_lower",
+    "time_ratio_upper": "tr_upper",
+}
 
 
 def describe(
@@ -76,57 +85,67 @@ def describe(
     formula: str = "",
     notes: Sequence[str] = (),
 ) -> Summary:
-    stats, warned = statistics(fit, layout), [notice.text for notice in fit.notices]
-    rows = f"Fitted on {counted(fit.n_rows, 'row')}"
-    if fit.weight != fit.n_rows and not (fit.known_errors or method.row_design.sampled):
-        rows += f" with weights that total {fit.weight:,.6g}"
-    from_prior = stats.get("method") == "prior"
-    unfitted = (
-        "This is the prior alone, with no rows." if from_prior else "Made from known parameters."
-    )
-    reasons = [fit.no_intervals, fit.no_evidence if "log_evidence" in stats else None]
+    """Return a fit's summary: how it was fitted, its tables, and its warnings.
+
+    `level` is the probability of the intervals. `notes` follow the sentence that counts the rows.
+    """
+    stats = statistics(fit, layout)
+    warnings = [notice.text for notice in fit.notices]
     sentences = [
-        " ".join([f"{rows}." if fit.n_rows else unfitted, *notes]),
+        " ".join([_rows_sentence(method, fit, stats), *notes]),
         *method.describe(fit, layout),
-        *_errors(method, fit, layout),
-        *(why for why in reasons if why and not any(why in text for text in warned)),
+        *_error_sentences(method, fit, layout),
     ]
+    # Say why there are no intervals or no evidence, unless a warning says so.
+    for reason in (fit.no_intervals, fit.no_evidence if "log_evidence" in stats else None):
+        if reason and not any(reason in warning for warning in warnings):
+            sentences.append(reason)
     # In a model of times σ multiplies the error of the log, and for Weibull it is no sd.
     labels = LABELS | {"sigma": "Scale of log time (sigma)"} if fit.of_times else LABELS
     tables = [
         *(Table(title, columns) for title, columns in fit.tables(layout, level).items()),
-        _coefficients(fit, layout, level),
+        _coefficient_table(fit, layout, level),
         fact_table("Fit", stats, layout.outcomes, labels),
     ]
-    title = method.title + (f": {formula}" if formula else "")
-    shown = [table for table in tables if any(map(len, table.columns.values()))]
-    return Summary(title, sentences, shown, warned)
+    title = f"{method.title}: {formula}" if formula else method.title
+    with_rows = [table for table in tables if any(map(len, table.columns.values()))]
+    return Summary(title, sentences, with_rows, warnings)
 
 
-def _errors(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
-    rows, stats, sentences = method.row_design, fit.statistics(layout)[0], []
+def _rows_sentence(method: Method[Any], fit: Fit, stats: Mapping[str, object]) -> str:
+    """Say how many rows were fitted or, if none were, where the fit came from."""
+    if not fit.n_rows:
+        if stats.get("method") == "prior":
+            return "This is the prior alone, with no rows."
+        return "Made from known parameters."
+    rows = counted(fit.n_rows, "row")
+    if fit.weight != fit.n_rows and not (fit.known_errors or method.row_design.sampled):
+        return f"Fitted on {rows} with weights that total {fit.weight:,.6g}."
+    return f"Fitted on {rows}."
+
+
+def _error_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
+    """Return the sentences about sampling weights, and about robust or clustered errors."""
+    rows, stats = method.row_design, fit.statistics(layout)[0]
+    sentences = []
     if rows.sampled:
         sentences.append(f"The weights in {rows.weights} are sampling weights, of any scale.")
     if fit.no_intervals or not method.sandwiched:
         return sentences
-    within = (
-        f", within {stats['n_strata']:,} strata of {rows.survey_strata}"
-        if rows.survey_strata
-        else ""
-    )
+    within = ""
+    if rows.survey_strata:
+        within = f", within {stats['n_strata']:,} strata of {rows.survey_strata}"
     if "n_clusters" in stats:
-        unit = (
-            min(layout.groups, key=lambda group: group.n_levels).name
-            if layout.groups
-            else rows.unit
-        )
-        return [
-            *sentences,
-            f"Errors are clustered by {unit}, in {stats['n_clusters']:,} clusters{within}.",
-        ]
-    if within or layout.censored == "Surv":
-        return [*sentences, f"Errors are the sandwich over rows{within}."]
-    return [*sentences, "Errors are robust to uneven noise (HC3)."]
+        unit = rows.unit
+        if layout.groups:
+            unit = min(layout.groups, key=lambda group: group.n_levels).name
+        clusters = f"{stats['n_clusters']:,} clusters"
+        sentences.append(f"Errors are clustered by {unit}, in {clusters}{within}.")
+    elif within or layout.censored == "Surv":
+        sentences.append(f"Errors are the sandwich over rows{within}.")
+    else:
+        sentences.append("Errors are robust to uneven noise (HC3).")
+    return sentences
 
 
 def fact_table(
@@ -135,6 +154,7 @@ def fact_table(
     responses: Sequence[str],
     labels: Mapping[str, str] = LABELS,
 ) -> Table:
+    """Tabulate the statistics that have labels and values, with a column for each response."""
     facts = {label: stats[key] for key, label in labels.items() if stats.get(key) is not None}
     briers = (key for key, value in stats.items() if key.startswith("brier_") and value is not None)
     facts |= {f"Brier score at {key.removeprefix('brier_')}": stats[key] for key in briers}
@@ -144,31 +164,27 @@ def fact_table(
     return Table(title, {"": list(facts), **columns})
 
 
-def _coefficients(fit: Fit, layout: Layout, level: float) -> Table:
-    columns, left_out = fit.coefficients(layout, level), {"t_value", "z_value"}
-    kind = "confidence" if fit.classical else "credible"
-    title = f"{fit.estimates}, with {100 * level:.6g}% {kind} intervals"
+def _coefficient_table(fit: Fit, layout: Layout, level: float) -> Table:
+    """Tabulate the coefficients, without the columns that would tell a reader nothing."""
+    columns = fit.coefficients(layout, level)
     if fit.no_intervals or not (fit.n_rows or np.isfinite(columns["lower"]).any()):
         title = fit.estimates
-        left_out = set(columns) - {
-            "response",
-            "class",
-            "term",
-            "estimate",
-            "odds_ratio",
-            "ratio",
-            "sd",
-        }
+        left_out = set(columns) - _SHOWN_WITHOUT_INTERVALS
+    else:
+        kind = "confidence" if fit.classical else "credible"
+        title = f"{fit.estimates}, with {100 * level:.6g}% {kind} intervals"
+        left_out = {"t_value", "z_value"}
     if np.isfinite(fit.statistics(layout)[0].get("df_residual", np.nan)):  # all rows have those
         left_out.add("df")
     # One column of a basis can't move while the others stay, so its ratio means nothing.
-    bound = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
-    bound |= layout.lines
-    alone = np.array([term not in bound for term in columns["term"]], dtype=bool)
-    columns |= {name: np.where(alone, v, np.nan) for name, v in columns.items() if "ratio" in name}
+    in_bases = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
+    in_bases |= layout.lines
+    moves_alone = np.array([term not in in_bases for term in columns["term"]], dtype=bool)
+    columns |= {
+        name: np.where(moves_alone, values, np.nan)
+        for name, values in columns.items()
+        if "ratio" in name
+    }
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
-    initials = {"odds_ratio": "or", "hazard_ratio": "hr", "time_ratio": "tr"}
-    short = {f"{k}_{end}": f"{v}_{end}" for k, v in initials.items() for end in ("lower", "upper")}
-    return Table(
-        title, {short.get(name, name): columns[name] for name in order if name not in left_out}
-    )
+    shown = [name for name in order if name not in left_out]
+    return Table(title, {_SHORT_HEADERS.get(name, name): columns[name] for name in shown})

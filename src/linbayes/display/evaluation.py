@@ -11,7 +11,7 @@ from linbayes.errors import counted, listing, quoted
 
 
 class Scores(dict[str, Any]):
-    """What `evaluate` and `validate` return: a dictionary, which shows as tables in a notebook.
+    """The dictionary of scores from `evaluate` or `validate`. It shows as tables in a notebook.
 
     Examples
     --------
@@ -24,10 +24,12 @@ class Scores(dict[str, Any]):
 
 
 def _unit(scores: Mapping[str, Any]) -> str:
+    """Name what was scored: subjects, where one may have several rows, or else rows."""
     return "subject" if "n_subjects" in scores else "row"
 
 
-def _method(scores: Mapping[str, Any]) -> str:
+def _split_sentence(scores: Mapping[str, Any]) -> str:
+    """Say how a validation split the rows, after a space. An evaluation has no such sentence."""
     if "folds" not in scores:
         return ""
     folds, by = scores["folds"], scores.get("by")
@@ -37,21 +39,21 @@ def _method(scores: Mapping[str, Any]) -> str:
             "predicted from earlier rows alone."
         )
     if folds == "loo":
-        return (
-            f" Each {f'level of {by}' if by else _unit(scores)} was predicted by a fit without it."
-        )
+        left_out = f"level of {by}" if by else _unit(scores)
+        return f" Each {left_out} was predicted by a fit without it."
     apart = f", with no level of {by} in two" if by else ""
     return f" They were split into {folds} folds{apart}, and each was predicted from the others."
 
 
 def class_shares(priors: Mapping[Any, float]) -> str:
+    """List class frequencies in words, as in ``90% "a" and 10% "b"``."""
     return listing(f"{100 * share:.3g}% {quoted(label)}" for label, share in priors.items())
 
 
-def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
-    responses = list(scores["rmse"]) if isinstance(scores.get("rmse"), dict) else []
+def _opening(scores: Mapping[str, Any]) -> str:
+    """Return the sentences that say which rows were scored, and how."""
     sentence = f"Scored on {counted(scores.get('n_subjects', scores['n_rows']), _unit(scores))}."
-    sentence += _method(scores)
+    sentence += _split_sentence(scores)
     if scores.get("n_unpredicted"):
         sentence += (
             f" Left out as no other rows speak for them: {counted(scores['n_unpredicted'], 'row')}."
@@ -68,12 +70,18 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         )
     if "loss_threshold" in scores:
         sentence += f" The loss implies a threshold of {scores['loss_threshold']:.6g}."
+    return sentence
+
+
+def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
+    """Return the scores from `evaluate` or `validate` in words and tables."""
+    responses = list(scores["rmse"]) if isinstance(scores.get("rmse"), dict) else []
     tables = [fact_table("Scores", scores, responses)]
     if "confusion" in scores:
         tables.append(
             _cross_table("Confusion (columns are the predicted class)", scores["confusion"])
         )
-        tables.append(_rates(scores))
+        tables.append(_precision_and_recall(scores))
     if "loss_at_mean" in scores:
         costs = {
             "Least-risk amount": scores["loss"],
@@ -91,12 +99,13 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         tables.append(_cross_table("Actions taken", scores["actions"]))
     if bins := scores.get("calibration"):
         tables.append(Table("Calibration", {key: [row[key] for row in bins] for key in bins[0]}))
-    return Summary("Validation" if "folds" in scores else "Evaluation", [sentence], tables)
+    return Summary("Validation" if "folds" in scores else "Evaluation", [_opening(scores)], tables)
 
 
-def _rates(scores: Mapping[str, Any]) -> Table:
+def _precision_and_recall(scores: Mapping[str, Any]) -> Table:
+    """Tabulate the precision and recall of each class or, with two classes, of the event."""
     rows = scores.get("by_class") or [{"class": list(scores["confusion"])[1], **scores}]
-    columns: dict[str, Any] = {"class": [str(row["class"]) for row in rows]}
+    columns: dict[str, list[object]] = {"class": [str(row["class"]) for row in rows]}
     for name in ("precision", "recall"):
         columns |= {
             key: [row[key] for row in rows] for key in (name, f"{name}_lower", f"{name}_upper")
@@ -108,6 +117,7 @@ def _rates(scores: Mapping[str, Any]) -> Table:
 
 
 def _cross_table(title: str, counts: Mapping[Any, Mapping[Any, float]]) -> Table:
+    """Tabulate counts that are given by true class, and then by predicted class or action."""
     headers = next(iter(counts.values()))
     columns = {f" {header}": [row[header] for row in counts.values()] for header in headers}
     return Table(title, {"true class": list(map(str, counts)), **columns})

@@ -6,18 +6,24 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
+from typing import TYPE_CHECKING
 
 from linbayes.errors import visible
 from linbayes.parallel.progress import step_watcher, watcher
+
+if TYPE_CHECKING:
+    from rich.progress import Progress
 
 PATIENCE = 2.0  # seconds of fitting, before the bar appears
 
 
 @contextmanager
 def progress_bar(*, files: bool = True) -> Iterator[None]:
-    """It appears once a file proves too long to read in one go, or a fit takes a while."""
-    bar: Any = None
+    """Show a bar within the block, once a fit takes a while.
+
+    With `files`, it also appears once a file proves too long to read in one go.
+    """
+    bar: Progress | None = None
     started = time.monotonic()
 
     def show(doing: str, share: float | None) -> None:
@@ -30,26 +36,27 @@ def progress_bar(*, files: bool = True) -> Iterator[None]:
         done, is_new = min(share or 0.0, 0.99), task.description != doing
         bar.update(task.id, description=doing, completed=done, refresh=is_new)
 
-    def of_file(name: str, share: float) -> None:
+    def on_file_progress(name: str, share: float) -> None:
         if share < 1:
             show(f"Reading {visible(name)}", share)
         elif bar is not None:
             show("Working", None)
 
-    def of_fit(doing: str, share: float | None) -> None:
+    def on_fit_progress(doing: str, share: float | None) -> None:
         if bar is not None or time.monotonic() - started >= PATIENCE:
             show(doing, share)
 
     with ExitStack() as stack:
         watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
         if watched and step_watcher.get() is None:
-            stack.callback(step_watcher.reset, step_watcher.set(of_fit))
+            stack.callback(step_watcher.reset, step_watcher.set(on_fit_progress))
             if files:
-                stack.callback(watcher.reset, watcher.set(of_file))
+                stack.callback(watcher.reset, watcher.set(on_file_progress))
         yield
 
 
-def _new_bar() -> Any:
+def _new_bar() -> Progress:
+    """Make a bar on standard error, which disappears when it is done."""
     from rich.console import Console
     from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 

@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
 
 def as_frame(columns: Mapping[str, Any]) -> pl.DataFrame:
-    """A polars frame, with null for whatever is undefined.
+    """Return the columns as a polars frame, with null for whatever is undefined.
 
     This starts none of polars' threads, as `fill_nan` would, so the process can still fork.
     """
@@ -27,25 +27,27 @@ def as_frame(columns: Mapping[str, Any]) -> pl.DataFrame:
             return column
         return pl.Series(column.name, column.to_numpy(), nan_to_null=True)
 
-    return pl.DataFrame(list(map(with_nulls, pl.DataFrame(dict(columns)).get_columns())))
+    with_nans = pl.DataFrame(dict(columns))
+    return pl.DataFrame([with_nulls(column) for column in with_nans.get_columns()])
 
 
 def plain(value: Any) -> Any:
-    """A Python number, or None for one that is undefined."""
+    """Return a NumPy scalar as Python's, and None for a number that is NaN or infinite."""
     value = value.item() if isinstance(value, np.generic) else value
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def by_response(each: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
-    """With several responses, each statistic is a dictionary by response."""
-    if len(each) == 1:
-        return {key: plain(value) for key, value in each[0].items()}
+def by_response(all_stats: Sequence[Mapping[str, Any]], names: Sequence[str]) -> dict[str, Any]:
+    """Merge the statistics of each response. With several, each becomes a dict by response."""
+    if len(all_stats) == 1:
+        return {key: plain(value) for key, value in all_stats[0].items()}
     return {
-        key: {name: plain(stats.get(key)) for name, stats in zip(names, each, strict=True)}
-        for key in each[0]
+        key: {name: plain(stats.get(key)) for name, stats in zip(names, all_stats, strict=True)}
+        for key in all_stats[0]
     }
 
 
 def statistics(fit: Fit, layout: Layout) -> dict[str, Any]:
-    found = by_response(fit.statistics(layout), layout.outcomes)
-    return {"n_rows": fit.n_rows, "total_weight": float(fit.weight), **found}
+    """Return a fit's statistics by name, after its number of rows and their total weight."""
+    stats = by_response(fit.statistics(layout), layout.outcomes)
+    return {"n_rows": fit.n_rows, "total_weight": float(fit.weight), **stats}

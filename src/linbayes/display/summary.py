@@ -17,16 +17,19 @@ _MOST_ROWS = 200
 
 @dataclass(frozen=True)
 class Table:
+    """A titled table by column, of which at most the first 200 rows are shown."""
+
     title: str
-    columns: Mapping[str, Sequence[Any]]
+    columns: Mapping[str, Sequence[object]]
     header: bool = True
 
     @staticmethod
-    def of_facts(title: str, facts: Mapping[str, Any]) -> Table:
+    def of_facts(title: str, facts: Mapping[str, object]) -> Table:
+        """Make a table with no header, and a row for each name and its value."""
         return Table(title, {"name": list(facts), "value": list(facts.values())}, header=False)
 
     def _cells(self) -> tuple[list[list[str]], list[bool], str]:
-        """The rows as text, which columns hold words, and a note if rows were left out."""
+        """Return the rows as text, which columns hold words, and a note of any rows left out."""
         columns = [list(values[:_MOST_ROWS]) for values in self.columns.values()]
         rows = [[show(value) for value in row] for row in zip(*columns, strict=True)]
         hidden = max(map(len, self.columns.values())) - len(rows)
@@ -37,14 +40,19 @@ class Table:
         return rows, words, note
 
     def text(self) -> str:
+        """Lay the table out for a terminal, with words to the left and numbers to the right."""
         rows, words, note = self._cells()
         widths = [max(map(width, column)) for column in zip(*rows, strict=True)]
         lines = [visible(self.title)]
         for row in rows:
-            gaps = (" " * (size - width(cell)) for cell, size in zip(row, widths, strict=True))
-            cells = (c + g if left else g + c for c, g, left in zip(row, gaps, words, strict=True))
+            cells = []
+            for cell, size, is_words in zip(row, widths, words, strict=True):
+                gap = " " * (size - width(cell))
+                cells.append(cell + gap if is_words else gap + cell)
             lines.append(("  " + "  ".join(cells)).rstrip())
-        return "\n".join([*lines, f"  {note}"] if note else lines)
+        if note:
+            lines.append(f"  {note}")
+        return "\n".join(lines)
 
     def html(self) -> str:
         rows, words, note = self._cells()
@@ -74,6 +82,7 @@ class Summary(str):
         tables: Sequence[Table] = (),
         warnings: Sequence[str] = (),
     ) -> Summary:
+        """Lay out the text, and keep its parts for HTML and for pickling."""
         sections = [
             "\n".join([visible(title), *map(_wrap, sentences)]),
             *(table.text() for table in tables),
@@ -84,7 +93,7 @@ class Summary(str):
         summary.tables, summary.warnings = tables, warnings
         return summary
 
-    def __getnewargs__(self) -> Any:
+    def __getnewargs__(self) -> tuple[Any, ...]:
         return self.heading, self.sentences, self.tables, self.warnings
 
     def __repr__(self) -> str:

@@ -9,7 +9,7 @@ from linbayes.errors import visible
 
 
 def width(text: str) -> int:
-    """In terminal cells: Chinese characters take two, and accents none."""
+    """Return the text's width in terminal cells: Chinese characters take two, and accents none."""
     if text.isascii():
         return len(text)
     from rich.cells import cell_len
@@ -18,6 +18,7 @@ def width(text: str) -> int:
 
 
 def show(value: object) -> str:
+    """Write a table's cell: "-" if it is undefined, and most numbers to five significant digits."""
     if value is None:
         return "-"
     if isinstance(value, bool) or not isinstance(value, Real):
