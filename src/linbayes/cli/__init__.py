@@ -7,6 +7,7 @@ from linbayes.cli.console import own_streams
 
 
 def main() -> None:
+    """Run the command line as the whole of this process."""
     # A short run is mostly imports, whose objects are never garbage. Sparing the collector from
     # going over them, while they load and again at exit, shortens the run.
     gc.set_threshold(200_000)

@@ -1,4 +1,4 @@
-"""The commands."""
+"""The group of all commands, and those that fit, predict, score and report."""
 
 from __future__ import annotations
 
@@ -18,9 +18,11 @@ from linbayes.errors import InputError
 
 
 class _Commands(click.Group):
+    """The group of commands, which reports errors plainly and lists them in the order written."""
+
     command_class = Command
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         with plain_messages():
             return super().invoke(ctx)
 
@@ -42,24 +44,43 @@ def commands() -> None:
     """
 
 
-def _show(model: Any, level: float | None, as_json: bool, output: str | None = None) -> None:
+def _show_and_save(
+    model: lb.Model, level: float | None, as_json: bool, output: str | None = None
+) -> None:
+    """Print a model's summary as text or JSON, and save the model if there is an `output`."""
     at_level = given({"level": level})
-    if as_json:
-        result: Any = {
-            "model": model.kind,
-            "formula": model.formula,
-            "stats": model.stats,
-            "coefficients": plain_rows(model.coefficients(**at_level)),
-        }
-        if "variance_share" in model.stats:
-            result["scales"] = plain_rows(model.scales(**at_level))
-    else:
-        result = model.summary(**at_level)
+    # The summary is made first, so that a bad level leaves no file.
+    result = _description(model, at_level) if as_json else model.summary(**at_level)
     if output is not None:
         model.save(output)
-    (print_json if as_json else click.echo)(result)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(result)
     if output is not None:
         tell(f"Saved the model to {output}")
+
+
+def _description(model: lb.Model, at_level: dict[str, Any]) -> dict[str, object]:
+    """Return what --json prints of a model: its statistics, coefficients and any scales."""
+    description: dict[str, object] = {
+        "model": model.kind,
+        "formula": model.formula,
+        "stats": model.stats,
+        "coefficients": plain_rows(model.coefficients(**at_level)),
+    }
+    if "variance_share" in model.stats:
+        description["scales"] = plain_rows(model.scales(**at_level))
+    return description
+
+
+def _show_scores(scores: lb.Scores, as_json: bool) -> None:
+    from linbayes.display.evaluation import describe_evaluation
+
+    if as_json:
+        print_json(scores)
+    else:
+        click.echo(describe_evaluation(scores))
 
 
 @commands.command()
@@ -87,7 +108,7 @@ def fit(
     protect(output, data)
     with located(data, workers, scheduler) as rows:
         model = lb.fit(formula, rows, **given(rest))
-    _show(model, level, as_json, output)
+    _show_and_save(model, level, as_json, output)
 
 
 @commands.command()
@@ -124,7 +145,7 @@ def update(
     protect(output, data)
     with located(data, workers, scheduler) as rows:
         model = model.update(rows, **given(rest))
-    _show(model, level, as_json, output)
+    _show_and_save(model, level, as_json, output)
     if output is None:
         tell("The new model was not saved. Add -o to keep it.")
 
@@ -144,17 +165,12 @@ def evaluate(
     **rest: Any,
 ) -> None:
     """Score a model on rows whose response is known."""
-    from linbayes.display.evaluation import describe_evaluation
-
     model = lb.load(model_file)
     with located(data, workers, scheduler) as rows:
         scores = model.evaluate(rows, **given(rest))
     if isinstance(scores.get("threshold"), lb.Threshold):
         tell(what_it_rests_on(scores["threshold"]))
-    if as_json:
-        print_json(scores)
-    else:
-        click.echo(describe_evaluation(scores))
+    _show_scores(scores, as_json)
 
 
 @commands.command()
@@ -172,15 +188,10 @@ def validate(
     **rest: Any,
 ) -> None:
     """Score a model on DATA out of sample, by leave-one-out or in folds."""
-    from linbayes.display.evaluation import describe_evaluation
-
     model = lb.load(model_file)
     with located(data, workers, scheduler) as rows:
         scores = model.validate(rows, **given(rest))
-    if as_json:
-        print_json(scores)
-    else:
-        click.echo(describe_evaluation(scores))
+    _show_scores(scores, as_json)
 
 
 @commands.command()
@@ -190,25 +201,19 @@ def validate(
 @options.of("diagnose")
 def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     """Say where DATA shows that a model is wrong, and what to change."""
-    from linbayes.display.summary import Summary
-
     with progress_bar():
-        rows = (
-            lb.load(model_file)
-            .diagnose(data, flags=not as_json, **given(rest))
-            .sort("passed", maintain_order=True)
-            .to_dicts()
-        )
-    lines = [
-        f"Passed: {row['finding']}"
-        if row["passed"]
-        else f"Found: {row['finding']} Try: {row['remedy']}"
-        for row in rows
-    ]
+        table = lb.load(model_file).diagnose(data, flags=not as_json, **given(rest))
+    rows = table.sort("passed", maintain_order=True).to_dicts()
     if as_json:
         print_json(rows)
-    else:
-        click.echo(Summary("Diagnosis", lines or ["No check applies."]))
+        return
+    lines = []
+    for row in rows:
+        if row["passed"]:
+            lines.append(f"Passed: {row['finding']}")
+        else:
+            lines.append(f"Found: {row['finding']} Try: {row['remedy']}")
+    click.echo(lb.Summary("Diagnosis", lines or ["No check applies."]))
 
 
 @commands.command()
@@ -231,7 +236,7 @@ def compare(
 
     --model takes several with commas, such as poisson,negbin: for one formula, or one for each.
     """
-    from linbayes.display.summary import Summary, Table
+    from linbayes.display.summary import Table
 
     with located(data, workers, scheduler) as rows:
         names = [name.strip() for name in rest["model"].replace("，", ",").split(",")]
@@ -242,13 +247,12 @@ def compare(
         return
     notes = [note for note in dict.fromkeys(table["note"]) if note]
     shown = {
-        c.name: c.to_list()
-        for c in table.drop("note")
-        if c.null_count() < len(c) or c.name == "log_evidence"
+        column.name: column.to_list()
+        for column in table.drop("note")
+        if column.null_count() < len(column) or column.name == "log_evidence"
     }
-    click.echo(
-        Summary("Comparison", notes, [Table("Higher evidence and lower errors are better", shown)])
-    )
+    title = "Higher evidence and lower errors are better"
+    click.echo(lb.Summary("Comparison", notes, [Table(title, shown)]))
 
 
 @commands.command()
@@ -257,7 +261,7 @@ def compare(
 @options.of("summary")
 def summary(model_file: str, as_json: bool, level: float | None) -> None:
     """Describe a saved model."""
-    _show(lb.load(model_file), level, as_json)
+    _show_and_save(lb.load(model_file), level, as_json)
 
 
 for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 import click
 
@@ -13,6 +12,21 @@ from linbayes.cli.console import Command, print_json
 from linbayes.errors import InputError, quoted, visible
 
 _ARRAYS = ("quadratic", "linear", "w", "x0", "roots")
+
+
+def _description(surface: lb.Boundary, columns: list[str]) -> dict[str, object]:
+    """Return what --json prints of a boundary, with its arrays as lists."""
+    description: dict[str, object] = {
+        "classes": list(surface.classes),
+        "kind": surface.kind,
+        "equation": surface.equation,
+        "columns": columns,
+        "constant": surface.constant,
+    }
+    for name in _ARRAYS:
+        array = getattr(surface, name)
+        description[name] = None if array is None else array.tolist()
+    return description
 
 
 @click.command(cls=Command)
@@ -29,20 +43,7 @@ def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json:
     surface = model.boundary(first, second, loss)
     columns = [term for term in dict.fromkeys(model.coefficients()["term"]) if term != "Intercept"]
     if as_json:
-        arrays: dict[str, Any] = {name: getattr(surface, name) for name in _ARRAYS}
-        print_json(
-            {
-                "classes": list(surface.classes),
-                "kind": surface.kind,
-                "equation": surface.equation,
-                "columns": columns,
-                "constant": surface.constant,
-                **{
-                    name: None if array is None else array.tolist()
-                    for name, array in arrays.items()
-                },
-            }
-        )
+        print_json(_description(surface, columns))
         return
     winner, other = map(quoted, surface.classes)
     click.echo(f"The boundary between {winner} and {other}: {surface.kind}")

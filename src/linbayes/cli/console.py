@@ -10,19 +10,25 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any
+from typing import TYPE_CHECKING
 
 import click
 
 from linbayes.display.progress import progress_bar
 from linbayes.errors import ConvergenceWarning, DataWarning, InputError, visible
 
+if TYPE_CHECKING:
+    from linbayes.io.interop import Data
+
 
 def tell(message: str) -> None:
+    """Print a message on standard error, with any control characters made visible."""
     click.echo("\n".join(map(visible, message.split("\n"))), file=sys.stderr)
 
 
 class Command(click.Command):
+    """A command that warns when a flag that takes one value is given twice."""
+
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         typed = self.make_parser(ctx).parse_args(list(args))[2]
         for flag in dict.fromkeys(typed):
@@ -32,7 +38,7 @@ class Command(click.Command):
 
 
 def own_streams() -> None:
-    """For the process's own run, and not for a caller's."""
+    """Take over the process's standard output and error, which only its own `main` may do."""
     # Unbuffered output may write only part of its text, and say nothing.
     if isinstance(getattr(sys.stdout, "buffer", None), io.RawIOBase):
         sys.stdout = open(sys.stdout.fileno(), "w", encoding=sys.stdout.encoding, closefd=False)  # noqa: SIM115
@@ -42,12 +48,12 @@ def own_streams() -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
 
 
-def print_json(content: Any) -> None:
+def print_json(content: object) -> None:
     click.echo(json.dumps(content, indent=2, allow_nan=False))
 
 
 def _abandon_unwritten_output() -> None:
-    """Or the interpreter would try once more as it exits, and print a traceback."""
+    """Drop output that can't be written, or the interpreter would retry at exit and print why."""
     try:
         sys.stdout.flush()
     except OSError:
@@ -57,17 +63,17 @@ def _abandon_unwritten_output() -> None:
 
 @contextmanager
 def plain_messages() -> Iterator[None]:
-    """Each warning once, on standard error; bad input as one message and exit status 2."""
+    """Show each warning once on standard error, and bad input as one message with status 2."""
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(
                 encoding=stream.encoding if stream.isatty() else "utf-8", errors="backslashreplace"
             )
-    said: set[str] = set()
+    shown: set[str] = set()
 
-    def show(message: Any, *_: Any, **__: Any) -> None:
-        if str(message) not in said:
-            said.add(str(message))
+    def show(message: Warning | str, *_: object, **__: object) -> None:
+        if str(message) not in shown:
+            shown.add(str(message))
             tell(f"Warning: {visible(str(message))}")
 
     # Leaving by an exception lets a half-written file be removed.
@@ -106,8 +112,11 @@ def plain_messages() -> Iterator[None]:
 
 
 @contextmanager
-def located(data: str, workers: int | None, scheduler: str | None) -> Iterator[Any]:
-    """The data as `fit` should be given it: for a cluster to read, if the options ask for one."""
+def located(data: str, workers: int | None, scheduler: str | None) -> Iterator[Data]:
+    """Yield the data as `fit` should be given it: for a cluster to read, if one is asked for.
+
+    The cluster's client, or else a progress bar, lasts as long as the block.
+    """
     if workers is None and scheduler is None:
         with progress_bar():
             yield data

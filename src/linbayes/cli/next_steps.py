@@ -22,25 +22,40 @@ _MOST_PLANNED = 100_000
 _choices = click.argument("choices", nargs=-1, required=True, metavar="FILE|COLUMN=VALUES...")
 
 
-def _table(model: Any, texts: Sequence[str]) -> Any:
-    """A file, or lists and ranges such as flour=rye,wheat and heat=150..200."""
+def _file_or_values(model: lb.Model, texts: Sequence[str]) -> str | dict[str, Sequence[object]]:
+    """Read arguments as a file's name, or as each column's values.
+
+    Those are a list for flour=rye,wheat, and a tuple of two ends for heat=150..200.
+    """
     from linbayes.common.columns import match_name, typed_labels
 
     if len(texts) == 1 and ("=" not in texts[0] or os.path.exists(texts[0])):
         return texts[0]
-    columns, known, found = model.columns, known_levels(model), dict[str, Any]()
+    columns, known = model.columns, known_levels(model)
+    values: dict[str, Sequence[object]] = {}
     for name, text in by_column("An option", texts):
-        if name in found:
+        if name in values:
             raise InputError(f"{name} is given twice. Separate its values with commas.")
-        kind: Any = next((columns[match].kind for match in match_name(name, columns)), "number")
+        kinds = [columns[match].kind for match in match_name(name, columns)]
+        kind = kinds[0] if kinds else "number"
         if text.count("..") == 1 and text not in known:
             if kind not in ("number", "date"):
                 raise InputError(f"{name} is a category. List its levels, with commas.")
-            found[name] = tuple(end.strip() for end in text.split(".."))
+            values[name] = tuple(end.strip() for end in text.split(".."))
         else:
             labels = options.listed([text], known) if text.strip() else []
-            found[name] = labels if kind == "boolean" else typed_labels(labels, kind)
-    return found
+            values[name] = labels if kind == "boolean" else typed_labels(labels, kind)
+    return values
+
+
+def _every_combination(lists: dict[str, Sequence[object]]) -> dict[str, Sequence[object]]:
+    """Return the columns of a table that has a row for each combination of the lists' values."""
+    if any(isinstance(values, tuple) for values in lists.values()):
+        raise InputError("The rows of a plan take lists of values, and not ranges.")
+    if math.prod(map(len, lists.values())) > _MOST_PLANNED:
+        raise InputError(f"Those lists make over {_MOST_PLANNED:,} rows, which is too many.")
+    rows = list(product(*lists.values()))
+    return {name: [row[place] for row in rows] for place, name in enumerate(lists)}
 
 
 @question
@@ -50,7 +65,7 @@ def _table(model: Any, texts: Sequence[str]) -> Any:
 def best(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Rank options, from a file or as in flour=rye,wheat heat=150..200."""
     model = lb.load(model_file)
-    show_table(model.best(_table(model, choices), **given(rest)), as_json)
+    show_table(model.best(_file_or_values(model, choices), **given(rest)), as_json)
 
 
 @question
@@ -60,7 +75,7 @@ def best(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) ->
 def suggest(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Write a sheet of the rows to measure next, to fill in and give to update."""
     model, typed = lb.load(model_file), given(rest)
-    table, output = _table(model, choices), typed.pop("output", "-")
+    table, output = _file_or_values(model, choices), typed.pop("output", "-")
     if output == "-":
         show_table(model.suggest(table, blanks=True, **typed), as_json)
         return
@@ -87,18 +102,12 @@ def plan(
 ) -> None:
     """Say what collecting copies of some rows would bring."""
     model, sizes = lb.load(model_file), options.listed(copies)
-    planned = _table(model, rows)
+    planned = _file_or_values(model, rows)
     if not isinstance(planned, str):
-        if any(isinstance(values, tuple) for values in planned.values()):
-            raise InputError("The rows of a plan take lists of values, and not ranges.")
-        if math.prod(map(len, planned.values())) > _MOST_PLANNED:
-            raise InputError(f"Those lists make over {_MOST_PLANNED:,} rows, which is too many.")
-        planned = {
-            name: [row[place] for row in product(*planned.values())]
-            for place, name in enumerate(planned)
-        }
-    numbers: Any = [int(size) if size.isdecimal() else size for size in sizes]
-    rest["options"] = _table(model, rest["options"]) if rest["options"] else None
+        planned = _every_combination(planned)
+    # What isn't a whole number is passed on as text, for `plan` to refuse in its own words.
+    numbers: list[Any] = [int(size) if size.isdecimal() else size for size in sizes]
+    rest["options"] = _file_or_values(model, rest["options"]) if rest["options"] else None
     show_table(model.plan(planned, numbers, **given(rest)), as_json)
 
 

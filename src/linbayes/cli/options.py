@@ -18,11 +18,14 @@ from linbayes.core.methods.options import SHARED, Option
 from linbayes.errors import InputError, quoted
 from linbayes.io.declared_options import ReadingOptions
 
-Decorator = Callable[[Any], Any]
+Callback = Callable[..., None]
+Decorator = Callable[[Callback], Callback]
 
 
 def together(*decorators: Decorator) -> Decorator:
-    def apply(command: Any) -> Any:
+    """Combine decorators into one, as if they were written above a command in this order."""
+
+    def apply(command: Callback) -> Callback:
         for decorator in reversed(decorators):
             command = decorator(command)
         return command
@@ -30,37 +33,54 @@ def together(*decorators: Decorator) -> Decorator:
     return apply
 
 
-def number_or_word(_: Any, __: Any, text: str | None) -> float | str | None:
+def _number_or_word(text: str) -> float | str:
+    """Return the text as a number if it spells one, and otherwise as it is."""
     try:
-        return None if text is None else float(text)
+        return float(text)
     except ValueError:
         return text
 
 
-def _flag(same: Sequence[Option]) -> Decorator:
-    """One flag for the options of one name, with the models that each form belongs to."""
-    name, typed = same[0].name, same[0].typed
-    helps: dict[str, list[str]] = {option.help: [] for option in same if option.help}
+def _read_number_or_word(
+    _: click.Context, __: click.Parameter, text: str | None
+) -> float | str | None:
+    return None if text is None else _number_or_word(text)
+
+
+def _spelling(name: str) -> tuple[list[str], dict[str, Any]]:
+    """Return the ways in which an option's flag is written, and any settings for click."""
+    return _SPELLINGS.get(name, ([f"--{name.replace('_', '-')}"], {}))
+
+
+def _model_flag(forms: Sequence[Option]) -> Decorator:
+    """Return one flag for the options of one name. Its help says which models have each form."""
+    name, typed = forms[0].name, forms[0].typed
+    models_by_help: dict[str, list[str]] = {option.help: [] for option in forms if option.help}
     for model, entry in registry.MODELS.items():
         for option in entry.options:
-            helps.get(option.help if option.name == name else "", []).append(model)
-    how = _READERS.get(typed, {"type": typed})
-    flags, more = _SPELLINGS.get(name, ([f"--{name.replace('_', '-')}"], {}))
-    text = " ".join(f"{', '.join(models)}: {h}" if models else h for h, models in helps.items())
-    return click.option(*flags, name, help=text, **how, **more)
+            if option.name == name and option.help:
+                models_by_help[option.help].append(model)
+    sentences = [
+        f"{', '.join(models)}: {text}" if models else text
+        for text, models in models_by_help.items()
+    ]
+    reader = _READERS.get(typed, {"type": typed})
+    spellings, settings = _spelling(name)
+    return click.option(*spellings, name, help=" ".join(sentences), **reader, **settings)
 
 
-def _flags(options: Iterable[Option]) -> list[Decorator]:
+def _model_flags(options: Iterable[Option]) -> list[Decorator]:
+    """Return a flag for each distinct name among the models' options."""
     by_name = defaultdict(list)
     for option in options:
         by_name[option.name].append(option)
-    return list(map(_flag, by_name.values()))
+    return [_model_flag(forms) for forms in by_name.values()]
 
 
 _READ_LATER = ("keep", "missing")  # a comma may be part of a name, or of a number
 _READERS: dict[type, dict[str, Any]] = {
     bool: {"is_flag": True},
-    object: {"callback": number_or_word},
+    object: {"callback": _read_number_or_word},
 }
 # Where a flag isn't simply its option's name, or its text needs reading.
 _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
@@ -79,20 +99,26 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
 
 
 def _declared_flag(name: str, flag: Flag) -> Decorator:
-    spellings, how = _SPELLINGS.get(name, ([f"--{name.replace('_', '-')}"], {}))
-    how = {"metavar": flag.metavar} | how
+    """Return the flag of one option of a question, with its default in its help."""
+    spellings, settings = _spelling(name)
+    settings = {"metavar": flag.metavar} | settings
     if flag.many:
-        how |= {"multiple": True, "metavar": flag.metavar or "VALUES"}
-        how["callback"] = partial(_read_list, flag.typed) if name not in _READ_LATER else None
+        settings |= {"multiple": True, "metavar": flag.metavar or "VALUES"}
+        settings["callback"] = partial(_read_list, flag.typed) if name not in _READ_LATER else None
     else:
-        how |= _READERS.get(flag.typed, {"type": flag.typed})
+        settings |= _READERS.get(flag.typed, {"type": flag.typed})
     default = f" The default is {flag.default}." if flag.default else ""
-    return click.option(*spellings, name, help=flag.help + default, **how)
+    return click.option(*spellings, name, help=flag.help + default, **settings)
 
 
-def _read_list(typed: type, _: Any, __: Any, texts: Sequence[str]) -> list[Any] | None:
-    values: list[Any] = listed(texts)
-    return [number_or_word(None, None, v) if typed is float else v for v in values] or None
+def _read_list(
+    typed: type, _: click.Context, __: click.Parameter, texts: Sequence[str]
+) -> Sequence[float | str] | None:
+    """Return the values of a repeatable flag, as numbers if it takes those, or None for none."""
+    values = listed(texts)
+    if not values:
+        return None
+    return [_number_or_word(value) for value in values] if typed is float else values
 
 
 def declared(*records: type) -> Decorator:
@@ -105,7 +131,9 @@ def of(question: str) -> Decorator:
     """Return the flags of a method of `Model`. A `UnitLoss` is given by two of its own."""
     records = QUESTIONS[question]
     takes_amounts = {"loss", "cuts"} <= flags_of(*records).keys()
-    return together(declared(*records), *([_UNIT_COSTS] if takes_amounts else []))
+    if takes_amounts:
+        return together(declared(*records), _UNIT_COSTS)
+    return declared(*records)
 
 
 reading = declared(ReadingOptions)
@@ -123,7 +151,9 @@ model = together(
         help=f"One of {', '.join(registry.MODELS)}. The default is Bayesian, to suit the response.",
     ),
     click.option("--weights", metavar="COLUMN", help="The column of weights."),
-    *_flags([*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]),
+    *_model_flags(
+        [*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]
+    ),
 )
 _UNIT_COSTS = together(
     click.option(
@@ -137,19 +167,22 @@ as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def listed(texts: Sequence[str], known: Collection[str] = ()) -> list[str]:
-    """The values of a repeatable flag, which commas also separate unless they are in a name."""
+    """Return the values of a repeatable flag. Commas separate them too, except in a known name."""
     from linbayes.common.labels import separate_names  # the help loads no NumPy
 
     return [value for text in texts for value in separate_names(text, known)]
 
 
+def _was_typed(name: str, value: object) -> bool:
+    """Say whether click's value for an option shows that its flag was given."""
+    if value is False:
+        return name == "standardize"  # the only flag that has a --no- form
+    return value is not None and value != ()
+
+
 def given(options: dict[str, Any]) -> dict[str, Any]:
-    """The options that were typed, as the Python interface takes them."""
-    typed = {
-        name: value
-        for name, value in options.items()
-        if value is not None and (value is not False or name == "standardize") and value != ()
-    }
+    """Return the options that were typed, as the Python interface takes them."""
+    typed = {name: value for name, value in options.items() if _was_typed(name, value)}
     for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
         if name in typed:
             typed[name] = read(typed[name])
@@ -162,28 +195,27 @@ def given(options: dict[str, Any]) -> dict[str, Any]:
     if "order" in typed:
         typed["order"] = listed([typed["order"]])
     if "missing" in typed:
-        if doubtful := [
-            text for text in typed["missing"] if re.fullmatch(r"\d+,\d+|-\d+,0+", text)
-        ]:
-            raise InputError(
-                f"--missing {doubtful[0]} could be one number or two. Give each its own --missing, "
-                "with a decimal point."
-            )
-        typed["missing"] = listed(typed["missing"])
+        typed["missing"] = _missing_values(typed["missing"])
     if costs := {name: typed.pop(name) for name in ("under", "over") if name in typed}:
         if len(costs) < 2 or "loss" in typed:
             raise InputError("Give --under and --over together, and then no --loss.")
-        typed["loss"] = lb.UnitLoss(*(_cost(text) for text in costs.values()))
+        typed["loss"] = lb.UnitLoss(*(_number_or_word(text) for text in costs.values()))
     return typed
 
 
-def _cost(text: str) -> Any:
-    return number_or_word(None, None, text)
+def _missing_values(texts: Sequence[str]) -> list[str]:
+    """Read --missing, and refuse a comma that could be either a separator or a decimal mark."""
+    for text in texts:
+        if re.fullmatch(r"\d+,\d+|-\d+,0+", text):
+            raise InputError(
+                f"--missing {text} could be one number or two. Give each its own --missing, "
+                "with a decimal point."
+            )
+    return listed(texts)
 
 
-def _prior(texts: Sequence[str]) -> Any:
-    from linbayes.core.priors.stated import Prior
-
+def _prior(texts: Sequence[str]) -> lb.Prior | str:
+    """Read --prior: the name of a default prior, or each term's mean and sd, as in speed=3,0.5."""
     if len(texts) == 1 and texts[0] in ("weak", "shrink"):
         return texts[0]
     terms = {}
@@ -199,10 +231,11 @@ def _prior(texts: Sequence[str]) -> Any:
                 f"It got {quoted(text)}."
             )
         terms[term.strip()] = (mean, sd)
-    return Prior(terms)
+    return lb.Prior(terms)
 
 
 def _class_priors(text: str) -> dict[str, float]:
+    """Read class frequencies, as in a=0.9,b=0.1."""
     entry = r"\s*(.+?)\s*=\s*([-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?)\s*(?:[,，;]|$)"
     pairs = re.findall(entry, text[:5000])
     if not pairs or re.sub(entry, "", text[:5000]).strip() or len(dict(pairs)) < len(pairs):
@@ -213,14 +246,15 @@ def _class_priors(text: str) -> dict[str, float]:
 
 
 def _baselines(texts: Sequence[str]) -> dict[str, str]:
+    """Read --baseline, as in race=white, into each column's level."""
+    pairs = set()
     for text in texts:
-        if "=" not in text:
+        column, equals, level = text.partition("=")
+        if not equals:
             raise InputError(
                 f"--baseline takes a column and a level, as in race=white. It got {quoted(text)}."
             )
-    pairs = {
-        (column.strip(), level) for column, _, level in (text.partition("=") for text in texts)
-    }
+        pairs.add((column.strip(), level))
     if len(dict(pairs)) < len(pairs):
         raise InputError("--baseline gives one column two levels.")
     return dict(sorted(pairs))

@@ -4,14 +4,17 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from linbayes.cli.console import print_json
 from linbayes.display.progress import progress_bar
 
+if TYPE_CHECKING:
+    from linbayes.io.interop import Frame
+
 
 def protect(output: str | None, data: str, *others: str | None) -> None:
-    """Refuse a bad output before any work is done."""
+    """Refuse, before any work is done, an output that is bad or would replace an input."""
     from linbayes.io.paths import find_files
     from linbayes.io.write import check_output
 
@@ -19,7 +22,8 @@ def protect(output: str | None, data: str, *others: str | None) -> None:
         check_output(output, [*find_files(data), *filter(None, others)])
 
 
-def plain_rows(table: Any) -> list[dict[str, Any]]:
+def plain_rows(table: Frame) -> list[dict[str, object]]:
+    """Return a table's rows as dicts for JSON, with None for whatever is undefined."""
     from linbayes.display.results import plain
     from linbayes.io.interop import to_polars
 
@@ -28,7 +32,8 @@ def plain_rows(table: Any) -> list[dict[str, Any]]:
     ]
 
 
-def show_table(table: Any, as_json: bool) -> None:
+def show_table(table: Frame, as_json: bool) -> None:
+    """Print a table on standard output, as CSV or JSON."""
     from linbayes.io.interop import to_polars
     from linbayes.io.write import write_csv
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import click
@@ -18,10 +19,12 @@ from linbayes.errors import InputError, quoted
 
 
 def question(function: Callable[..., None]) -> click.Command:
+    """Make a function into a command whose first argument is a saved model."""
     return click.command(cls=Command)(click.argument("model_file", metavar="MODEL")(function))
 
 
 def _averaging(name: str) -> options.Decorator:
+    """Return the arguments and flags of `means` or `effects`, whichever is named."""
     return options.together(
         click.argument("data"),
         click.argument("columns", nargs=-1, required=True, metavar="COLUMN..."),
@@ -32,16 +35,21 @@ def _averaging(name: str) -> options.Decorator:
 
 
 def known_levels(model: lb.Model) -> set[str]:
+    """Return the levels of all a model's columns, which are never split at their commas."""
     return {level for column in model.columns.values() for level in column.levels}
 
 
 def by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
+    """Split texts such as week=19 into a column and its value. Errors name the `flag`."""
+    pairs = []
     for text in texts:
-        if "=" not in text:
+        name, equals, value = text.partition("=")
+        if not equals:
             raise InputError(
                 f"{flag} takes a column and its value, as in week=19. It got {quoted(text)}."
             )
-    return [(name.strip(), value) for name, _, value in (text.partition("=") for text in texts)]
+        pairs.append((name.strip(), value))
+    return pairs
 
 
 def _average(
@@ -54,14 +62,16 @@ def _average(
     scheduler: str | None,
     **rest: Any,
 ) -> None:
+    """Run `means` or `effects`, whichever is named, and print its table."""
     model = lb.load(model_file)
     predictors = [name for name, column in model.columns.items() if column.is_predictor]
     if data in predictors and not os.path.exists(data):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
     columns = options.listed(columns, predictors)
     known = known_levels(model)
+    at: list[str] | dict[str, list[str]]
     if len(columns) == 1:
-        at: Any = options.listed(rest["at"], known)
+        at = options.listed(rest["at"], known)
     else:
         at = {}
         for column, text in by_column("--at", rest["at"]):
@@ -95,12 +105,11 @@ def effects(**arguments: Any) -> None:
 @options.of("contrast")
 def contrast(model_file: str, weights: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Estimate a weighted sum of coefficients, such as a=1 b=-1."""
-    try:
-        by_term = {
-            text.rpartition("=")[0].strip(): float(text.rpartition("=")[2]) for text in weights
-        }
-    except ValueError:
-        by_term = {}
+    by_term = {}
+    for text in weights:
+        term, _, weight = text.rpartition("=")
+        with suppress(ValueError):  # a weight that is no number leaves its term out
+            by_term[term.strip()] = float(weight)
     if len(by_term) < len(weights):
         raise InputError("contrast takes each term once, with its weight, as in a=1 b=-1.")
     show_table(lb.load(model_file).contrast(by_term, **given(rest)), as_json)

@@ -14,6 +14,7 @@ from linbayes.errors import counted
 
 
 def what_it_rests_on(cut: lb.Threshold) -> str:
+    """Say how many events a threshold was found from."""
     return f"The threshold rests on {counted(cut.n_events, 'event')}."
 
 
