@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import textwrap
-from typing import Any, Unpack
+from typing import Unpack
 
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
@@ -12,26 +12,21 @@ from matplotlib.patches import Patch
 from linbayes.common.arrays import Vector
 from linbayes.display.figure_text import label
 from linbayes.io.declared_options import ReadingOptions
+from linbayes.io.interop import Data
 from linbayes.io.options import Reading
+from linbayes.model.fitted import Fitted
 from linbayes.model.views import LossLike
 from linbayes.model.views.classifier import classifier_slice
 from linbayes.model.views.densities import class_densities
 from linbayes.model.views.regions import GREATEST_LEAD, DecisionRegions, decision_regions
-from linbayes.plot.inputs import opened, takes_reading_options
-from linbayes.plot.style import (
-    GREY,
-    axes,
-    colour,
-    finish,
-    line_style,
-    marker,
-)
+from linbayes.plot.inputs import Estimator, opened, takes_reading_options
+from linbayes.plot.style import GREY, axes, colour, finish, line_style, marker
 
 
 @takes_reading_options
 def regions(
-    model: Any,
-    data: Any = None,
+    model: Fitted | Estimator,
+    data: Data = None,
     x: str | None = None,
     y: str | None = None,
     *,
@@ -40,7 +35,7 @@ def regions(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The action taken at each point of a plane, its boundaries, and the data.
+    """Draw the action taken at each point of a plane, its boundaries, and the data.
 
     It takes a model, or a classifier of two columns. A Gaussian classifier of two columns needs
     no data, and shows the ellipse that holds 95% of each class. The view widens to show a closed
@@ -108,13 +103,13 @@ def _mark_classes(ax: Axes, view: DecisionRegions) -> list[Line2D]:
 
 
 def densities(
-    model: Any,
+    model: Fitted | Estimator,
     *,
     loss: LossLike | None = None,
     limits: tuple[float, float] | None = None,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each class's density times its prior, with the least-error and least-risk thresholds.
+    """Draw each class's density times its prior, with the least-error and least-risk thresholds.
 
     It takes a Gaussian classifier or model of one column, or a `DensityClassifier`.
 
@@ -141,6 +136,7 @@ def densities(
 
 
 def _mark_thresholds(ax: Axes, name: str, thresholds: Vector, shade: str, dashes: str) -> None:
+    """Draw a vertical line at each threshold, with one entry in the legend for them all."""
     text = textwrap.fill(f"{name}: {', '.join(f'{value:.4g}' for value in thresholds)}", 44)
     for index, threshold in enumerate(thresholds):
         ax.axvline(threshold, color=shade, linestyle=dashes, label=None if index else text)

@@ -49,7 +49,7 @@ def curve(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The fit along one column, with its bands, posterior draws and the data.
+    """Draw the fit along one column, with its bands, posterior draws and the data.
 
     Other predictors are held at their median or commonest value, and the data is adjusted to
     match. For a classifier, the curves are the class probabilities. `by` gives a curve for each
@@ -116,6 +116,7 @@ def _draw_curve(
 
 
 def _draw_posterior(ax: Axes, layer: Layer) -> None:
+    """Draw a thin line for each of a layer's posterior draws."""
     for index, heights in enumerate(layer.draws.T):
         text = None if index else "Posterior draws"
         ax.plot(layer.draw_positions, heights, color=ORANGE, linewidth=0.6, alpha=0.8, label=text)

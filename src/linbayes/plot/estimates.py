@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,34 +11,26 @@ from matplotlib.ticker import MaxNLocator
 from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
 from linbayes.io.declared_options import ReadingOptions
-from linbayes.io.interop import Data, to_polars
+from linbayes.io.interop import Data, Frame, to_polars
+from linbayes.model.fitted import Fitted
 from linbayes.model.views.coefficients import Slopes, clearest_slopes
 from linbayes.model.views.penalties import regularisation_path
-from linbayes.plot.inputs import opened, takes_reading_options
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    axes,
-    colour,
-    finish,
-    line_style,
-    marker,
-)
+from linbayes.plot.inputs import Estimator, opened, takes_reading_options
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, finish, line_style, marker
 
 _MOST_NAMED_PATHS = 8
 
 
 @takes_reading_options
 def coefficients(
-    model: Any,
+    model: Fitted | Estimator,
     data: Data = None,
     *,
     level: float = 0.95,
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """Each slope with its interval, for a model or an estimator. Of many, the 25 clearest.
+    """Draw each slope of a model or an estimator with its interval: of many, the 25 clearest.
 
     With a model's `data`, each is for one sd of its column, so that they can be compared. That is
     not done where a column is in an interaction or a polynomial: use `effects` for those.
@@ -80,6 +72,7 @@ def coefficients(
 
 
 def _measure(view: Slopes, level: float) -> str:
+    """Return the label of the axis along which the slopes are drawn."""
     if view.are_class_means:
         measure = "Class mean"
     else:
@@ -87,8 +80,8 @@ def _measure(view: Slopes, level: float) -> str:
     return f"{measure}, {percent(level)} interval" if view.has_intervals else measure
 
 
-def path(model: Any, *, ax: Axes | None = None) -> Axes:
-    """The standardised slopes against the penalty, for a lasso or ridge model or estimator.
+def path(model: Fitted | Estimator, *, ax: Axes | None = None) -> Axes:
+    """Draw the standardised slopes against the penalty, for a lasso or ridge model or estimator.
 
     Examples
     --------
@@ -108,8 +101,8 @@ def path(model: Any, *, ax: Axes | None = None) -> Axes:
     return finish(ax, f"Penalty ({view.penalty_name})", "Slope × the column's sd")
 
 
-def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
-    """The table from `linbayes.compare`: log evidence below, leave-one-out error above.
+def comparison(table: Frame, *, ax: Axes | None = None) -> Axes:
+    """Draw the table from `linbayes.compare`: log evidence below, leave-one-out error above.
 
     The error's axis is reversed, so that for both, further right is better.
 
@@ -128,18 +121,18 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
         ("loo_rmse", "Leave-one-out RMSE"),
         ("aic", "AIC"),
     ]
-    known = [
+    present = [
         (frame[key].to_numpy(), key, name)
         for key, name in measures
         if frame[key].is_not_nan().any()
     ]
-    if not known:
+    if not present:
         raise InputError("These models have no evidence, leave-one-out error or AIC to compare.")
     ax = axes(ax, max(3.2, 2 + 0.3 * frame.height))
     heights = np.arange(frame.height)
     handles = []
-    shift = 0.1 if len(known) > 1 else 0.0
-    for index, (values, key, name) in enumerate(known[:2]):
+    shift = 0.1 if len(present) > 1 else 0.0
+    for index, (values, key, name) in enumerate(present[:2]):
         target, shade = (ax.twiny(), ORANGE) if index else (ax, BLUE)
         handles += target.plot(
             values, heights + 0.2 * index - shift, marker(index), color=shade, label=name
@@ -158,4 +151,5 @@ def comparison(table: Any, *, ax: Axes | None = None) -> Axes:
     ax.set_yticks(heights, names)
     ax.set_ylim(frame.height - 0.5, -0.5)
     ax.grid(axis="y", color="#e5e5e5")
-    return finish(ax, f"{known[0][2]} (right is better)", "", legend=handles)
+    _, _, first_measure = present[0]
+    return finish(ax, f"{first_measure} (right is better)", "", legend=handles)

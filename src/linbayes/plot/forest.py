@@ -7,13 +7,7 @@ from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label, percent
 from linbayes.model.views.groups import Forest
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    axes,
-    finish,
-)
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish
 
 _GAP = 0.17  # from a study's tick to each of its two intervals
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 from collections.abc import Callable
 from functools import wraps
-from typing import ParamSpec
+from typing import ParamSpec, TypeAlias
 
 import polars as pl
 from matplotlib.axes import Axes
@@ -17,13 +17,19 @@ from linbayes.io.interop import Data, Frame, to_polars
 from linbayes.io.options import READING_OPTIONS, Reading
 from linbayes.model.fitted import Fitted, state_of
 
+Estimator: TypeAlias = object
+"""A fitted estimator or transformer in scikit-learn's manner, which the plots don't import."""
+
 _Arguments = ParamSpec("_Arguments")
 
 
 def takes_reading_options(plot: Callable[_Arguments, Axes]) -> Callable[_Arguments, Axes]:
     """Name the reading options in a plot's help, and refuse any option that it doesn't have."""
     parameters = inspect.signature(plot).parameters.values()
-    known = [*(p.name for p in parameters if p.kind is not p.VAR_KEYWORD), *READING_OPTIONS]
+    known = [
+        parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD
+    ]
+    known += READING_OPTIONS
 
     @wraps(plot)
     def checked(*arguments: _Arguments.args, **options: _Arguments.kwargs) -> Axes:

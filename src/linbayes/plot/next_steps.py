@@ -15,11 +15,21 @@ from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish
 
 
 def _cell(value: object) -> str:
+    """Write one of an option's values, with a float to four significant digits."""
     return f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
+def _chance(probability: float) -> str:
+    """Write a probability as a whole percentage, but never as 0% or 100%."""
+    if probability > 0.99:
+        return "over 99%"
+    if probability < 0.01:
+        return "under 1%"
+    return f"{probability:.0%}"
+
+
 def best(table: Frame, *, most: int = 15, ax: Axes | None = None) -> Axes:
-    """The leading options from `Model.best`, with their intervals and their chances to be best.
+    """Draw the leading options from `Model.best`, with their intervals and chances to be best.
 
     Examples
     --------
@@ -43,19 +53,17 @@ def best(table: Frame, *, most: int = 15, ax: Axes | None = None) -> Axes:
     if marked.any():
         note = "On the edge of a range, or outside the training rows"
         ax.plot(estimates[marked], heights[marked], "o", color=BLUE, mfc="white", label=note)
-    ax.set_yticks(heights, [label(", ".join(map(_cell, r)), 40) for r in frame[names].iter_rows()])
+    options = [", ".join(map(_cell, row)) for row in frame[names].iter_rows()]
+    ax.set_yticks(heights, [label(option, 40) for option in options])
     side = ax.secondary_yaxis("right")
-    chances = [
-        "over 99%" if p > 0.99 else "under 1%" if p < 0.01 else f"{p:.0%}" for p in frame["p_best"]
-    ]
-    side.set_yticks(heights, chances)
+    side.set_yticks(heights, [_chance(probability) for probability in frame["p_best"]])
     side.tick_params(length=0, colors=GREY)
     side.spines["right"].set_visible(False)
     side.set_ylabel("Chance of being the best", color=GREY)
     ax.set_ylim(-len(frame) + 0.4, 0.6)
-    title = "Least regret first" + (
-        f": {len(frame)} of {len(whole):,}" if len(whole) > len(frame) else ""
-    )
+    title = "Least regret first"
+    if len(whole) > len(frame):
+        title += f": {len(frame)} of {len(whole):,}"
     return finish(ax, "Estimate and interval", label(", ".join(names), 50), title)
 
 
@@ -67,7 +75,7 @@ _MEASURES = {
 
 
 def plan(table: Frame, column: str | None = None, *, ax: Axes | None = None) -> Axes:
-    """A column from `Model.plan` against the number of copies: p_clear, or else gain.
+    """Draw a column from `Model.plan` against the number of copies: p_clear, or else gain.
 
     Examples
     --------

@@ -2,22 +2,16 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label
+from linbayes.model.fitted import Fitted
 from linbayes.model.views.penalties import penalty_contours
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    axes,
-    finish,
-)
+from linbayes.plot.inputs import Estimator
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, finish
 
 
-def penalty(model: Any, *, ax: Axes | None = None) -> Axes:
+def penalty(model: Fitted | Estimator, *, ax: Axes | None = None) -> Axes:
     """Draw the contours of the squared error and of the penalty, for a fit with two slopes.
 
     It takes a ridge or lasso model or estimator. The fit lies where the two contours touch, which

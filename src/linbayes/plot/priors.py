@@ -10,12 +10,7 @@ from matplotlib.axes import Axes
 from linbayes.display.figure_text import label, percent
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.coefficients import posteriors_in_prior_units
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    axes,
-    finish,
-)
+from linbayes.plot.style import BLUE, GREY, axes, finish
 
 
 def prior(
@@ -25,7 +20,7 @@ def prior(
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each coefficient's posterior interval, over that of its prior, for a Bayesian model.
+    """Draw each coefficient's posterior interval over that of its prior, for a Bayesian model.
 
     Each line is in sds of its own prior, so terms in any units can be compared, and is labelled
     with the estimate in its own units. A posterior that is nearly as wide as its prior has learned

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 import polars as pl
@@ -12,7 +12,7 @@ from matplotlib.ticker import MaxNLocator
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.io.declared_options import ReadingOptions
-from linbayes.io.interop import Data, to_polars
+from linbayes.io.interop import Data, Frame, to_polars
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.explanation import waterfall
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -34,8 +34,8 @@ _FIGURES = ("estimate", "std_error", "lower", "upper", "p_value", "p_positive", 
 _GROUPS = {"population": "Over the population of groups"}
 
 
-def effects(table: Any, *, ax: Axes | None = None) -> Axes:
-    """The table from a model's `effects`, `means` or `contrast`: each estimate with its interval.
+def effects(table: Frame, *, ax: Axes | None = None) -> Axes:
+    """Draw each estimate and its interval, from a model's `effects`, `means` or `contrast`.
 
     Means along a number or a date are lines with bands.
 
@@ -52,7 +52,7 @@ def effects(table: Any, *, ax: Axes | None = None) -> Axes:
     n_keys = frame.columns.index("estimate")
     labels = [name for name in frame.columns[n_keys:] if name not in _FIGURES]
     if labels and labels[-1] in ("df", "df_") and frame[labels[-1]].dtype.is_float():
-        labels.pop()
+        labels.pop()  # degrees of freedom, and not a column of `by`
     keys = frame.columns[:n_keys]
     ways = list(frame["groups"][:1]) if "groups" in frame.columns[n_keys:] else []
     notes = [_GROUPS.get(way, label(f"Over {way} groups", 60)) for way in ways]
@@ -67,11 +67,8 @@ def _as_axis(values: pl.Series) -> pl.Series | None:
     """Return a column as numbers or dates to draw lines along, or None if it has no such values."""
     if values.dtype == pl.String and values.str.contains(r"^\d{4}-\d\d-\d\d$").all():
         values = values.str.to_date(strict=False)
-    return (
-        values
-        if (values.dtype.is_numeric() or values.dtype == pl.Date) and values.n_unique() > 1
-        else None
-    )
+    is_continuous = values.dtype.is_numeric() or values.dtype == pl.Date
+    return values if is_continuous and values.n_unique() > 1 else None
 
 
 def _series(frame: pl.DataFrame, splits: list[str]) -> dict[str | None, pl.DataFrame]:
@@ -79,15 +76,17 @@ def _series(frame: pl.DataFrame, splits: list[str]) -> dict[str | None, pl.DataF
     if not splits:
         return {None: frame}
     parts = frame.partition_by(splits, maintain_order=True, as_dict=True)
-    names = (zip(splits, key, strict=True) for key in parts)
-    texts = (", ".join(f"{name} {value}" for name, value in pairs) for pairs in names)
-    return dict(zip(texts, parts.values(), strict=True))
+    series: dict[str | None, pl.DataFrame] = {}
+    for values, part in parts.items():
+        text = ", ".join(f"{name} {value}" for name, value in zip(splits, values, strict=True))
+        series[text] = part
+    return series
 
 
 def _lines(frame: pl.DataFrame, x: str, splits: list[str], notes: list[str], ax: Axes) -> Axes:
-    for index, (text, part) in enumerate(
-        _series(frame.sort(x, maintain_order=True), splits).items()
-    ):
+    """Draw the estimates along the column `x`, as a line with a band for each series."""
+    series = _series(frame.sort(x, maintain_order=True), splits)
+    for index, (text, part) in enumerate(series.items()):
         along, lower, upper = (part[name].to_numpy() for name in (x, "lower", "upper"))
         ax.fill_between(along, lower, upper, color=colour(index), alpha=0.2, linewidth=0)
         style = line_style(index)
@@ -103,14 +102,14 @@ def _intervals(
     frame: pl.DataFrame, first: str, splits: list[str], notes: list[str], ax: Axes | None
 ) -> Axes:
     """Draw a row for each value of the column `first`, with a mark for each series."""
-    what = _kind(frame)
+    measure = _measure(frame)
     side = "" if first == "contrast" else label(first)
     n_series = frame.select(splits).n_unique() if splits else 1
     if splits and (frame[first].n_unique() == 1 or n_series > len(COLOURS)):
         # The values of `by` are then rows too.
         if frame[first].n_unique() > 1:
             splits = [first, *splits]
-        elif what != "Slope":
+        elif measure != "Slope":
             notes = [label(frame[first][0]), *notes]
         side = label(", ".join(splits))
         first = " row"
@@ -129,16 +128,17 @@ def _intervals(
             part["estimate"], height, marker(index), color=colour(index), markersize=5, label=name
         )
     if "contrast" in frame:
-        ax.axvline(1 if what == "Ratio" else 0, color=GREY, linewidth=0.8, zorder=0)
+        ax.axvline(1 if measure == "Ratio" else 0, color=GREY, linewidth=0.8, zorder=0)
     ax.set_yticks(range(len(row_of)), [label(name, 26) for name in row_of])
     if inches > _TALLEST:
         ax.tick_params(axis="y", labelsize=min(10.0, 60 * _TALLEST / len(row_of)))
     ax.set_ylim(len(row_of) - 0.5, -0.5)
     ax.xaxis.set_major_locator(MaxNLocator(5))
-    return finish(ax, f"{what}, with its interval", side, ". ".join(notes))
+    return finish(ax, f"{measure}, with its interval", side, ". ".join(notes))
 
 
-def _kind(frame: pl.DataFrame) -> str:
+def _measure(frame: pl.DataFrame) -> str:
+    """Name what a table's estimates are: means, slopes, ratios or differences."""
     if "contrast" not in frame:
         return "Mean"
     if (frame["contrast"] == "slope").all():
@@ -155,7 +155,7 @@ def explanation(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """How the terms take one row of `data` from the baseline to its linear predictor.
+    """Draw how the terms take one row of `data` from the baseline to its linear predictor.
 
     `row` counts from 0. With several classes or responses, it is the last one's.
 

@@ -12,13 +12,7 @@ from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.schoenfeld import ratio_over_time
 from linbayes.plot.inputs import opened, takes_reading_options
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    axes,
-    dots,
-    finish,
-)
+from linbayes.plot.style import BLUE, GREY, axes, dots, finish
 
 
 @takes_reading_options
@@ -31,7 +25,7 @@ def schoenfeld(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """A coefficient's log hazard ratio over time, from its scaled Schoenfeld residuals.
+    """Draw a coefficient's log hazard ratio over time, from its scaled Schoenfeld residuals.
 
     If hazards are proportional, the curve keeps to the dashed line. The default `term` is the one
     that drifts most. Time is on Kaplan and Meier's scale, as in `diagnose`'s test.

@@ -21,16 +21,7 @@ from linbayes.model.views.scores import (
     roc_curve,
 )
 from linbayes.plot.inputs import opened, takes_reading_options
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    ORANGE,
-    axes,
-    colour,
-    dots,
-    finish,
-    local_average,
-)
+from linbayes.plot.style import BLUE, GREY, ORANGE, axes, colour, dots, finish, local_average
 
 
 @takes_reading_options
@@ -42,7 +33,7 @@ def calibration(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """How often the event happened against its stated probability, with 95% Wilson intervals.
+    """Draw the event's frequency against its stated probability, with 95% Wilson intervals.
 
     With more than two classes, the event is that the predicted class is right.
 
@@ -72,7 +63,7 @@ def thresholds(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The realised loss at each threshold, and the threshold that the loss implies.
+    """Draw the realised loss at each threshold, and mark the threshold that the loss implies.
 
     It needs two classes and two actions. With no loss, it shows the error rate. Where costs differ
     by row no one threshold is best, and a level line shows what each row's own would cost.
@@ -108,7 +99,7 @@ def roc(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The share of events caught against the share of false alarms, as the threshold falls.
+    """Draw the share of events caught against the share of false alarms, as the threshold falls.
 
     Examples
     --------
@@ -135,7 +126,7 @@ def net_benefit(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """What acting at each threshold gains, against acting on every row or on none.
+    """Draw what acting at each threshold gains, against acting on every row or on none.
 
     The benefit is the events caught for each row, less the false alarms at the threshold's odds.
 
@@ -167,7 +158,7 @@ def residuals(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """A regression's residuals against its fitted values, with their local average.
+    """Draw a regression's residuals against its fitted values, with their local average.
 
     Examples
     --------

@@ -46,10 +46,10 @@ def quantile_residuals(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """Residuals that are standard normal if the model is right, whatever its family.
+    """Draw residuals that are standard normal if the model is right, whatever its family.
 
-    They are drawn against the normal law's quantiles, or along a column `x`, which the model need
-    not use. Those of counts, classes and censored rows are randomised, by the `seed`.
+    They are drawn against the normal distribution's quantiles, or along a column `x`, which the
+    model need not use. Those of counts, classes and censored rows are randomised, by the `seed`.
 
     Examples
     --------
@@ -65,6 +65,7 @@ def quantile_residuals(
 
 
 def _against_normal(view: NormalQuantiles, ax: Axes) -> Axes:
+    """Draw the residuals as a normal Q-Q plot, with a pointwise band."""
     text = "95% for each"
     ax.fill_between(
         view.expected, view.lower, view.upper, color=GREY, alpha=0.2, linewidth=0, label=text
@@ -75,6 +76,7 @@ def _against_normal(view: NormalQuantiles, ax: Axes) -> Axes:
 
 
 def _along_column(view: ResidualsAlong, ax: Axes) -> Axes:
+    """Draw the residuals along a column, with their local average."""
     ax.axhline(0, color=GREY, linewidth=0.8)
     dots(ax, view.positions, view.residuals, color=BLUE)
     local_average(ax, view.local_average)
@@ -92,7 +94,7 @@ def simulations(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """How often each value of the response occurs, beside the same in `n` simulated tables.
+    """Draw how often each value of the response occurs, beside the same in `n` simulated tables.
 
     Examples
     --------
@@ -114,4 +116,5 @@ def simulations(
 
 
 def _round_edges(low: float, high: float, whole: bool) -> Vector:
+    """Return round edges for bins from `low` to `high`, which are integers if `whole`."""
     return np.array(MaxNLocator(_BINS, integer=whole).tick_values(low, high))

@@ -50,16 +50,19 @@ def marker(index: int) -> str:
 
 
 def line_style(index: int) -> dict[str, Any]:
+    """Return a series' colour and dashes. The dashes change once the colours run out."""
     return {"color": colour(index), "linestyle": _DASHES[index // len(COLOURS) % len(_DASHES)]}
 
 
 @cache
 def _chinese_font() -> list[str]:
+    """Return a list of the first installed font that has Chinese characters, if there is one."""
     installed = {font.name for font in font_manager.fontManager.ttflist}
     return [name for name in _CHINESE_FONTS if name in installed][:1]
 
 
 def font_family() -> list[str]:
+    """Return matplotlib's fonts, and after them one for Chinese."""
     return [*rcParams["font.family"], *_chinese_font()]
 
 
@@ -86,7 +89,6 @@ def finish(
     ax.spines[["top", "right"]].set_visible(False)
     handles = list(ax.get_legend_handles_labels()[0] if legend is None else legend)[:15]
     if handles:
-        longest = max(len(str(handle.get_label())) for handle in handles)
         ax.legend(
             handles=handles,
             prop={"family": family, "size": "small"},
@@ -95,23 +97,34 @@ def finish(
             bbox_to_anchor=(0.5, 0),
             borderaxespad=4,
             columnspacing=1.2,
-            ncols=max(1, min(48 // (longest + 6), 4)) if longest > 22 or len(handles) > 2 else 2,
+            ncols=_legend_columns(handles),
         )
     return ax
 
 
+def _legend_columns(handles: Sequence[Artist]) -> int:
+    """Return how many columns of these entries fit under the axes, from one to four."""
+    longest = max(len(str(handle.get_label())) for handle in handles)
+    if longest <= 22 and len(handles) <= 2:
+        return 2
+    return max(1, min(48 // (longest + 6), 4))
+
+
 def date_axis(ax: Axes) -> None:
+    """Give the horizontal axis a few concise dates as its ticks."""
     locator = AutoDateLocator(minticks=3, maxticks=6)  # type: ignore[no-untyped-call]
     ax.xaxis.set_major_locator(locator)
     ax.xaxis.set_major_formatter(ConciseDateFormatter(locator))  # type: ignore[no-untyped-call]
 
 
 def dots(ax: Axes, x: Values, y: Values, name: str | None = None, color: str = "#222222") -> None:
+    """Draw rows as dots, which are smaller and fainter if there are many."""
     size, alpha = (8, 0.35) if len(x) > 500 else (14, 0.7)
     ax.scatter(x, y, s=size, color=color, alpha=alpha, linewidths=0, label=name, zorder=3)
 
 
 def local_average(ax: Axes, means: Matrix | None) -> None:
+    """Draw a line through local means, given as their positions and heights, if there are any."""
     if means is not None:
         ax.plot(*means, color=ORANGE, linewidth=2, label="Local average", zorder=4)
 
@@ -143,8 +156,7 @@ def named_ticks(ax: Axes, names: Sequence[str], *, every: bool = True) -> None:
 def _space_out(ax: Axes) -> None:
     """Use fewer ticks for long numbers, such as prices: matplotlib allows for three digits."""
     if isinstance(locator := ax.xaxis.get_major_locator(), MaxNLocator):
-        longest = max(
-            map(len, ax.xaxis.get_major_formatter().format_ticks(list(locator()))), default=0
-        )
+        texts = ax.xaxis.get_major_formatter().format_ticks(list(locator()))
+        longest = max(map(len, texts), default=0)
         if longest > 3:
             locator.set_params(nbins=int(np.clip(0.8 * _room(ax) / (longest + 2), 2, 6)))

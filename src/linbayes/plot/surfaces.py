@@ -15,13 +15,7 @@ from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.sample import Values
 from linbayes.model.views.surfaces import mean_surface
 from linbayes.plot.inputs import answer_of, opened, takes_reading_options
-from linbayes.plot.style import (
-    ORANGE,
-    axes,
-    finish,
-    font_family,
-    mark_axis,
-)
+from linbayes.plot.style import ORANGE, axes, finish, font_family, mark_axis
 
 _MARK_STYLE: dict[str, Any] = {"edgecolors": "black", "linewidths": 0.8, "clip_on": False}
 
@@ -40,7 +34,7 @@ def surface(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The mean over two numeric columns, with the rows marked and the regions far from them faded.
+    """Draw the mean over two numeric columns, marking the rows and fading regions far from them.
 
     Other predictors are held at their median or commonest value, in an average group. A classifier
     shows the probability of its event, or of the class that `response` names.

@@ -15,12 +15,7 @@ from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.survival import survival_curves
 from linbayes.plot.inputs import opened, takes_reading_options
-from linbayes.plot.style import (
-    axes,
-    colour,
-    finish,
-    line_style,
-)
+from linbayes.plot.style import axes, colour, finish, line_style
 
 _COUNTS_HEIGHT = 0.07  # of each line of numbers at risk, on the scale of the chances
 
@@ -35,7 +30,7 @@ def survival(
     ax: Axes | None = None,
     **reading: Unpack[ReadingOptions],
 ) -> Axes:
-    """The model's mean chance of lasting with its band, over the Kaplan-Meier steps.
+    """Draw the model's mean chance of lasting with its band, over the Kaplan-Meier steps.
 
     `by` gives a curve for the rows at each level of a column, or for three ranges of a number.
     The rows still at risk are counted under the curves. A subject with several spans counts once,
@@ -89,5 +84,6 @@ def survival(
 
 
 def _ticks_up_to(end: float) -> Vector:
+    """Return a few round times from 0 to `end`."""
     ticks = np.asarray(MaxNLocator(6).tick_values(0, end))
     return np.asarray(ticks[(ticks >= 0) & (ticks <= end)])

@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import numpy as np
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
@@ -14,15 +12,8 @@ from linbayes.model.views.basis import basis_functions
 from linbayes.model.views.groups import Forest, RankedLevels, level_effects
 from linbayes.model.views.smooths import smooth_curves
 from linbayes.plot.forest import forest
-from linbayes.plot.style import (
-    BLUE,
-    GREY,
-    axes,
-    colour,
-    finish,
-    line_style,
-    mark_axis,
-)
+from linbayes.plot.inputs import Estimator
+from linbayes.plot.style import BLUE, GREY, axes, colour, finish, line_style, mark_axis
 
 _MOST_NAMED = 25
 _NAMED_OF_MANY = 15
@@ -31,7 +22,7 @@ _NAMED_OF_MANY = 15
 def smooth(
     model: Fitted, x: str | None = None, *, level: float = 0.95, ax: Axes | None = None
 ) -> Axes:
-    """A smooth's part of the linear predictor, centred over its range, with its band.
+    """Draw a smooth's part of the linear predictor, centred over its range, with its band.
 
     `x` is the smooth or its column, and by default the first. `by=` gives a curve for each level.
     Of ``s(x):z``, it is the slope of z.
@@ -73,9 +64,10 @@ def groups(
     level: float = 0.95,
     ax: Axes | None = None,
 ) -> Axes:
-    """Each level's effect with its interval, in order. By default, the first group's first term.
+    """Draw each level's effect with its interval, in order.
 
-    With known errors it is a forest plot, which has each study's own estimate too.
+    By default the effects are those of the first group's first term. With known errors it is a
+    forest plot, which has each study's own estimate too.
 
     Examples
     --------
@@ -91,6 +83,7 @@ def groups(
 
 
 def _caterpillar(view: RankedLevels, level: float, ax: Axes) -> Axes:
+    """Draw the levels' effects and intervals by rank, as a caterpillar plot."""
     heights = view.ranks + 1
     all_named = view.n_levels <= _MOST_NAMED
     width = 2 if all_named else 0.6
@@ -113,8 +106,8 @@ def _caterpillar(view: RankedLevels, level: float, ax: Axes) -> Axes:
     return finish(ax, f"Effect on {label(view.term, 20)}, {percent(level)} interval", side, title)
 
 
-def basis(model: Any, x: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
-    """The functions of a model's first basis term, or of a fitted transformer's first column.
+def basis(model: Fitted | Estimator, x: ArrayLike | None = None, *, ax: Axes | None = None) -> Axes:
+    """Draw the functions of a model's first basis term, or a fitted transformer's first column.
 
     `x` gives the range to draw. By default it is that of the training data, or of the centres.
 
