@@ -443,8 +443,9 @@ class Model(Questions):
             raise InputError("check needs complete rows, and this model filled some in.")
         source = rows.source(state.design, state.method.response_family)
         result = checkable(state.method).check(state.fit, source, draws, seed)
-        log_binomial_coefficients = rows.trials(state.design)[2]
-        return replace(result, log_evidence=result.log_evidence + log_binomial_coefficients)
+        # The evidence of rows of trials includes their binomial coefficients.
+        log_orderings = rows.trials(state.design).log_orderings
+        return replace(result, log_evidence=result.log_evidence + log_orderings)
 
     @question
     def sample(
