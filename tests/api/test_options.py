@@ -83,3 +83,9 @@ def test_a_call_answers_in_its_own_data_s_kind_or_else_in_the_training_data_s(
     assert {type(frame) for frame in without} == {type(trained)}
     assert list(model.groups()["level"]) == list(range(8, 14))
     assert run("groups", tmp_path / "m.json").stdout.splitlines()[1].startswith("site,8,Intercept")
+
+
+def test_totals_go_to_batches_or_to_a_file(tmp_path):
+    rows = {"x": [1, 2, 3, 4], "y": [2.0, 3.9, 6.1, 8.0]}
+    with pytest.raises(lb.InputError, match="batches or output"):
+        lb.fit("y ~ x", rows).predict(rows, total=True, batches=True, output=tmp_path / "a.csv")

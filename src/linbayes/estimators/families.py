@@ -1,12 +1,14 @@
-"""The estimators for counts, positive amounts and numbers with outliers."""
+"""The estimators for counts, positive amounts, shares and numbers with outliers."""
 
 from __future__ import annotations
 
-from typing import Any, Self
+from typing import Any, Never, Self, overload
 
 import numpy as np
+from sklearn.utils import Tags
 from sklearn.utils.validation import column_or_1d
 
+from linbayes.common.arrays import Vector
 from linbayes.common.notices import Notice, announce
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import checkable
@@ -17,46 +19,73 @@ from linbayes.estimators.regressor import UncertainRegressor
 from linbayes.parallel.dask import is_dask
 
 
+class Statistic:
+    """A read-only attribute of a fitted estimator, which gives the fit's statistic of this name."""
+
+    def __init__(self, name: str, docstring: str) -> None:
+        self.name = name
+        self.__doc__ = docstring
+
+    @overload
+    def __get__(self, estimator: None, owner: type) -> Self: ...
+
+    @overload
+    def __get__(self, estimator: FamilyRegressor, owner: type | None = None) -> float: ...
+
+    def __get__(self, estimator: FamilyRegressor | None, owner: type | None = None) -> Self | float:
+        if estimator is None:  # it is read from the class, as by `help`
+            return self
+        return float(estimator._statistic(self.name))
+
+    def __set__(self, estimator: FamilyRegressor, value: Never) -> None:
+        raise AttributeError(f"{self.name}_ comes from the fit, and can't be set.")
+
+
+def _warn_of_fractions(counts: Vector) -> None:
+    is_fraction = counts > np.floor(counts)
+    if is_fraction.any():
+        row = int(is_fraction.argmax())
+        text = f"y is {counts[row]:g} in row index {row}, but the intervals are for whole counts."
+        announce([Notice("data", text)])
+
+
 class FamilyRegressor(UncertainRegressor):
+    """A regression of one response whose distribution is not Gaussian, as in a GLM."""
+
     _can_update = False
     _positive_only = True
 
     def __init__(self, *, fit_intercept: bool = True) -> None:
         self.fit_intercept = fit_intercept
 
-    def __sklearn_tags__(self) -> Any:
+    def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self._positive_only
         return tags
 
-    def _add(self, X: Input, y: Input, weight: Any, **params: Any) -> Self:
+    def _add(self, X: Input, y: Input, weight: Input, **params: Any) -> Self:
+        """Add rows with a single response, and warn if what should be counts has fractions."""
         y = inputs.checked_responses(y)
         if not is_dask(y):
             with inputs.as_input_errors():
                 y = column_or_1d(y, warn=True)
             # scikit-learn's users fit a rate, with its exposure as the weight.
-            if (
-                self._method().response_family.response.whole
-                and weight is None
-                and (y > np.floor(y)).any()
-            ):
-                at = int((y > np.floor(y)).argmax())
-                text = f"y is {y[at]:g} in row index {at}, but the intervals are for whole counts."
-                announce([Notice("data", text)])
+            if self._method().response_family.response.whole and weight is None:
+                _warn_of_fractions(y)
         return super()._add(X, y, weight, **params)
 
 
 class BayesianFamilyRegressor(FamilyRegressor):
+    """A family's regression with a prior, and an approximate posterior that can be checked."""
+
+    log_evidence_ = Statistic("log_evidence", "The log marginal likelihood of the rows.")
+
     def __init__(
         self, *, prior: Prior | None = None, method: str = "auto", fit_intercept: bool = True
     ) -> None:
         self.prior = prior
         self.method = method
         self.fit_intercept = fit_intercept
-
-    @property
-    def log_evidence_(self) -> float:
-        return float(self._statistic("log_evidence"))
 
     def check(
         self,
@@ -74,7 +103,7 @@ class BayesianFamilyRegressor(FamilyRegressor):
 
 
 class WidenedFamilyRegressor(BayesianFamilyRegressor):
-    """Its errors and its new rows' intervals widen where the rows deny the family's variance."""
+    """A regression whose errors and intervals widen where the rows deny the family's variance."""
 
     def __init__(
         self,
@@ -120,11 +149,7 @@ class NegativeBinomialRegression(FamilyRegressor):
     """
 
     _model = "negbin"
-
-    @property
-    def theta_(self) -> float:
-        """Infinite where the counts show no overdispersion."""
-        return float(self._statistic("theta"))
+    theta_ = Statistic("theta", "The estimate of θ, infinite without overdispersion.")
 
 
 class GammaRegression(FamilyRegressor):
@@ -142,10 +167,7 @@ class GammaRegression(FamilyRegressor):
     """
 
     _model = "gamma"
-
-    @property
-    def shape_(self) -> float:
-        return float(self._statistic("shape"))
+    shape_ = Statistic("shape", "The estimate of the shape.")
 
 
 class BayesianPoissonRegression(WidenedFamilyRegressor):
@@ -189,11 +211,7 @@ class BayesianNegativeBinomialRegression(WidenedFamilyRegressor):
     """
 
     _model = "bayes-negbin"
-
-    @property
-    def theta_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("theta"))
+    theta_ = Statistic("theta", "The posterior median of θ.")
 
 
 class BayesianGammaRegression(WidenedFamilyRegressor):
@@ -212,11 +230,7 @@ class BayesianGammaRegression(WidenedFamilyRegressor):
     """
 
     _model = "bayes-gamma"
-
-    @property
-    def shape_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("shape"))
+    shape_ = Statistic("shape", "The posterior median of the shape.")
 
 
 class BayesianStudentRegression(BayesianFamilyRegressor):
@@ -239,6 +253,7 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
 
     _model = "bayes-student"
     _positive_only = False
+    sigma_ = Statistic("sigma", "The posterior median of the noise's scale.")
 
     def __init__(
         self,
@@ -250,11 +265,6 @@ class BayesianStudentRegression(BayesianFamilyRegressor):
     ) -> None:
         super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
         self.df = df
-
-    @property
-    def sigma_(self) -> float:
-        """The posterior median of the noise's scale."""
-        return float(self._statistic("sigma"))
 
 
 class BetaRegression(FamilyRegressor):
@@ -274,14 +284,11 @@ class BetaRegression(FamilyRegressor):
     """
 
     _model = "beta"
+    precision_ = Statistic("precision", "The estimate of the precision.")
 
     def __init__(self, *, fit_intercept: bool = True, link: str = "logit") -> None:
         super().__init__(fit_intercept=fit_intercept)
         self.link = link
-
-    @property
-    def precision_(self) -> float:
-        return float(self._statistic("precision"))
 
 
 class BayesianBetaRegression(BayesianFamilyRegressor):
@@ -302,6 +309,7 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
     """
 
     _model = "bayes-beta"
+    precision_ = Statistic("precision", "The posterior median of the precision.")
 
     def __init__(
         self,
@@ -314,23 +322,8 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
         super().__init__(prior=prior, method=method, fit_intercept=fit_intercept)
         self.link = link
 
-    @property
-    def precision_(self) -> float:
-        """The posterior median."""
-        return float(self._statistic("precision"))
 
-
-class WithPower(FamilyRegressor):
-    @property
-    def dispersion_(self) -> float:
-        return float(self._statistic("dispersion"))
-
-    @property
-    def power_(self) -> float:
-        return float(self._statistic("power"))
-
-
-class TweedieRegression(WithPower):
+class TweedieRegression(FamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, by maximum likelihood in all three.
 
     Parameters
@@ -345,9 +338,11 @@ class TweedieRegression(WithPower):
     """
 
     _model = "tweedie"
+    dispersion_ = Statistic("dispersion", "The estimate of φ.")
+    power_ = Statistic("power", "The estimate of p.")
 
 
-class BayesianTweedieRegression(WithPower, WidenedFamilyRegressor):
+class BayesianTweedieRegression(WidenedFamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, with φ and p integrated out.
 
     Parameters
@@ -363,3 +358,5 @@ class BayesianTweedieRegression(WithPower, WidenedFamilyRegressor):
     """
 
     _model = "bayes-tweedie"
+    dispersion_ = Statistic("dispersion", "The estimate of φ.")
+    power_ = Statistic("power", "The estimate of p.")

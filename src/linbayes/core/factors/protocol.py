@@ -247,7 +247,7 @@ class IndependentLevels(Protocol):
     def coordinate_roots(self) -> Array:
         """Triangular roots of the same for its coordinates of u, on the same normals."""
 
-    def spread_of_others(self, point: Coefficients) -> Gaussians:
+    def gaussians_of_others(self, point: Coefficients) -> Gaussians:
         """Return the Gaussians in which each of these levels keeps to its conditional mean."""
 
 
@@ -321,9 +321,9 @@ class Gaussians(Protocol):
         """Add a normal at the end of ξ for each of these `Structure.root_columns`."""
 
     def with_further(self, columns: Matrix, level_factors: tuple[float, ...]) -> Gaussians:
-        """Add such normals at the start of ξ, and widen the levels as `spread_for` says."""
+        """Add such normals at the start of ξ, and widen the levels as `further_root_for` says."""
 
-    def spread_for(
+    def further_root_for(
         self, gaps: Coefficients, weights: Vector, n_plain: int
     ) -> tuple[Matrix, tuple[float, ...]]:
         """Return the arguments of `with_further` that add about gapsᵀgaps for the effects.

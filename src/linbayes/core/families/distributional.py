@@ -49,14 +49,16 @@ class DistributionalFamily(CompoundFamily):
     def for_responses(self, y: Responses) -> Family:
         return replace(self, family=cast(OnePredictor, self.family.for_responses(y)))
 
-    def scalar(self, eta: Array) -> UnivariateFamily:
+    def univariate(self, eta: Array) -> UnivariateFamily:
         family = self.family
         for name, predictor in zip(self.names, eta[1:], strict=False):
             family = family.moved(name, predictor)
         return cast(UnivariateFamily, family)
 
-    def reach(self, eta: Array) -> Values:
-        return np.sqrt(self.scalar(eta).dispersion) if self.dispersion_parameter is SIGMA else 1.0
+    def bending_distance(self, eta: Array) -> Values:
+        return (
+            np.sqrt(self.univariate(eta).dispersion) if self.dispersion_parameter is SIGMA else 1.0
+        )
 
     def starting_eta(self, y: Responses) -> Array:
         return np.array([self.family.starting_eta(y), *(np.zeros(len(y)) for _ in self.names)])
@@ -68,7 +70,7 @@ class DistributionalFamily(CompoundFamily):
         self, y: Responses, eta: Array, order: int, *, in_dispersion: bool = False
     ) -> Jet:
         """Restate the base family's jet in terms of the predictors, by the chain rule."""
-        family: OnePredictor = self.scalar(eta)
+        family: OnePredictor = self.univariate(eta)
         if not self.names and not in_dispersion:
             return -family.loss_jet(y, eta[0], order)
         if not order:
@@ -81,21 +83,21 @@ class DistributionalFamily(CompoundFamily):
 
     def mean(self, eta: Array) -> Array:
         if self.of_times:
-            return self.link.inverse(eta[0] + self.scalar(eta).mean_shift())
+            return self.link.inverse(eta[0] + self.univariate(eta).mean_shift())
         return self.link.inverse(eta[0])
 
     def moments(self, eta: Array) -> tuple[Array, Array]:
         mean = self.mean(eta)
-        return mean, self.scalar(eta).variance(mean, mean**2)
+        return mean, self.univariate(eta).variance(mean, mean**2)
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
-        return self.scalar(eta).simulated(eta[0], rng)
+        return self.univariate(eta).simulated(eta[0], rng)
 
     def cdf(self, y: Array, eta: Array) -> Array:
-        return self.scalar(eta).cdf(y, eta[0])
+        return self.univariate(eta).cdf(y, eta[0])
 
     def survival(self, y: Array, eta: Array) -> Array:
-        return self.scalar(eta).survival(y, eta[0])
+        return self.univariate(eta).survival(y, eta[0])
 
     def shortfall(self, amount: Array, eta: Array) -> Array:
-        return self.scalar(eta).shortfall(amount, eta[0])
+        return self.univariate(eta).shortfall(amount, eta[0])

@@ -42,7 +42,7 @@ class JointFamily(Family):
         the whole log density.
         """
 
-    def reach(self, eta: Array) -> Values:
+    def bending_distance(self, eta: Array) -> Values:
         """Return the distance in the first predictor over which the density bends.
 
         In the other predictors that distance is 1.
@@ -90,7 +90,7 @@ class JointFamily(Family):
         """
         size = len(eta)
         least = np.abs(gradient) / 2
-        least[0] /= self.reach(eta)
+        least[0] /= self.bending_distance(eta)
         curvatures[:size] = np.maximum(np.abs(curvatures[:size]), least) + 1e-300
         roots = np.sqrt(curvatures[:size])
         off_diagonal = np.zeros_like(gradient)
@@ -126,7 +126,7 @@ class CompoundFamily(AroundBase, JointFamily):
     def base(self) -> OnePredictor: ...
 
     @abstractmethod
-    def scalar(self, eta: Array) -> UnivariateFamily:
+    def univariate(self, eta: Array) -> UnivariateFamily:
         """Return the base family with each row's own parameters.
 
         If it is censored or has precisions, it has only the methods of `OnePredictor`.
@@ -174,8 +174,8 @@ class Wrapper(CompoundFamily):
     def at(self, dispersion: Values, curvature: str = "observed") -> Self:
         return replace(self, inner=self.inner.at(dispersion), curvature=curvature)
 
-    def scalar(self, eta: Array) -> UnivariateFamily:
-        return self.inner.scalar(eta)
+    def univariate(self, eta: Array) -> UnivariateFamily:
+        return self.inner.univariate(eta)
 
 
 def has_noise(family: Family) -> TypeGuard[CompoundFamily]:

@@ -81,7 +81,7 @@ class ExtraZeros(Wrapper):
 
     def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
         if self._is_truncated:
-            draws = cast(Poisson, self.scalar(eta)).simulated_above_zero(eta[0], rng)
+            draws = cast(Poisson, self.univariate(eta)).simulated_above_zero(eta[0], rng)
         else:
             draws = self.inner.simulated(eta, rng)
         return np.where(rng.logistic(size=draws.shape) < eta[self.n_predictors - 1], 0.0, draws)

@@ -433,7 +433,7 @@ class RegressionFit(Fit):
         if not self.is_widened:
             return self
         fit = replace(self, row_effects=None)
-        if (mixture := self.require_posteriors()[0].factored) is not None:
+        if (mixture := self.require_posteriors()[0].as_mixture) is not None:
             return fit.with_posterior(replace(mixture, stretch=None))
         return fit
 

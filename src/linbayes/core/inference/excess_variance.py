@@ -83,7 +83,7 @@ def _row_family(family: Family, dispersion: Vector | float, eta: Matrix) -> Univ
     """Return the family of one predictor that these rows have, at this dispersion."""
     family = family.at(dispersion)
     return cast(
-        UnivariateFamily, family.scalar(eta) if isinstance(family, CompoundFamily) else family
+        UnivariateFamily, family.univariate(eta) if isinstance(family, CompoundFamily) else family
     )
 
 

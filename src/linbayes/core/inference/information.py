@@ -82,7 +82,7 @@ def _steps(family: CompoundFamily, eta: Matrix, n_parameters: int) -> Matrix:
     """Return the steps of the differences. That of a mean in the response's units follows those."""
     steps = np.full((n_parameters, eta.shape[1]), _STEP)
     if family.link.linear:
-        steps[0] *= family.reach(eta)
+        steps[0] *= family.bending_distance(eta)
     return steps
 
 

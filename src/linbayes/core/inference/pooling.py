@@ -66,7 +66,7 @@ def missing_information(fits: Sequence[Fit], layout: Layout) -> dict[str, float]
     return dict(zip(names, shares.tolist(), strict=True))
 
 
-def cost_of_memory(fits: Sequence[Fit], layout: Layout, spacing: int) -> float:
+def autocorrelation_penalty(fits: Sequence[Fit], layout: Layout, spacing: int) -> float:
     """Return what autocorrelation costs, where the fits are `spacing` sweeps apart in one chain.
 
     It is γ × 2ρ / (1 - ρ), for the largest share γ of missing information and the correlation ρ of

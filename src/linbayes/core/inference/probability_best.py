@@ -40,7 +40,7 @@ def offset_draws(
     return np.vstack([offsets, rng.standard_normal((mean.n_further, n))]), components
 
 
-def eta_spreads(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
+def eta_errors(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
     """Yield the distribution of the first linear predictor about its mean, for runs of the rows."""
     n_predictors = len(predictor.eta(rows.piece(slice(1))))
     for run in runs(np.arange(len(rows)), min(256, 2**22 // len(predictor.mean))):
@@ -50,7 +50,7 @@ def eta_spreads(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
         yield predictor.error_distribution(predictor.gradient_of(piece, selector))
 
 
-def tamed(mean: MeanResponse, means: Matrix) -> Matrix:
+def winsorised(mean: MeanResponse, means: Matrix) -> Matrix:
     """Winsorise draws of the means, (options, draws), under a link whose mean can be infinite.
 
     The exponential of a heavy tail has no mean. So a draw whose largest mean passes the 99.9th
@@ -93,7 +93,7 @@ def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: flo
     quantiles of the draws `means` or, in a classical fit, come from the delta method.
     """
     if mean.follows_eta:
-        errors = eta_spreads(mean.predictor, part.rows)
+        errors = eta_errors(mean.predictor, part.rows)
         ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in errors])
         return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
     if not mean.predictor.classical:
@@ -107,7 +107,7 @@ def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: flo
     return np.hstack(by_run)
 
 
-def contest(
+def compare_options(
     mean: MeanResponse, part: WeightedRows, goal: Goal, cost: Vector, level: float
 ) -> Columns:
     """Return each option's mean with its interval, its chance of being best, and its regret.
@@ -129,7 +129,7 @@ def contest(
     central, at_mean_offset = mean.moved(part, np.outer(mean_offset, [0.0, 1.0]), typical).T
     medians = np.array([np.median(draws) for draws in full_draws]) if heavy else None
     del full_draws  # as large as the draws, of which two copies are enough
-    means = tamed(mean, means)
+    means = winsorised(mean, means)
     # The offsets don't average exactly 0, which would decide between options that nearly tie. So
     # their effect is taken out, as a control variate.
     sampling_error = at_mean_offset - central

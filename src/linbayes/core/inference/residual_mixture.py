@@ -215,7 +215,7 @@ def _log_variance(kernel: CompoundFamily, rows: _CellMeans) -> float:
     That is the geometric mean over the rows of log(1 + variance / mean²), as for a lognormal.
     """
     means = capped_exp(rows.eta[0])
-    family = kernel.scalar(rows.eta)
+    family = kernel.univariate(rows.eta)
     variances = family.variance(means, means**2)
     if family.response.whole:
         variances = variances - means

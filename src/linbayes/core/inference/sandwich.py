@@ -105,7 +105,7 @@ class Sandwich:
     def _is_textbook(self) -> bool:
         """Whether the fit's own covariance is the inverse of the rows' expected information."""
         joint = linear(self.fit).dispersion_root is not None
-        return self.fit.classical and not joint and self.predictor.factored is None
+        return self.fit.classical and not joint and self.predictor.as_mixture is None
 
     @cached_property
     def _scorer(self) -> Callable[[Units], ScoreSums]:
@@ -280,8 +280,8 @@ class Sandwich:
             covariance, dof = covariance * max(float(factor), 1.0), None
         change = directions.change_to(covariance)
         root = directions.root @ change
-        if posterior.factored is not None:
-            fit = self._stretched(fit, posterior.factored, change, dof or math.inf, layout)
+        if posterior.as_mixture is not None:
+            fit = self._stretched(fit, posterior.as_mixture, change, dof or math.inf, layout)
         else:
             fit = fit.with_root(self.response, root[:-1], dof)
         if fit.classical and self._dispersion is not None:
@@ -293,7 +293,7 @@ class Sandwich:
 
     def _dispersion_root(self, fit: RegressionFit, root: Matrix) -> Vector:
         """Return the log dispersion's row, for the columns of the root that the fit now has."""
-        if self.predictor.factored is None:
+        if self.predictor.as_mixture is None:
             return root[-1]
         assert fit.dispersion_root is not None
         # A stretch leaves the columns as they were, so the whitened ones are turned back to those.

@@ -32,7 +32,7 @@ def noise_sds(predictor: Predictor, rows: Block, eta: Matrix) -> Vector:
     """Return the sd of each row's noise on the scale of the link, at the estimates."""
     family = predictor.family.with_precisions(predictor.precision(rows))
     if predictor.n_predictors > 1:
-        family = cast(CompoundFamily, family).scalar(eta)
+        family = cast(CompoundFamily, family).univariate(eta)
     return np.sqrt(family.link_variance(eta[0])) * np.ones(len(rows))
 
 

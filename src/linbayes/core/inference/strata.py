@@ -25,7 +25,7 @@ def between_group_dofs(
     bends, since the rows choose its smoothness too.
     """
     dofs: dict[str, float] = {}
-    mixture = None if posterior is None else posterior.factored
+    mixture = None if posterior is None else posterior.as_mixture
     if mixture is None or mixture.conditionals is None:
         return dofs
     information = mixture.conditionals.information

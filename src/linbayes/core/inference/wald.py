@@ -115,7 +115,7 @@ def _denominator(predictor: Predictor, rows: Matrix) -> float:
     its own Satterthwaite's degrees of freedom. lmerTest picks those t's by the coding of the term.
     Here they are the directions whose variance is best and worst known, which no coding changes.
     """
-    posterior = None if predictor.factored is None else predictor.factored.for_errors
+    posterior = None if predictor.as_mixture is None else predictor.as_mixture.for_errors
     nodes = satterthwaite_of(posterior)
     if posterior is None or nodes is None or not nodes.tests_by_axis or posterior.stretch:
         return predictor.error_distribution(predictor.padded(rows)).joint_dof()

@@ -35,7 +35,9 @@ class Criterion(Protocol):
 class Bayes:
     """The posterior density. θ holds the logs of the sds."""
 
-    proper_spread: bool = True  # whether the dispersion's root is half-t, or else its log is flat
+    proper_dispersion: bool = (
+        True  # whether the dispersion's root is half-t, or else its log is flat
+    )
 
     def roots(self, prior: LearnedPrior, theta: Matrix, learned: float, fixed: Vector) -> Roots:
         return prior.roots(theta, learned, fixed)
@@ -43,7 +45,7 @@ class Bayes:
     def log_prior(self, prior: LearnedPrior, theta: Matrix, log_sigma: Vector | None) -> Vector:
         if log_sigma is None:
             return prior.log_density(theta)
-        if self.proper_spread:
+        if self.proper_dispersion:
             return prior.log_density(theta) + log_half_t(log_sigma)
         return prior.log_density(theta) + math.log(2)  # dσ²/σ² = 2 d log σ
 

@@ -138,7 +138,7 @@ def _quadrature_sites(
     grouping, levels = structure.innermost, factor.independent_levels()
     assert grouping is not None
     centre, root = structure.effects(around.point)[grouping], levels.coordinate_roots
-    others = levels.spread_of_others(around.point) if averages else None
+    others = levels.gaussians_of_others(around.point) if averages else None
     placement = _Placement(
         grouping, rule.points, around.gaussians.mean, levels.effect_roots, others
     )

@@ -35,7 +35,7 @@ def _exponents(family: CompoundFamily, eta: Array) -> Array | float:
     moved = eta.copy()
     moved[1] += _STEP
     here, there = (
-        family.scalar(predictors).information(eta[0]) + 1e-300 for predictors in (eta, moved)
+        family.univariate(predictors).information(eta[0]) + 1e-300 for predictors in (eta, moved)
     )
     return np.log(here / there) / (2 * _STEP)
 

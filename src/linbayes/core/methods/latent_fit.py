@@ -55,7 +55,7 @@ def _improper_parts(problem: HyperparameterDensity) -> str:
     if not problem.prior.predictors[0].dense.precision.all():
         scale = problem.family.link.scale
         names.append(f"a flat intercept on the {scale} scale" if scale else "a flat intercept")
-    if problem.learns_dispersion and problem.criterion == Bayes(proper_spread=False):
+    if problem.learns_dispersion and problem.criterion == Bayes(proper_dispersion=False):
         names.append(FLAT_NOISE)
     return " and ".join(names)
 

@@ -89,7 +89,7 @@ def _integrate_tau(
     ratios = np.exp(2 * log_tau)
     misfit = rss + spectrum.shrink(response, ratios)[2]
     noise = misfit / dof if sigma is None else np.full_like(misfit, sigma**2)
-    z, posterior = mixture_spread(
+    z, posterior = mixture_posterior(
         problem, spectrum, response, ratios, weights, noise, dof if sigma is None else math.inf
     )
     slopes = spectrum.basis @ z
@@ -127,7 +127,7 @@ def fit_fixed(
         noise, weights, evidence = _integrate_sigma(spectrum, dimensions, least_rss)
     else:
         return _least_squares_limit(problem, response)
-    z, posterior = mixture_spread(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
+    z, posterior = mixture_posterior(problem, spectrum, 0, 1 / noise, weights, noise, math.inf)
     coefficients = prior.mean + spectrum.basis @ z
     slopes = coefficients if flat_intercept else coefficients[1:]
     level = 0.0 if flat_intercept else coefficients[0]
@@ -199,7 +199,7 @@ def _integrate_sigma(
     return typical * np.exp(2 * nodes), weights, evidence
 
 
-def mixture_spread(
+def mixture_posterior(
     problem: LeastSquaresProblem,
     spectrum: Spectrum,
     response: int,

@@ -15,7 +15,7 @@ import numpy as np
 from linbayes.common.arrays import Vector, row_squares
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
 from linbayes.core.linalg.factor import invert, solve, triangularise
-from linbayes.core.methods.linear_posterior import mixture_spread
+from linbayes.core.methods.linear_posterior import mixture_posterior
 from linbayes.core.methods.ols import LeastSquares
 from linbayes.core.methods.penalty import (
     PenalisedRegression,
@@ -191,6 +191,6 @@ def _solve_by_svd(
     for response in range(problem.targets.shape[1]):
         _, _, misfit, _ = spectrum.shrink(response, ratio)
         noise = (spectrum.rss[response] + misfit) / dof
-        z, posterior = mixture_spread(problem, spectrum, response, ratio, np.ones(1), noise, dof)
+        z, posterior = mixture_posterior(problem, spectrum, response, ratio, np.ones(1), noise, dof)
         responses.append(_response_fit(problem, response, spectrum.basis @ z, posterior, slope_dof))
     return responses

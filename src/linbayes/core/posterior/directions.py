@@ -29,7 +29,7 @@ def dispersion_loadings(
     `estimated` is a classical fit's own such row. The result is None where no single dispersion
     is learned.
     """
-    posterior = predictor.factored
+    posterior = predictor.as_mixture
     size = predictor.centred.size
     if estimated is not None:
         covariance = predictor.root[:, : len(estimated)] @ estimated
@@ -87,7 +87,7 @@ class Directions:
         `dispersion` is from `dispersion_loadings`, where it is to be a coordinate too.
         """
         root = np.pad(predictor.root, ((0, 1), (0, 0 if dispersion is None else 1)))
-        if dispersion is None and predictor.factored is None:
+        if dispersion is None and predictor.as_mixture is None:
             return Directions(predictor, root, 0)
         root[-1] = 0.0 if dispersion is None else dispersion
         sizes = np.sqrt(row_squares(root))
@@ -109,7 +109,7 @@ class Directions:
 
         Group effects move by their conditional mean, given the dense coefficients' move.
         """
-        posterior = self.predictor.factored
+        posterior = self.predictor.as_mixture
         assert posterior is not None
         dense = self.root[:-1]
         if not posterior.structure.n_levels:
@@ -127,7 +127,7 @@ class Directions:
 
         `factors` multiply each grouping's effects, by level.
         """
-        posterior = self.predictor.factored
+        posterior = self.predictor.as_mixture
         if posterior is None or not posterior.structure.n_levels:
             return self.root
         groups = posterior.by_grouping(self.effects)

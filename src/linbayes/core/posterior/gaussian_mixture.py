@@ -128,7 +128,7 @@ class GaussianMixture:
         return self.design_dof
 
     @property
-    def factored(self) -> Self:
+    def as_mixture(self) -> Self:
         return self
 
     @property
@@ -168,7 +168,7 @@ class GaussianMixture:
 
     def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> Self:
         """Pool the posteriors of several imputations, which include this one, by Rubin's rules."""
-        others = [other.factored for other in posteriors if other.factored is not None]
+        others = [other.as_mixture for other in posteriors if other.as_mixture is not None]
         moves, shift, further = rubin.moves, rubin.shift, rubin.further
         structure, count = self.structure, len(others)
         size = structure.n_columns
@@ -177,7 +177,7 @@ class GaussianMixture:
         to_average = to_others.averaged(np.full(count, 1 / count))
         inflation = math.sqrt((1 + 1 / count) / (count - 1))
         gaps = (to_others - to_average).scaled(np.full(count, inflation))
-        columns, level_factors = self.gaussians.spread_for(gaps, self.weights, size)
+        columns, level_factors = self.gaussians.further_root_for(gaps, self.weights, size)
         return replace(
             self,
             nodes=self.nodes.with_mean(self.nodes.mean + to_average.with_plain(size, shift)),

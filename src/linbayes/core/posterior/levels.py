@@ -75,7 +75,7 @@ class LevelCovariance:
     independent_sds: Matrix  # (components, coefficients): the independent sds
     dof: float = math.inf
 
-    factored = None
+    as_mixture = None
     null_space = None
     has_large_root = True
 

@@ -41,7 +41,7 @@ class Posterior(Protocol):
         """The degrees of freedom that all its components have. They are infinite for Gaussians."""
 
     @property
-    def factored(self) -> GaussianMixture | None:
+    def as_mixture(self) -> GaussianMixture | None:
         """This posterior as a latent model's, which alone can have groups, if it is one."""
 
     @property

@@ -77,9 +77,9 @@ class Predictor:
         return len(self.stacking.widths)
 
     @property
-    def factored(self) -> GaussianMixture | None:
+    def as_mixture(self) -> GaussianMixture | None:
         """The posterior, if it is a latent model's."""
-        return None if self.posterior is None else self.posterior.factored
+        return None if self.posterior is None else self.posterior.as_mixture
 
     def require_posterior(self) -> Posterior:
         """Return the posterior, where the caller has made sure that the fit has intervals."""
@@ -89,7 +89,7 @@ class Predictor:
     @cached_property
     def level_means(self) -> list[Matrix]:
         """The mean effects of each grouping, by term and level, with zeros for new levels."""
-        if (posterior := self.factored) is None:
+        if (posterior := self.as_mixture) is None:
             return []
         sizes = posterior.structure.n_levels
         if self.n_new:
@@ -110,7 +110,7 @@ class Predictor:
         Given the `levels` that it will be asked about, its vector may leave out the others.
         """
         n_new = tuple(map(len, new))
-        if (posterior := self.factored) is None:
+        if (posterior := self.as_mixture) is None:
             return replace(self, n_new=n_new, kept=None)
         ahead = {
             number: points for number, points in enumerate(new) if isinstance(points, NewPoints)
@@ -237,7 +237,7 @@ class Predictor:
         """Return the posterior variance of each row's first predictor, with its groups' effects."""
         if self.n_predictors == 1:
             return self.require_posterior().of_rows(rows, self.centre).std() ** 2
-        posterior = self.factored
+        posterior = self.as_mixture
         assert posterior is not None
         owners = posterior.structure.owners(self.stacking)
         first = owners.rows_of(posterior.arranged(self.stacking.joined(rows), self.shift), 0)
@@ -247,9 +247,9 @@ class Predictor:
 
     def at_likeliest_scales(self) -> Self:
         """Return the predictor with the covariance of the likeliest hyperparameters, for speed."""
-        if self.factored is None:
+        if self.as_mixture is None:
             return self
-        return replace(self, posterior=self.factored.likeliest)
+        return replace(self, posterior=self.as_mixture.likeliest)
 
     def row_terms(self, rows: Block, curvature: str = "expected") -> tuple[Matrix, Array]:
         """Return the gradient and Hessian of one count of each row's loss, in its predictors.
@@ -309,8 +309,8 @@ class Predictor:
         dense, *groups = self.split(weights)
         if not any(of_group.any() for of_group in groups):
             return dense @ self.root
-        assert self.factored is not None
-        covariance = self.factored.covariance_of_sums(dense, groups)
+        assert self.as_mixture is not None
+        covariance = self.as_mixture.covariance_of_sums(dense, groups)
         sds = or_one(np.sqrt(covariance.diagonal()))
         values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
         positive = values > 1e-14 * values[-1]

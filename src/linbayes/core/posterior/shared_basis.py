@@ -63,7 +63,7 @@ class SharedBasis:
     null_space: NullSpace | None = None
     imputations: Imputations | None = None  # with them, `dof` is the least of any coefficient's
 
-    factored = None
+    as_mixture = None
     has_large_root = False
 
     @staticmethod

@@ -105,7 +105,7 @@ class JointPredictive:
             at_centre = self.family.link.inverse(np.clip(variables[0], -30, 30))
             focus = np.where(is_inside, focus, at_centre)
 
-        base = self._family_at(variables).scalar(variables)
+        base = self._family_at(variables).univariate(variables)
         averages = np.empty(len(variances))
         for pairs, offsets, log_weights in base.rules(focus, variables[0], variances, sharp=logs):
             at_nodes = np.repeat(variables[:, None, pairs], len(offsets), axis=1)
@@ -235,7 +235,7 @@ class JointPredictive:
         response, merged = self.family.response, self.predictors.merged()
         variables = merged.means[0].T
         centre = variables[0]
-        noise = self._family_at(variables).scalar(variables).link_variance(centre)
+        noise = self._family_at(variables).univariate(variables).link_variance(centre)
         sd = np.sqrt(merged.covariances[0, :, 0, 0] + noise)
         probability = np.broadcast_to(probability, len(centre))
         z = ndtri(probability)
@@ -305,5 +305,5 @@ def _moment_above(family: CompoundFamily, eta: Array, since: Vector, power: int)
     if not power:
         return family.survival(since, eta)
     mean, variance = family.moments(eta)
-    share = cast(Accelerated, family.scalar(eta)).share_above(power, since, eta[0])
+    share = cast(Accelerated, family.univariate(eta)).share_above(power, since, eta[0])
     return np.asarray(share * (mean if power == 1 else variance + mean**2))

@@ -94,7 +94,7 @@ class ColumnScatter(Mean[float]):
         low, high = min(self.low, other.low), max(self.high, other.high)
         return ColumnScatter(weight, mean, mean_low, squares, low, high)
 
-    def reach(self) -> TrainingRange:
+    def training_range(self) -> TrainingRange:
         """Return the range, with a limit on each side past which a new value is far out.
 
         If an end of n rows is z sds from the mean, its limit is max(z, 1.5)² (1 + 20/n) / 2 sds

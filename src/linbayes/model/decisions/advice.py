@@ -20,7 +20,7 @@ from linbayes.core.decision.goals import Prospects
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.lifetimes import Horizon
-from linbayes.core.inference.probability_best import contest
+from linbayes.core.inference.probability_best import compare_options
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.inference.whitened_parameters import WhitenedParameters, touched
 from linbayes.core.priors.stated import term_place
@@ -77,7 +77,7 @@ def best(choice: Choice, given: Data, level: float) -> pl.DataFrame:
     options, space = choice.options(given)
     rows, grid = options.rows, ReferenceGrid.of(choice, options.rows)
     grid.require_determined(rows)
-    answers = contest(grid.mean, grid.part(rows), choice.goal, options.cost, level)
+    answers = compare_options(grid.mean, grid.part(rows), choice.goal, options.cost, level)
     order, outside = np.argsort(answers["regret"], kind="stable"), choice.outside(rows)
     answers["outside"] = _any(outside, len(rows))
     notices = _far(outside, order[:1], "The best option lies")

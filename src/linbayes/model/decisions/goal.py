@@ -18,7 +18,7 @@ from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.averages import MeanResponse, WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
-from linbayes.core.inference.probability_best import eta_spreads, offset_draws, tamed
+from linbayes.core.inference.probability_best import eta_errors, offset_draws, winsorised
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.inference.whitened_parameters import typical_components
 from linbayes.core.summaries.blocks import Block
@@ -120,7 +120,7 @@ class Choice:
         def values(points: optimise.Points) -> Matrix:
             options = self.listed(space.frame(points.chosen, points.shares, rounded=False))
             means = mean.moved(grid.part(options.rows), offsets, components)
-            return goal.value(tamed(mean, means)) - options.cost[:, None]
+            return goal.value(winsorised(mean, means)) - options.cost[:, None]
 
         return values
 
@@ -191,7 +191,7 @@ class ReferenceGrid:
         predictor = self.mean.predictor
         if predictor.null_space is None:
             return
-        spreads = eta_spreads(predictor, self.part(rows).rows)
+        spreads = eta_errors(predictor, self.part(rows).rows)
         if (loose := np.concatenate([np.isnan(piece.squares[:, 0]) for piece in spreads])).any():
             raise InputError(
                 f"The fit leaves the mean undetermined in {rows.row(loose.argmax())}, as no "

@@ -99,7 +99,7 @@ class FirstFit:
             notices=self._notices(problem, solution),
             check=solution.check,
             missing=dict(census.missing),
-            training_ranges={name: census.extents[name].reach() for name in measured},
+            training_ranges={name: census.extents[name].training_range() for name in measured},
             average=solution.average,
             parsing=self.bound.table.parsing(design.kinds),
             imputation=imputation,

@@ -142,8 +142,8 @@ def _sampling(
         return replace(sampling, stratum_sizes=sizes)
     if reader.grouping is None:
         return replace(sampling, outside=frozenset(outside))
-    assert predictor.factored is not None
-    nested = predictor.factored.structure.nested_with(reader.grouping)
+    assert predictor.as_mixture is not None
+    nested = predictor.as_mixture.structure.nested_with(reader.grouping)
     sums = pieces.fold(partial(reader.weights_by_level, nested), add_each) or ()
     means = {at: totals / or_one(counts) for at, (totals, counts) in zip(nested, sums, strict=True)}
     return replace(sampling, level_weights=means)

@@ -111,7 +111,7 @@ class Update:
         """Widen each predictor's training range, but not where a basis can't follow the rows."""
         ranges = dict(self.earlier.training_ranges)
         for name in (ranges.keys() & census.extents.keys()) - self.beyond.columns:
-            ranges[name] = ranges[name].merge(census.extents[name].reach())
+            ranges[name] = ranges[name].merge(census.extents[name].training_range())
         return ranges
 
 

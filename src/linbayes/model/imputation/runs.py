@@ -14,7 +14,7 @@ from linbayes.common.columns import Chunk
 from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.excess_variance import has_variance_function
-from linbayes.core.inference.pooling import cost_of_memory, estimates_about
+from linbayes.core.inference.pooling import autocorrelation_penalty, estimates_about
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.average import Average
 from linbayes.formula.design import Design
@@ -153,7 +153,8 @@ def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
     while (
         count == IMPUTATIONS
         and spacing < _WIDEST_SPACING
-        and cost_of_memory([imputed.fit for imputed in kept], layout, spacing) > _BEARABLE_PENALTY
+        and autocorrelation_penalty([imputed.fit for imputed in kept], layout, spacing)
+        > _BEARABLE_PENALTY
     ):
         # Every other fit so far is already that far apart. A long memory needs a longer
         # warm-up too, so the first of them go.

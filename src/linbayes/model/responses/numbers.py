@@ -216,7 +216,7 @@ def _distributional_residuals(
     eta = predictor.eta(block)
     family = cast(CompoundFamily, fit.whole_family).with_precisions(predictor.precision(block))
     if fit.stacking.names == ("noise",):
-        by_row = family.scalar(eta)
+        by_row = family.univariate(eta)
         for_rows = cast(OnePredictor, by_row.for_responses(block.y))
         gradient = for_rows.derivatives(block.y, eta[0])[0]
         sharpness = np.sqrt(by_row.information(eta[0]))

@@ -200,7 +200,7 @@ class _InnermostBlocks:
     def coordinate_roots(self) -> Array:
         return self.factor.elimination.inverses[0]
 
-    def spread_of_others(self, point: Coefficients) -> Gaussians:
+    def gaussians_of_others(self, point: Coefficients) -> Gaussians:
         whole = self.factor.gaussians(point)
         innermost, *outer = whole.tree.blocks
         pinned = innermost.widened(np.full(whole.n_nodes, _PINNED))

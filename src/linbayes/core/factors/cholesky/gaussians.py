@@ -71,7 +71,7 @@ class BlockGaussians:
         repeated = np.broadcast_to(columns, (self.n_nodes, *columns.shape))
         return replace(self, root=np.concatenate([self.root, repeated], axis=2))
 
-    def spread_for(
+    def further_root_for(
         self, gaps: Coefficients, weights: Vector, n_plain: int
     ) -> tuple[Matrix, tuple[float, ...]]:
         """Return exact columns for the dense block's effects, and a factor for each other set."""
