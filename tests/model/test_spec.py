@@ -57,8 +57,20 @@ def test_editing_an_option_after_the_fit_changes_no_fold():
         ("ols", {"weight_type": "sampling"}, "no effect without weights"),
         ("reml", {"se": "v", "weights": "w"}, "Give it or weights"),
         ("ols", {"impute": "yes"}, "True or False"),
+        ("ols", {"fit_intercept": "False"}, "True or False"),
+        ("probit", {}, 'link="probit"'),
     ],
 )
 def test_what_no_table_could_make_right_is_refused_before_any_is_opened(model, options, message):
     with pytest.raises(lb.InputError, match=message):
         lb.fit("y ~ a", "no such file.csv", model, **options)
+
+
+def test_options_may_be_numpy_values_or_pandas_series():
+    given = lb.fit("y ~ a + g", DATA, sigma=np.int64(3), baseline=pd.Series({"g": "south"}))
+    same_models(given, lb.fit("y ~ a + g", DATA, sigma=3.0, baseline={"g": "south"}), DATA)
+
+
+def test_one_class_is_not_both_the_event_and_the_baseline():
+    with pytest.raises(lb.InputError, match="both the event and the baseline"):
+        lb.fit("c ~ a", DATA, event="yes", baseline={"c": "yes"})

@@ -103,3 +103,31 @@ def test_no_fault_is_said_only_of_what_was_tested(text_of):
     text = text_of(lb.fit("y ~ a + b", data), data)
     tested = re.search(r"These checks found no fault: (.*?)\. Nothing else was tested", text)[1]
     assert "curve" in tested and "serial" not in tested and "groups" not in tested
+
+
+def test_a_category_is_told_by_the_same_two_levels_whichever_comes_first(text_of):
+    data = table(400)["y", "a", "b", "g"].with_columns(
+        y=pl.col("y") + pl.col("g").replace_strict({"east": 0, "north": 4, "south": -4})
+    )
+    texts = [
+        text_of(lb.fit("y ~ a + b + g", data, "ols", baseline={"g": first}), data)
+        for first in ("east", "north")
+    ]
+    told = [re.search(r"Where g is .*?\)", text)[0] for text in texts]
+    assert told[0] == told[1] and "south rather than north" in told[0]
+
+
+def test_the_baseline_of_counts_knows_their_exposure(text_of):
+    rng = np.random.default_rng(0)
+    days, x = rng.integers(1, 200, 120), rng.normal(size=120)
+    data = pl.DataFrame({"days": days, "x": x, "n": rng.poisson(days * np.exp(0.3 * x))})
+    text = text_of(lb.fit("n ~ x + offset(log(days))", data, "poisson"), data)
+    counts = data["n"].to_numpy()
+    error = np.sqrt(np.mean((counts - days * counts.sum() / days.sum()) ** 2))
+    assert f"one common rate would miss by {number(error)}." in text and "effect of days" in text
+
+
+def test_a_classifiers_precision_is_not_the_beta_familys(text_of):
+    data = table()["a", "c"]
+    text = text_of(lb.fit("c ~ a", data), data)
+    assert "Precision and recall" in text and "variance is mean" not in text

@@ -50,28 +50,23 @@ class Spec:
         """
         require_known_options(given, [model])
         options = {
-            # The caller may go on to edit a list that it gave.
-            name: value.copy() if isinstance(value, list | dict | np.ndarray) else value
-            for name, value in given.items()
-            if name not in _OF_EVERY_MODEL
+            name: _kept(value) for name, value in given.items() if name not in _OF_EVERY_MODEL
         }
         _require_one_weighting(weights, options)
         _require_no_idle_options(model, weights, options)
-        impute, event = given.get("impute", False), given.get("event")
-        if not isinstance(impute, bool | np.bool_):
-            raise InputError("impute must be True or False.")
+        event = given.get("event")
         return Spec(
             formula,
             model,
             weights,
             options,
-            fit_intercept=bool(given.get("fit_intercept", True)),
-            baseline=_baseline_labels(given.get("baseline") or {}),
+            fit_intercept=_switch(given, "fit_intercept", default=True),
+            baseline=_baseline_labels(given.get("baseline")),
             event=None if event is None else label_of(event),
             censored=labels_listed(given.get("censored")),
-            impute=bool(impute),
-            loo=bool(given.get("loo")),
-            check=bool(given.get("check")),
+            impute=_switch(given, "impute"),
+            loo=_switch(given, "loo"),
+            check=_switch(given, "check"),
         )
 
     @property
@@ -147,8 +142,27 @@ def require_known_options(
         raise InputError(f"{opening} no option {quoted(name)}. {suggestion(name, known)}")
 
 
+def _kept(value: object) -> object:
+    """Return an option as Python's own number, or as a copy that the caller can't go on to edit."""
+    if isinstance(value, np.generic):
+        return value.item()
+    return value.copy() if isinstance(value, list | dict | np.ndarray) else value
+
+
+def _switch(given: Options, name: str, *, default: bool = False) -> bool:
+    """Return an option that is on or off. Text is refused, as "False" would count as true."""
+    value = given.get(name)
+    if value is None:
+        return default
+    if not isinstance(value, int | np.integer | np.bool_):
+        raise InputError(f"{name} must be True or False.")
+    return bool(value)
+
+
 def _baseline_labels(baseline: object) -> dict[str, str]:
-    if not isinstance(baseline, Mapping):
+    if baseline is None:
+        return {}
+    if not hasattr(baseline, "items"):  # which a mapping has, and so does a pandas series
         raise InputError('baseline gives a level by column: {"race": "white"}.')
     return {str(name): label_of(level) for name, level in baseline.items()}
 

@@ -95,3 +95,19 @@ def test_a_remedy_names_the_options_that_must_go():
         for flags in (False, True)
     ]
     assert remedies[0].endswith("and without alpha") and remedies[1].endswith("without --alpha")
+
+
+@pytest.mark.parametrize("model", ["reml", "bayes-linear"])
+def test_a_curve_is_found_beside_a_group_as_it_is_beside_a_category(model):
+    rows = table("plm", "Grunfeld")
+    fixed = finding("curve", "log(inv) ~ value + C(firm)", rows, "ols")
+    mixed = finding("curve", "log(inv) ~ value + (1 | firm)", rows, model)
+    assert not mixed["passed"]
+    close(mixed["statistic"], fixed["statistic"], 0.25)
+
+
+def test_a_curve_beside_a_series_is_found_or_said_to_be_untested():
+    rows, formula = table("plm", "Grunfeld"), "log(inv) ~ value + ar1(year | firm)"
+    for model in "reml", "bayes-linear":
+        found = finding("curve", formula, rows, model)
+        assert not found["passed"] or "too little to test" in found["finding"]

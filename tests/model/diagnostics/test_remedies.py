@@ -118,7 +118,7 @@ RATING = np.digitize(ARM + X * (1 + 2 * (E > 0)) + E, [-1, 1])
     ("y", "more", "options"),
     [
         (ARM + BY_SITE[SITE] + E, SITES, {"model": "ols", "errors": "robust"}),
-        (ARM + BY_SITE[SITE] + E, SITES | SERIES | {"unit": SITE}, {"cluster": "day"}),
+        (ARM + BY_SITE[SITE] + E, SERIES | SITES, {"cluster": "day"}),
         (ALIKE, SERIES, {"model": "ols", "errors": "robust"}),
         (ALIKE, {"day": np.arange(N)}, {"model": "ols", "errors": "robust"}),
         (ALIKE, SERIES | WEIGHTS, {"model": "ols", **SAMPLED}),

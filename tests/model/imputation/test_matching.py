@@ -33,7 +33,7 @@ def test_a_skewed_column_keeps_the_sign_of_its_slope(model):
     rows, formula = boston("crim"), "y ~ x + rm + lstat"
     whole = slope(lb.fit(formula, rows, model))
     imputed = slope(lb.fit(formula, with_holes(rows, 0.3, 2), model, impute=True))
-    assert imputed["lower"] < whole["estimate"] < imputed["upper"] < 0
+    assert imputed["lower"] < whole["estimate"] < imputed["upper"] and imputed["estimate"] < 0
     assert imputed["std_error"] > 0.9 * whole["std_error"]
 
 

@@ -404,3 +404,10 @@ def test_an_interrupted_write_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         fitted("ols").save(tmp_path / "m.json")
     assert [path.read_text() for path in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_clustered_model_of_format_3_is_validated_by_whole_clusters(tmp_path):
+    golden = json.loads(gzip.decompress((GOLDEN / "3" / "strata.json.gz").read_bytes()))
+    (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
+    model, cluster = lb.load(tmp_path / "m.json"), golden["file"]["model"]["options"]["cluster"]
+    assert model.validate(DATA, folds=3) == model.validate(DATA, folds=3, by=cluster)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -16,6 +17,8 @@ from linbayes.core.summaries.timeline import as_points
 _FEWEST_NEIGHBOURS = 8  # times beyond the first two of each series, for a serial correlation
 # Past this ratio of a level's squared residuals to their expected sum, its variance is raised.
 _SURPRISING = 4.0
+_MOST_ADJUSTED_AXES = 6  # of a pattern, as allowing for a hat matrix costs their square
+_LEAST_UNFITTED = 1e-3  # the share of an axis that a fit is taken to leave
 _ROBUST_VETO = 0.1  # a robust p-value from which a pattern is put down to uneven noise
 
 
@@ -85,6 +88,8 @@ class Residuals:
     # Whether `sharpness` depends on the response, as it does for a time. An early event then has
     # hardly any, and so a vast z, which would swamp a plain estimate of the variance.
     is_observed: bool = False
+    # From orthonormal columns A to AᵀHA, for the hat matrix H of a fit with groups or smooths.
+    hat: Callable[[Matrix], Matrix] | None = None
 
     def _sum_of_squares(self, z: Vector) -> float:
         """Return Σ z² over the rows, or an estimate of it that weighs them by their information."""
@@ -123,9 +128,18 @@ class Residuals:
         if not rank or dof < 3 or not total > 0:
             return Pattern(NO_TEST, 0.0, np.zeros(len(residual)))
         score = residual @ axes
-        explained = score @ score
+        fitted = axes @ score / root_counts
         total = max(total, self.least_variance * self.counts.sum())
-        variance = max(total - explained, 1e-300) / dof
+        dof_of_total = dof
+        if self.hat is not None and rank <= _MOST_ADJUSTED_AXES:
+            # The fit's own effects took up part of any pattern, and the same part of the noise.
+            variances, rotation = np.linalg.eigh(np.eye(rank) - self.hat(axes))
+            axes = axes @ rotation
+            score = score @ rotation / np.sqrt(np.maximum(variances, _LEAST_UNFITTED))
+            dof_of_total = dof + self.spent
+            total *= (dof_of_total + rank) / (dof + rank)
+        explained = score @ score
+        variance = max(total - explained, 1e-300) / dof_of_total
         test = _f_test(explained / rank / variance, rank, dof)
         if self.clusters is not None:
             by_row = axes * residual[:, None]
@@ -136,7 +150,7 @@ class Residuals:
             # Among classes, a few surprises would make the plain test far too sure.
             if self.least_variance or robust_test.p_value >= _ROBUST_VETO:
                 test = max(test, robust_test, key=lambda test: test.p_value)
-        return Pattern(test, (explained - rank * variance) / total, axes @ score / root_counts)
+        return Pattern(test, (explained - rank * variance) / total, fitted)
 
     def in_eta(self, share: float) -> float:
         """Return the root mean square, on the scale of η, of a pattern with this share."""

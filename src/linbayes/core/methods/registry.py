@@ -8,7 +8,7 @@ from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from linbayes.core.families.registry import probability_link
+from linbayes.core.families.registry import PROBABILITY_LINKS, probability_link
 from linbayes.core.methods import options as o
 from linbayes.errors import InputError, listing, quoted, suggestion
 
@@ -239,6 +239,11 @@ def automatic(*, classes: bool, censored: str) -> str:
 
 
 def check_name(name: object) -> None:
+    """Refuse a name that is no model's."""
+    if isinstance(name, str) and name in PROBABILITY_LINKS:
+        raise InputError(
+            f'{name} is a link, and not a model. Give link="{name}" to logistic or bayes-logistic.'
+        )
     if not isinstance(name, str) or name not in (*MODELS, "auto"):
         known = [*MODELS, "auto"]
         raise InputError(f"There is no model {quoted(name)}. {suggestion(str(name), known)}")

@@ -7,19 +7,15 @@ from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import cast
 
 import numpy as np
 import polars as pl
 
-from linbayes.common.arrays import Vector
 from linbayes.common.columns import Chunk, Kind, match_name
 from linbayes.common.notices import Notice, announce, kept_notices
-from linbayes.core.families.univariate import UnivariateFamily
-from linbayes.core.fits.fit import Columns, Fit
+from linbayes.core.fits.fit import Columns
+from linbayes.core.inference.hat import hat_form, leverages
 from linbayes.core.inference.residual_tests import bends
-from linbayes.core.posterior.posterior import Posterior
-from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError, counted
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
@@ -80,29 +76,21 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     return sample
 
 
-def _leverage(fit: Fit, block: Block, scores: ScoreResiduals) -> Vector | None:
-    """Return each training row's leverage: its information times the posterior variance of its η.
-
-    It is known only for a linear predictor that stands alone for a response.
-    """
+def _with_leverage(exam: Examination, scores: ScoreResiduals) -> Examination:
+    """Add what the fit's hat matrix says of its own rows, where that is known."""
+    fit, block, residuals = exam.state.fit, exam.block, scores.residuals
     regression = fit.regression
     if scores.predictor is None or regression is None or regression.n_predictors > 1:
-        return None
+        return exam
     predictor = regression.predictors()[scores.predictor]
-    posterior = cast(Posterior, predictor.posterior)
-    mixtures = (posterior.of_rows(p, predictor.centre) for p in block.pieces(width=fit.width))
-    if predictor.family.link.linear and posterior.dispersions.all():
-        # Each node's variance is set against its own noise, or the ratio could pass 1.
-        shares = (
-            posterior.weights
-            * cast(UnivariateFamily, predictor.family).dispersion
-            / posterior.dispersions
-        )
-        variances = [eta.squares @ shares for eta in mixtures]
-    else:
-        variances = [(eta.squares + eta.offsets**2) @ eta.weights for eta in mixtures]
-    sharpness, counts = scores.residuals.sharpness, scores.residuals.counts
-    return np.nan_to_num(np.concatenate(variances)) * sharpness**2 * np.minimum(counts, 1.0)
+    leverage = leverages(predictor, block, residuals.sharpness, fit.width)
+    if exam.state.layout.has_scales:
+        sharpness = residuals.sharpness * np.sqrt(residuals.counts)
+        residuals = replace(residuals, hat=partial(hat_form, predictor, block, sharpness))
+    # A row that counts for more than one has the leverage of each of its copies.
+    return replace(
+        exam, raw_residuals=residuals, leverage=leverage * np.minimum(residuals.counts, 1.0)
+    )
 
 
 def _of_one_response(exam: Examination, cooks: CooksDistances | None) -> list[Finding | None]:
@@ -164,7 +152,7 @@ def _examined(
     examined = response.score_residuals(rows, block, weights, in_training=in_training)
     has_leverage = in_training and not (state.fit.no_intervals or state.method.sandwiched)
     clusters = cluster_codes(state, rows)
-    return [
+    examinations = [
         Examination(
             state,
             rows,
@@ -172,13 +160,13 @@ def _examined(
             scores.subject,
             scores.residuals,
             scores.fitted,
-            leverage=_leverage(state.fit, block, scores) if has_leverage else None,
             trials=scores.trials,
             clusters=clusters,
             chance=CHANCE / len(examined),
         )
         for scores in examined
     ]
+    return list(map(_with_leverage, examinations, examined)) if has_leverage else examinations
 
 
 def _distances(examinations: list[Examination], table: SampledTable) -> list[CooksDistances | None]:

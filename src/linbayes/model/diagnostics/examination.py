@@ -52,7 +52,7 @@ class Examination:
     subject: str
     raw_residuals: Residuals
     fitted: Vector
-    leverage: Vector | None  # where the rows are those that it was fitted on
+    leverage: Vector | None = None  # where the rows are those that it was fitted on
     trials: Vector | None = None
     clusters: Indices | None = None
     chance: float = CHANCE

@@ -42,7 +42,12 @@ def curve(exam: Examination) -> Finding | None:
         return text, exam.adding(*smooths)
 
     clear = f"No missed curve shows in {listing(names, most=4)}."
-    return judged("curve", evidence, exam.chance, if_clear=clear, if_fault=explain)
+    finding = judged("curve", evidence, exam.chance, if_clear=clear, if_fault=explain)
+    can_bend = [name for name in names if len(np.unique(np.asarray(exam.rows.columns[name]))) > 2]
+    if finding is None and can_bend:
+        text = f"The fit leaves too little to test {listing(can_bend, most=4)} for a missed curve."
+        return Finding("curve", "note", text)
+    return finding
 
 
 def groups(exam: Examination) -> Finding | None:

@@ -163,7 +163,8 @@ def _remedy_for_skew(exam: Examination) -> Remedy:
     """Name a model that still estimates the mean."""
     y = exam.block.y[:, exam.which]
     if y.min() < 0 or exam.design.logged or exam.counts @ exam.studentised**3 < 0:
-        return _ROBUST
+        takes_errors = exam.state.takes("errors")
+        return _ROBUST if takes_errors else Remedy.setting(model="ols", errors="robust")
     return remedy_for_amounts(exam)
 
 

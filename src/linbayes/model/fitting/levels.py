@@ -83,6 +83,8 @@ class Ordering:
                 f"event is for two classes, and {response.name} has {len(classes)}. Use baseline."
             )
         is_first = _place(event, classes, response, "event") == 0
+        if is_first and response in self.firsts:
+            raise InputError(f"{quoted(event)} can't be both the event and the baseline.")
         return Ordered(classes[::-1] if is_first else classes, warnings)
 
     def ratings(self, response: Node, order: Iterable[object] | None, event: str | None) -> Ordered:
@@ -131,7 +133,8 @@ class Ordering:
         if len(classes) > most:
             raise TooManyClasses(
                 f"{response.name} has {len(classes):,} different values, too many for classes "
-                f"(the limit is {most:.0f}). If it is a measurement, use a regression model."
+                f"(the limit is {most:.0f}). If it is a measurement, use a regression model, such "
+                "as bayes-beta for a share."
             )
         if len(classes) < 2:
             raise InputError(

@@ -263,11 +263,20 @@ def _spec(old: Json, options: Json) -> Json:
     }
 
 
+def _clustered_rows(cluster: str, design: Json) -> Json:
+    """Say whether folds can hold out whole clusters, as they can unless those are a category."""
+    categories = {factor.removeprefix("C(").strip("`)") for factor in design["levels"]}
+    unknown = {"root": None, "cluster_sd": 0.0, "share": 1.0, "largest_cluster": 0.0}
+    return unknown | {"new_clusters": cluster not in categories}
+
+
 def to_format_4(old: Json) -> Json:
     """Return a model of format 3 in format 4."""
     options = _options(old)
     fit = _fit(_with_series_priors(old["fit"]), old["design"]["classes"])
     if strategy := _strategy(old["fit"], options.get("method")):
         fit["strategy"] = strategy
+    if (cluster := options.get("cluster")) is not None:
+        fit["new_rows"] = _clustered_rows(cluster, old["design"])
     new = old | {"spec": _spec(old, options), "options": options, "fit": fit}
     return with_keys_of_format_4(new)
