@@ -410,4 +410,5 @@ def test_a_clustered_model_of_format_3_is_validated_by_whole_clusters(tmp_path):
     golden = json.loads(gzip.decompress((GOLDEN / "3" / "strata.json.gz").read_bytes()))
     (tmp_path / "m.json").write_text(json.dumps(golden["file"]))
     model, cluster = lb.load(tmp_path / "m.json"), golden["file"]["model"]["options"]["cluster"]
-    assert model.validate(DATA, folds=3) == model.validate(DATA, folds=3, by=cluster)
+    expected = model.validate(DATA, folds=3, by=cluster)
+    assert model.validate(DATA, folds=3) == expected | {"by": None}
