@@ -253,14 +253,21 @@ class Design:
     @cached_property
     def measured(self) -> list[str]:
         """The predictors that are used as numbers, and so can lie outside the training rows."""
-        names = dict.fromkeys(name for term in self.factors.values() for name in term.ranged())
+        names = dict.fromkeys(
+            name for term in self.factors.values() for name in term.range_checked_columns()
+        )
         return [name for name in names if self.kinds[name] in ("number", "date")]
 
     @cached_property
     def smoothed(self) -> set[str]:
         """The predictors that a smooth is a function of, unless it is periodic."""
         parts = (part for term in self.factors.values() for part in term.parts())
-        return {name for part in parts if isinstance(part, Smooth) for name in part.ranged()}
+        return {
+            name
+            for part in parts
+            if isinstance(part, Smooth)
+            for name in part.range_checked_columns()
+        }
 
     @cached_property
     def smooths(self) -> list[Smoothing]:
@@ -497,7 +504,7 @@ class Design:
         levels = dict(self.levels)
         new_labels = self.new_groups(new)
         for group in sorted(
-            (g for g in self.groups if g.name in new_labels), key=lambda g: g.is_path
+            (g for g in self.groups if g.name in new_labels), key=lambda g: g.is_series
         ):
             grouping = group.levels.series if isinstance(group.levels, Times) else group.levels
             if grouping is not None:
@@ -510,7 +517,7 @@ class Design:
 
     def expecting(self, new: Mapping[str, frozenset[NewLevel]]) -> Design:
         """Return a design in which every block numbers these new points of its series alike."""
-        paths = (group for group in self.groups if group.is_path and group.name in new)
+        paths = (group for group in self.groups if group.is_series and group.name in new)
         ahead = {group.levels.node.text: new[group.name] for group in paths}
         return replace(self, ahead=ahead) if ahead else self
 

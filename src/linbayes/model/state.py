@@ -162,7 +162,9 @@ class State:
 
     def typed_levels(self, labels: Sequence[str]) -> list[bool | float | str | None]:
         """Return the labels of the groupings' levels, in their columns' type if they share one."""
-        columns = [group.levels.node.columns() for group in self.design.groups if not group.is_path]
+        columns = [
+            group.levels.node.columns() for group in self.design.groups if not group.is_series
+        ]
         kinds = {self.design.kinds[names[0]] if len(names) == 1 else "text" for names in columns}
         if kinds <= {"number", "code"}:
             return typed_labels(labels, "number")

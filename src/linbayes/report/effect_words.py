@@ -54,8 +54,8 @@ class _Teller:
         interval = signed_interval(contrast.row, factor, self.level)
         return f"{number(abs(estimate))}{unit} {way}{interval}"
 
-    def usual_contrast(self) -> str:
-        """Tell the difference that the column makes between two of its values."""
+    def main_contrast(self) -> str:
+        """Tell the difference between the column's quartiles, or its two most different levels."""
         contrast = self.effect.contrast
         text = (
             f"Where {self.effect.variable.name} is {self.value(contrast.end)} rather than "
@@ -104,12 +104,12 @@ def effect_sentences(request: Request, effect: Effect, level: float) -> str:
     teller = _Teller(effect, subject, request.response.has_effects_on_chances(request), level)
     shape = effect.shape
     if shape is None:
-        return teller.usual_contrast()
+        return teller.main_contrast()
     if shape.p_value is None:
         return teller.turning(shape)
     test = f"The test of the whole curve gives {p_value_phrase(shape.p_value)}."
     if shape.has_turns:
         return f"{teller.turning(shape)} {test}"
     if shape.is_clear:
-        return f"{teller.usual_contrast()} {teller.one_way(shape)} {test}"
+        return f"{teller.main_contrast()} {teller.one_way(shape)} {test}"
     return f"The rows show no clear effect of {effect.variable.name}, straight or curved. {test}"

@@ -79,7 +79,7 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
     if state.fit.known_errors:
         sentences.append(f"Each row is an estimate, with the standard error in {state.weights}.")
     for group in design.groups:
-        if group.is_path:
+        if group.is_series:
             time = group.levels.node.children[0].name
             sentences.append(f"It allows for rows near in {time} being alike.")
     if curves := curved_columns(design):

@@ -77,7 +77,7 @@ def _model_grouping(state: State) -> str | None:
     sizes = {}
     for group in state.design.groups:
         columns = group.levels.node.columns()
-        if not group.is_path and len(columns) == 1:
+        if not group.is_series and len(columns) == 1:
             sizes[columns[0]] = group.grouping.n_levels
     usable = [name for name, size in sizes.items() if size > 2 and name not in state.design.moving]
     return min(usable, key=sizes.__getitem__, default=None)
@@ -86,7 +86,7 @@ def _model_grouping(state: State) -> str | None:
 def _model_time(state: State) -> str | None:
     """Return the time of a series, or else a predictor that is a date or is named like one."""
     design = state.design
-    of_series = [group.levels.node.columns()[0] for group in design.groups if group.is_path]
+    of_series = [group.levels.node.columns()[0] for group in design.groups if group.is_series]
     dates = [n for n in design.measured if design.kinds[n] == "date" or _DATED.fullmatch(n)]
     return next(iter(of_series + dates), None)
 

@@ -97,9 +97,7 @@ def test_dependent_columns_exact_fits_and_no_other_term(formula, both):
     ("model", "response"),
     [("logistic", "event"), ("poisson", "count"), ("gamma", "cost"), ("student", "y")],
 )
-def test_other_families_give_the_dense_answer(model, response, both, tmp_path, monkeypatch):
-    # A dense logistic model of so many columns wouldn't learn the scale of `poly`.
-    monkeypatch.setattr("linbayes.core.methods.bayes_logistic.WIDEST_WITH_BASES", 10**6)
+def test_other_families_give_the_dense_answer(model, response, both, tmp_path):
     data = rows(12_000)
     found, expected = both(f"{response} ~ {TERMS}", data, f"bayes-{model}", method="laplace")
     found.save(tmp_path / "m.json")

@@ -364,7 +364,7 @@ def test_the_estimators_are_the_formulas(estimator, response, model):
         clone(estimator).fit(x, DATA[response]),
         lb.fit(f"{response} ~ a + b", DATA, model, **order),
     )
-    same_tables(found.coefficients(), expected.coefficients())
+    same_tables(pl.from_pandas(found.coefficients()), expected.coefficients())
     close(found.coef_, expected.coefficients()["estimate"][-2:])
     close(np.sqrt(np.diag(found.covariance_)), expected.coefficients()["std_error"])
     predicted = numbers(expected.predict(DATA))

@@ -292,3 +292,11 @@ def test_a_labelled_status_goes_by_its_codes(tmp_path):
     for status in "E", 'E == "dead"':
         model = lb.fit(f"Surv(T, {status}) ~ A", tmp_path / "rows", "cox")
         close(model.coefficients()["estimate"], expected)
+
+
+def test_a_label_that_two_codes_share_can_be_named_as_missing(tmp_path):
+    frame = pd.DataFrame({"y": np.sin(np.arange(8)), "age": [20, 31, 98, 52, 99, 45, 64, 70]})
+    labels = {"age": {98: "Refused", 99: "Refused"}}
+    pyreadstat.write_sav(frame, str(tmp_path / "rows.sav"), variable_value_labels=labels)
+    model = lb.fit("y ~ age", tmp_path / "rows.sav", "ols", missing=["Refused"])
+    assert (model.stats["n_rows"], model.stats["n_dropped"]) == (6, 2)

@@ -8,7 +8,7 @@ from scipy.special import expit
 
 import linbayes as lb
 from linbayes.common.columns import Chunk
-from linbayes.model.data.batches import Trace
+from linbayes.model.data.batches import RowsDigest
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -85,6 +85,6 @@ def test_a_guess_cannot_be_checked_against_a_model():
     data = table(2000).select("event", "x")
     batches = fit("event", data[:9]).update(data[9:10])._state.batches
     rows = Chunk({name: data[name].to_numpy() for name in data.columns}, np.arange(2000))
-    agree = [Trace.of(row).sketch @ batches.sketch > 0 for row in rows.pieces(1)]
+    agree = [RowsDigest.of(row).sketch @ batches.sketch > 0 for row in rows.pieces(1)]
     assert sum(agree[:10]) >= 8 and sum(agree[10:]) > 80
     assert batches.checksums[1] == 0

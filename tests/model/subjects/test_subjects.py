@@ -75,7 +75,11 @@ def same_answers(model, rows, other, other_rows):
         lambda m, d: m.validate(d, folds=3, times=[3]),
     ):
         same_scores(score(model, rows), score(other, other_rows))
-    assert_frame_equal(model.diagnose(rows), other.diagnose(other_rows), rel_tol=1e-6)
+    unnamed = pl.col("finding").str.replace_all(r"Surv\(.*?\)", "the time")
+    findings = (
+        m.diagnose(d).with_columns(unnamed) for m, d in [(model, rows), (other, other_rows)]
+    )
+    assert_frame_equal(*findings, rel_tol=1e-6)
     for plot in lb.plot.survival, lb.plot.quantile_residuals:
         (lines, texts), expected = drawn(plot, model, rows), drawn(plot, other, other_rows)
         close(lines, expected[0], 1e-6, 1e-8)

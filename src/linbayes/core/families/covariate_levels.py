@@ -1,5 +1,7 @@
 """What a known group or series says of a new row's predictors.
 
+This serves imputation. Its numbers are the numeric predictors, and its categories are the others.
+
 The covariate model describes a row of an unknown group. For each level, a fitted model also keeps
 the mean of its rows' residuals under the covariate model. That is a noisy measurement of the
 level's effect, so it moves a new row's Gaussian and narrows it. The means are rounded, so that no
@@ -123,7 +125,7 @@ def within_limits(part: Matrix, whole: Matrix, least: float, most: float) -> Mat
     return (loadings * np.clip(shares, least, most)) @ loadings.T
 
 
-def narrowed(
+def models_by_stratum(
     model: CovariateModel, conditionings: Sequence[Conditioning], n_rows: int
 ) -> Iterator[tuple[Indices, CovariateModel]]:
     """Yield each set of rows that share all their strata, and their model about their offsets."""

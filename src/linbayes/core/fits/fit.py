@@ -142,7 +142,7 @@ class Fit(ABC):
         """Whether the rows denied the family's variance, so that the fit has taken theirs."""
         return False
 
-    def before_widening(self) -> Self:
+    def with_family_variance(self) -> Self:
         """Return the fit with its family's own variance, as far as that is kept."""
         return self
 

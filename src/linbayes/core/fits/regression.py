@@ -428,7 +428,7 @@ class RegressionFit(Fit):
         """Return this fit with the marginal posterior of some levels, to draw from."""
         return self.with_posterior(self.posterior.of_levels(kept))
 
-    def before_widening(self) -> Self:
+    def with_family_variance(self) -> Self:
         """Return the fit with its family's own variance, as far as that is kept."""
         if not self.is_widened:
             return self

@@ -44,7 +44,7 @@ class Drift:
 
 
 @dataclass(frozen=True)
-class UpdateError:
+class UpdateAccuracy:
     """One update: the drift after it, and estimates of its error in posterior sds."""
 
     drift: Drift
@@ -76,13 +76,13 @@ def is_approximate(fit: Fit) -> bool:
     return not linear(fit).predictors()[0].family.link.linear
 
 
-def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> UpdateError:
+def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source) -> UpdateAccuracy:
     """Estimate the error of the update that led from one fit to the other.
 
     It is the larger of two. This step's is the part of the loss's slope along the move that a
     quadratic misses. That of all the steps is the loss's cubic term, which grows as the strain.
     """
-    before, after = before.before_widening(), after.before_widening()
+    before, after = before.with_family_variance(), after.with_family_variance()
     (old,), (new,) = linear(before).predictors(), linear(after).predictors()
     move = new.mean - old.mean
     drift = drift or Drift(np.zeros(len(move)))
@@ -96,9 +96,9 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
     )
     if _slope_sd(after) < _slope_sd(before) / 2 or _has_flattened(before, old, new):
         # The earlier classes were separated, and these aren't.
-        return UpdateError(drift, math.inf, True)
+        return UpdateAccuracy(drift, math.inf, True)
     if not min(old_squares, new_squares) > 0:
-        return UpdateError(drift, 0.0, False)
+        return UpdateAccuracy(drift, 0.0, False)
     weight, *sums = new_rows.total(partial(_sums_along, old, new, float(old_squares) ** -0.5))
     old_slope, old_curvature, new_slope, new_curvature = before.weight / weight * np.array(sums)
     # The new rows stand in for the earlier ones, as far as those can have held their information.
@@ -114,11 +114,11 @@ def measure_step(drift: Drift | None, before: Fit, after: Fit, new_rows: Source)
         coefficient_error = max(
             coefficient_error, (drift.strain - drift.by_chance) * float(eta_sd) / 2
         )
-    return UpdateError(drift, error, bool(unusual), coefficient_error)
+    return UpdateAccuracy(drift, error, bool(unusual), coefficient_error)
 
 
 def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:
-    """Say whether slopes that were too steep for the weak prior have lost half their size."""
+    """Say whether slopes that needed a wider prior have halved, as when separation ends."""
     if not (before.classifies and "prior_widening" in linear(before).responses[0].stats):
         return False
     old_slopes, new_slopes = (predictor.centred[:, 1:] for predictor in (old, new))
@@ -127,7 +127,7 @@ def _has_flattened(before: Fit, old: Predictor, new: Predictor) -> bool:
 
 
 def _slope_sd(fit: Fit) -> float:
-    """Return the slopes' prior sd, where it was learned to be wider than the weak prior's."""
+    """Return the slopes' learned prior sd, or the weak prior's if that is larger."""
     stats = linear(fit).responses[0].stats
     return float(max(stats.get("slope_sd", SLOPE_SD), SLOPE_SD))
 

@@ -10,7 +10,7 @@ from typing import cast
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.arrays import Matrix, Vector, runs
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.predictor import Predictor
@@ -19,6 +19,7 @@ from linbayes.core.summaries.blocks import Block
 # Under a link W is only a linearisation, which can overstate H. Taking all of it gave binary groups
 # nine times the false alarms that were due, which this share does not.
 _TRUSTED_UNDER_A_LINK = 0.7
+_MOST_CELLS = 2**18  # sums times coefficients, that are worked on at once
 
 
 def leverages(predictor: Predictor, rows: Block, sharpness: Vector, width: int) -> Vector:
@@ -32,9 +33,11 @@ def hat_form(predictor: Predictor, rows: Block, sharpness: Vector, axes: Matrix)
     """Return AᵀHA for the columns A of `axes`, from the variances of their sums in pairs."""
     weights = predictor.gradient_of(rows, (axes.T * sharpness)[:, None])
     first, second = np.triu_indices(len(weights))
-    errors = predictor.error_distribution(weights[first] + weights[second])
     of_pairs = np.zeros((len(weights), len(weights)))
-    of_pairs[first, second] = of_pairs[second, first] = _variances(predictor, errors)
+    for some in runs(np.arange(len(first)), _MOST_CELLS // weights.shape[1] + 1):
+        j, k = first[some], second[some]
+        errors = predictor.error_distribution(weights[j] + weights[k])
+        of_pairs[j, k] = of_pairs[k, j] = _variances(predictor, errors)
     alone = of_pairs.diagonal() / 4
     trusted = 1.0 if predictor.family.link.linear else _TRUSTED_UNDER_A_LINK
     return trusted * (of_pairs - alone - alone[:, None]) / 2

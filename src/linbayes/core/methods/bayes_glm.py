@@ -114,7 +114,7 @@ class BayesFamily(FamilyMethod):
         if previous is not None and previous.is_widened and previous.levels is not None:
             raise refuse_update(self.name, "the rows' own variance is")
         source = source.kept()
-        unwidened = None if previous is None else previous.before_widening()
+        unwidened = None if previous is None else previous.with_family_variance()
         fit = super().run(source, unwidened, loo=loo, **how)
         with source.blas_threads():
             return widened_if_denied(fit, self, source, previous, partial(self._discounted, fit))

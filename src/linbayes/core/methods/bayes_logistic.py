@@ -160,9 +160,6 @@ class BayesLogistic(NominalRegression):
         tally = ClassTally.of(source)
         if not np.allclose(tally.weights, fit.class_weights, rtol=1e-9, atol=0):
             raise InputError(OTHER_ROWS)
-        if self._is_by_level(layout):
-            model = self._model_by_level(source, tally)
-            return model.check(model.fit(widen=self.prior is None), draws, seed)
         model = classes_model(self.link, source, self.prior, self.method).model
         moments = model.problem.prior.predictors[0].column_summary.moments
         return model.check(replace(fit, moments=moments), draws, seed)
@@ -263,27 +260,21 @@ class BayesLogistic(NominalRegression):
         )
         return fit if previous is None else _with_marginal_priors(fit, previous)
 
-    def _model_by_level(self, source: Source, tally: ClassTally) -> LatentModel:
-        family = self.family_for(source.layout)
-        return LatentModel.by_level(
-            family, source, self.method, class_summary(family, tally.weights)
-        )
-
     def _fit_by_level(self, source: Source, tally: ClassTally) -> RegressionFit:
         """Fit a large category as a grouping, and report it as the design's own columns."""
         layout, large = source.layout, source.layout.large
         assert large is not None
-        model = self._model_by_level(source, tally)
+        family = self.family_for(layout)
+        summary = class_summary(family, tally.weights)
+        model = LatentModel.by_level(family, source, self.method, summary, learn_bases=False)
         model, grouped = model.fit_or_widen() if self.prior is None else (model, model.fit())
         fit = with_level_columns(grouped, layout)
         (response,) = fit.responses
-        prior = None
-        if not n_basis_columns(layout):
-            plain_root = model.problem.prior.predictors[0].dense.basis
-            no_loadings = np.zeros((large.n_levels, plain_root.shape[1]))
-            level_sds = np.full(large.n_levels, LEVEL_SD * self.link.unit)
-            root, sds = contrast_root(large.columns.start, plain_root, no_loadings, level_sds)
-            prior = MultivariateNormal(np.zeros(len(response.centred)), root, sds)
+        plain_root = model.problem.prior.predictors[0].dense.basis
+        no_loadings = np.zeros((large.n_levels, plain_root.shape[1]))
+        level_sds = np.full(large.n_levels, LEVEL_SD * self.link.unit)
+        root, sds = contrast_root(large.columns.start, plain_root, no_loadings, level_sds)
+        prior = MultivariateNormal(np.zeros(len(response.centred)), root, sds)
         outcome = TwoClasses(
             class_weights=tally.weights,
             predictive=self.predictive,

@@ -29,9 +29,9 @@ from linbayes.core.methods.laplace import (
     without_scales,
 )
 from linbayes.core.methods.latent_prior import (
-    placed,
     prior_for_rows,
     summarise_columns,
+    with_smooths_and_shift,
 )
 from linbayes.core.methods.stacked import PlainPrior, StackedModel
 from linbayes.core.posterior.classical import is_maximum_likelihood
@@ -184,7 +184,7 @@ class CompoundModel:
                 intercept_sd=intercept_sd,
                 n_informative=weight if name == "noise" else min(zeros, weight - zeros),
             )
-            prior = placed(dense, layout, columns, rows.sparse)
+            prior = with_smooths_and_shift(dense, layout, columns, rows.sparse)
             # All the learned scales are multiplied by the mean's unit, which isn't this one's.
             units = [1.0 if owner is None else unit for owner in prior.dense.owners]
             prior = replace(prior, dense=replace(prior.dense, basis=prior.dense.basis / units))

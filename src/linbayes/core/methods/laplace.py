@@ -33,7 +33,11 @@ from linbayes.core.latent.thin_profile import closer_maximum
 from linbayes.core.latent.variance_errors import MANY_DEGREES, with_variance_errors
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
 from linbayes.core.methods.latent import LatentModel
-from linbayes.core.methods.latent_prior import constant_response, placed, summarise_columns
+from linbayes.core.methods.latent_prior import (
+    constant_response,
+    summarise_columns,
+    with_smooths_and_shift,
+)
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.methods.scale_errors import with_scale_errors
@@ -76,7 +80,7 @@ def flat_prior(source: Source, *, in_units: bool = False) -> tuple[PredictorPrio
     if in_units and layout.intercept:  # which saves digits
         mean[0] = columns.moments.mean[-1]
     flat = DensePrior(mean, basis, np.zeros(size), (None,) * size)
-    return placed(flat, layout, columns, source.sparse, unit), design
+    return with_smooths_and_shift(flat, layout, columns, source.sparse, unit), design
 
 
 def likelihood_statistics(value: float, n_parameters: float, n: float) -> dict[str, float]:

@@ -68,12 +68,18 @@ class LatentModel:
 
     @staticmethod
     def by_level(
-        family: Family, source: Source, method: str, response: ResponseSummary | None = None
+        family: Family,
+        source: Source,
+        method: str,
+        response: ResponseSummary | None = None,
+        *,
+        learn_bases: bool = True,
     ) -> LatentModel:
         """Return the model under the default prior, with its large category as a grouping."""
         assert source.layout.large is not None
         rows = as_grouping(source, source.layout.large, LEVEL_SD).kept()
-        return LatentModel.of(family, rows, None, method, response)
+        prior = prior_for_rows(family, rows, None, response, learn_bases=learn_bases)
+        return LatentModel.under(family, rows, [prior], method)
 
     @staticmethod
     def under(

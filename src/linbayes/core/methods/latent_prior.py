@@ -48,19 +48,25 @@ def prior_for_rows(
     source: Source,
     stated: Prior | None,
     response: ResponseSummary | None = None,
+    *,
+    learn_bases: bool = True,
 ) -> PredictorPrior:
-    """Return the prior of the mean's predictor. A response of classes brings its own summary."""
+    """Return the prior of the mean's predictor: the `stated` one, or else the default.
+
+    Classifiers pass `response`, which is otherwise computed from the rows. With `learn_bases`, the
+    default gives each basis term a scale to learn.
+    """
     layout = source.layout
     columns = summarise_columns(source)
     response = response or summarise_response(family, source, columns)
-    plain = _plain_prior(family, layout, columns, stated, response)
+    plain = _plain_prior(family, layout, columns, stated, response, learn_bases)
     if stated is None and _shares_one_scale(family, layout, response.n_informative):
         plain = with_one_scale(plain, level=layout.intercept)
-        shared = placed(plain, layout, columns, source.sparse, response.size)
+        shared = with_smooths_and_shift(plain, layout, columns, source.sparse, response.size)
         return with_skewed_apart(shared, source, response.n_informative)
     if stated is None and response.informative is not None:
         plain = narrowed(plain, source, columns.moments, response.informative)
-    return placed(plain, layout, columns, source.sparse, response.size)
+    return with_smooths_and_shift(plain, layout, columns, source.sparse, response.size)
 
 
 def with_skewed_apart(
@@ -85,8 +91,12 @@ def _plain_prior(
     columns: ColumnSummary,
     stated: Prior | None,
     response: ResponseSummary,
+    learn_bases: bool,
 ) -> DensePrior:
-    """Return the prior of the intercept and the plain slopes, about the columns' means."""
+    """Return the prior of the intercept and the plain slopes, about the columns' means.
+
+    The plain slopes are those of the columns that come before the smooths'.
+    """
     if not response.size:
         raise constant_response(layout)
     level, level_sd = response.level or (0.0, family.link.intercept_sd)
@@ -96,7 +106,7 @@ def _plain_prior(
         stated,
         size=response.size,
         intercept_sd=level_sd,
-        learn_bases=stated is None,
+        learn_bases=learn_bases and stated is None,
         n_informative=response.n_informative,
     )
     names_intercept = stated is not None and 0 in prior_positions(stated, layout.plain)
@@ -116,7 +126,7 @@ def _shares_one_scale(family: Family, layout: Layout, n_informative: float) -> b
     return family.link.mean_can_diverge and n_weak >= _FEWEST_SHARING and 2 * n_weak > n_informative
 
 
-def placed(
+def with_smooths_and_shift(
     plain: DensePrior, layout: Layout, columns: ColumnSummary, sparse: bool, unit: float = 1.0
 ) -> PredictorPrior:
     """Add the smooths' priors, and move the whole to a shift that leaves sparse columns sparse."""

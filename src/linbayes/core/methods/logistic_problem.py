@@ -77,7 +77,7 @@ class LogisticProblem:
 
     def cross_validated(self, folds: Folds) -> PenaltyChoice:
         """Find the multiple of this penalty that has the least held-out log loss."""
-        setup = self._plain_setup(*column_moments(self.source))
+        setup = self._centred_setup(*column_moments(self.source))
         gradient_scale = np.sqrt(setup.squares * self.tally.weights.min())
         path = LogisticPath(setup.objective, self.l1_ratio, setup.squares, gradient_scale, folds)
         return path.choose(self._start(setup))
@@ -92,25 +92,32 @@ class LogisticProblem:
         if self.penalised and self.solver != "newton":
             widest = _WIDEST_PENALISED_HESSIAN
         if n_coefficients > widest:
-            setup = self._plain_setup(*column_moments(source))
+            setup = self._centred_setup(*column_moments(source))
             optimum, history = self._descend(setup, memory=15)
             if not self.penalised:
                 reject_separation(source, setup.objective.likelihood.shift)
             return self._result(setup, optimum, history, too_wide(n_coefficients))
         sample = draw_sample(source, self.tally) if self.solver == "auto" else None
-        setup = self._factored_setup(sample)
+        setup = self._well_conditioned_setup(sample)
         return self._result(setup, *self._by_newton(setup, sample))
 
-    def _plain_setup(
-        self, mean: Vector, sd: Vector, rotation: Matrix | None = None, *, exact: bool = False
+    def _centred_setup(
+        self,
+        mean: Vector,
+        sd: Vector,
+        rotation: Matrix | None = None,
+        *,
+        only_far_columns: bool = False,
     ) -> _Setup:
         """Return the objective in centred columns, which may then be rotated.
 
-        With `exact`, only the columns whose mean is over an sd from zero are centred.
+        With `only_far_columns`, only the columns whose mean is over an sd from zero are centred.
         """
         layout = self.source.layout
         centre = mean if layout.intercept else np.zeros(len(mean))
-        if exact:  # one wild value drags the mean far from the rows that the curvature rests on
+        if (
+            only_far_columns
+        ):  # one wild value drags the mean far from the rows that the curvature rests on
             centre = np.where(np.abs(centre) > sd, centre, 0.0)
         shift = centre
         if rotation is None:
@@ -124,7 +131,7 @@ class LogisticProblem:
         free = np.flatnonzero(np.tile(np.append(layout.intercept, sizes > 0), n_predictors))
         return _Setup(Objective(self.source, likelihood, free, precision[free]), squares[free])
 
-    def _factored_setup(self, sample: Source | None) -> _Setup:
+    def _well_conditioned_setup(self, sample: Source | None) -> _Setup:
         """Return the objective in coordinates in which its Hessian is accurate.
 
         Rotating the rows keeps the Hessian's last digits, but doubles the time on large data. A
@@ -149,17 +156,19 @@ class LogisticProblem:
         mean, sd = design.moments.mean, design.moments.sd
         root = design.root
         if is_plain(design) or (self.penalised and (source.sparse or len(root) < len(sd))):
-            return replace(self._plain_setup(mean, sd, exact=self.solver != "gd"), design=design)
+            return replace(
+                self._centred_setup(mean, sd, only_far_columns=self.solver != "gd"), design=design
+            )
         root_weight = math.sqrt(design.moments.weight)
         if self.penalised:  # only an orthogonal rotation leaves the penalty as it is
             rotation = singular_decomposition(root)[2]
         else:
             rotation = design.span.basis * root_weight
-        rotated = self._plain_setup(mean, sd, rotation).objective
+        rotated = self._centred_setup(mean, sd, rotation).objective
         n_predictors = self.family.n_predictors
         objective = rotated
         if source.sparse:  # rotating the rows would fill them in
-            plain = self._plain_setup(mean, sd).objective.likelihood
+            plain = self._centred_setup(mean, sd).objective.likelihood
             coordinates = for_each_predictor(_with_intercept(rotation), n_predictors)
             objective = Objective(
                 source, plain, rotated.pull_back(coordinates.T).T, rotated.precision
@@ -216,7 +225,7 @@ class LogisticProblem:
 
     def _fit_l1(self) -> RegressionFit:
         """Fit under a penalty that has an L1 part, which gives no covariance."""
-        setup = self._plain_setup(*column_moments(self.source), exact=True)
+        setup = self._centred_setup(*column_moments(self.source), only_far_columns=True)
         objective = setup.objective
         n_predictors, width = objective.likelihood.shape
         weights = self.tally.weights

@@ -83,7 +83,7 @@ class PlainModel:
         rows, shift = self._rows(prior.mean)
         kind = RepeatedRoot if n_copies > 1 else ColumnRoot
         about_centre = kind(ones[None], ones, prior.root)
-        roots = Roots((replace(about_centre, basis=_about(shift - self.centre, prior.root)),))
+        roots = Roots((replace(about_centre, basis=_recentred(shift - self.centre, prior.root)),))
 
         history = History()
         start, decrement = self._start(prior, history)
@@ -115,7 +115,7 @@ class PlainModel:
         shift = self.centre
         if structure.sparse:  # its columns must stay sparse, so the prior moves to them
             shift = needed_shift(self.centre, self.column_sizes, everything=False)
-        means = _about(shift - self.centre, prior_mean)
+        means = _recentred(shift - self.centre, prior_mean)
         designs: Designs = OneDesign(structure, shift, means)
         if self.family.n_predictors > 1:
             designs = SharedDesign(structure, shift, means.reshape(self.family.n_predictors, -1))
@@ -126,7 +126,10 @@ class PlainModel:
         return rows, shift
 
     def _start(self, prior: MultivariateNormal, history: History) -> tuple[Coefficients, float]:
-        """Return the u that Newton's method starts from, and the decrement at which it may stop."""
+        """Return the u that Newton's method starts from, and the decrement at which it may stop.
+
+        The coefficients are prior.mean + prior.root @ u.
+        """
         n_copies = len(prior.mean) // len(prior.root)
         origin = np.zeros(n_copies * prior.root.shape[1])
         sample = draw_sample(self.source, self.tally) if self.strategy.starts_on_sample else None
@@ -161,7 +164,7 @@ class PlainModel:
         return mode, solution, strategy
 
 
-def _about(gap: Vector, coefficients: Matrix) -> Matrix:
+def _recentred(gap: Vector, coefficients: Matrix) -> Matrix:
     """Replace each predictor's first coefficient by its value at a point that is `gap` away."""
     if not gap.any():
         return coefficients

@@ -18,7 +18,7 @@ class Category(Term):
     arguments: ClassVar[tuple[str, ...]] = ("baseline",)
     indexed = True
 
-    def ranged(self) -> list[str]:
+    def range_checked_columns(self) -> list[str]:
         return []
 
     def argument(self) -> None:

@@ -31,7 +31,7 @@ NewLevel: TypeAlias = Any
 class Levels(Term):
     """This is the grouping factor, which stands to the right of the bar."""
 
-    def ranged(self) -> list[str]:
+    def range_checked_columns(self) -> list[str]:
         return []
 
     def argument(self) -> None:
@@ -73,6 +73,7 @@ class Levels(Term):
 
     @property
     def timeline(self) -> Timeline | None:
+        """The times of a series term. An ordinary grouping has none."""
         return None
 
     def is_known(self, chunk: Chunk) -> Mask:
@@ -115,7 +116,7 @@ class GroupTerm:
     labels: tuple[str, ...]  # of each part's formula
 
     @property
-    def is_path(self) -> bool:
+    def is_series(self) -> bool:
         """Whether its levels are times."""
         return False
 

@@ -115,7 +115,7 @@ class SeriesTerm(GroupTerm):
     """This is a series in one formula. A level's effects are the states of its process."""
 
     @property
-    def is_path(self) -> bool:
+    def is_series(self) -> bool:
         return True
 
     @property

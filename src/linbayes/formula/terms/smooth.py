@@ -64,7 +64,7 @@ class Smooth(Term):
         levels = [tuple(by)] if by else []
         return levels if "period" in node.options else [(x,), *levels, *((x, g) for g in by)]
 
-    def ranged(self) -> list[str]:
+    def range_checked_columns(self) -> list[str]:
         return [] if self.period else self.node.children[0].columns()
 
     def measured(self) -> list[Node]:

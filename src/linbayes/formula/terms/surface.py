@@ -37,8 +37,8 @@ class Product(Term):
     def smoothed(self) -> list[Node]:
         return [node for part in self.parts() for node in part.smoothed()]
 
-    def ranged(self) -> list[str]:
-        return [name for part in self.parts() for name in part.ranged()]
+    def range_checked_columns(self) -> list[str]:
+        return [name for part in self.parts() for name in part.range_checked_columns()]
 
     @property
     def width(self) -> int:

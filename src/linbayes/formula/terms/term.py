@@ -82,7 +82,7 @@ class Term:
         """List the plain terms that come with this one, as a line comes with a smooth."""
         return []
 
-    def ranged(self) -> list[str]:
+    def range_checked_columns(self) -> list[str]:
         """List the data's columns whose values can lie outside the training range."""
         return self.node.columns()
 
@@ -160,7 +160,7 @@ class Term:
 class Offset(Term):
     """An offset is a number whose coefficient is fixed at 1."""
 
-    def ranged(self) -> list[str]:
+    def range_checked_columns(self) -> list[str]:
         return []
 
     def argument(self) -> Node:

@@ -42,13 +42,14 @@ class ValueLabels:
         """Match the labels that a file has `written` to the codes that occur in `values`.
 
         They are levels if most of those codes have one, leaving aside codes that mean no answer.
+        `marks` are the values and labels that the user says are missing.
         """
         names = {code: label_of(name) for code, name in written.items() if label_of(name)}
         codes = without_marks(unnamed(values), marks).drop_nulls().unique().sort().to_list()
         codes = [code for code in codes if code == code and code != ""]
         counts = Counter(names.values())
         for code, name in names.items():
-            if counts[name] > 1:  # two codes are two levels
+            if counts[name] > 1 and name not in marks:  # two codes are two levels
                 names[code] = f"{name} ({label_of(code)})"
         answers = [code for code in codes if not _NO_ANSWER.search(names.get(code, ""))]
         are_levels = 2 * sum(code in names for code in answers) > len(answers)

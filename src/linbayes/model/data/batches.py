@@ -55,7 +55,7 @@ def sketch_of(hashes: Hashes) -> Indices:
 
 
 @dataclass(frozen=True)
-class Trace:
+class RowsDigest:
     """Sums over some rows' hashes, in which neither their order nor their blocks matter."""
 
     n_rows: int = 0
@@ -63,16 +63,16 @@ class Trace:
     sketch: Indices = field(default_factory=lambda: np.zeros(N_COUNTERS, np.intp))
 
     @staticmethod
-    def of(chunk: Chunk) -> Trace:
+    def of(chunk: Chunk) -> RowsDigest:
         hashes = row_hashes(chunk, sorted(chunk.columns))
-        return Trace(len(chunk), int(shortened(hashes).sum()) % HASH_RANGE, sketch_of(hashes))
+        return RowsDigest(len(chunk), int(shortened(hashes).sum()) % HASH_RANGE, sketch_of(hashes))
 
-    def merge(self, other: Trace) -> Trace:
+    def merge(self, other: RowsDigest) -> RowsDigest:
         checksum = (self.checksum + other.checksum) % HASH_RANGE
-        return Trace(self.n_rows + other.n_rows, checksum, self.sketch + other.sketch)
+        return RowsDigest(self.n_rows + other.n_rows, checksum, self.sketch + other.sketch)
 
 
-def _made_up(first: Trace) -> Indices:
+def _made_up(first: RowsDigest) -> Indices:
     """Return a sketch of random rows, whose seed only the true rows can give."""
     seed = np.random.SeedSequence(np.abs(first.sketch).astype(np.uint32))
     return sketch_of(seed.generate_state(N_MADE_UP).astype(np.uint64))
@@ -115,8 +115,11 @@ class Batches:
             )
         }
 
-    def added(self, rows: Trace, n_beyond: int = 0, drift: Drift | None = None) -> Batches:
-        """Add a batch. Past a limit, the oldest updates are recorded as one."""
+    def added(self, rows: RowsDigest, n_beyond: int = 0, drift: Drift | None = None) -> Batches:
+        """Add a batch. Past a limit, the oldest updates are recorded as one.
+
+        `n_beyond` and `drift` are the totals so far, and replace the old ones.
+        """
         sizes = [*self.sizes, rows.n_rows]
         checksums = [*self.checksums, rows.checksum if rows.n_rows >= _FEWEST_SUMMED else 0]
         if len(sizes) > _MOST_BATCHES:

@@ -27,7 +27,7 @@ from linbayes.formula.knots import Counts
 from linbayes.formula.nulls import Nullable
 from linbayes.formula.responses import censoring, trials
 from linbayes.io.tables import Table
-from linbayes.model.data.batches import Trace
+from linbayes.model.data.batches import RowsDigest
 from linbayes.parallel.parts import Parts, merge_all
 
 T = TypeVar("T")
@@ -52,7 +52,7 @@ class Census:
     missing: Counter[str] = field(default_factory=Counter)  # dropped rows, by the empty column
     # These two are found only for rows that are measured.
     extents: dict[str, ColumnScatter] = field(default_factory=dict)  # by numeric column
-    trace: Trace = field(default_factory=Trace)
+    trace: RowsDigest = field(default_factory=RowsDigest)
     # These two are of the watched column, if there is one.
     holds_counts: bool = True
     lowest: LowestRows | None = None
@@ -117,7 +117,7 @@ class _Sieve:
         if rows is None:
             return None, census
         if self.measure:
-            census = replace(census, extents=self._extents(rows), trace=Trace.of(rows))
+            census = replace(census, extents=self._extents(rows), trace=RowsDigest.of(rows))
         if self.watched is None:
             return rows, census
         y = np.asarray(rows.columns[self.watched])

@@ -207,7 +207,7 @@ def _samples_of_related_rows(
     if table.n_read <= len(table.rows) or state.row_design.subject:
         return []
     in_model = (
-        group.levels.node.columns()[0] for group in state.design.groups if not group.is_path
+        group.levels.node.columns()[0] for group in state.design.groups if not group.is_series
     )
     groupings = [name for name in (*in_model, *first.unused) if name in table.rows.columns]
     examined = []
@@ -244,7 +244,7 @@ def _of_the_whole_model(
 def findings_of(state: State, table: Table) -> list[Finding]:
     """Return the worst finding of each check that applies."""
     # The checks are of the family itself, since one that suits the rows uses them better.
-    state = replace(state, fit=state.fit.before_widening())
+    state = replace(state, fit=state.fit.with_family_variance())
     sample = sampled(Request(state), table)
     rows, usable = _complete_rows(Request(state), sample)
     if dropped := usable.census().n_dropped:

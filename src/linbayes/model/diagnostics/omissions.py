@@ -163,7 +163,7 @@ def slopes(exam: Examination) -> Finding | None:
     columns = {name: x[:, 0] for name, x in _leading(exam).items() if x.shape[1] == 1}
     evidence, groupings = [], {}
     for group, rows in zip(exam.design.groups, exam.block.groups, strict=True):
-        if group.is_path or "" not in group.labels or len(np.unique(rows.codes)) < 3:
+        if group.is_series or "" not in group.labels or len(np.unique(rows.codes)) < 3:
             continue
         varying = {name for names in _varying(group).values() for name in names}
         for name in sorted(columns.keys() - varying - set(group.levels.node.columns())):

@@ -43,7 +43,7 @@ def needs_log(exam: Examination) -> Finding | None:
     logs = np.log(y)
     columns = np.column_stack([y, math.exp(counts @ logs / counts.sum()) * logs, dense(block.x)])
     pairs = zip(block.groups, design.groups, strict=True)
-    groupings = [rows.codes for rows, group in pairs if not group.is_path]
+    groupings = [rows.codes for rows, group in pairs if not group.is_series]
     codes = max(groupings, key=lambda c: len(np.unique(c)), default=np.zeros(len(y), np.intp))
     weight = block.weighted(np.ones(len(y)))
     sums = by_level(codes, codes.max() + 1, np.vstack([weight, columns.T * weight]))

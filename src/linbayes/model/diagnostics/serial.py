@@ -58,7 +58,7 @@ def unused_orders(state: State, table: Table) -> dict[str, Kind]:
 def _series(exam: Examination) -> dict[str, Indices]:
     """Return each way to split the rows into series, by its text. Under "" they are all one."""
     pairs = zip(exam.design.groups, exam.block.groups, strict=True)
-    series = {group.written: rows.codes for group, rows in pairs if not group.is_path}
+    series = {group.written: rows.codes for group, rows in pairs if not group.is_series}
     labels = {}
     for name in exam.design.predictors:
         column = exam.rows.columns.get(name)
@@ -89,7 +89,7 @@ def _columns(exam: Examination) -> dict[str, Vector]:
     """Return the numeric columns that could be a time, and that no series already follows."""
     design = exam.design
     followed = {
-        name for group in design.groups if group.is_path for name in group.levels.node.columns()
+        name for group in design.groups if group.is_series for name in group.levels.node.columns()
     }
     skipped = (
         followed
@@ -196,7 +196,7 @@ def _remedy(exam: Examination, term: str, series: str) -> Remedy:
 def _scores(exam: Examination) -> Vector:
     """Return the quantile residuals where the model has them, and else its score residuals."""
     state = exam.state
-    if state.fit.no_intervals or not exam.response.has_quantiles:
+    if state.fit.no_intervals or not exam.response.has_quantile_residuals:
         return exam.residuals.z
     return np.nan_to_num(spans_of(state, exam.rows, exam.which).mean_scores())
 

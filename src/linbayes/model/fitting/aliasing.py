@@ -50,7 +50,7 @@ def without_aliased_groupings(design: Design, rows: Parts[Chunk]) -> tuple[Desig
 
 
 def _plain(design: Design) -> list[GroupTerm]:
-    return [group for group in design.groups if not group.is_path]
+    return [group for group in design.groups if not group.is_series]
 
 
 def _without(design: Design, groupings: Sequence[str]) -> Design:

@@ -24,7 +24,7 @@ from linbayes.model.data.batches import (
     N_COUNTERS,
     N_MADE_UP,
     Batches,
-    Trace,
+    RowsDigest,
     as_numbers,
     row_hashes,
     sketch_of,
@@ -46,7 +46,7 @@ Placed = tuple[Chunk, int]
 """Some rows, and the number of those before them."""
 
 
-def require_unseen(state: State, rows: UsableRows, trace: Trace) -> None:
+def require_unseen(state: State, rows: UsableRows, trace: RowsDigest) -> None:
     """Refuse rows of earlier batches, unless new rows could equal them by chance."""
     batches, names = state.batches, sorted(rows.kinds)
     if batches.sketch is None:
@@ -75,7 +75,7 @@ def _equal_pairs(left: Vector | Indices, right: Vector | Indices) -> tuple[float
 
 
 def _repeated_spans(
-    batches: Batches, trace: Trace, placed: Parts[Placed], names: list[str]
+    batches: Batches, trace: RowsDigest, placed: Parts[Placed], names: list[str]
 ) -> list[tuple[range, int]]:
     """Find where the table has the checksum of earlier batches, and how many were tried there."""
     assert batches.sketch is not None
@@ -141,7 +141,7 @@ def _surprise(cells: Cells) -> float:
     return float(-len(cells) * shares @ np.log2(shares) + np.log2(list(cells.values())).sum() / 2)
 
 
-def _n_shared(batches: Batches, trace: Trace) -> float:
+def _n_shared(batches: Batches, trace: RowsDigest) -> float:
     """Estimate the rows that equal earlier ones beyond chance. It is 0 unless that is sure.
 
     By Cauchy and Schwarz, the cosine of two independent tables' sketches is at most the share of
@@ -157,7 +157,7 @@ def _n_shared(batches: Batches, trace: Trace) -> float:
 
 def _are_replicates(
     batches: Batches,
-    trace: Trace,
+    trace: RowsDigest,
     parts: Parts[Chunk],
     names: list[str],
     responses: list[str],

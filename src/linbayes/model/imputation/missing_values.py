@@ -13,7 +13,12 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.common.columns import Chunk
-from linbayes.core.families.covariate_levels import Conditioning, GroupMeans, SeriesEnds, narrowed
+from linbayes.core.families.covariate_levels import (
+    Conditioning,
+    GroupMeans,
+    SeriesEnds,
+    models_by_stratum,
+)
 from linbayes.core.families.covariate_model import CovariateModel, normal_grid
 from linbayes.core.integration.points import normal_points
 from linbayes.core.predictive.mixed import Shares
@@ -91,7 +96,9 @@ class Imputation:
         offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
         centred = seen_values - offsets
         parts = []
-        for alike, covariate_model in narrowed(self.covariate_model, conditionings, len(rows)):
+        for alike, covariate_model in models_by_stratum(
+            self.covariate_model, conditionings, len(rows)
+        ):
             owners, codes, weights = self._categories(
                 covariate_model, alike, seen_codes, centred, tilt, fineness.combinations
             )

@@ -42,7 +42,7 @@ def simulation_for(
     design, new_levels = state.design.foreseeing(state.design.new_levels(rows))
     levels = [
         np.arange(group.grouping.n_levels)
-        if every_group and not group.is_path
+        if every_group and not group.is_series
         else group.levels.codes(rows)[0]
         for group in design.groups
     ]

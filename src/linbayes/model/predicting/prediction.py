@@ -117,7 +117,7 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
         frame = _in_input_order(frame, answered, len(chunk), repeats)
         rows = state.standing_in(chunk.filter(usable))
     if repeats > 1:
-        labels = request.response.repeat_labels(repeats)
+        labels = request.response.output_row_labels(repeats)
         frame = frame.with_columns(labels.gather(np.tile(np.arange(repeats), len(chunk))))
     return _with_kept_columns(frame, chunk, repeats), Outside.of(state, rows)
 

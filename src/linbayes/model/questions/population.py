@@ -61,7 +61,7 @@ class GroupRule:
 
         A series keeps them if its time is asked about. Without `population`, every grouping does.
         """
-        nodes = (g.levels.node.children[0] if g.is_path else g.levels.node for g in design.groups)
+        nodes = (g.levels.node.children[0] if g.is_series else g.levels.node for g in design.groups)
         columns = (set(node.columns()) for node in nodes)
         keeps_effects = tuple(not population or needed <= set(asked) for needed in columns)
         return GroupRule(design, settings, keeps_effects)

@@ -90,7 +90,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
                 columns[f"lower_{label}"], columns[f"upper_{label}"] = ends[:, k].T
         return columns | decision_columns(request, proba, rows), 1
 
-    def repeat_labels(self, repeats: int) -> pl.Series:
+    def output_row_labels(self, repeats: int) -> pl.Series:
         return pl.Series("class", self.state.classes[-repeats:])
 
     def outcome_probabilities(self, request: Request, block: Block) -> list[Matrix]:
@@ -145,7 +145,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
         return class_ranking_scores(by_fit, total, request.level or 0.95)
 
     @property
-    def has_quantiles(self) -> bool:
+    def has_quantile_residuals(self) -> bool:
         return self.is_ordered or self.is_binary
 
     def spans_under(self, forecast: Matrix, block: Block, which: int) -> Matrix:

@@ -139,7 +139,7 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
         """Return the columns of `predict`, and how many of their rows each row of input gives."""
 
     @abstractmethod
-    def repeat_labels(self, repeats: int) -> pl.Series:
+    def output_row_labels(self, repeats: int) -> pl.Series:
         """Return the column that tells apart the several rows of output for one row of input."""
 
     @property
@@ -152,7 +152,7 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
         """Return, for each response, the probabilities of `request.classes`: (rows, classes)."""
 
     def last_times(self, predictive: Predictive) -> Vector | None:
-        """Return the time past which each row's distribution is unknown, if there is one."""
+        """Return each row's end of follow-up, past which a baseline hazard is unknown."""
         return None
 
     def middle_rating(self, class_weights: Vector) -> int | None:
@@ -234,7 +234,7 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
     # Residuals
 
     @property
-    def has_quantiles(self) -> bool:
+    def has_quantile_residuals(self) -> bool:
         """Whether a row's place in its distribution is free of any arbitrary order of classes."""
         return True
 

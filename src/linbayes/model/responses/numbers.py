@@ -113,7 +113,7 @@ class Numeric(ResponseKind[list[Predictive], Sums]):
     def columns(self, request: Request, rows: Chunk, block: Block) -> tuple[Columns, int]:
         return number_columns(request, rows, block)
 
-    def repeat_labels(self, repeats: int) -> pl.Series:
+    def output_row_labels(self, repeats: int) -> pl.Series:
         return pl.Series("response", self.state.layout.outcomes)
 
     def outcome_probabilities(self, request: Request, block: Block) -> list[Matrix]:

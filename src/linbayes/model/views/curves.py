@@ -143,7 +143,7 @@ def _population_differs(request: Request) -> bool:
         return True
     # A series, or a level for each row or two, takes up scatter that the dots must keep.
     return any(
-        group.is_path or 3 * group.grouping.n_levels > state.fit.n_rows
+        group.is_series or 3 * group.grouping.n_levels > state.fit.n_rows
         for group in state.design.groups
     )
 

@@ -72,7 +72,7 @@ def _of_stated_densities(
     grid = np.linspace(low, high, _STEPS)
     discrete = all(map(is_discrete, distributions))
     if discrete:
-        values = np.unique(np.concatenate([masses.points for masses in estimator._predictives()]))
+        values = np.unique(np.concatenate([masses.points for masses in estimator._distributions()]))
         grid = values[(low <= values) & (values <= high)]
     return grid, np.exp(estimator.log_density(grid)) * estimator.priors_, discrete
 
