@@ -23,6 +23,7 @@ from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.tables import predictor_table
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.points import quantiles_over_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.posterior import estimate_table
@@ -100,7 +101,7 @@ class ManyClasses(NominalClasses):
         for run, draws in eta_draws(means, covariances, self.coding, self.n_points, few_below=-1.0):
             logs = log_softmax(draws + shifts[:, None], axis=1)
             with np.errstate(invalid="ignore"):  # between two logs of 0
-                quantiles = np.quantile(logs, tails, axis=2, method=self.quantile_rule)
+                quantiles = quantiles_over_points(logs, tails, self.quantile_rule)
             ends[run] = np.moveaxis(np.exp(np.nan_to_num(quantiles, nan=-np.inf)), 0, 2)
         return ends
 

@@ -12,7 +12,7 @@ from linbayes.core.fits.classes import LATENT_POINTS, Classes, link_of
 from linbayes.core.fits.outcome import joint_terms
 from linbayes.core.fits.probabilities import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.points import normal_points, quantiles_over_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.summaries.blocks import Block
@@ -88,7 +88,7 @@ class OrderedClasses(Classes):
                 by_class.append(link.between(past_lower, past_upper))
         proba = self.whole_family(fit).with_unseen(np.array(by_class)).transpose(2, 0, 1)
         tails = [(1 - level) / 2, (1 + level) / 2]
-        return np.moveaxis(np.quantile(proba, tails, axis=2, method="hazen"), 0, 2)
+        return np.moveaxis(quantiles_over_points(proba, tails), 0, 2)
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return the terms in η alone, which moves both of the cut points around a row."""

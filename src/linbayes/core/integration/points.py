@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import cache
 from itertools import count, islice
+from typing import Literal
 
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.common.arrays import Matrix
+from linbayes.common.arrays import Array, Matrix
 
 
 def halton(n: int, dimensions: int, seed: int = 0) -> Matrix:
@@ -43,3 +45,19 @@ def normal_points(n: int, dimensions: int) -> Matrix:
     covariance_root = np.linalg.cholesky(points.T @ points / len(points))
     whitened: Matrix = np.linalg.solve(covariance_root, points.T).T
     return whitened
+
+
+def quantiles_over_points(
+    values: Array, probabilities: Sequence[float], rule: Literal["hazen", "linear"] = "hazen"
+) -> Array:
+    """Return NumPy's quantiles by that rule over the last axis, with the probabilities first.
+
+    A whole sort is over twice as quick as the partition that `numpy.quantile` makes.
+    """
+    ordered, last = np.sort(np.ascontiguousarray(values)), values.shape[-1] - 1
+    shares = np.asarray(probabilities)
+    places = np.clip(shares * (last + 1) - 0.5 if rule == "hazen" else shares * last, 0, last)
+    below = places.astype(np.intp)
+    low, high = ordered[..., below], ordered[..., np.minimum(below + 1, last)]
+    quantiles = low + (places - below) * (high - low)
+    return np.moveaxis(np.where(np.isnan(ordered[..., -1:]), np.nan, quantiles), -1, 0)
