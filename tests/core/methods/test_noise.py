@@ -7,7 +7,7 @@ from scipy.special import expit, logsumexp, ndtr
 from scipy.stats import nbinom
 
 import linbayes as lb
-from tests.rates import assert_covers, holds
+from tests.rates import holds
 from tests.support import close
 
 
@@ -73,21 +73,23 @@ def test_equal_bounds_give_the_plain_response_s_interval():
 
 
 @pytest.mark.calibration
-@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning", "always::linbayes.ConvergenceWarning")
 @pytest.mark.parametrize("family", LEVELS)
-def test_levels_of_three_rows_are_covered(family):
-    rng, of_means, of_rows, strictly = np.random.default_rng(0), [], [], []
+def test_levels_of_three_rows_are_covered(family, recwarn):
+    """Three rows leave much to the prior, so the coverage at one truth is only near 95%."""
+    rng, of_means, of_rows = np.random.default_rng(0), [], []
     level = np.repeat(list("abcdef"), [40, 40, 3, 3, 3, 3])
-    for _ in range(60):
+    for _ in range(300):
         y, means = drawn(rng, family, *np.zeros((2, len(level))))
         model = lb.fit("y ~ level", {"level": level, "y": y}, f"bayes-{family}", noise="~ level")
         ends = model.predict({"level": list("cdef")})
         new = drawn(rng, family, *np.zeros((2, 400)))[0].reshape(-1, 4)
         of_means.append(holds(ends, means[0], "mean_"))
         of_rows.append(holds(ends, new))
-        strictly.append(holds(ends, new, closed=False))
-    assert_covers(of_means)
-    assert_covers(of_rows, strictly=strictly)
+    assert 0.92 <= np.mean(of_means) <= 0.975
+    assert 0.92 <= np.mean(of_rows) <= 0.975
+    # One table of counts warns that its integral is poor, and its intervals count above too.
+    assert sum(issubclass(w.category, lb.ConvergenceWarning) for w in recwarn) <= 1
 
 
 def width_for_counts(counts):

@@ -17,6 +17,7 @@ from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import blank_row
 from linbayes.errors import InputError
 from linbayes.io.write import replacing
+from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 from linbayes.model.storage.checksum import checksum
 from linbayes.model.storage.schema import FORMAT, VERSION, Json, from_json, to_json
@@ -138,6 +139,7 @@ def _try_out(state: State) -> None:
         n_outcomes = len(predictives)
     consistent = (
         registry.MODELS[state.name].classifies == bool(state.classes)
+        and response_of(state).has_classes == bool(design.classes)
         and n_outcomes == len(state.layout.outcomes)
         and state.labelled_kinds(state.weights).keys() == design.kinds.keys()
         and all(node.text in design.extents for node in design.arguments())
