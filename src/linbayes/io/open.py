@@ -32,7 +32,7 @@ def open_table(data: Data, reading: Reading) -> Table:
         return data
     require_polars()
     table = _open(data, reading)
-    dtypes = getattr(data, "dtypes", None)
+    dtypes = None if isinstance(data, pl.LazyFrame) else getattr(data, "dtypes", None)
     if dtypes is not None and hasattr(dtypes, "items"):  # a frame of pandas or Dask
         unordered = (name for name, dtype in dtypes.items() if not getattr(dtype, "ordered", True))
         table.schema.unordered = set(map(label_of, unordered))

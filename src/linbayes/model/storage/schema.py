@@ -56,6 +56,8 @@ def _as_published(part: Json) -> Json:
     if part.get("type") == "number":
         del part["type"]
         part["$ref"] = "#/$defs/Number"
+    if "anyOf" in part:  # whose order differs between versions of msgspec
+        part["anyOf"].sort(key=json.dumps)
     if "description" in part:
         part["description"] = " ".join(part["description"].split())
     return part
