@@ -20,7 +20,6 @@ from linbayes.common import checks
 from linbayes.common.columns import Kind
 from linbayes.common.flags import flags_of
 from linbayes.core.decision.loss import cost_table, zero_one
-from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import grouped, linear
 from linbayes.core.inference.boundary import Boundary, boundary_of
 from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
@@ -523,6 +522,7 @@ class Model(Questions):
 
     def bayes_risk(self, loss: LossLike | None, *, tol: float = 1e-4) -> float:
         """Return a Gaussian classifier's least possible mean loss, if the model is true."""
+        from linbayes.core.fits.densities import densities
         from linbayes.core.inference.risk import bayes_risk
 
         fit, classes = densities(self._state.fit), self._state.design.classes

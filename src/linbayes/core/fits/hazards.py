@@ -5,22 +5,22 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
-from linbayes.core.families.piecewise import event_terms, survived
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.posterior.shared_basis import SharedBasis
-from linbayes.core.predictive.cox import CoxPredictive, StepBaseline
-from linbayes.core.predictive.piecewise import PiecewisePredictive
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
-from linbayes.core.summaries.risk_sets import RowGradients
+
+if TYPE_CHECKING:
+    from linbayes.core.predictive.cox import StepBaseline
+    from linbayes.core.summaries.risk_sets import RowGradients
 
 _STEP = 1e-3  # of central differences in a log hazard
 
@@ -150,6 +150,8 @@ class CoxBaseline(Baseline):
 
     def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, which is NaN where the data leaves η undetermined."""
+        from linbayes.core.predictive.cox import CoxPredictive
+
         posterior = fit.responses[0].posterior
         assert isinstance(posterior, SharedBasis)
         eta = fit.linear_predictor(rows, 0)
@@ -201,6 +203,8 @@ class PiecewiseBaseline(Baseline):
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
         """Return the log density of each row's event, if it has one, less its cumulative hazard."""
+        from linbayes.core.families.piecewise import event_terms, survived
+
         assert rows.bounds is not None
         pieces, strata = self.pieces, rows.stratum
         places = self.places(fit)
@@ -225,6 +229,8 @@ class PiecewiseBaseline(Baseline):
 
     def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, from the joint posterior of η and the log hazards."""
+        from linbayes.core.predictive.piecewise import PiecewisePredictive
+
         posterior, strata = fit.posterior, rows.stratum
         places = self.places(fit)
         nodes = posterior.gaussians

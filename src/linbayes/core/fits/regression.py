@@ -29,9 +29,7 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.predictor import Precision, Predictor
 from linbayes.core.posterior.scale_errors import AboutEstimate, for_new_rows
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
-from linbayes.core.posterior.stacked import JointPosterior
 from linbayes.core.predictive.protocol import Predictive
-from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.priors.marginals import MarginalPriors
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.core.summaries.blocks import Block
@@ -47,6 +45,8 @@ if TYPE_CHECKING:
     from linbayes.core.factors.level_sums import LevelSums
     from linbayes.core.fits.classes import Classes
     from linbayes.core.posterior.hyperparameters import Hyperparameters
+    from linbayes.core.posterior.stacked import JointPosterior
+    from linbayes.core.predictive.row_effects import RowEffects
 
 
 def in_periods(clock: Clock, rows: Block) -> Block:
@@ -171,6 +171,8 @@ class RegressionFit(Fit):
     @cached_property
     def joint(self) -> JointPosterior:
         """The joint posterior of each row's predictors, in a latent model."""
+        from linbayes.core.posterior.stacked import JointPosterior
+
         return JointPosterior(self.posterior, self.predictors()[0])
 
     def require_posteriors(self) -> list[Posterior]:

@@ -19,7 +19,6 @@ from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Log, log_mean_factor
 from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
-from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.retransformation import Retransformation
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
@@ -113,6 +112,8 @@ def _smeared(
 
 def _at_estimate(predictor: Predictor, components: VarianceComponents) -> VarianceComponents:
     """Hold σ² at its estimate, as the residuals have their own variance whatever it is."""
+    from linbayes.core.inference.influence import typical_dispersion
+
     if predictor.n_predictors > 1:
         return components
     dispersions = np.full(len(components), typical_dispersion(predictor.family))

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self, TypeAlias
+from typing import TYPE_CHECKING, Self, TypeAlias
 
 import numpy as np
 from scipy.special import expit, logit
@@ -40,11 +40,13 @@ from linbayes.core.posterior.posterior import Posterior
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
-from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import NewPoints
+
+if TYPE_CHECKING:
+    from linbayes.core.predictive.row_effects import RowEffects
 
 Precision: TypeAlias = Vector | float
 """What each row, or every row, divides the dispersion by."""

@@ -6,13 +6,16 @@ import zlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import accumulate
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from linbayes.common.arrays import Indices, Vector
 from linbayes.common.columns import Categories, Chunk, Column
 from linbayes.common.hashing import HASH_RANGE, Hashes, column_salts, mixed, salted, shortened
-from linbayes.core.inference.drift import Drift
+
+if TYPE_CHECKING:
+    from linbayes.core.inference.drift import Drift
 
 N_COUNTERS = 1024
 N_MADE_UP = 128  # rows that pad a model's sketch, so that a guess can't be checked against it

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -12,13 +13,15 @@ from linbayes.common.arrays import Indices, Vector
 from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
 from linbayes.common.notices import Notice
-from linbayes.core.methods.level_index import LevelIndex
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
 from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.term import standardised
+
+if TYPE_CHECKING:
+    from linbayes.core.methods.level_index import LevelIndex
 
 _FEW_VALUES = 6  # up to which a number is filled as a category is
 _SKEWED = 1.0  # the least skewness that is clear

@@ -14,13 +14,13 @@ from linbayes.core.fits.fit import linear
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
-from linbayes.core.summaries.risk_sets import RiskSets, RiskSums
 from linbayes.model.responses.censored import CensoredNumbers
 from linbayes.model.responses.kind import ScoreResiduals
 from linbayes.model.state import State
 
 if TYPE_CHECKING:
     from linbayes.core.inference.residual_tests import Residuals
+    from linbayes.core.summaries.risk_sets import RiskSums
 
 _MOST_COLUMNS = 200  # in the sums over risk sets, whose cost grows as the square of that
 _LEAST_EXPECTED = 1e-12  # events in a row, that a residual is divided by the root of
@@ -47,6 +47,8 @@ class EventTimes(CensoredNumbers):
         return -predictor.eta(block)[0] / math.sqrt(predictor.family.dispersion)
 
     def risk_sums(self, block: Block) -> RiskSums | None:
+        from linbayes.core.summaries.risk_sets import RiskSets
+
         if block.bounds is None or not is_exact(block.bounds).any():
             return None
         if (log_ratios := self.log_hazard_ratios(block)) is None:
