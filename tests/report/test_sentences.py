@@ -131,3 +131,15 @@ def test_a_classifiers_precision_is_not_the_beta_familys(text_of):
     data = table()["a", "c"]
     text = text_of(lb.fit("c ~ a", data), data)
     assert "Precision and recall" in text and "variance is mean" not in text
+
+
+def test_the_largest_difference_among_many_idle_levels_is_called_chance(text_of):
+    n_unhedged = 0
+    for seed in range(20):
+        rng = np.random.default_rng(seed)
+        data = pl.DataFrame({"y": rng.normal(size=360), "k": list("abcdefghijkl") * 30})
+        text = text_of(lb.fit("y ~ k", data, "ols"), data)
+        n_unhedged += "the largest of 66 differences between levels, and may be chance" not in text
+    assert n_unhedged <= 4  # of which one is due, where an ordinary interval gives 16
+    data = data.with_columns(y=pl.col("y") + 2 * (pl.col("k") == "c"))
+    assert "may be chance" not in text_of(lb.fit("y ~ k", data), data)

@@ -54,13 +54,25 @@ class _Teller:
         interval = signed_interval(contrast.row, factor, self.level)
         return f"{number(abs(estimate))}{unit} {way}{interval}"
 
+    def _doubt_of_the_largest(self) -> str:
+        """Say so if chance could give a difference this large among so many pairs (Bonferroni)."""
+        row, n_pairs = self.effect.contrast.row, self.effect.n_pairs
+        if n_pairs < 2 or not has_interval(row):
+            return ""
+        p_value = row.get("p_value")
+        if p_value is None:
+            p_value = 2 * min(row["p_positive"], 1 - row["p_positive"])
+        if p_value * n_pairs < 1 - self.level:
+            return ""
+        return f" That is the largest of {n_pairs} differences between levels, and may be chance."
+
     def main_contrast(self) -> str:
         """Tell the difference between the column's quartiles, or its two most different levels."""
         contrast = self.effect.contrast
         text = (
             f"Where {self.effect.variable.name} is {self.value(contrast.end)} rather than "
             f"{self.value(contrast.start)}, {self.subject} is {self.difference(contrast)}."
-            f"{_doubt(contrast.row)}"
+            f"{self._doubt_of_the_largest() or _doubt(contrast.row)}"
         )
         if (ratio := self.effect.hazard_ratio) is None:
             return text

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from collections.abc import Sequence
 from contextlib import suppress
@@ -80,6 +81,7 @@ class Effect:
     size: float  # by which it is ranked
     shape: Shape | None = None
     hazard_ratio: Row | None = None
+    n_pairs: int = 1  # of a category's levels, of which the contrast is the largest
 
 
 def with_a_time(request: Request, table: SampledTable) -> Request:
@@ -260,7 +262,8 @@ def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -
             extremes = sorted({int(np.nanargmin(means)), int(np.nanargmax(means))})
             if extremes[0] > 0:
                 contrast = asker.contrast(variable, [levels[at] for at in extremes], contrast.row)
-        return Effect(variable, contrast, abs(contrast.row["estimate"]))
+        n_pairs = math.comb(len(levels), 2)
+        return Effect(variable, contrast, abs(contrast.row["estimate"]), n_pairs=n_pairs)
     distribution = _Distribution.of(asker.request, all_rows, variable.name)
     contrast = asker.contrast(variable, _rounded(distribution.usual_pair()))
     effect = Effect(variable, contrast, abs(contrast.row["estimate"]))
@@ -275,7 +278,7 @@ def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
     if shape is not None:
         shape = replace(shape, legs=[asker.again(variable, leg) for leg in shape.legs])
     size = effect.size if shape and shape.has_turns else abs(contrast.row["estimate"])
-    return Effect(variable, contrast, size, shape)
+    return replace(effect, contrast=contrast, size=size, shape=shape)
 
 
 def _strongest_columns(request: Request, few: SampledTable) -> list[str]:

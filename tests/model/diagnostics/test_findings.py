@@ -111,3 +111,34 @@ def test_a_straight_line_between_groups_is_not_taken_for_a_curve(model, n_tables
         p_values.append(findings.filter(check="curve")["p_value"].item())
     assert np.count_nonzero(np.less(p_values, 0.01)) <= stats.binom.ppf(0.999, n_tables, 0.01)
     assert np.median(p_values) < 0.8
+
+
+def test_an_influential_row_is_numbered_through_all_the_files(tmp_path, monkeypatch):
+    monkeypatch.setattr("linbayes.model.diagnostics.diagnosis.MOST_ROWS", 100)
+    rows = table(600).select("y", a=pl.when(pl.int_range(600) == 432).then(300).otherwise("a"))
+    rows[:300].write_csv(tmp_path / "1.csv")
+    rows[300:].write_csv(tmp_path / "2.csv")
+    assert "row 433:" in finding("influence", "y ~ a", tmp_path / "*.csv", "ols")["finding"]
+
+
+def test_a_curve_is_found_beside_a_series_that_takes_up_the_noise():
+    found = []
+    for seed in range(12):
+        x, steps, noise = np.random.default_rng(seed).normal(size=(3, 150))
+        y = x + 0.5 * x**2 + lfilter([1], [1, -0.8], steps) + 0.4 * noise
+        rows = pl.DataFrame({"t": np.arange(150), "x": x, "y": y})
+        found.append(finding("curve", "y ~ x + ar1(t)", rows, "reml"))
+    tested = [each["passed"] for each in found if each["p_value"] is not None]
+    assert len(tested) >= 8 and not any(tested)
+
+
+@quick_and_long("n_tables", (30,), (300,))
+def test_a_frailty_alone_is_not_taken_for_slopes_that_differ(n_tables):
+    n_faults = 0
+    for seed in range(n_tables):
+        rng, g = np.random.default_rng(seed), np.arange(300) // 12
+        x = rng.normal(size=300)
+        life = rng.exponential(np.exp(-0.5 * x + rng.normal(0, 1.2, 25)[g]))
+        rows = pl.DataFrame({"x": x, "g": g, "t": np.minimum(life, 3), "e": life < 3})
+        n_faults += not finding("slopes", "Surv(t, e) ~ x + (1 | g)", rows, "weibull")["passed"]
+    assert n_faults <= stats.binom.ppf(0.999, n_tables, 0.007)

@@ -50,6 +50,9 @@ def test_ids_that_are_numbers_are_taken_as_labels_are(check):
         ("Chick", np.repeat(np.arange(1, 11), 4), True),
         ("patient_id", np.tile([507, 112, 930, 44, 61], 8), True),
         ("school", np.tile([507, 112, 930, 44, 61], 8), True),
+        ("school", np.arange(40) ** 2 % 11 + 8, False),
+        ("educ", np.repeat(np.arange(1, 6), 8), False),
+        ("town", np.repeat(np.arange(100, 900, 40), 2), True),
         ("children", np.tile(np.arange(5), 8), False),
         ("age", np.repeat(np.arange(30, 40), 4), False),
         ("week", np.repeat(np.arange(1, 11), 4), False),
@@ -111,3 +114,8 @@ def test_a_curve_beside_a_series_is_found_or_said_to_be_untested():
     for model in "reml", "bayes-linear":
         found = finding("curve", formula, rows, model)
         assert not found["passed"] or "too little to test" in found["finding"]
+
+
+def test_wages_whose_far_errors_are_nearly_all_high_are_not_called_symmetric():
+    found = finding("heavy tails", "wage ~ age + education", table("ISLR", "Wage"), "ols")
+    assert "mostly on one side" in found["finding"]

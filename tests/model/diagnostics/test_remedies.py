@@ -125,9 +125,11 @@ RATING = np.digitize(ARM + X * (1 + 2 * (E > 0)) + E, [-1, 1])
         (POSITIVE * RNG.poisson(30 * GAMMA), WEIGHTS, {"model": "ols", **PRECISE}),
         (ARM + X**2 + E, {}, {"model": "lasso", "alpha": 0.01}),
         (expit(ARM + X**2 - 1) > UNIFORM, {}, {"model": "logistic", "C": 10.0}),
+        (ARM + X**2 + np.exp(X / 2) * E, {}, {"prior": "shrink"}),
+        (ARM + np.exp(X / 2) * E, {}, {"sigma": 1.3}),
         (RATING, {}, {"model": "ordinal", "order": [0, 1, 2], "link": "probit"}),
     ],
-    ids=range(9),
+    ids=range(11),
 )
 def test_a_remedy_can_be_applied_beside_the_other_options(y, more, options):
     data = BASE.with_columns(y=y, **more)

@@ -101,3 +101,16 @@ def test_donors_are_near_and_ties_share_alike():
     chosen = donors(np.ones(20_000), np.repeat([0.0, 1.0, 2.0], 200), rng)
     assert len(np.unique(chosen[(chosen >= 200) & (chosen < 400)])) == 200
     close(np.mean((chosen >= 200) & (chosen < 400)), 200 / 206, 0.01)
+
+
+@pytest.mark.parametrize("other", ["z * u", "offset(o)", "s(z)"])
+def test_matching_allows_for_the_models_other_terms(other):
+    rng = np.random.default_rng(0)
+    x, (z, u, o) = rng.lognormal(size=600), rng.normal(size=(3, 600))
+    rest = {"z * u": 3 * z * u, "offset(o)": 3 * o, "s(z)": 3 * z**2}[other]
+    y = x + rest + rng.exponential(size=600)
+    rows = pl.DataFrame({"y": y, "x": x, "z": z, "u": u, "o": 3 * o})
+    whole = slope(lb.fit(f"y ~ x + {other}", rows))
+    imputed = slope(lb.fit(f"y ~ x + {other}", with_holes(rows, 0.35, 1), impute=True))
+    close(imputed["estimate"], whole["estimate"], 0, 2 * imputed["std_error"])
+    assert imputed["std_error"] < 2 * whole["std_error"]

@@ -18,7 +18,7 @@ _FEWEST_NEIGHBOURS = 8  # times beyond the first two of each series, for a seria
 # Past this ratio of a level's squared residuals to their expected sum, its variance is raised.
 _SURPRISING = 4.0
 _MOST_ADJUSTED_AXES = 6  # of a pattern, as allowing for a hat matrix costs their square
-_LEAST_UNFITTED = 1e-3  # the share of an axis that a fit is taken to leave
+_LEAST_UNFITTED = 1e-3  # of what a fit leaves of an average axis, or of one row
 _ROBUST_VETO = 0.1  # a robust p-value from which a pattern is put down to uneven noise
 
 
@@ -112,7 +112,7 @@ class Residuals:
 
         `given` is from `span`. With clusters, the p-value is at least that of a cluster-robust
         score test. Otherwise `robust` adds a score test that allows for uneven noise. That too is a
-        floor for the p-value of classes, and for other responses it can only dismiss the pattern.
+        floor for the p-value of classes and times. For other responses it can only dismiss one.
         """
         root_counts = np.sqrt(self.counts)
         residual = self.z * root_counts
@@ -125,19 +125,24 @@ class Residuals:
         rank = axes.shape[1]
         dof = self.counts.sum() - self.spent - given.shape[1] - rank
         total = self._sum_of_squares(residual / root_counts)
-        if not rank or dof < 3 or not total > 0:
+        uses_hat = self.hat is not None and rank <= _MOST_ADJUSTED_AXES
+        # Where a series takes up nearly all of each row, the little that is left still has a shape.
+        has_room = dof + rank > _LEAST_UNFITTED and dof + self.spent >= 6 if uses_hat else dof >= 3
+        if not (rank and has_room and total > 0):
             return Pattern(NO_TEST, 0.0, np.zeros(len(residual)))
         score = residual @ axes
         fitted = axes @ score / root_counts
         total = max(total, self.least_variance * self.counts.sum())
         dof_of_total = dof
-        if self.hat is not None and rank <= _MOST_ADJUSTED_AXES:
+        if self.hat is not None and uses_hat:
             # The fit's own effects took up part of any pattern, and the same part of the noise.
             variances, rotation = np.linalg.eigh(np.eye(rank) - self.hat(axes))
             axes = axes @ rotation
-            score = score @ rotation / np.sqrt(np.maximum(variances, _LEAST_UNFITTED))
             dof_of_total = dof + self.spent
-            total *= (dof_of_total + rank) / (dof + rank)
+            unfitted = (dof + rank) / (dof_of_total + rank)  # the share, of an average axis
+            score = score @ rotation / np.sqrt(np.maximum(variances, _LEAST_UNFITTED * unfitted))
+            total /= unfitted
+            dof = max(dof, dof_of_total / 2)  # as it rests on all the rows, though not equally
         explained = score @ score
         variance = max(total - explained, 1e-300) / dof_of_total
         test = _f_test(explained / rank / variance, rank, dof)
@@ -147,8 +152,8 @@ class Residuals:
             test = max(test, _robust_test(score, dense(by_cluster)), key=lambda test: test.p_value)
         elif robust:
             robust_test = _robust_test(score, axes * (residual / root_counts)[:, None])
-            # Among classes, a few surprises would make the plain test far too sure.
-            if self.least_variance or robust_test.p_value >= _ROBUST_VETO:
+            # Among classes or times, a few surprises would make the plain test far too sure.
+            if self.least_variance or self.is_observed or robust_test.p_value >= _ROBUST_VETO:
                 test = max(test, robust_test, key=lambda test: test.p_value)
         return Pattern(test, (explained - rank * variance) / total, fitted)
 
@@ -186,9 +191,11 @@ class Residuals:
         z = self.z - self.sharpness * (weight @ self.z) / (weight @ self.sharpness)
         variances = dense(np.bincount(codes, weight * self.sharpness))  # of each level's score
         n_levels = int(np.count_nonzero(variances))
+        squares = np.bincount(codes, weight * self.sharpness * z**2)
         if self.least_variance:  # one surprise alone then says nothing of its level
-            squares = np.bincount(codes, weight * self.sharpness * z**2)
             variances = np.maximum(variances, squares / _SURPRISING)
+        elif self.is_observed:  # a level of early events has little information, by chance alone
+            variances = (variances + squares) / 2
         between = float((np.bincount(codes, weight * z) ** 2 / or_one(variances)).sum())
         if n_levels < 2 or n - n_levels < max(3, n / 10) or not between > 0:
             return NO_TEST, 0.0

@@ -223,3 +223,14 @@ class SampledTable(Table):
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         columns = {name: self.rows.columns[name] for name in kinds if len(self.rows)}
         return LocalParts.of([replace(self.rows, columns=columns)])
+
+
+class NumberedTable(Table):
+    """A whole table whose rows are numbered through all its parts, as those of a sample are."""
+
+    def __init__(self, table: Table) -> None:
+        self.source, self.reading, self.paths = table, table.reading, table.paths
+        self.schema = table.schema
+
+    def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
+        return self.source.chunks(kinds, keep).numbered(len, _renumbered)

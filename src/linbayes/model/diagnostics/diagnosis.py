@@ -19,7 +19,7 @@ from linbayes.core.inference.residual_tests import bends
 from linbayes.errors import InputError, counted
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
-from linbayes.model.data.subsample import SampledTable
+from linbayes.model.data.subsample import NumberedTable, SampledTable
 from linbayes.model.diagnostics import omissions, scatter
 from linbayes.model.diagnostics.collinearity import collinearity
 from linbayes.model.diagnostics.completed_rows import completed
@@ -176,7 +176,7 @@ def _distances(examinations: list[Examination], table: SampledTable) -> list[Coo
     if table.n_read <= len(table.rows) or not any(of_sample):
         return of_sample
     request = Request(state)
-    usable = labelled_rows(request, table.source)
+    usable = labelled_rows(request, NumberedTable(table.source))
     scales = [exam.residual_scale for exam in examinations]
     pieces = usable.parts.split(operator.methodcaller("pieces", state.design.block_rows))
     summarise = partial(_distances_of_rows, state, usable.weights, scales)
@@ -267,7 +267,7 @@ def findings_of(state: State, table: Table) -> list[Finding]:
         by_check.setdefault(finding.check, []).append(finding)
     worst = (max(same, key=lambda finding: finding.badness) for same in by_check.values())
     return [
-        replace(finding, remedy=finding.remedy and finding.remedy.for_spec(state.spec))
+        replace(finding, remedy=finding.remedy and finding.remedy.for_model(state))
         for finding in worst
     ]
 

@@ -212,9 +212,9 @@ class Examination:
         """Return the remedy of some groups, smooths or series, with a model that takes them."""
         method = self.state.method
         if method.takes_scales():
-            return Remedy(terms)
+            return Remedy(terms, has_scales=True)
         name = "bayes-logistic" if self.response.has_classes else method.with_scales[-1]
-        return Remedy(terms, options={"model": name})
+        return Remedy(terms, options={"model": name}, has_scales=True)
 
     @cached_property
     def _labels(self) -> dict[str, Indices]:

@@ -131,6 +131,8 @@ def interaction(exam: Examination) -> Finding | None:
         products = (columns[a][:, :, None] * columns[b][:, None]).reshape(len(exam.rows), -1)
         pattern = exam.residuals.pattern(products, given, robust=True)
         evidence.append(exam.evidence(term, f"the effect of {a} depends on {b}", pattern))
+    if not any(tested.test.name for tested in evidence):
+        return Finding("interaction", "note", "The fit leaves too little to test an interaction.")
     return judged(
         "interaction",
         evidence,

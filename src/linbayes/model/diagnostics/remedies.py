@@ -7,9 +7,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from linbayes.core.methods import registry
+from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.errors import listing
 from linbayes.formula.rewriting import left_side, right_side
-from linbayes.model.spec import Spec
+from linbayes.model.state import State
+
+_FOR_ANY_MODEL = {"errors", "cluster"}  # the options that leave a plain model plain
 
 
 @dataclass(frozen=True)
@@ -21,19 +24,29 @@ class Remedy:
     response: str | None = None
     options: Mapping[str, str] = field(default_factory=dict)
     advice: str = ""
+    has_scales: bool = False  # it adds a group, a smooth or a series
     without: tuple[str, ...] = ()  # the options of the first call that must go
 
     @staticmethod
     def setting(**options: str) -> Remedy:
         return Remedy(options=options)
 
-    def for_spec(self, spec: Spec) -> Remedy:
-        """Return the remedy, without any option of this call that its new model doesn't take."""
-        if (model := self.options.get("model")) is None:
-            return self
-        given = (name for name, value in spec.options.items() if value is not None)
-        foreign = (name for name in given if model not in registry.owners(name))
-        return replace(self, without=(*self.without, *foreign))
+    def for_model(self, state: State) -> Remedy:
+        """Return the remedy, with whatever else of this model's call must change for it to fit."""
+        given = {name: value for name, value in state.spec.options.items() if value is not None}
+        model = self.options.get("model")
+        without = [name for name in given if model and model not in registry.owners(name)]
+        is_latent = self.has_scales or not self.options.keys() <= _FOR_ANY_MODEL
+        prior = given.get("prior")
+        # Those priors are for plain models, and their words mean nothing to another family.
+        is_plain_prior = isinstance(prior, NormalInverseGamma) or prior == "shrink"
+        if (is_plain_prior and is_latent) or (isinstance(prior, str) and model):
+            without.append("prior")
+        if "sigma" in given and "noise" in self.options:
+            without.append("sigma")
+        has_several = len(state.design.formula.responses) > 1
+        advice = "One fit for each response" if has_several and is_latent else self.advice
+        return replace(self, advice=advice, without=tuple(dict.fromkeys([*self.without, *without])))
 
     def applied_to(self, formula: str) -> str:
         """Return the formula with this change made."""

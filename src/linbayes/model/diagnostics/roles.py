@@ -21,7 +21,8 @@ _NAMES_A_UNIT = re.compile(
     r"class|classroom|site|cent(er|re)|clinic|hospital|firm|company|store|shop|state|county|"
     r"district|region|village|herd|litter|plot|block|batch|judge|rater|cluster|group|team|study)$"
 )
-_FEWEST_GROUPS = 4
+_FEWEST_GROUPS, _MANY_GROUPS = 4, 20
+_FEWEST_UNNAMED = 8  # groups, as fewer may be the grades of a scale that the rows are sorted by
 
 
 def is_named_as_time(name: str) -> bool:
@@ -35,17 +36,23 @@ def is_named_as_id(name: str) -> bool:
 def numbers_groups(name: str, values: Vector) -> bool:
     """Say whether a column of numbers gives the ids of groups of rows.
 
-    They are whole, and repeat. Unless the name says so, they must also count the groups from 0 or
-    1, and each group's rows must lie together.
+    They are whole, and repeat. Unless the name says "id", the values must bear that out, since
+    `school` may be years of schooling: many groups, or each one's rows together.
     """
     known = values[np.isfinite(values)]
-    ids = np.unique(known)
+    ids, sizes = np.unique(known, return_counts=True)
     if not _FEWEST_GROUPS <= len(ids) <= len(known) / 2 or (ids % 1).any():
         return False
     # Only the columns that a fit adds for its own use have names that start with a space.
     if name.startswith(" ") or is_named_as_time(name):
         return False
-    if is_named_as_id(name) or _NAMES_A_UNIT.match(name):
+    if is_named_as_id(name):
         return True
+    lie_together = np.count_nonzero(np.diff(known)) < len(ids)
+    is_balanced = sizes.min() == sizes.max()
+    if _NAMES_A_UNIT.match(name):
+        is_many = len(ids) >= _MANY_GROUPS and sizes.max() < len(known) / 4
+        return bool(lie_together or is_balanced or is_many)
     counts_groups = ids[0] in (0, 1) and ids[-1] <= 1.2 * len(ids)
-    return bool(counts_groups and np.count_nonzero(np.diff(known)) < len(ids))
+    is_panel = is_balanced and len(ids) >= _MANY_GROUPS
+    return bool(lie_together and len(ids) >= _FEWEST_UNNAMED and (counts_groups or is_panel))

@@ -9,7 +9,7 @@ from __future__ import annotations
 import math
 
 import numpy as np
-from scipy.special import chdtrc
+from scipy.special import bdtr, chdtrc
 
 from linbayes.common.arrays import dense, or_one
 from linbayes.core.inference.residual_tests import Residuals, ResidualTest
@@ -27,7 +27,8 @@ _LOG_GAIN, _LOG_GAIN_BY_ROW = 5.0, 0.02
 _MOST_LOG_COLUMNS = 300
 _LOG_SD_PER_SCORE = 1.2  # how a log sd moves with the normal score of a residual's size
 _SKEWED = 0.15  # Hinkley's skewness, which is 0.56 for an exponential distribution
-_ONE_SIDED, _FEWEST_IN_A_TAIL = 0.85, 3  # a share of the far rows, and a number of them
+_MOSTLY, _NEARLY_ALL = 0.7, 0.85  # shares of the far residuals, on one side
+_FEWEST_IN_A_TAIL = 3
 _ROBUST = Remedy.setting(errors="robust")
 STUDENT = Remedy.setting(model="bayes-student")
 
@@ -152,11 +153,20 @@ def is_skewed(exam: Examination) -> bool:
 
 
 def _has_one_tail(exam: Examination) -> bool:
-    """Say whether nearly all of the residuals that lie beyond two sds are on one side."""
+    """Say whether the residuals that lie beyond two sds, or beyond three, are mostly on one side.
+
+    A few must nearly all be there. Of many, a smaller share will do, if a sign test is sure of it.
+    """
     z = exam.studentised - np.average(exam.studentised, weights=exam.counts)
-    far = 2 * math.sqrt(np.average(z**2, weights=exam.counts))
-    above, below = float(exam.counts @ (z > far)), float(exam.counts @ (z < -far))
-    return max(above, below) >= max(_ONE_SIDED * (above + below), _FEWEST_IN_A_TAIL)
+    z = z / math.sqrt(np.average(z**2, weights=exam.counts) or 1.0)
+    for n_sds in 2, 3:
+        fewer, more = sorted(float(exam.counts @ (side * z > n_sds)) for side in (-1, 1))
+        is_sure = 2 * bdtr(round(fewer), max(round(fewer + more), 1), 0.5) < CHANCE
+        if is_sure and more >= _MOSTLY * (fewer + more):
+            return True
+        if n_sds == 2 and more >= max(_NEARLY_ALL * (fewer + more), _FEWEST_IN_A_TAIL):
+            return True
+    return False
 
 
 def _remedy_for_skew(exam: Examination) -> Remedy:

@@ -154,6 +154,8 @@ def serial(exam: Examination, dates: set[str]) -> Finding | None:
             is_named = name in dates or is_named_as_time(name)
             if not (is_named or _may_be_time(exam, name, known, times, codes[known])):
                 continue
+            if name not in dates and _separates_classes(exam, known, times):
+                continue  # such as hours worked, where the response is being in work
             if scores is None:
                 scores = _scores(exam)
             z = scores[known]
@@ -205,8 +207,13 @@ def _sorted_by_response(exam: Examination, known: Mask, times: Vector, series: I
     """Say whether this order sorts the response, so that it follows from it and is no time."""
     y = exam.response.values(exam.rows)[known]
     order = np.argsort(times, kind="stable")
-    by_class = np.count_nonzero(np.diff(y[order])) < len(np.unique(y)) < len(y) / 3
-    return bool(by_class) or _runs_one_way(y[order], series[order])
+    return _runs_one_way(y[order], series[order])
+
+
+def _separates_classes(exam: Examination, known: Mask, times: Vector) -> bool:
+    """Say whether, in this order, the rows of each of the response's few values lie together."""
+    y = exam.response.values(exam.rows)[known][np.argsort(times, kind="stable")]
+    return bool(np.count_nonzero(np.diff(y)) < len(np.unique(y)) < len(y) / 3)
 
 
 def _without_trend(scores: Vector, times: Vector, counts: Vector) -> Vector:

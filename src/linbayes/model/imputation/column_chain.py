@@ -111,8 +111,7 @@ class ColumnChain:
         # These come last, as the effects in `responses` don't give way to them.
         for column in self._columns:
             if column.is_matched:
-                response = self._design.response(self.filled)
-                column.match(self._design, response.reshape(len(response), -1))
+                column.match(self._design)
 
     def settle(self) -> None:
         """End the warm-up: the covariate model takes the shapes that the chain has come to."""

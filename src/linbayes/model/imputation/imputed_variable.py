@@ -225,12 +225,28 @@ class ImputedVariable:
         has_series = any(term.is_series for term in self.terms)
         return not (is_gaussian or has_series) and is_main_effect(design, shape.name)
 
-    def match(self, design: Design, response: Matrix) -> None:
+    def _responses_beside_other_terms(self, design: Design) -> Matrix:
+        """Return each response, and what is left of it once the model's other terms are taken out.
+
+        Those terms may be offsets, products or curves, which the other columns alone don't give.
+        """
+        responses, filled = self.table.responses, self.table.filled
+        name, n_rows = self.shape.name, len(filled)
+        constant = filled.columns[name][np.zeros(n_rows, np.intp)]
+        encoded = responses.likelihood.encoded(
+            replace(filled, columns={**filled.columns, name: constant})
+        )
+        y = design.response(filled).reshape(n_rows, -1)
+        of_others = [encoded.eta(which) + shifts for which, shifts in enumerate(responses.shifts)]
+        return np.hstack([y, y - np.column_stack(of_others)])
+
+    def match(self, design: Design) -> None:
         """Fill the holes from a regression on the response too, in the units that have a value.
 
         A category is drawn from that regression. A number is taken from a unit of like mean.
         """
-        x, has_value, rng = self._covariates(response), ~self.holes, self.rng
+        x = self._covariates(self._responses_beside_other_terms(design))
+        has_value, rng = ~self.holes, self.rng
         if not self.shape.is_number:
             logs, _ = self._learn(x, has_value, 1)
             self.codes[self.holes] = (logs + rng.gumbel(size=logs.shape)).argmax(axis=1)
@@ -238,17 +254,43 @@ class ImputedVariable:
             return
         name = self.shape.name
         values = np.asarray(self.table.filled.columns[name])[self.firsts]
-        if any(node.is_log and name in node.columns() for node in design.factors):
+        is_logged = any(node.is_log and name in node.columns() for node in design.factors)
+        if is_logged:
             values = np.log(values)
         # The means of the holes and of the donors are of different draws, which allows for the
         # regression's own error.
-        given, means = self._given(x, has_value, 1.0), []
-        for _ in range(2):
-            self.number_regression = self.number_regression.redrawn(given, _in_sds(values), rng)
-            means.append(self.number_regression.mean(self.terms))
+        given = self._given(x, has_value, 1.0)
+        means = [self._drawn_means(given, _in_sds(values)) for _ in range(2)]
         chosen = np.flatnonzero(has_value)[donors(means[0][self.holes], means[1][has_value], rng)]
         self.codes[self.holes], self.values[self.holes] = self.codes[chosen], self.values[chosen]
+        # In a long tail even the nearest donors are far off, so each lends only its residual
+        # (Schenker and Taylor, 1996), wherever that gives a value that the column could have.
+        moved = values[chosen] + (means[0][self.holes] - means[1][chosen]) * values.std()
+        moved = np.exp(moved) if is_logged else moved
+        is_possible = self._off_heap[self.holes] & self._could_be(moved)
+        self.values[np.flatnonzero(self.holes)[is_possible]] = self.shape.scaled(moved[is_possible])
         self._write()
+
+    def _drawn_means(self, given: Covariates, values: Vector) -> Vector:
+        """Redraw the regression of these values, and return each unit's mean under that draw.
+
+        A mean strays by at most one noise sd from its estimate. At a level that only holes have,
+        the prior alone would otherwise send it far off.
+        """
+        regression = self.number_regression = self.number_regression.redrawn(
+            given, values, self.rng
+        )
+        assert regression.posterior is not None
+        errors = regression.fixed - given.x @ regression.posterior.mean
+        noise = math.exp(regression.log_noise)
+        return regression.mean(self.terms) - errors + errors.clip(-noise, noise)
+
+    def _could_be(self, values: Vector) -> Mask:
+        """Mark the numbers that lie among those that were seen, or beyond them in the long tail."""
+        shape, seen = self.shape, self.seen[~self.holes & self._off_heap]
+        low = shape.low if shape.side < 0 else seen.min()
+        high = shape.high if shape.side > 0 else seen.max()
+        return (values >= low) & (values <= high)
 
     def sweep(self, *, others_move: bool) -> None:
         """Draw the column's regression and its holes.

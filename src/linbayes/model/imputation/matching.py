@@ -13,12 +13,13 @@ import math
 import numpy as np
 from scipy.special import ndtr
 
-from linbayes.common.arrays import Indices, Vector, or_one
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one
 from linbayes.common.columns import Chunk
 from linbayes.core.inference.residual_tests import Residuals, bends
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
 from linbayes.model.imputation.joint_moves import Responses
+from linbayes.model.imputation.likelihood import RowLikelihood
 
 _CHANCE = 0.01  # that the rows of a sound model deny it, after which matching does little harm
 _FEWEST_ROWS = 20  # that can deny it, as the test of kurtosis needs so many
@@ -46,16 +47,34 @@ def is_main_effect(design: Design, name: str) -> bool:
     return argument == column_node(name) and sizes == [1] and not varies_by_group
 
 
-def denies_gaussian_noise(design: Design, responses: Responses, filled: Chunk) -> bool:
-    """Say whether the residuals at one draw are skewed, heavy in the tails, or bent."""
-    encoded = responses.likelihood.encoded(filled)
-    if (block := encoded.block) is None or len(block) < _FEWEST_ROWS:
+def denies_gaussian_noise(
+    design: Design, responses: Responses, filled: Chunk, is_complete: Mask
+) -> bool:
+    """Say whether the residuals at one draw deny it, in all the rows and in the complete ones.
+
+    Either alone can mislead: holes far out in a tail are slow to settle, and the complete rows may
+    have been chosen by their responses.
+    """
+    return all(
+        _is_denied(design, responses.likelihood, responses.shifts[:, chosen], filled.filter(chosen))
+        for chosen in (np.ones(len(filled), bool), is_complete)
+    )
+
+
+def _is_denied(
+    design: Design, likelihood: RowLikelihood, all_shifts: Matrix, filled: Chunk
+) -> bool:
+    """Say whether these rows' residuals are skewed, heavy in the tails, or bent."""
+    if len(filled) < _FEWEST_ROWS:
+        return False
+    encoded = likelihood.encoded(filled)
+    if (block := encoded.block) is None:
         return False
     sharpness, counts = np.sqrt(block.weighted(np.ones(len(block)))), np.ones(len(block))
     numbers = [np.asarray(filled.columns[name])[encoded.owners] for name in design.measured]
     numbers = [values for values in numbers if np.isfinite(values).all()]
     p_values = []
-    for which, shifts in enumerate(responses.shifts):
+    for which, shifts in enumerate(all_shifts):
         errors = block.y[:, which] - (encoded.eta(which) + shifts)[encoded.owners]
         residuals = Residuals(errors * sharpness, sharpness, counts)
         constant = residuals.span(np.zeros((len(block), 0)))
