@@ -200,7 +200,10 @@ class Residuals:
         if n_levels < 2 or n - n_levels < max(3, n / 10) or not between > 0:
             return NO_TEST, 0.0
         total = max(self._sum_of_squares(z), self.least_variance * n)
-        f = between / (n_levels - 1) / (max(total - between, 1e-12 * between) / (n - n_levels))
+        variance = max(total - between, 1e-12 * between) / (n - n_levels)
+        if self.is_observed:  # the model says that it is 1, and a lower estimate is mostly noise
+            variance = max(variance, 1.0)
+        f = between / (n_levels - 1) / variance
         return _f_test(f, n_levels - 1, n - n_levels), (f - 1) / (f - 1 + n / n_levels)
 
     def kurtosis(self) -> tuple[ResidualTest, float]:
