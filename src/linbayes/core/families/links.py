@@ -186,6 +186,12 @@ class Logit(ProbabilityLink):
     def log_odds_jet(self, eta: Jet) -> Jet:
         return eta
 
+    def between(self, larger: Array, smaller: Array) -> Array:
+        """Return σ(larger) - σ(smaller) from exponentials, which are quicker than `expit`."""
+        with np.errstate(over="ignore"):  # an infinite divisor rightly gives 0
+            divisor = (1 + np.exp(-larger)) * (1 + np.exp(smaller))
+        return -np.expm1(np.minimum(smaller - larger, 0.0)) / divisor
+
     def log_inverse_terms(self, eta: Array, order: int) -> list[Array]:
         lesser_odds = np.exp(-np.abs(eta))
         likelier = 1 / (1 + lesser_odds)
