@@ -125,18 +125,20 @@ class Residuals:
         rank = axes.shape[1]
         dof = self.counts.sum() - self.spent - given.shape[1] - rank
         total = self._sum_of_squares(residual / root_counts)
-        uses_hat = self.hat is not None and rank <= _MOST_ADJUSTED_AXES
-        # Where a series takes up nearly all of each row, the little that is left still has a shape.
-        has_room = dof + rank > _LEAST_UNFITTED and dof + self.spent >= 6 if uses_hat else dof >= 3
+        hat = self.hat if rank <= _MOST_ADJUSTED_AXES else None
+        if hat is None:
+            has_room = dof >= 3
+        else:  # where a series takes up nearly all of each row, what is left still has a shape
+            has_room = dof + rank > _LEAST_UNFITTED and dof + self.spent >= 6
         if not (rank and has_room and total > 0):
             return Pattern(NO_TEST, 0.0, np.zeros(len(residual)))
         score = residual @ axes
         fitted = axes @ score / root_counts
         total = max(total, self.least_variance * self.counts.sum())
         dof_of_total = dof
-        if self.hat is not None and uses_hat:
+        if hat is not None:
             # The fit's own effects took up part of any pattern, and the same part of the noise.
-            variances, rotation = np.linalg.eigh(np.eye(rank) - self.hat(axes))
+            variances, rotation = np.linalg.eigh(np.eye(rank) - hat(axes))
             axes = axes @ rotation
             dof_of_total = dof + self.spent
             unfitted = (dof + rank) / (dof_of_total + rank)  # the share, of an average axis

@@ -55,15 +55,9 @@ class LatentModel:
     n_copies: int = 1  # of one formula's coefficients, as for several classes
 
     @staticmethod
-    def of(
-        family: Family,
-        source: Source,
-        stated: Prior | None,
-        method: str,
-        response: ResponseSummary | None = None,
-    ) -> LatentModel:
+    def of(family: Family, source: Source, stated: Prior | None, method: str) -> LatentModel:
         """Return the model of one predictor, under the stated prior or the default."""
-        prior = prior_for_rows(family, source, stated, response)
+        prior = prior_for_rows(family, source, stated)
         return LatentModel.under(family, source, [prior], method)
 
     @staticmethod

@@ -29,7 +29,7 @@ _MOST_ADJUSTED = 300  # columns of the design that a test allows for
 _MOST_NOISE_LEVELS = 30  # of a category along which the noise is examined
 SHARE = 0.01  # the least share of the residual variance that matters
 _IN_ETA = 0.1  # the least pattern that matters, in log or log-odds units
-LEAST_SLACK = 0.05  # of 1 - leverage, by whose root a residual is divided
+_LEAST_SLACK = 0.05  # of 1 - leverage, by whose root a residual is divided
 _OVERDISPERSED = 1.15  # the least ratio of variances that matters
 
 
@@ -120,8 +120,12 @@ class Examination:
     @cached_property
     def studentised(self) -> Vector:
         """The residuals over √(1 - leverage), so that each has the same variance."""
-        slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, LEAST_SLACK)
-        return self.residuals.z / np.sqrt(slack)
+        return self.studentise(self.residuals.z)
+
+    def studentise(self, z: Vector) -> Vector:
+        """Divide some residuals of these rows by √(1 - leverage)."""
+        slack = 1.0 if self.leverage is None else np.maximum(1 - self.leverage, _LEAST_SLACK)
+        return z / np.sqrt(slack)
 
     @property
     def has_several_trials(self) -> bool:

@@ -8,7 +8,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Vector
 from linbayes.errors import listing
-from linbayes.model.diagnostics.examination import LEAST_SLACK, Examination
+from linbayes.model.diagnostics.examination import Examination
 from linbayes.model.diagnostics.findings import Finding
 from linbayes.model.diagnostics.remedies import Remedy
 from linbayes.model.diagnostics.scatter import STUDENT, is_skewed
@@ -36,7 +36,7 @@ class CooksDistances:
         if exam.leverage is None or exam.response.is_censored or exam.state.layout.paths:
             return None
         leverage = np.minimum(exam.leverage, _MOST_LEVERAGE)
-        t = exam.raw_residuals.z / residual_scale / np.sqrt(np.maximum(1 - leverage, LEAST_SLACK))
+        t = exam.studentise(exam.raw_residuals.z / residual_scale)
         shifts = np.where(leverage < _MOST_LEVERAGE, t**2 * leverage / (1 - leverage), 0.0)
         # With few rows an outlier inflates the noise that it is judged by, so the bar is low.
         is_outlier = (shifts > 1) & (np.abs(t) > (2.5 if exam.in_units else 3.5))

@@ -2,8 +2,8 @@
 
 A hole is usually drawn from its column's distribution times the model's likelihood. If the model is
 wrong and the column is far from Gaussian, that lets the holes absorb the misfit: a few vast values
-of a skewed column explain the large residuals, and can reverse its slope. Each hole then takes the
-value of a row that has one, and that is like it in the other predictors and the response.
+of a skewed column explain the large residuals, and can reverse its slope. Each hole then borrows
+from a row that has a value, and that is like it in the other predictors and the response.
 """
 
 from __future__ import annotations
@@ -13,13 +13,14 @@ import math
 import numpy as np
 from scipy.special import ndtr
 
-from linbayes.common.arrays import Indices, Mask, Matrix, Vector, or_one
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.inference.residual_tests import Residuals, bends
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import column_node
 from linbayes.model.imputation.joint_moves import Responses
 from linbayes.model.imputation.likelihood import RowLikelihood
+from linbayes.model.imputation.shapes import skewness
 
 _CHANCE = 0.01  # that the rows of a sound model deny it, after which matching does little harm
 _FEWEST_ROWS = 20  # that can deny it, as the test of kurtosis needs so many
@@ -85,8 +86,7 @@ def _is_denied(
 
 def _p_value_of_skew(z: Vector) -> float:
     """Test the sample skewness from both sides. Under a Gaussian its variance is about 6 / n."""
-    skewness = np.mean(((z - z.mean()) / or_one(z.std())) ** 3)
-    return float(2 * ndtr(-abs(skewness) / math.sqrt(6 / len(z))))
+    return float(2 * ndtr(-abs(skewness(z)) / math.sqrt(6 / len(z))))
 
 
 def donors(of_holes: Vector, of_donors: Vector, rng: np.random.Generator) -> Indices:

@@ -71,10 +71,8 @@ class Task:
 
 
 def _matching_chain(task: Task, responses: Responses, filled: Chunk) -> ColumnChain | None:
-    """Return a chain that matches, if the rows deny the model and some column needs the guard."""
+    """Return a chain that matches, if the rows deny its Gaussian noise and a column needs it."""
     is_complete = task.start.rows.complete(task.start.fillables.names)
-    if not task.has_gaussian_noise:
-        return None
     if not denies_gaussian_noise(task.design, responses, filled, is_complete):
         return None
     rng = np.random.default_rng(2)

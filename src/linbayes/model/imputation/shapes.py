@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Vector, or_one
 from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
 from linbayes.common.notices import Notice
@@ -133,9 +133,14 @@ def _misfit(shape: Fillable, x: Vector) -> float:
     return float(np.log(scaled.std()) + log_jacobian)
 
 
+def skewness(x: Vector) -> float:
+    """Return the sample skewness, which is 0 for a constant."""
+    return float((((x - x.mean()) / or_one(x.std())) ** 3).mean())
+
+
 def _on_best_scale(shape: Fillable, x: Vector, only_if_skewed: bool) -> Fillable:
     """Take a log or a probit, where the column is clearly skewed or pressed against a bound."""
-    skew = float((((x - x.mean()) / x.std()) ** 3).mean())
+    skew = skewness(x)
     skewed = abs(skew) >= max(_SKEWED, 3 * (6 / len(x)) ** 0.5)
     if only_if_skewed and not skewed:
         return shape
