@@ -38,6 +38,6 @@ def factor_of_rows(roots: Roots, rows: Matrix) -> tuple[Factor, Step, Vector]:
     stacked[:, :n_rows, size] = rows[:, -1]
     stacked[:, n_rows:-1, :size] = np.diag(prior.dense_precision)
     upper = np.asarray(np.linalg.qr(stacked, mode="r"))
-    factor = CholeskyFactor(prior, Elimination(LevelTree((), ()), ()), list(upper[:, :size, :size]))
+    factor = CholeskyFactor(prior, list(upper[:, :size, :size]), Elimination(LevelTree((), ()), ()))
     step = WhitenedStep(factor, Coefficients(upper[:, :size, size]))
     return factor, step, upper[:, size, size] ** 2

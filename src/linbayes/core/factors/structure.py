@@ -2,7 +2,8 @@
 
 A chain of groupings, each nested in the next, is eliminated level by level: their part of the
 precision is a tree of small blocks. The plain coefficients and all other groupings form the dense
-block. Code outside `core.factors` doesn't see which grouping is where.
+block. An iterative factor instead eliminates several groupings that cross. Code outside
+`core.factors` doesn't see which grouping is where.
 """
 
 from __future__ import annotations
@@ -29,6 +30,24 @@ from linbayes.core.summaries.timeline import Neighbours
 
 MOST_DENSE_COLUMNS = 60  # of arranged rows, up to which they are cheaper dense than sparse
 
+# An iterative factor keeps about so many vectors of all the effects, besides one for each dense
+# column. It takes as long as a dense factor of so many numbers, however small it is.
+_ITERATIVE_VECTORS, _LEAST_ITERATIVE_CELLS = 64, 2**21
+
+
+@dataclass(frozen=True)
+class Crossing:
+    """Which effects an iterative factor's preconditioner treats together.
+
+    It covers the eliminated groupings but the innermost. Their effects are numbered grouping by
+    grouping, and term by term.
+    """
+
+    clusters: Indices  # of each effect. A cluster's block of the precision is factored exactly.
+    # Pairs of effects: much of a child's information is from rows that its parent has too.
+    children: Indices
+    parents: Indices
+
 
 @dataclass(frozen=True)
 class Structure:
@@ -46,6 +65,8 @@ class Structure:
     # For each eliminated grouping but the last: the level of the next that each level lies in.
     outer_levels: tuple[Indices, ...] = field(default=(), compare=False)
     kind: str = "elimination"  # its key in the registry
+    # This is set where the eliminated groupings cross, and so have no `outer_levels`.
+    crossing: Crossing | None = field(default=None, compare=False)
 
     @staticmethod
     def eliminating(layout: Layout, sparse: bool, chain: Sequence[int]) -> Structure:
@@ -86,19 +107,25 @@ class Structure:
 
     @cached_property
     def eliminated_shape(self) -> tuple[int, int]:
-        """The number of terms of all eliminated groupings, and of the innermost one's levels."""
+        """The number of terms of the innermost chain of groupings, and of its innermost levels."""
         if not self.eliminated:
             return 0, 0
-        return sum(self.n_terms[grouping] for grouping in self.eliminated), self.eliminated_levels[
-            0
-        ]
+        chain = self.nested_with(self.eliminated[0])
+        return sum(self.n_terms[grouping] for grouping in chain), self.eliminated_levels[0]
+
+    @property
+    def n_beside_chain(self) -> int:
+        """The number of coefficients outside that chain, whether or not they are held dense."""
+        crossed = self.eliminated[1:] if self.crossing else ()
+        return self.width + sum(self.n_levels[g] * self.n_terms[g] for g in crossed)
 
     @property
     def cells(self) -> int:
-        """About how many numbers one node's factor holds. A sparse level is taken to have 30
-        links.
-        """
+        """About how many numbers one node's factor holds. A sparse level counts as 30 links."""
         n_terms, n_levels = self.eliminated_shape
+        if self.crossing:
+            n_effects = n_terms * n_levels + self.n_beside_chain
+            return max(n_effects * (self.width + _ITERATIVE_VECTORS), _LEAST_ITERATIVE_CELLS)
         return self.width**2 + n_terms * n_levels * (n_terms + (30 if self.sparse else self.width))
 
     def arranged(self, rows: Block, shift: Vector, intercept: float = 1.0) -> Block:
@@ -226,7 +253,8 @@ class Structure:
 
     def nested_with(self, grouping: int) -> list[int]:
         """Return the chain of nested groupings that this one is solved with, itself included."""
-        return list(self.eliminated) if grouping in self.eliminated else [grouping]
+        is_in_chain = grouping in self.eliminated and not self.crossing
+        return list(self.eliminated) if is_in_chain else [grouping]
 
     def tiles(self, rows: Block, n_nodes: int) -> Iterator[Block]:
         """Yield the rows in pieces that fit the cache, unless sums by level would then cost

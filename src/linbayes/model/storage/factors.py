@@ -15,10 +15,24 @@ from linbayes.core.factors.cholesky.gaussians import BlockGaussians
 from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.registry import KINDS
-from linbayes.core.factors.structure import Structure
+from linbayes.core.factors.structure import Crossing, Structure
 from linbayes.core.linalg.stacks import DenseStack, SparseStack
 from linbayes.core.posterior.conditionals import StoredFactors
 from linbayes.model.storage.records import Floats, Integers, Record, to_value
+
+
+class CrossingRecord(Record):
+    """The preconditioner of an iterative factor, over its groupings' effects but the innermost's.
+
+    Effects with one number in `clusters` are factored together. Each of the `children` follows the
+    effect of a coarser grouping that stands at the same place in `parents`.
+    """
+
+    holds = Crossing
+
+    clusters: Integers
+    children: Integers
+    parents: Integers
 
 
 class StructureRecord(Record):
@@ -26,7 +40,8 @@ class StructureRecord(Record):
 
     The `eliminated_groupings`, innermost first, are nested and are held level by level.
     `outer_levels` gives the level of the next that each of their levels lies in. The dense block
-    has the design's columns, and then the effects of each other grouping, term by term.
+    has the design's columns, and then the effects of each other grouping, term by term. With a
+    `crossing`, the eliminated groupings are not nested.
     """
 
     holds = Structure
@@ -39,6 +54,7 @@ class StructureRecord(Record):
     eliminated_groupings: tuple[int, ...]
     outer_levels: tuple[Integers, ...]
     sparse: bool
+    crossing: CrossingRecord | None = None
 
 
 class SparseMatrixRecord(Record):

@@ -8,12 +8,13 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, or_one
+from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector
 from linbayes.core.factors.cholesky.elimination import Elimination, LevelTree, eliminate
 from linbayes.core.factors.cholesky.factor import CholeskyFactor
 from linbayes.core.factors.cholesky.level_blocks import inverse_cholesky
 from linbayes.core.factors.cholesky.level_matching import log_precision, lost_directions
 from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense_block import flattening
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.factors.structure import Structure, indicator
@@ -21,8 +22,6 @@ from linbayes.core.linalg.chains import identity, product, transposed
 from linbayes.core.linalg.stacks import SparseStack, Stack, by_level, stack_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import LevelRows
-
-_LEAST_UPWARD = 1e-6  # a negative eigenvalue that is more than rounding, beside the prior's 1
 
 
 @dataclass(frozen=True)
@@ -187,22 +186,10 @@ class CrossProducts:
     def concave_part(
         self, structure: Structure, roots: Roots, mean: Coefficients
     ) -> tuple[CrossProducts, Coefficients] | None:
-        """Flatten the Schur complement S along each eigenvector v of LᵀSL with a value λ < 0.
-
-        That adds (S L v)(S L v)ᵀ / |λ| to the dense block.
-        """
         prior = structure.prior(roots)
-        schur = self._eliminated(structure, prior)[1]
-        values, axes = np.linalg.eigh(prior.on_both_sides(schur))
-        if not (upwards := values < -_LEAST_UPWARD).any():
+        if (flattened := flattening(prior, self._eliminated(structure, prior)[1], mean)) is None:
             return None
-        sizes = upwards / np.sqrt(or_one(np.abs(values)))
-        directions = schur @ prior.dense_times(axes) * sizes[:, None]
-        added = directions @ directions.swapaxes(1, 2)
-        gradient = Coefficients(
-            (added @ mean.dense_block[:, :, None])[:, :, 0],
-            tuple(map(np.zeros_like, mean.level_blocks)),
-        )
+        added, gradient = flattened
         return CrossProducts(self.dense_block + added, self.level_blocks), gradient
 
     def innermost_variances(self, roots: Roots, grouping: int) -> Array:

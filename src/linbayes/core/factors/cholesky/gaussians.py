@@ -21,7 +21,8 @@ from linbayes.common.arrays import (
     row_squares,
 )
 from linbayes.core.factors.cholesky.elimination import LevelTree
-from linbayes.core.factors.coefficients import Coefficients, Places, as_index
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.dense_block import DenseBlockGaussians
 from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.structure import Structure
@@ -33,61 +34,33 @@ _MOST_CARRIED = 2**24  # numbers that are kept between questions: 128 MB
 
 
 @dataclass(frozen=True)
-class BlockGaussians:
+class BlockGaussians(DenseBlockGaussians):
     """The `Gaussians` of a Cholesky factor. That protocol says what the public methods return.
 
     The dense block is mean + root @ ξ, and the eliminated levels follow from it by `tree`.
     """
 
-    mean: Coefficients
-    root: Array  # (nodes, width, coordinates)
     tree: LevelTree
-
-    @property
-    def n_nodes(self) -> int:
-        return len(self.root)
-
-    def with_mean(self, mean: Coefficients) -> BlockGaussians:
-        return replace(self, mean=mean)
-
-    def plain_root(self, places: Places) -> Array:
-        return self.root[:, as_index(places)]
-
-    def given_plain(self, count: int) -> BlockGaussians:
-        plain = self.root[:, :count]
-        return replace(self, root=self.root - self.root @ np.linalg.pinv(plain, 1e-10) @ plain)
 
     def widened(self, sigma: Vector) -> BlockGaussians:
         tree = replace(self.tree, blocks=tuple(block.widened(sigma) for block in self.tree.blocks))
         return BlockGaussians(self.mean, self.root * sigma[:, None, None], tree)
 
-    def plain_widened(self, factor: float) -> BlockGaussians:
-        return replace(self, root=self.root * factor)
-
-    def stretched(self, columns: Matrix) -> BlockGaussians:
-        return replace(self, root=self.root + columns @ self.root[:, : columns.shape[1]])
-
-    def with_last_columns(self, columns: Matrix) -> BlockGaussians:
-        repeated = np.broadcast_to(columns, (self.n_nodes, *columns.shape))
-        return replace(self, root=np.concatenate([self.root, repeated], axis=2))
-
     def further_root_for(
         self, gaps: Coefficients, weights: Vector, n_plain: int
     ) -> tuple[Matrix, tuple[float, ...]]:
         """Return exact columns for the dense block's effects, and a factor for each other set."""
-        columns = np.pad(gaps.dense_block[:, n_plain:].T, ((n_plain, 0), (0, 0)))
         factors = []
         for block, effects in zip(self.tree.blocks, gaps.level_blocks, strict=True):
             within = weights @ (block.root[: len(weights)] ** 2).sum(axis=(1, 2, 3))
             factors.append(math.sqrt(1 + (effects**2).sum() / within) if within else 1.0)
-        return columns if len(columns) > n_plain else columns[:, :0], tuple(factors)
+        return self._further_columns(gaps, n_plain), tuple(factors)
 
     def with_further(self, columns: Matrix, level_factors: tuple[float, ...]) -> BlockGaussians:
         pairs = zip(self.tree.blocks, level_factors, strict=True)
         blocks = tuple(block.widened(np.full(len(self.root), factor)) for block, factor in pairs)
-        more = np.broadcast_to(columns, (len(self.root), *columns.shape))
-        root = np.concatenate([more, self.root], axis=2)
-        return BlockGaussians(self.mean, root, LevelTree(blocks, self.tree.outer_levels))
+        tree = LevelTree(blocks, self.tree.outer_levels)
+        return BlockGaussians(self.mean, self._root_after(columns), tree)
 
     def of_levels(self, kept: KeptLevels) -> BlockGaussians:
         pairs = zip(self.tree.blocks, kept.levels.values(), strict=True)
@@ -174,12 +147,8 @@ class BlockGaussians:
 
     def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
         """Return the rows' loadings on ξ, (nodes, rows, normals), and the variance left over."""
-        x, roots = rows.x, self.root[:, columns]
+        shared = self._dense_loadings(rows, columns)
         carried, independent = self._level_readings(rows)
-        shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots
-        for neighbours in rows.between:
-            if neighbours.starts is not None:
-                shared += neighbours.weighted(self.root[:, neighbours.columns])
         for depth, codes, loadings in carried:
             n_levels = self.tree.blocks[depth].root.shape[3]
             for term, loading in enumerate(loadings.swapaxes(0, 1)):
