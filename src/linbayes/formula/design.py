@@ -85,6 +85,8 @@ class Design:
     # For each end of those in the first formula: its trend's stretch, and its fine part's size.
     continuations: dict[str, list[float]] = field(default_factory=dict)
     statuses: censoring.Statuses | None = None  # of `Surv`, unless its status is plainly 0 or 1
+    # By two groupings that the rows nest, though the formula doesn't: each level's outer level.
+    nesting: dict[str, dict[str, Indices]] = field(default_factory=dict, compare=False)
 
     @cached_property
     def formula(self) -> Formula:
@@ -364,7 +366,7 @@ class Design:
             tuple(smooth for term, start in alone for smooth in term.smooths(start)),
             tuple(group.grouping for group in self.groups),
             {name: design.layout for name, design in self.of_further.items()},
-            nesting=partial(nesting, [group.levels for group in self.groups]),
+            nesting=partial(nesting, [group.levels for group in self.groups], self.nesting),
             censored=self.censored,
             strata=self.strata,
             relative=self.relative,

@@ -191,8 +191,10 @@ class GroupTerm:
         return LevelRows(codes, z, new)
 
 
-def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
-    """Find the groupings that are nested in another, as they have all of its columns.
+def nesting(
+    groupings: Sequence[Levels], found: Mapping[str, Mapping[str, Indices]]
+) -> dict[tuple[int, int], Indices]:
+    """List the groupings that have all of another's columns, or were `found` to lie within it.
 
     The result maps the places (inner, outer) of each such pair to every inner level's outer level.
     """
@@ -202,14 +204,13 @@ def nesting(groupings: Sequence[Levels]) -> dict[tuple[int, int], Indices]:
         timeline = inner.timeline
         columns = inner.node.children[1:] if timeline else inner.node.children
         for outer_at, outer in enumerate(groupings):
-            if (
-                outer_at == inner_at
-                or outer.timeline
-                or not set(outer.node.children) <= set(columns)
-            ):
+            if outer_at == inner_at or outer.timeline:
                 continue
-            places = [columns.index(column) for column in outer.node.children]
-            labels = evaluate.parts_of_labels(inner.levels, len(columns), places)
-            if ((levels := outer.places_of(labels)) >= 0).all():
+            levels = found.get(grouping_node(columns).text, {}).get(outer.node.text)
+            if set(outer.node.children) <= set(columns):
+                places = [columns.index(column) for column in outer.node.children]
+                labels = evaluate.parts_of_labels(inner.levels, len(columns), places)
+                levels = outer.places_of(labels)
+            if levels is not None and (levels >= 0).all():
                 outer_levels[inner_at, outer_at] = levels[timeline.series] if timeline else levels
     return outer_levels

@@ -21,6 +21,7 @@ from linbayes.model.fitting.aliasing import without_aliased_groupings
 from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.levels import Ordered, Ordering, TooManyClasses, baselines
+from linbayes.model.fitting.nesting import with_nesting
 from linbayes.model.fitting.noiseless_levels import require_scatter
 from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.responses import are_two_classes, is_class
@@ -55,6 +56,7 @@ def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> 
     design = with_timelines(design, rows)
     notices += lone_times(design)
     design, of_aliases = without_aliased_groupings(design, rows.parts)
+    design = with_nesting(design, rows)
 
     method = (method or automatic_method(bound, design)).for_classes(design.classes)
     if design.censored:

@@ -8,15 +8,18 @@ from dataclasses import dataclass, replace
 from linbayes.common.arrays import Indices
 from linbayes.common.notices import announce
 from linbayes.core.factors.level_sums import LevelSums
+from linbayes.core.factors.unnesting import unnested
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.drift import Drift, is_approximate, measure_step
 from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, UsableRows
 from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.growth import can_grow, require_fine_enough
+from linbayes.model.fitting.nesting import with_nesting_kept
 from linbayes.model.fitting.retransformation import with_retransformation
 from linbayes.model.fitting.seen_rows import require_unseen
 from linbayes.model.fitting.series import with_timelines
@@ -52,9 +55,10 @@ class Update:
     def learn(self, rows: UsableRows) -> Problem:
         """Add any new groups, and any new times of a series. Nothing else is learned again."""
         design = with_timelines(self.design.with_levels(rows.new_levels(self.design)), rows)
+        design = with_nesting_kept(design, rows)
         previous = None  # a prior alone is not carried on: its first rows meet the prior itself
         if self.earlier.fit.n_rows:
-            previous = _with_times_moved(self.earlier.fit, self._new_places(design))
+            previous = _rearranged(self.earlier.fit, design.layout, self._new_places(design))
         return Problem(design, self.earlier.method, previous=previous)
 
     def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
@@ -115,12 +119,12 @@ class Update:
         return ranges
 
 
-def _with_times_moved(earlier: Fit, places: dict[int, Indices]) -> Fit:
-    """Tell a fit's sums where their times stand, once new times have come in among them."""
-    if not places or (regression := linear(earlier)).sums is None:
+def _rearranged(earlier: Fit, layout: Layout, places: dict[int, Indices]) -> Fit:
+    """Tell a fit's sums where their times stand among the new ones, and what is still nested."""
+    if not layout.groups or (regression := linear(earlier)).sums is None:
         return earlier
-    sums, repeats = replace(regression.sums, moved=places), regression.repeats
+    sums, repeats = replace(unnested(regression.sums, layout), moved=places), regression.repeats
     if repeats is not None and isinstance(repeats.all_rows, LevelSums):
-        all_rows = replace(repeats.all_rows, moved=places)
+        all_rows = replace(unnested(repeats.all_rows, layout), moved=places)
         repeats = replace(repeats, all_rows=all_rows, distinct_rows=sums)
     return replace(regression, sums=sums, repeats=repeats)

@@ -18,6 +18,7 @@ from linbayes.formula.learning import survey
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.events import with_baseline
 from linbayes.model.fitting.fit import fit
+from linbayes.model.fitting.nesting import with_nesting
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.state import State
@@ -59,12 +60,13 @@ class Fold:
         """Learn from these rows all that the fold doesn't keep."""
         design, method = self.design, self.whole.method
         if self.keeps is Keeps.DESIGN:
-            return Problem(design, method, only_predicts=True)
+            return Problem(with_nesting(design, rows), method, only_predicts=True)
         if self.keeps is Keeps.LEVELS:
-            return Problem(_with_extents_of(design, rows), method, only_predicts=True)
+            design = with_nesting(_with_extents_of(design, rows), rows)
+            return Problem(design, method, only_predicts=True)
         design, method = _with_levels_of(design, method, rows)
         design = with_timelines(replace(design, timelines={}), rows)
-        design = with_baseline(design, method, rows)
+        design = with_baseline(with_nesting(design, rows), method, rows)
         return Problem(design, method, refines_baseline=True, only_predicts=True)
 
     def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:

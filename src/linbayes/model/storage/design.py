@@ -65,6 +65,9 @@ class DesignRecord(Record):
     unless it is 0. Unless it has a period, a grown smooth's B-splines are followed by the columns
     that continue it. `continuations` gives the stretch of their trend and the size of its error,
     at the lower end and then at the upper.
+
+    `nesting` has the groupings that the rows nest, though the formula doesn't. Under the inner one
+    and then the outer, it gives the outer level that each inner level lies in.
     """
 
     holds = Design
@@ -98,6 +101,7 @@ class DesignRecord(Record):
     rough_smooths: dict[str, float] = {}
     continuations: dict[str, list[float]] = {}
     statuses: StatusesRecord | None = None
+    nesting: dict[str, dict[str, Integers]] = {}
 
 
 class ParsingRecord(Record):

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import math
-import operator
 from dataclasses import dataclass, replace
-from functools import cached_property, reduce
+from functools import cached_property
 from itertools import combinations_with_replacement
 
 import numpy as np
@@ -21,12 +20,12 @@ from linbayes.common.arrays import (
     row_squares,
 )
 from linbayes.core.factors.cholesky.elimination import LevelTree
+from linbayes.core.factors.cholesky.row_loadings import level_loadings
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense_block import DenseBlockGaussians
 from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.chains import times, transposed_times
 from linbayes.core.linalg.stacks import SparseStack, by_level
 from linbayes.core.summaries.blocks import Block
 
@@ -135,7 +134,7 @@ class BlockGaussians(DenseBlockGaussians):
         pairs = places[:, :, None] * covariance.shape[1] + places[:, None]
         gathered = covariance.reshape(len(covariance), -1).take(pairs, axis=1)
         variances = np.einsum("nrj,rj->nr", np.einsum("nrjk,rk->nrj", gathered, values), values)
-        for _, codes, loadings in self._level_readings(rows)[0]:
+        for _, codes, loadings in level_loadings(self.tree, rows).carried:
             with_dense = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
             through_dense = np.einsum("ntsr,nsr->ntr", passed.take(codes, axis=3), loadings)
             variances += (loadings * (loadings + through_dense - 2 * with_dense)).sum(axis=1)
@@ -148,13 +147,14 @@ class BlockGaussians(DenseBlockGaussians):
     def loadings(self, rows: Block, columns: slice | Indices) -> tuple[Array, Matrix | float]:
         """Return the rows' loadings on ξ, (nodes, rows, normals), and the variance left over."""
         shared = self._dense_loadings(rows, columns)
-        carried, independent = self._level_readings(rows)
+        carried, independent = level_loadings(self.tree, rows)
         for depth, codes, loadings in carried:
             n_levels = self.tree.blocks[depth].root.shape[3]
             for term, loading in enumerate(loadings.swapaxes(0, 1)):
                 moved = self._carry(depth, codes + term * n_levels)
                 shared -= np.multiply(moved, loading[:, :, None], out=moved)
-        return shared, sum((np.einsum("ntr,ntr->nr", part, part) for part in independent), 0.0)
+        squares = (np.einsum("ntr,ntr->nr", part, part) for part in independent.values())
+        return shared, sum(squares, 0.0)
 
     def covariances(self, rows: Block, owners: Owners) -> Array:
         """Return the covariance of each row's predictors: (nodes, rows, predictors, predictors).
@@ -166,56 +166,14 @@ class BlockGaussians(DenseBlockGaussians):
         shared = [
             self.loadings(*part)[0] for part in zip(by_predictor, owners.columns, strict=True)
         ]
-        independent = [self._level_readings(part)[1] for part in by_predictor]
+        independent = [level_loadings(self.tree, part).independent for part in by_predictor]
         covariances = np.empty((len(self.root), len(rows), len(by_predictor), len(by_predictor)))
         for j, k in combinations_with_replacement(range(len(by_predictor)), 2):
-            alone = sum(
-                (a * b).sum(axis=1) for a, b in zip(independent[j], independent[k], strict=False)
-            )
+            first, second = independent[j], independent[k]
+            alone = sum((first[key] * second[key]).sum(axis=1) for key in first if key in second)
             covariances[..., j, k] = np.einsum("nrc,nrc->nr", shared[j], shared[k]) + alone
             covariances[..., k, j] = covariances[..., j, k]
         return covariances
-
-    def _level_readings(self, rows: Block) -> tuple[list[tuple[int, Indices, Array]], list[Array]]:
-        """Return how rows load on the eliminated levels, from the innermost grouping outwards.
-
-        Each item of the first list is a depth in the tree, the level that each row reads there, and
-        its loadings on that level's z. The second list has the rows' loadings on normals that are
-        independent of ξ.
-        """
-        on_levels: list[tuple[int, Indices, Array]] = []
-        alone: list[Array] = []
-        taken, inside, codes = None, np.zeros(len(rows), dtype=bool), np.zeros(0, np.intp)
-        for depth, (block, group) in enumerate(zip(self.tree.blocks, rows.groups, strict=False)):
-            z, size, marginal = group.z.T[None], group.z.shape[1], block.marginal
-            if taken is None:
-                codes, readings = group.codes, [(group.codes, z)]
-                for neighbours in (
-                    neighbours for neighbours in rows.between if neighbours.starts is None
-                ):
-                    readings += zip(neighbours.levels, neighbours.weights, strict=True)
-                    inside = inside | neighbours.weights.any(axis=(0, 1, 2))
-                    codes = np.where(inside, neighbours.levels[0], codes)
-            else:
-                # A row that holds an inner effect is in that level's outer ones, whatever it says.
-                codes = np.where(inside, self.tree.outer_levels[depth - 1][codes], group.codes)
-                readings = [(codes, z - taken[:, :size])]
-            carried = [
-                transposed_times(marginal.root.take(levels, axis=3), w) for levels, w in readings
-            ]
-            pairs = [
-                (levels, loadings) for (levels, _), loadings in zip(readings, carried, strict=True)
-            ]
-            on_levels += [(depth, *pair) for pair in pairs]
-            alone += block.independent_loadings(readings, carried)
-            if depth < len(self.tree.outer_levels):
-                passed = reduce(
-                    operator.add,
-                    (times(marginal.to_outer.take(levels, axis=3), w) for levels, w in pairs),
-                )
-                taken = passed if taken is None else passed + taken[:, size:]
-                inside = inside | group.z.any(axis=1)
-        return on_levels, alone
 
     def sum_loadings(self, node: int, weights: Coefficients) -> list[Matrix]:
         reduced = self.tree.take(np.array([node])).forward(weights)
