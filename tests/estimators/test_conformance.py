@@ -24,6 +24,8 @@ PREDICTORS = [
     lb.NegativeBinomialRegression(),
     lb.GammaRegression(),
     lb.BayesianGammaRegression(),
+    lb.TweedieRegression(),
+    lb.BayesianTweedieRegression(),
     lb.BayesianPoissonRegression(),
     lb.BayesianNegativeBinomialRegression(),
     lb.BayesianOrdinalRegression(),

@@ -110,6 +110,31 @@ def test_a_new_rows_law_is_that_of_simulated_rows(name):
             close(each.mean(), (y == value).mean(), 0.03)
 
 
+@pytest.mark.parametrize("power", [1.05, 1.3, 1.7, 1.98])
+@pytest.mark.parametrize("dispersion", [1e-5, 0.02, 3.0])
+def test_many_tweedie_rows_at_once_are_as_each_alone(power, dispersion):
+    rng = np.random.default_rng(0)
+    y, eta = rng.gamma(4.0, size=900) * (rng.random(900) < 0.8), rng.normal(1, 0.1, (2, 900))
+    family = Tweedie(dispersion * rng.uniform(1, 2, (2, 900)), power=np.array([[power], [1.5]]))
+    together = family.log_density_jet(y, eta, 3)
+    close(together.value, family.log_saturated(y) - family.loss(y, eta), 1e-11, 1e-10)
+    for row in y.argmin(), y.argmax(), 7, 8:
+        alone = Tweedie(family.dispersion[0, row], power=power)
+        expected = alone.log_density_jet(y[[row]], eta[0, [row]], 3)
+        close(together.value[0, [row]], expected.value, 1e-11, 1e-10)
+        for key, derivative in expected.derivatives.items():
+            close(together.derivative(*key)[0, [row]], derivative, 1e-6, 1e-9 / dispersion)
+
+
+@pytest.mark.parametrize("power", [1.02, 1.5, 1.98])
+def test_the_tweedie_density_is_smooth_where_the_saddlepoint_takes_over(power):
+    dispersions = np.array([1 - 1e-12, 1 + 1e-12]) / (2e5 * (2 - power))
+    jet = Tweedie(dispersions, power=power).log_density_jet(np.ones(2), np.zeros(2), 1)
+    close(*jet.value, 0, 2e-10)
+    for derivative in jet.derivatives.values():
+        close(*derivative, 0, 1e-7)
+
+
 @pytest.mark.parametrize("power", [1.02, 1.3, 1.7, 1.98])
 @pytest.mark.parametrize("dispersion", [0.003, 0.3, 30])
 @pytest.mark.parametrize("y", [0.01, 2.5])

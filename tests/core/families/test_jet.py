@@ -13,7 +13,8 @@ from linbayes.core.families.composed import composed
 from linbayes.core.families.family import LOG_DISPERSION
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.families.log_gamma import polygammas
+from linbayes.core.families.jet import Jet
+from linbayes.core.families.log_gamma import polygammas, stirling_remainder
 from linbayes.core.families.lognormal import LogNormal
 from linbayes.core.families.negbin import NegativeBinomial
 from linbayes.core.families.normal import Normal
@@ -242,6 +243,18 @@ def test_the_evidence_s_derivatives_are_those_of_the_solver_s_terms(family, y):
 def test_the_gaussian_s_derivative_in_its_dispersion_includes_its_constant():
     exact = Gaussian(0.4).evidence_derivatives(COUNTS, np.ones((1, 4)))
     close(exact.log_density_in_dispersion, (COUNTS - 1) ** 2 / 0.8 - 0.5)
+
+
+@pytest.mark.parametrize("log_x", [-55.0, -39.99, -3.3, 0.0, 2.3026, 7.77, 25.0])
+def test_stirlings_remainder(log_x):
+    def exact(s):
+        return mp.loggamma(mp.exp(s)) - (mp.exp(s) - 0.5) * s + mp.exp(s) - mp.log(2 * mp.pi) / 2
+
+    jet = stirling_remainder(Jet.variable(np.array(log_x), 0, 3))
+    with mp.workdps(60):
+        expected = [float(mp.diff(exact, log_x, order)) for order in range(4)]
+    close(jet.value, expected[0], 1e-11, 0)
+    close([jet.derivative(*[0] * n) for n in (1, 2, 3)], expected[1:], 1e-10, 1e-14 * (log_x < 0))
 
 
 def test_polygammas_by_recurrence():

@@ -8,6 +8,8 @@ import pytest
 from scipy import stats
 from scipy.special import expit
 from sklearn.base import clone
+from sklearn.datasets import make_blobs
+from sklearn.linear_model import TweedieRegressor
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
@@ -389,3 +391,11 @@ def test_on_the_command_line(tmp_path):
     same_tables(
         pl.read_csv(run("effects", tmp_path / "m.json", rows, "b").stdout.encode()), expected
     )
+
+
+@pytest.mark.parametrize("model", ["tweedie", "bayes-tweedie"])
+def test_a_tweedie_fit_to_three_values_has_the_means_of_a_quasi_likelihood(model):
+    x, y = make_blobs(random_state=0, n_samples=21)
+    fitted = lb.fit("y ~ a + b", {"a": x[:, 0], "b": x[:, 1], "y": y + 1.0}, model)
+    peer = TweedieRegressor(power=fitted.stats["power"], alpha=0, tol=1e-9).fit(x, y + 1)
+    close(fitted.coefficients()["estimate"][1:], peer.coef_, 0.02)

@@ -10,13 +10,13 @@ from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cache
-from itertools import combinations, combinations_with_replacement
+from itertools import combinations, combinations_with_replacement, product
 from typing import TypeAlias
 
 import numpy as np
 from scipy.special import expit
 
-from linbayes.common.arrays import Array, Mask, capped_exp
+from linbayes.common.arrays import Array, Indices, Mask, capped_exp
 
 Values: TypeAlias = Array | float
 """One number for all rows, or an array that broadcasts against them."""
@@ -113,6 +113,19 @@ class Jet:
         """Return the function in these rows, and 0 in the others."""
         return self.mapped(lambda values: np.where(rows, values, 0.0))
 
+    def beside(self, other: Jet, places: Indices) -> Jet:
+        """Join two jets' rows, which are on the last axis, and take them from these `places`."""
+
+        def joined(*parts: Values) -> Array:
+            shapes = self.value.shape, other.value.shape
+            return np.concatenate([*map(np.broadcast_to, parts, shapes)], -1).take(places, -1)
+
+        derivatives = {
+            key: joined(self.derivative(*key), other.derivative(*key))
+            for key in {**self.derivatives, **other.derivatives}
+        }
+        return Jet(joined(self.value, other.value), derivatives, self.order)
+
     def in_terms_of(self, moves: Mapping[int, tuple[int, float]]) -> Jet:
         """Change variables. Each new one moves one old one, given with its rate."""
         derivatives = {}
@@ -137,7 +150,12 @@ class Jet:
         return Jet(-self.value, {key: -d for key, d in self.derivatives.items()}, self.order)
 
     def __sub__(self, other: Jet | Values) -> Jet:
-        return self + -other
+        if not isinstance(other, Jet):
+            return self.with_value(self.value - other)
+        gaps = dict(self.derivatives)
+        for key, derivative in other.derivatives.items():
+            gaps[key] = gaps[key] - derivative if key in gaps else -derivative
+        return Jet(self.value - other.value, gaps, max(self.order, other.order))
 
     def __mul__(self, other: Jet | Values) -> Jet:
         if not isinstance(other, Jet):
@@ -165,9 +183,29 @@ class Jet:
             derivatives[key] = sum(terms[1:], terms[0])
         return Jet(value, derivatives, self.order)
 
+    def of(self, *inner: Jet) -> Jet:
+        """Return this function of the variables 0, 1, ..., with a jet in place of each."""
+        derivatives = {}
+        for key in partials(sum((key for jet in inner for key in jet.derivatives), ()), self.order):
+            terms = []
+            for groups in _partitions(key):
+                choices = (
+                    [i for i, jet in enumerate(inner) if g in jet.derivatives] for g in groups
+                )
+                for chosen in product(*choices):
+                    factor: Values = 1.0
+                    for index, group in zip(chosen, groups, strict=True):
+                        factor = _times(factor, inner[index].derivatives[group])
+                    terms.append(_times(factor, self.derivative(*chosen)))
+            derivatives[key] = sum(terms[1:], terms[0])
+        return Jet(self.value, derivatives, self.order)
+
     def exp(self) -> Jet:
         value = capped_exp(self.value)
         return self.chain(value, value, value, value)
+
+    def expm1(self) -> Jet:
+        return self.exp().with_value(np.expm1(np.minimum(self.value, 300.0)))
 
     def log(self) -> Jet:
         inverse = 1 / self.value

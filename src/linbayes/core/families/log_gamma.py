@@ -3,16 +3,19 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.special import digamma, gammaln, zeta
 
 from linbayes.common.arrays import Array
 from linbayes.core.families.jet import Jet
+from linbayes.core.integration.interpolation import Table
 
 # Stirling's series is the sum of B(2n) / (2n (2n - 1) x ** (2n - 1)), for Bernoulli's numbers B.
 _STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188, 11: -691 / 360360}
 _SERIES_FROM = 10  # from here up, those terms give log Γ to 1e-15
+_WIDEST_LOG = 40.0  # beyond it, the remainder is 0 on one side and a line on the other
 _FEW = 150  # values, below which SciPy's slower functions cost less than the calls of a recurrence
 
 
@@ -47,8 +50,26 @@ def polygammas(x: Array, count: int) -> list[Array]:
     return derivatives
 
 
-def log_gamma(x: Jet) -> Jet:
-    return x.chain(gammaln(x.value), *polygammas(x.value, x.order if x.derivatives else 0))
+def _remainders(logs: Array) -> Array:
+    """Return Stirling's remainder and its first three derivatives in log x, at these logs."""
+    is_large = logs > math.log(_SERIES_FROM)
+    inverse = np.exp(-np.maximum(logs, 0.0))
+    series = [_stirling_series(inverse, [(-n) ** order for n in _STIRLING]) for order in range(4)]
+    logs = np.minimum(logs, math.log(_SERIES_FROM))
+    x = np.exp(logs)
+    # Each is x d/dx of the one before. They take Γ at x + 1, which is finite as x nears 0.
+    derivatives = polygammas(x + 1, 3)
+    value = gammaln(x + 1) - (x + 0.5) * logs + x - math.log(math.tau) / 2
+    first = x * (derivatives[0] - logs) - 0.5
+    second = first + 0.5 - x + x**2 * derivatives[1]
+    third = second - x + x**2 * (2 * derivatives[1] + x * derivatives[2])
+    return np.where(is_large, series, [value, first, second, third])
+
+
+@cache
+def _table() -> Table:
+    """Tabulate `_remainders`, in pieces so short that it keeps all of their digits."""
+    return Table.of(_remainders, -_WIDEST_LOG, _WIDEST_LOG, width=1 / 32, degree=5)
 
 
 def stirling_remainder(log_x: Jet) -> Jet:
@@ -57,22 +78,5 @@ def stirling_remainder(log_x: Jet) -> Jet:
     R(x) is near 1 / (12 x). A density that is written with it has no large terms that cancel as
     its dispersion nears 0.
     """
-    logs = np.clip(log_x.value, -600.0, 600.0)
-    is_large = logs > math.log(_SERIES_FROM)
-    inverse = np.exp(-np.maximum(logs, 0.0))
-    logs = np.minimum(logs, math.log(_SERIES_FROM))
-    x = np.exp(logs)
-    # Each is x d/dx of the one before. They take Γ at x + 1, which is finite as x nears 0.
-    derivatives = polygammas(x + 1, log_x.order)
-    direct = [gammaln(x + 1) - (x + 0.5) * logs + x - math.log(math.tau) / 2]
-    if log_x.order > 0:
-        direct.append(x * (derivatives[0] - logs) - 0.5)
-    if log_x.order > 1:
-        direct.append(direct[1] + 0.5 - x + x**2 * derivatives[1])
-    if log_x.order > 2:
-        direct.append(direct[2] - x + x**2 * (2 * derivatives[1] + x * derivatives[2]))
-    if is_large.any():
-        for order, of_small in enumerate(direct):
-            series = _stirling_series(inverse, [(-n) ** order for n in _STIRLING])
-            direct[order] = np.where(is_large, series, of_small)
-    return log_x.chain(*direct)
+    value, *derivatives = _table().at(log_x.value, 1 + log_x.order)
+    return log_x.chain(value - np.minimum(log_x.value + _WIDEST_LOG, 0.0) / 2, *derivatives)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import betainc, betaln, expit
+from scipy.special import betainc, expit
 
 from linbayes.common.arrays import Array, Indices, capped_exp, or_one
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
@@ -46,12 +46,7 @@ class NegativeBinomial(Poisson):
 
     def log_saturated(self, y: Array) -> Array:
         """Return the log probability of each count when it is its own mean."""
-        if table := self._table_for(y):
-            return self.log_saturated(table[0]).take(table[1], axis=-1)
-        theta, positive = 1 / self.dispersion, or_one(y)
-        ways = -np.log(positive) - betaln(positive, theta)
-        logs = ways - theta * np.log1p(positive / theta) - positive * np.log1p(theta / positive)
-        return np.where(y > 0, logs, 0.0)
+        return self._log_saturated_jet(y, 0).value
 
     def derivatives(self, y: Array, eta: Array) -> tuple[Array, Array]:
         mean = capped_exp(eta)
@@ -66,9 +61,9 @@ class NegativeBinomial(Poisson):
         return self._log_saturated_jet(y, order) - self._loss_in_both(y, eta, order)
 
     def _log_saturated_jet(self, y: Array, order: int) -> Jet:
-        """Return the jet of R(y + θ) - R(θ) - log(1 + y/θ) / 2, for Stirling's remainder R.
+        """Return the jet of Poisson's own plus R(y + θ) - R(θ) - log(1 + y/θ) / 2.
 
-        That is `log_saturated`, up to a function of y.
+        R is Stirling's remainder.
         """
         if table := self._table_for(y):
             counts, places = table
@@ -76,7 +71,7 @@ class NegativeBinomial(Poisson):
         log_dispersion = Jet.variable(np.log(self.dispersion), LOG_DISPERSION, order)
         log_growth = (log_dispersion + np.log(or_one(y))).softplus().only(y > 0)
         jet = stirling_remainder(log_growth - log_dispersion) - stirling_remainder(-log_dispersion)
-        return (jet - log_growth * 0.5).with_value(self.log_saturated(y))
+        return jet - log_growth * 0.5 + super().log_saturated(y)
 
     def _loss_in_both(self, y: Array, eta: Array, order: int) -> Jet:
         """Return the loss, with its derivatives in η and in s, the log dispersion.

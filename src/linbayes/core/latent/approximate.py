@@ -29,6 +29,8 @@ from linbayes.core.posterior.conditionals import Conditionals
 def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
     """Return the problem with the strategy that was followed in the end, and its posterior."""
     problem, integrated = integrated_closely(problem, *highest_mode(problem))
+    if integrated.higher is not None:
+        problem, integrated = integrated_closely(problem, *_climbed(problem, integrated.higher))
     strategy = problem.strategy
     if strategy.approximation is Approximation.EP and not integrated.converged:
         problem, integrated = approximated(replace(problem, strategy=after_failed_ep(strategy)))

@@ -38,6 +38,7 @@ class FamilyEvidence(HyperparameterDensity):
     """A problem that fits the rows again at every node."""
 
     rows: LatentRows
+    first_dispersion: float | None = None  # to search from, where the usual one may be far off
     warm: Sites | None = None  # of a fit nearby, to start from
     warm_rows: Mapping[int, Array] = field(default_factory=dict)  # and EP's own, for as many nodes
 
@@ -47,7 +48,12 @@ class FamilyEvidence(HyperparameterDensity):
 
     @property
     def start(self) -> Vector:
-        return np.where(self.is_sd, math.log(0.5), 0.0)
+        return self._at_first_dispersion(np.where(self.is_sd, math.log(0.5), 0.0))
+
+    def _at_first_dispersion(self, point: Vector) -> Vector:
+        if self.first_dispersion is None or not self.learns_dispersion:
+            return point
+        return np.append(math.log(math.sqrt(self.first_dispersion) / self.unit), point[1:])
 
     @cached_property
     def _sites(self) -> Sites:

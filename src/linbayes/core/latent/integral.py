@@ -50,6 +50,7 @@ _SURVEY = 1021  # where nodes are cheap and the groups' hyperparameters want int
 _ALONG_SERIES = 251  # where they are not, but a series has the only two that are in doubt
 _FEW_EFFECTIVE = 0.1  # a share of the nodes, below which their effective number is too small
 _ALWAYS_FREE = 1e-5  # a standard error below which not even the dispersion gets nodes
+_CLEARLY_HIGHER = 5.0  # in log density
 _LEAST_SHARE = 1e-3  # of the posterior, for a part of it to be kept
 
 FITTED_EXACTLY = Notice(
@@ -69,6 +70,7 @@ class Integrated:
     notices: list[Notice]
     converged: bool  # whether the coefficients did
     sample: Nodes  # many more nodes, for the hyperparameters' own distribution
+    higher: Vector | None = None  # a node on a peak that the search missed, too narrow for the rest
 
 
 @dataclass(frozen=True)
@@ -209,7 +211,17 @@ def integrate_scales(problem: HyperparameterDensity, mode: Mode) -> Integrated:
     converged = float(shares @ [sample.converged for sample in samples]) >= 0.99
     main = samples[shares.argmax()]
     notices = scale_notices(problem, main.mode, main.nodes, converged)
-    return Integrated(posterior, few, scales, log_evidence, notices, converged, fine)
+    higher = None
+    if _too_few_count(main.nodes):
+        best = int(main.nodes.weights.argmax())
+        (height,) = problem.log_density(main.mode.point[None])
+        if main.evaluated.log_density[best] > height + _CLEARLY_HIGHER:
+            higher = main.nodes.points[best]
+    return Integrated(posterior, few, scales, log_evidence, notices, converged, fine, higher)
+
+
+def _too_few_count(nodes: Nodes) -> bool:
+    return nodes.effective < min(_FEW_EFFECTIVE * len(nodes.weights), 8)
 
 
 def _joined(parts: Sequence[Conditionals]) -> Conditionals:
@@ -316,7 +328,7 @@ def scale_notices(
     faults = [] if mode.converged else ["the search for the scales did not converge"]
     if not converged:
         faults.append("the coefficients did not converge")
-    if nodes is not None and nodes.effective < min(0.1 * len(nodes.weights), 8):
+    if nodes is not None and _too_few_count(nodes):
         faults.append(f"only {nodes.effective:.1f} nodes count in the integral over the scales")
     text = (
         f"Don't rely on this fit: {listing(faults)}. The rows may be too few for it. Try a "

@@ -56,7 +56,7 @@ class Profile(FamilyEvidence):
     def start(self) -> Vector:
         typical = np.arcsinh(_TYPICAL_SD / self.prior.resolutions(self.n))
         theta = np.where(self.prior.is_sd, typical, 0.0)
-        return np.append(0.0, theta) if self.learns_dispersion else theta
+        return self._at_first_dispersion(np.append(0.0, theta) if self.learns_dispersion else theta)
 
     @property
     def is_signed_sd(self) -> Mask:

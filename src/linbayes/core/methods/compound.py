@@ -48,16 +48,18 @@ from linbayes.errors import InputError, listing
 # The sds of a slope and of the intercept. Rows say little about a rate of extra zeros near 0.
 _SDS = {"noise": (SLOPE_SD, math.inf), "hurdle": (SLOPE_SD, 10.0), "zeros": (1.5, 1.5)}
 _POWER_SD = 1.7  # which makes the power nearly uniform
+_LEAST_FIRST_DISPERSION = 1e-4
 _NO_DISPERSION = 1e-5  # the share that it adds to a typical count's variance
 
 
 class _Sums(NamedTuple):
-    """The weight of all rows and of those at each end of the response's range, and its total."""
+    """The weight of all rows and of those at each end of the response's range, and its totals."""
 
     weight: float
     at_low: float
     at_high: float
     total: float
+    squares: float
 
     @property
     def mean(self) -> float:
@@ -66,7 +68,7 @@ class _Sums(NamedTuple):
 
 def _block_sums(response: Response, block: Block) -> tuple[float, ...]:
     y = block.y.reshape(len(block))
-    terms = np.array([np.ones(len(y)), y == response.low, y == response.high, y])
+    terms = np.array([np.ones(len(y)), y == response.low, y == response.high, y, y * y])
     return tuple(block.weighted(terms).sum(axis=1).tolist())
 
 
@@ -102,9 +104,21 @@ class CompoundModel:
         """The response about which a Tweedie dispersion is held while its power moves, or 1."""
         return self._sums.mean if isinstance(self.family, Tweedie) else 1.0
 
+    @property
+    def _first_dispersion(self) -> float | None:
+        """A Tweedie dispersion that would explain all the variance, or all the zeros.
+
+        At one that is too small the power falls towards 1, where the density has many peaks.
+        """
+        if not isinstance(self.family, Tweedie):
+            return None
+        weight, zeros, _, total, squares = self._sums
+        by_variance = max(weight * squares / total**2 - 1, _LEAST_FIRST_DISPERSION)
+        return min(by_variance, 2 / math.log(weight / zeros)) if zeros else by_variance
+
     def _require_rows(self) -> None:
         """Refuse rows that leave some predictor nothing to be fitted to."""
-        weight, low, high, _ = self._sums
+        weight, low, high, *_ = self._sums
         layout = self.source.layout
         for option in {"zeros", "hurdle"} & layout.formulas.keys():
             if not low:
@@ -153,7 +167,7 @@ class CompoundModel:
         if "noise" in self.stacking.names and not flat:
             noise_unit = mean.unit if base.link.linear else 1.0
             family = replace(cast(CompoundFamily, family), noise_unit=noise_unit)
-        return StackedModel.of(
+        stacked = StackedModel.of(
             family,
             source,
             self.stacking,
@@ -162,6 +176,8 @@ class CompoundModel:
             mean.unit,
             free_noise_level=self.free_level,
         )
+        problem = replace(stacked.model.problem, first_dispersion=self._first_dispersion)
+        return replace(stacked, model=replace(stacked.model, problem=problem))
 
     def _part(self, number: int, name: str, layout: Layout, flat: bool, unit: float) -> PlainPrior:
         """Return the prior of a further formula, given the `unit` of the mean's predictor.

@@ -121,9 +121,10 @@ def maximise_likelihood(
     n, n_flat = problem.n, problem.prior.n_flat
     dispersion = problem.family.dispersion_parameter
     if dispersion and n <= n_flat:
+        rows = "1 row (one sample)" if n == 1 else counted(n, "row")  # as scikit-learn expects
         raise InputError(
-            f"{counted(n, 'row')} is too few for {counted(n_flat, 'coefficient')} and "
-            f"{dispersion.name}. Use a Bayesian model."
+            f"{rows} is too few for {counted(n_flat, 'coefficient')} and {dispersion.name}. Use a "
+            "Bayesian model."
         )
     criterion = Ml(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
     floor = problem.exact if exact is None else exact
