@@ -80,6 +80,8 @@ def with_plain_types(frame: pl.DataFrame, periods: Mapping[str, str]) -> pl.Data
 
 def index_columns(data: pd.DataFrame) -> list[pl.Series]:
     """Return a pandas index of dates or periods as columns, with any named levels beside it."""
+    if data.index.dtype.kind in "iu":  # as most are
+        return []
     levels = [data.index.get_level_values(depth) for depth in range(data.index.nlevels)]
     dated = [level.dtype.kind == "M" or level.dtype.name.startswith("period") for level in levels]
     columns, used_names = [], set(map(label_of, data.columns))

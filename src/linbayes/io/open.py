@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import Any
 
 import polars as pl
 
@@ -32,18 +33,14 @@ def open_table(data: Data, reading: Reading) -> Table:
         return data
     require_polars()
     table = _open(data, reading)
-    dtypes = None if isinstance(data, pl.LazyFrame) else getattr(data, "dtypes", None)
-    if dtypes is not None and hasattr(dtypes, "items"):  # a frame of pandas or Dask
-        unordered = (name for name, dtype in dtypes.items() if not getattr(dtype, "ordered", True))
-        table.schema.unordered = set(map(label_of, unordered))
     format_options = table.first.options if isinstance(table, FileTable) else ()
-    applying = {name: name in format_options for name in _FOR_SOME_FORMATS}
-    applying["date_format"] = bool(table.schema.date_formats)
     idle = [
         name
-        for name, applies in applying.items()
-        if not applies and getattr(reading, name) is not None
+        for name in _FOR_SOME_FORMATS
+        if getattr(reading, name) is not None and name not in format_options
     ]
+    if reading.date_format is not None and not table.schema.date_formats:
+        idle.append("date_format")
     if idle and len(table.paths) < 2:
         raise InputError(
             f"For data of this kind, {listing(idle)} can have no effect. Leave it out."
@@ -58,12 +55,25 @@ def _open(data: Data, reading: Reading) -> Table:
     if is_path(data):
         return FileTable(find_files(data), reading)
     if is_dask(data):
-        return DaskTable(data, reading)
+        table = DaskTable(data, reading)
+        table.schema.unordered = _unordered(data)
+        return table
     if isinstance(data, pl.LazyFrame):
         return LazyTable(data, reading)
     data = as_one_row(data)
     frame = to_polars(data)
-    index = index_columns(data) if is_pandas(data) else []
-    table = FrameTable(pl.DataFrame([*frame, *index]) if index else frame, reading)
-    table.schema.row_labels |= {values.name for values in index}
-    return table
+    if not is_pandas(data):
+        return FrameTable(frame, reading)
+    index = index_columns(data)
+    return FrameTable(
+        pl.DataFrame([*frame, *index]) if index else frame,
+        reading,
+        row_labels=[values.name for values in index],
+        unordered=_unordered(data) if pl.Enum in map(type, frame.dtypes) else (),
+    )
+
+
+def _unordered(data: Any) -> set[str]:
+    """Name the categories of a pandas or Dask frame whose levels imply no ranking."""
+    dtypes = data.dtypes.items()
+    return {label_of(name) for name, dtype in dtypes if not getattr(dtype, "ordered", True)}

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
-from functools import partial
+from functools import cached_property, partial
 
 import polars as pl
 
@@ -13,7 +13,7 @@ from linbayes.common.columns import Chunk, Kind, resolve_name
 from linbayes.common.labels import separate_names
 from linbayes.common.notices import Notice, announce
 from linbayes.errors import InputError, UnknownColumnError
-from linbayes.io.columns.convert import Converter
+from linbayes.io.columns.convert import Converter, is_stored_as
 from linbayes.io.columns.dates import day_formats
 from linbayes.io.columns.infer import SAMPLE_ROWS, Schema, awaited, infer_schema, judge_late_columns
 from linbayes.io.csv.parse import DelimitedFile
@@ -23,6 +23,8 @@ from linbayes.io.joining import join
 from linbayes.io.options import ParsingOptions, Reading
 from linbayes.io.paths import Reader, Stamp, open_file
 from linbayes.parallel.parts import LocalParts, Parts
+
+_NOTHING_INFERRED = Schema()
 
 
 class Table(ABC):
@@ -34,6 +36,11 @@ class Table(ABC):
     remote = False  # whether Dask workers read the rows
     notices: Sequence[Notice] = ()  # of how it was read, each announced as it was found
     hints: Sequence[str] = ()  # guesses at an encoding or a header, which may explain a lost column
+
+    @property
+    def names(self) -> Collection[str]:
+        """The names of the columns."""
+        return self.schema.kinds
 
     def parsing(self, kinds: Mapping[str, Kind]) -> ParsingOptions:
         """Return how these columns were written, as far as that was given or found."""
@@ -83,34 +90,74 @@ class Table(ABC):
         For one of several files, `schema` is that file's and `where` names it in messages.
         """
         schema = schema or self.schema
-        role = where.replace(" of ", " in ", 1)
         with self.hinting(schema):
-            wanted = {
-                name: (resolve_name(name, schema.kinds, role), kind) for name, kind in kinds.items()
-            }
-        model_names: dict[str, str] = {}
-        for name, (source_name, _) in wanted.items():
-            if model_names.setdefault(source_name, name) != name:
-                raise InputError(
-                    f"The model needs both {model_names[source_name]} and {name}, "
-                    f"and the data{role} has only {source_name}."
-                )
-        to_keep = (name for text in keep for name in separate_names(text, schema.kinds))
-        kept_names = list(dict.fromkeys(resolve_name(name, schema.kinds, role) for name in to_keep))
-        for name in (*model_names, *kept_names):
+            wanted, kept_names = _matched(schema.kinds, kinds, keep, where)
+        for name in (*(name for name, _ in wanted.values()), *kept_names):
             if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
                 raise InputError(conflict)
         return Converter(wanted, kept_names, schema, self.reading, where)
 
 
-class FrameTable(Table):
-    """A table over a polars frame in memory, which is converted as one chunk."""
+def _matched(
+    names: Collection[str], kinds: Mapping[str, Kind], keep: Sequence[str], where: str
+) -> tuple[dict[str, tuple[str, Kind]], list[str]]:
+    """Return the source's name and the kind of each column asked for, and those that are kept."""
+    role = where.replace(" of ", " in ", 1)
+    wanted = {name: (resolve_name(name, names, role), kind) for name, kind in kinds.items()}
+    model_names: dict[str, str] = {}
+    for name, (source_name, _) in wanted.items():
+        if model_names.setdefault(source_name, name) != name:
+            raise InputError(
+                f"The model needs both {model_names[source_name]} and {name}, "
+                f"and the data{role} has only {source_name}."
+            )
+    to_keep = (name for text in keep for name in separate_names(text, names))
+    return wanted, list(dict.fromkeys(resolve_name(name, names, role) for name in to_keep))
 
-    def __init__(self, frame: pl.DataFrame, reading: Reading) -> None:
+
+class FrameTable(Table):
+    """A table over a polars frame in memory, which is converted as one chunk.
+
+    Its schema is inferred on first use. That takes longer than predicting a row, which needs no
+    schema if the columns are stored as the model reads them.
+    """
+
+    def __init__(
+        self,
+        frame: pl.DataFrame,
+        reading: Reading,
+        *,
+        row_labels: Collection[str] = (),
+        unordered: Collection[str] = (),
+    ) -> None:
         self.frame, self.reading = frame, reading
-        self.schema = infer_schema(frame.head(SAMPLE_ROWS), reading, typed=True)
-        if frame.height > SAMPLE_ROWS:
-            judge_late_columns(self.schema, [frame], reading, typed=True)
+        self._row_labels, self._unordered = row_labels, unordered
+
+    @cached_property
+    def schema(self) -> Schema:  # type: ignore[override]
+        schema = infer_schema(self.frame.head(SAMPLE_ROWS), self.reading, typed=True)
+        if self.frame.height > SAMPLE_ROWS:
+            judge_late_columns(schema, [self.frame], self.reading, typed=True)
+        schema.row_labels.update(self._row_labels)
+        schema.unordered.update(self._unordered)
+        return schema
+
+    @cached_property
+    def names(self) -> Collection[str]:
+        return dict.fromkeys(self.frame.columns)
+
+    def converter(
+        self,
+        kinds: Mapping[str, Kind],
+        keep: Sequence[str],
+        schema: Schema | None = None,
+        where: str = "",
+    ) -> Converter:
+        wanted, kept_names = _matched(self.names, kinds, keep, where)
+        dtypes = dict(zip(self.names, self.frame.dtypes, strict=True))
+        if all(is_stored_as(dtypes[name], kind) for name, kind in wanted.values()):
+            schema = _NOTHING_INFERRED
+        return Converter(wanted, kept_names, schema or self.schema, self.reading, where)
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         return LocalParts.of([self.converter(kinds, keep).chunk(self.frame, 0)])

@@ -39,7 +39,7 @@ class Coding:
         pieces = (piece for piece in self.pieces if piece.size)
         return sum(math.prod(factor.filled for factor in piece.numeric) for piece in pieces)
 
-    @property
+    @cached_property
     def sparse(self) -> bool:
         """Whether the matrix is wide enough, and empty enough, to be stored as sparse."""
         return len(self.names) > max(_SPARSE_FROM, 5 * self.filled)
@@ -66,12 +66,12 @@ class Coding:
                 lows.append(low)
             if x is None:
                 sparse_entries.append((values, np.broadcast_to(piece.start + places, values.shape)))
-            elif not any(factor.indexed for factor in piece.factors):
+            elif not piece.indexed:
                 x[:, piece.start : piece.start + piece.size] = values
             else:
                 target = x[:, piece.start : piece.start + piece.size]
                 target[:] = 0.0
-                np.put_along_axis(target, places, values, axis=1)
+                target[np.arange(len(target))[:, None], places] = values
         rows = _sparse_rows(sparse_entries, len(self.names)) if x is None else x
         return rows, np.hstack(lows) if lows else None
 

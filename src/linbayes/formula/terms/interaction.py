@@ -49,6 +49,11 @@ class Piece:
         return math.prod(self.widths)
 
     @cached_property
+    def indexed(self) -> bool:
+        """Whether a row fills only some of its columns."""
+        return any(factor.indexed for factor in self.factors)
+
+    @cached_property
     def numeric(self) -> Factors:
         return tuple(factor for factor in self.factors if not factor.levels)
 
@@ -69,7 +74,9 @@ class Piece:
 
     def entries(self, chunk: Chunk, by_factor: Mapping[Term, Entries]) -> Entries:
         """Multiply the factors' entries together, as a row-wise Kronecker product."""
-        (values, places, low), *others = (self._coded(f, by_factor[f]) for f in self.factors)
+        if len(self.factors) == 1:
+            return self._coded(self.factors[0], by_factor[self.factors[0]])
+        (values, places, _), *others = (self._coded(f, by_factor[f]) for f in self.factors)
         for at, (next_values, next_places, _) in enumerate(others, 1):
             size = next_values.shape[1] * values.shape[1]
             stride = math.prod(self.widths[:at])
@@ -77,11 +84,11 @@ class Piece:
                 values = (next_values[:, :, None] * values[:, None, :]).reshape(-1, size)
             evaluate.require_finite(self.factors[at].node, values, chunk)
             places = (stride * next_places[:, :, None] + places[:, None, :]).reshape(-1, size)
-        return Entries(values, places, None if others else low)
+        return Entries(values, places)
 
     def _coded(self, factor: Term, entries: Entries) -> Entries:
         """Drop the baseline's column from a factor's entries, if this piece lacks it."""
-        if factor not in self.reduced:
+        if not self.reduced or factor not in self.reduced:
             return entries
         return Entries(
             np.where(entries.places > 0, entries.values, 0.0), np.maximum(entries.places - 1, 0)

@@ -6,12 +6,12 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import numpy as np
 import polars as pl
 
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Indices, Vector
 from linbayes.common.columns import OPEN_SIDES, Categories, Chunk, Column, Kind
 from linbayes.common.labels import FALSE_WORDS, NO_WORDS, TRUE_WORDS, YES_WORDS, label_of
 from linbayes.common.notices import Notice
@@ -23,6 +23,30 @@ from linbayes.io.options import Reading
 
 _TRUTH = dict.fromkeys([*TRUE_WORDS, *YES_WORDS, "1", "1.0"], 1.0)
 _TRUTH |= dict.fromkeys([*FALSE_WORDS, *NO_WORDS, "0", "0.0"], 0.0)
+_FEW_CELLS = 100  # up to which Python finds a column's levels sooner than polars starts a query
+
+
+def is_stored_as(dtype: pl.DataType, kind: Kind) -> bool:
+    """Say whether a column of this type converts to this kind with no need of its schema."""
+    if kind == "text":
+        return True
+    return dtype.is_temporal() if kind == "date" else dtype.is_numeric() or dtype == pl.Boolean
+
+
+def _factorised(values: pl.Series) -> tuple[list[Any], Indices]:
+    """Return the distinct values in order, and each row's place among them, or -1 for a null."""
+    if len(values) <= _FEW_CELLS:
+        cells = values.to_list()
+        present = sorted({cell for cell in cells if cell is not None and cell == cell})
+        place_of = {cell: place for place, cell in enumerate(present)}
+        return present, np.array([place_of.get(cell, -1) for cell in cells], np.intp)
+    values = values.fill_nan(None) if values.dtype.is_float() else values
+    distinct = values.unique(maintain_order=True).drop_nulls().sort()
+    if distinct.is_empty():
+        return [], np.full(len(values), -1)
+    numbers = pl.Series(np.arange(len(distinct)))
+    places = values.replace_strict(distinct, numbers, default=-1, return_dtype=pl.Int64)
+    return distinct.to_list(), places.to_numpy()
 
 
 @dataclass(frozen=True)
@@ -49,16 +73,13 @@ class Converter:
     def chunk(self, raw: pl.DataFrame, before: int) -> Chunk:
         """Convert a frame of raw cells, which has `before` rows ahead of it in its source."""
         rows = Chunk({}, np.arange(before + 1, before + raw.height + 1), self.where)
-        cells = {values.name: values for values in raw.get_columns()}
+        cells = {name: raw.get_column(name) for name in self.columns}
         for name in self.schema.casts.keys() & cells.keys():
             if cells[name].dtype.is_temporal():
                 cells[name] = unnamed(cells[name]).cast(self.schema.casts[name]).alias(name)
         columns = {
             name: self._column(
-                source_name,
-                unnamed(cells[source_name]),
-                "number" if kind in OPEN_SIDES else kind,
-                rows,
+                source_name, cells[source_name], "number" if kind in OPEN_SIDES else kind, rows
             )
             for name, (source_name, kind) in self.wanted.items()
         }
@@ -94,6 +115,8 @@ class Converter:
         sides = {
             name: OPEN_SIDES[kind] for name, (_, kind) in self.wanted.items() if kind in OPEN_SIDES
         }
+        if not sides:
+            return {}
         values = {name: np.asarray(columns[name]) for name in sides}
         bounds = {
             name: np.where(np.isnan(values[name]), side, values[name])
@@ -106,7 +129,13 @@ class Converter:
 
     def _column(self, name: str, values: pl.Series, kind: Kind, rows: Chunk) -> Column:
         """Convert one column of any stored type to `kind`. `rows` numbers the rows for errors."""
-        values = without_marks(values, self.reading.marks)
+        if not (self.reading.marks or name in self.schema.value_labels):
+            stored = type(values.dtype)
+            if kind == "number" and stored in (pl.Float64, pl.Int64):
+                return values.to_numpy().astype(np.float64, copy=False)
+            if kind == "text" and stored is pl.String and len(values) <= _FEW_CELLS:
+                return self._categories(name, values, kind)
+        values = without_marks(unnamed(values), self.reading.marks)
         if (labels := self.schema.value_labels.get(name)) and kind == "text":
             values = without_marks(labels.levels(values), self.reading.marks)
         elif labels and kind != "code":
@@ -226,42 +255,35 @@ class Converter:
         For the kind "code", spellings of one number such as 2 and 2.0 become one level, unless the
         column is known to tell its codes apart by their spelling.
         """
-        values = values.fill_nan(None) if values.dtype.is_float() else values
-        if values.dtype == pl.Float32:
+        dtype = values.dtype
+        if isinstance(dtype, pl.Float32):
             values = values.cast(pl.String).cast(pl.Float64)
-        distinct = values.unique(maintain_order=True).drop_nulls().sort()
-        if values.dtype.is_decimal():  # a long identifier keeps every digit
-            labels = [
-                label_of(int(exact) if exact == int(exact) else float(exact)) for exact in distinct
-            ]
-        else:
-            labels = [label_of(value) for value in distinct]
-        spelled = (
-            name in self.schema.spelled or self._model_name(name) in self.reading.parsing.spelled
-        )
-        if kind == "code" and values.dtype == pl.String and spelled:
-            marked = zip(labels, is_missing(distinct), strict=True)
-            labels = ["" if missing else label for label, missing in marked]
-        elif kind == "code" and values.dtype == pl.String and labels:
-            if pair := alike_codes(distinct):
-                raise InputError(
-                    f"{name} has both {listing(map(quoted, pair))}, though not in its first rows. "
-                    "Write them alike if they are one level, or put a letter before each code."
-                )
-            # Digits alone stay as they are, so that "007" and long identifiers are kept whole.
-            cells = zip(
-                labels, self._numbers(name, distinct, None), is_missing(distinct), strict=True
-            )
-            labels = [
-                "" if missing else label if number is None or label.isdigit() else label_of(number)
-                for label, number, missing in cells
-            ]
+        distinct, places = _factorised(values)
+        if isinstance(dtype, pl.Decimal):  # a long identifier keeps every digit
+            distinct = [int(exact) if exact == int(exact) else float(exact) for exact in distinct]
+        labels = [label_of(value) for value in distinct]
+        if kind == "code" and dtype == pl.String and labels:
+            labels = self._code_labels(name, pl.Series(distinct, dtype=pl.String), labels)
         code_of = {label: code for code, label in enumerate(dict.fromkeys(filter(None, labels)))}
-        distinct_codes = pl.Series([code_of.get(label, -1) for label in labels], dtype=pl.Int64)
-        if not labels:
-            return Categories(np.full(len(values), -1), ())
-        codes = values.replace_strict(distinct, distinct_codes, default=-1, return_dtype=pl.Int64)
-        return Categories(codes.to_numpy().astype(np.intp), tuple(code_of))
+        codes = np.array([*(code_of.get(label, -1) for label in labels), -1], np.intp)
+        return Categories(codes[places], tuple(code_of))
+
+    def _code_labels(self, name: str, distinct: pl.Series, labels: list[str]) -> list[str]:
+        """Return the labels of some distinct codes in text, with "" for a missing one."""
+        if name in self.schema.spelled or self._model_name(name) in self.reading.parsing.spelled:
+            marked = zip(labels, is_missing(distinct), strict=True)
+            return ["" if missing else label for label, missing in marked]
+        if pair := alike_codes(distinct):
+            raise InputError(
+                f"{name} has both {listing(map(quoted, pair))}, though not in its first rows. "
+                "Write them alike if they are one level, or put a letter before each code."
+            )
+        # Digits alone stay as they are, so that "007" and long identifiers are kept whole.
+        cells = zip(labels, self._numbers(name, distinct, None), is_missing(distinct), strict=True)
+        return [
+            "" if missing else label if number is None or label.isdigit() else label_of(number)
+            for label, number, missing in cells
+        ]
 
     def _reject(
         self, name: str, values: pl.Series, unfit: pl.Series, kind: Kind, rows: Chunk

@@ -50,7 +50,7 @@ class Prediction:
             if already_read := match_name(request.since, kinds):
                 name = already_read[0]
             else:
-                name = resolve_name(request.since, table.schema.kinds, " for since")
+                name = resolve_name(request.since, table.names, " for since")
             if kinds.setdefault(name, "number") not in ("number", "date"):
                 raise InputError(f"since takes a column of times, and {name} is a category.")
         return kinds

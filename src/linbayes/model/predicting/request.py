@@ -225,7 +225,7 @@ class Request:
         return {
             name: kind
             for name, kind in kinds.items()
-            if name not in optional or match_name(name, table.schema.kinds)
+            if name not in optional or match_name(name, table.names)
         }
 
     def cost_kinds(self, table: Table) -> dict[str, Kind]:
@@ -264,7 +264,7 @@ class Request:
     def weights_in(self, table: Table) -> str | None:
         """Return the name of the model's column of weights, if the table has it."""
         name = self.state.weights
-        return name if name and match_name(name, table.schema.kinds) else None
+        return name if name and match_name(name, table.names) else None
 
     def with_precisions(self, block: Block, rows: Chunk) -> Block:
         """Give the block of some new rows their precisions.
