@@ -283,6 +283,20 @@ def class_family(n_classes: int, link: ProbabilityLink = LOGIT) -> Binomial | So
     return Softmax(-helmert(n_classes).T / math.sqrt(2), link=link)
 
 
+def ranked_classes(
+    means: Matrix, covariances: Array, coding: Matrix, ranked_by: Matrix | None = None
+) -> tuple[Matrix, Indices, Array]:
+    """Return each row's classes' mean η, their order from the highest down, and a covariance.
+
+    That is of the others' η less the first's, in that order.
+    """
+    eta = means @ coding.T
+    eta -= eta.max(axis=1, keepdims=True)
+    order = np.argsort(-(eta if ranked_by is None else ranked_by @ coding.T), axis=1, kind="stable")
+    gaps = coding[order[:, 1:]] - coding[order[:, :1]]
+    return eta, order, gaps @ covariances @ gaps.transpose(0, 2, 1)
+
+
 def eta_draws(
     means: Matrix,
     covariances: Array,
@@ -299,11 +313,7 @@ def eta_draws(
     points, enough for an average.
     """
     n_classes = len(coding)
-    eta = means @ coding.T
-    eta -= eta.max(axis=1, keepdims=True)
-    order = np.argsort(-(eta if ranked_by is None else ranked_by @ coding.T), axis=1, kind="stable")
-    gaps = coding[order[:, 1:]] - coding[order[:, :1]]
-    covariance = gaps @ covariances @ gaps.transpose(0, 2, 1)
+    eta, order, covariance = ranked_classes(means, covariances, coding, ranked_by)
     size = np.trace(covariance, axis1=1, axis2=2)
     jitter = (1e-13 * size + 1e-300)[:, None, None] * np.eye(n_classes - 1)
     roots = np.zeros((len(means), n_classes, n_classes - 1))

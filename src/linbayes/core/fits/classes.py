@@ -102,12 +102,6 @@ class Classes(Outcome):
             return int(posterior.roots.shape[2]) + _WORKING_NUMBERS
         return fit.n_predictors * len(fit.centre) + _WORKING_NUMBERS
 
-    def interval_width(self, fit: RegressionFit) -> int:
-        """Return about how many numbers a row's intervals take."""
-        if fit.n_predictors > 1 and fit.scales is not None:
-            return LATENT_POINTS * len(self.class_weights) // 8
-        return self.averaging_width(fit)
-
     def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
         if not len(rows):
             return np.zeros((0, len(self.class_weights)))
@@ -135,7 +129,7 @@ class Classes(Outcome):
         return map_rows(
             lambda piece: self.interval_of_piece(fit, piece, level, shifts),
             rows,
-            width=self.interval_width(fit),
+            width=self.averaging_width(fit),
         )
 
     def has_tests(self, fit: RegressionFit) -> bool:

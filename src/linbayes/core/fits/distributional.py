@@ -32,6 +32,7 @@ from linbayes.core.summaries.blocks import Block, map_rows, one_response
 from linbayes.core.summaries.layout import Layout, labelled
 
 _SMOOTHED = 0.3  # the share of the variance between nodes that is moved to within each
+_FEW_ROWS = 2000  # in a fit, up to which its intervals are always taken over points
 
 
 def tweedie_power(fit: RegressionFit) -> float | None:
@@ -76,9 +77,8 @@ class Distributional(Numbers):
         if fit.classical:
             return [_classical_predictive(fit, rows)]
         predictors = _with_dispersion(fit, rows, fit.joint.of_rows(rows)[0])
-        return [
-            JointPredictive(cast(CompoundFamily, fit.whole_family), predictors, _rule_sizes(fit))
-        ]
+        family, sizes = cast(CompoundFamily, fit.whole_family), _rule_sizes(fit)
+        return [JointPredictive(family, predictors, sizes, is_well_known=fit.n > _FEW_ROWS)]
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return each row's gradient and Hessian of the loss, in all predictors but a power."""

@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal, cast
 
 import numpy as np
+from scipy.special import expit
 
 from linbayes.common.arrays import (
     Array,
+    Mask,
     Matrix,
     Vector,
     affine,
@@ -17,12 +20,19 @@ from linbayes.common.arrays import (
     row_squares,
 )
 from linbayes.core.families.links import LOGIT
-from linbayes.core.families.softmax import FEW_POINTS_BELOW, Softmax, eta_draws, log_mean_softmax
+from linbayes.core.families.softmax import (
+    FEW_POINTS_BELOW,
+    Softmax,
+    eta_draws,
+    log_mean_softmax,
+    ranked_classes,
+)
 from linbayes.core.fits.classes import NominalClasses, gaussian_root
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.tables import predictor_table
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.nearly_linear import nearly_linear_interval
 from linbayes.core.integration.points import quantiles_over_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
@@ -93,17 +103,41 @@ class ManyClasses(NominalClasses):
     def interval_of_piece(
         self, fit: RegressionFit, rows: Block, level: float, shifts: Vector
     ) -> Array:
-        """Take quantiles over the points of one Gaussian, which is widened to stand for a t."""
+        """Take quantiles under one Gaussian, which is widened to stand for a t.
+
+        They are over its points, in rows whose log odds are not nearly linear in the predictors.
+        """
         means, covariances, dof = _moments_and_dof(fit, rows)
         covariances = covariances * np.reshape(widening(dof, level), (-1, 1, 1))
         tails = [(1 - level) / 2, (1 + level) / 2]
-        ends = np.empty((len(rows), len(self.coding), 2))
-        for run, draws in eta_draws(means, covariances, self.coding, self.n_points, few_below=-1.0):
+        ends, is_trusted = self._nearly_linear_ends(means, covariances, tails[0], shifts)
+        loose = np.flatnonzero(~is_trusted)
+        for run, draws in eta_draws(
+            means[loose], covariances[loose], self.coding, self.n_points, few_below=-1.0
+        ):
             logs = log_softmax(draws + shifts[:, None], axis=1)
             with np.errstate(invalid="ignore"):  # between two logs of 0
                 quantiles = quantiles_over_points(logs, tails, self.quantile_rule)
-            ends[run] = np.moveaxis(np.exp(np.nan_to_num(quantiles, nan=-np.inf)), 0, 2)
+            ends[loose[run]] = np.moveaxis(np.exp(np.nan_to_num(quantiles, nan=-np.inf)), 0, 2)
         return ends
+
+    def _nearly_linear_ends(
+        self, means: Matrix, covariances: Array, tail: float, shifts: Vector
+    ) -> tuple[Array, Mask]:
+        """Return the intervals, (rows, classes, 2), and the rows in which they all hold."""
+        eta, order, covariances = ranked_classes(means, covariances, self.coding)
+        ranked = np.take_along_axis(eta + shifts, order, axis=1)
+        with np.errstate(invalid="ignore"):  # the likeliest class may have a frequency of 0
+            gaps = ranked[:, 1:] - ranked[:, :1]
+        against_likeliest = RowGaussians(np.ones(1), gaps[None], covariances[None])
+        ends, is_trusted = np.empty((*eta.shape, 2)), np.ones(len(eta), dtype=bool)
+        for rank, classes in enumerate(order.T):
+            log_odds, holds = nearly_linear_interval(
+                partial(_log_odds, rank), against_likeliest, tail
+            )
+            ends[np.arange(len(eta)), classes] = expit(log_odds.T)
+            is_trusted &= holds
+        return ends, is_trusted
 
     def coefficients(self, fit: RegressionFit, layout: Layout, level: float) -> Columns:
         if np.array_equal(self.contrasts(), np.eye(fit.n_predictors)):
@@ -152,6 +186,15 @@ class ManyClasses(NominalClasses):
                 formula.terms, raw[:, place][:, formula.reported].T, strict=True
             )
         }
+
+
+def _log_odds(rank: int, gaps: Array) -> Matrix:
+    """Return one class's log odds against the rest, from the others' log odds against the first."""
+    odds = np.exp(gaps)
+    if not rank:
+        return np.asarray(-np.log(odds.sum(axis=0)))
+    odds[rank - 1] = 1.0  # the first class takes its place among the rest
+    return np.asarray(gaps[rank - 1] - np.log(odds.sum(axis=0)))
 
 
 def _plain_eta(fit: RegressionFit, rows: Block) -> Matrix:

@@ -6,17 +6,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Matrix, Vector, log_softmax
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax, runs
 from linbayes.core.families.ordinal import Ordinal
+from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.fits.classes import LATENT_POINTS, Classes, link_of
 from linbayes.core.fits.outcome import joint_terms
 from linbayes.core.fits.probabilities import mixed_log_proba
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.nearly_linear import nearly_linear_interval
 from linbayes.core.integration.points import normal_points, quantiles_over_points
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
+
+_ROWS_AT_ONCE = 32  # so that their points stay in the processor's cache
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,33 +67,30 @@ class OrderedClasses(Classes):
     def interval_of_piece(
         self, fit: RegressionFit, rows: Block, level: float, shifts: Vector
     ) -> Array:
-        """Take quantiles over points that each class has for the two cut points around it."""
+        """Take each class's quantiles from the posterior of the cut points around it."""
         unit = np.eye(fit.n_predictors)
         dof = fit.joint.error_dof(rows, unit[:1] + unit[1:])
         factors = np.reshape(widening(dof, level), (-1, 1))
         means, variances, with_next = fit.joint.of_cut_points(rows)
         variances, with_next = variances * factors, with_next * factors
-        link = link_of(fit)
-        n_cuts = means.shape[2]
-        by_class = []
-        for rank in range(n_cuts + 1):
-            pair = [max(rank - 1, 0), min(rank, n_cuts - 1)]
+        link, weights = link_of(fit), fit.posterior.weights
+
+        def past_cut(number: int) -> Matrix:
+            """Return the interval for η less one cut point."""
+            centre = weights @ means[..., number]
+            offsets = (means[..., number] - centre).T
+            errors = Mixture(weights, offsets, variances[..., number].T, np.inf)
+            return np.array(errors.interval(level, centre))
+
+        by_class = [link.complement(past_cut(0))[::-1]]
+        for rank in range(1, means.shape[2]):
+            pair = slice(rank - 1, rank + 1)
             covariances = variances[..., pair, None] * np.ones(2)
-            if 0 < rank < n_cuts:
-                covariances[..., 0, 1] = covariances[..., 1, 0] = with_next[..., rank - 1]
-            mixture = RowGaussians(fit.posterior.weights, means[..., pair], covariances)
-            past_lower, past_upper = mixture.merged(fit.joint.pools).at(
-                normal_points(LATENT_POINTS, 2), np.arange(len(rows))
-            )
-            if rank == 0:
-                by_class.append(link.complement(past_upper))
-            elif rank == n_cuts:
-                by_class.append(link.inverse(past_lower))
-            else:
-                by_class.append(link.between(past_lower, past_upper))
-        proba = self.whole_family(fit).with_unseen(np.array(by_class)).transpose(2, 0, 1)
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        return np.moveaxis(quantiles_over_points(proba, tails), 0, 2)
+            covariances[..., 0, 1] = covariances[..., 1, 0] = with_next[..., rank - 1]
+            mixture = RowGaussians(weights, means[..., pair], covariances).merged(fit.joint.pools)
+            by_class.append(_interval_between(link, mixture, (1 - level) / 2))
+        by_class.append(link.inverse(past_cut(-1)))
+        return self.whole_family(fit).with_unseen(np.array(by_class)).transpose(2, 0, 1)
 
     def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
         """Return the terms in η alone, which moves both of the cut points around a row."""
@@ -104,3 +106,15 @@ class OrderedClasses(Classes):
         moved = coefficients.copy()
         moved[first.stop :] += gap[: first.stop - 1] @ moved[first][1:]
         return moved
+
+
+def _interval_between(link: ProbabilityLink, passing: RowGaussians, tail: float) -> Matrix:
+    """Return the interval, (2, rows), for the chance to pass one cut point and not the next."""
+    logs, is_trusted = nearly_linear_interval(
+        lambda past: np.log(link.between(*past)), passing, tail
+    )
+    ends = np.exp(np.minimum(logs, 0.0))
+    for rows in runs(np.flatnonzero(~is_trusted), _ROWS_AT_ONCE):
+        chances = link.between(*passing.at(normal_points(LATENT_POINTS, 2), rows))
+        ends[:, rows] = quantiles_over_points(chances.T, [tail, 1 - tail])
+    return ends

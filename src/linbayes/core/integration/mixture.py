@@ -248,8 +248,14 @@ class Mixture:
             lower[tried], upper[tried] = np.where(converged, ends * scale[tried], guesses)
         if len(rows := np.flatnonzero(unsolved)):
             offsets, scales = self.offsets[rows], np.sqrt(self.squares[rows])
-            lower[rows] = self._lower_quantile(offsets, scales, tail, lower[rows])
-            upper[rows] = -self._lower_quantile(-offsets, scales, tail, -upper[rows])
+            # The upper end is the lower end of the mirror image.
+            lower[rows], mirrored = self._lower_quantile(
+                np.concatenate([offsets, -offsets]),
+                np.concatenate([scales, scales]),
+                tail,
+                np.concatenate([lower[rows], -upper[rows]]),
+            ).reshape(2, -1)
+            upper[rows] = -mirrored
         return mean + lower, mean + upper
 
     def _against_one_component(self) -> tuple[Vector, Matrix, Matrix, Vector]:

@@ -7,6 +7,7 @@ root of the dispersion. The weights bring in the mixture's shape.
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 
 import numpy as np
 
@@ -32,11 +33,13 @@ class RowRule:
     weights: Array  # (rows, dispersions, nodes)
 
 
-def _gauss_rule(values: Vector, weights: Vector) -> tuple[Vector, Matrix]:
+@lru_cache(maxsize=16)  # since every prediction of a model asks for the same rule
+def _gauss_rule(support: tuple[float, ...], masses: tuple[float, ...]) -> tuple[Vector, Matrix]:
     """Return the Gauss rule of at most three nodes for a discrete distribution (Golub and Welsch).
 
     The second result, with shape (nodes, values), shares each value's weight among the nodes.
     """
+    values, weights = np.array(support), np.array(masses)
     mean = weights @ values
     sd = np.sqrt(weights @ (values - mean) ** 2)
     size = min(int(np.searchsorted([1e-6, 0.04, 0.17], sd / mean)) + 1, len(np.unique(values)))
@@ -54,7 +57,7 @@ def row_rules(eta_mixture: Mixture, dispersions: Vector, sharpness: Vector) -> l
 
     A row's `sharpness` is η's variance over the squared width of the function to be averaged.
     """
-    roots, shares = _gauss_rule(np.sqrt(dispersions), eta_mixture.weights)
+    roots, shares = _gauss_rule(tuple(np.sqrt(dispersions)), tuple(eta_mixture.weights))
     sd = eta_mixture.std()
     rules = []
     waiting = eta_mixture.squares.min(axis=1) > 0
@@ -82,4 +85,6 @@ def row_rules(eta_mixture: Mixture, dispersions: Vector, sharpness: Vector) -> l
         weights, rows = weights[:, :, good].transpose(2, 0, 1), rows[good]
         rules.append(RowRule(rows, sd[rows, None] * nodes, roots**2, np.ascontiguousarray(weights)))
         waiting[rows] = False
+        if not waiting.any():
+            break
     return rules

@@ -49,6 +49,9 @@ def sinh_rule(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix
 
 @cache
 def chi_square(dof: float) -> tuple[Vector, Vector]:
-    """Return five nodes and weights for χ² / dof: its quantiles at the Gauss-Hermite nodes."""
-    nodes, weights = hermite(5)
+    """Return a few nodes and weights for χ² / dof: its quantiles at the Gauss-Hermite nodes.
+
+    The more degrees of freedom, the narrower it is. Each rule holds a tail of 1e-9 to about 1e-4.
+    """
+    nodes, weights = hermite(2 if dof > 20_000 else 3 if dof > 3000 else 5)
     return 2 * gammaincinv(dof / 2, ndtr(nodes)) / dof, weights

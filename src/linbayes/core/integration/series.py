@@ -6,10 +6,12 @@ Heₙ are the probabilists' Hermite polynomials.
 
 from __future__ import annotations
 
+from functools import lru_cache
+
 import numpy as np
 from scipy.special import eval_hermitenorm, factorial
 
-from linbayes.common.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Array, Mask, Matrix, Vector
 
 _MOST_TERMS = 30  # of the Gram-Charlier series
 _DEGREE = 7  # of the Taylor polynomial that stands for the distribution function near a quantile
@@ -25,11 +27,26 @@ def moved_quantiles(
     components). Together they must have mean 0 and variance 1. The result has shape (quantiles,
     rows), and comes with a mask of the rows in which it can be trusted.
     """
-    hermite = eval_hermitenorm(np.arange(_MOST_TERMS + _DEGREE), normal[:, None])
-    coefficients, error = _gram_charlier(means, excesses, weights, np.abs(hermite).max(axis=0))
-    moves = _moves_to_quantiles(coefficients, hermite)
+    sizes, table = _tables(tuple(normal.tolist()))
+    coefficients, error = _gram_charlier(means, excesses, weights, sizes)
+    moves = _roots_near_zero(table[:, :, : len(coefficients)] @ coefficients)
     is_short = np.abs(moves) * np.maximum(np.abs(normal), 2.0)[:, None] < 0.1
     return normal[:, None] + moves, (error < _ERROR) & is_short.all(axis=0)
+
+
+@lru_cache(maxsize=16)
+def _tables(normal: tuple[float, ...]) -> tuple[Vector, Array]:
+    """Return the largest |Heₙ(z)| over these quantiles z, and what takes the cₙ to a polynomial.
+
+    In the Taylor series of (Φ(z) - F(z + δ)) / φ(z), for the mixture's distribution function F,
+    the coefficient of δᵏ is (-1)ᵏ Σ cₙ Heₙ₊ₖ₋₁(z) / k!, with He₋₁ taken as 0. The table has the
+    shape (k, quantiles, n).
+    """
+    hermite = eval_hermitenorm(np.arange(_MOST_TERMS + _DEGREE), np.array(normal)[:, None])
+    orders = np.arange(_DEGREE + 1)
+    table = np.pad(hermite, ((0, 0), (1, 0)))[:, orders[:, None] + np.arange(_MOST_TERMS)]
+    table *= ((-1.0) ** orders / factorial(orders))[:, None]
+    return np.abs(hermite).max(axis=0), np.ascontiguousarray(table.swapaxes(0, 1))
 
 
 def _gram_charlier(
@@ -49,29 +66,26 @@ def _gram_charlier(
         older *= 1 / n
         older, newer = newer, older
         coefficients.append(newer @ weights)
-        if n % 2 == 0:
+        if n % 2 == 0 and n > 2:
             last_two = np.abs(coefficients[-1]) + np.abs(coefficients[-2])
-            error = last_two * hermite_sizes[n - 2 : n].max()
-            if n > 2 and error.max() < _ERROR:
+            error = last_two * max(hermite_sizes[n - 2], hermite_sizes[n - 1])
+            if error.max() < _ERROR:
                 break
     return np.array(coefficients), error
 
 
-def _moves_to_quantiles(coefficients: Matrix, hermite: Matrix) -> Matrix:
-    """Solve F(z + δ) = Φ(z) for δ, for each normal quantile z and each row's mixture F.
+def _roots_near_zero(taylor: Array) -> Matrix:
+    """Return the roots that three steps of Newton's method reach from 0.
 
-    `hermite` holds Heₙ(z) by quantile and n. In the Taylor series of (Φ(z) - F(z + δ)) / φ(z), the
-    coefficient of δᵏ is (-1)ᵏ Σ cₙ Heₙ₊ₖ₋₁(z) / k!, with He₋₁ taken as 0. Three steps of Newton's
-    method from δ = 0 find its root.
+    The polynomials' coefficients are on the first axis, lowest first.
     """
-    orders = np.arange(_DEGREE + 1)
-    table = np.pad(hermite, ((0, 0), (1, 0)))[:, orders[:, None] + np.arange(len(coefficients))]
-    taylor = (table * ((-1.0) ** orders / factorial(orders))[:, None]) @ coefficients
-    moves: Matrix = -taylor[:, 0] / taylor[:, 1]
+    derivative = taylor[1:] * np.arange(1.0, len(taylor))[:, None, None]
+    roots: Matrix = -taylor[0] / taylor[1]
+    powers = np.ones_like(taylor)
     for _ in range(2):
-        # Horner's rule gives the polynomial and its derivative together.
-        value, slope = taylor[:, -1], np.zeros(())
-        for order in orders[-2::-1]:
-            value, slope = value * moves + taylor[:, order], slope * moves + value
-        moves -= value / slope
-    return moves
+        powers[1] = roots
+        for order in range(2, len(taylor)):
+            np.multiply(powers[order - 1], roots, out=powers[order])
+        value = np.einsum("kqr,kqr->qr", taylor, powers)
+        roots -= value / np.einsum("kqr,kqr->qr", derivative, powers[:-1])
+    return roots

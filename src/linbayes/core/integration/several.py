@@ -87,11 +87,13 @@ class RowGaussians:
         must mirror the first, and each such pair goes to one component.
         """
         n_pairs = len(points) // 2
-        positions = (np.arange(len(points)) % n_pairs + 0.5) / n_pairs
+        positions = (np.arange(n_pairs) + 0.5) / n_pairs
         component_of = np.searchsorted(self.weights.cumsum()[:-1], positions)
-        draws = np.empty((points.shape[1], len(points), len(rows)))
+        # Each row's points lie together, which is quicker both to fill and to sort.
+        draws = np.empty((len(rows), points.shape[1], len(points)))
+        edges = np.searchsorted(component_of, np.arange(len(self.weights) + 1))
         for component, roots in enumerate(lower_roots(self.covariances[:, rows])):
-            chosen = component_of == component
-            values = self.means[component, rows, :, None] + roots @ points[chosen].T
-            draws[:, chosen] = values.transpose(1, 2, 0)
-        return draws
+            for start in 0, n_pairs:
+                span = slice(start + edges[component], start + edges[component + 1])
+                draws[:, :, span] = self.means[component, rows, :, None] + roots @ points[span].T
+        return draws.transpose(1, 2, 0)

@@ -18,7 +18,7 @@ from linbayes.core.integration.row_rules import FEW_COMPONENTS, RowRule, row_rul
 from linbayes.core.integration.rules import chi_square
 from linbayes.core.integration.several import FAR
 from linbayes.core.integration.widening import widening
-from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
+from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles, upper_tails
 
 _NO_RULE = -1
 
@@ -93,18 +93,19 @@ class AveragedPredictive:
         variance = float(mixture.noise_changes @ mixture.noise_changes)
         return max(2 / variance, 1.0) if variance else math.inf
 
-    def _components(self, rows: Indices) -> _Components:
-        """Restate the mixture of these rows as a few Gaussian components.
+    @cached_property
+    def _components(self) -> _Components:
+        """Each row's mixture, restated as a few Gaussian components.
 
         Components of like width are pooled. A t is a Gaussian whose variance is divided by
         χ² / dof, so it is split at a few values of that, which divide the dispersion too. Where
         each row has degrees of freedom of its own, its variance is widened instead.
         """
-        eta = self.eta[rows, None]
+        eta = self.eta[:, None]
         has_dof_by_row = bool(np.ndim(self.eta_mixture.dof))
-        dispersions = np.broadcast_to(self.family.dispersion, self.eta_mixture.squares.shape)[rows]
+        dispersions = np.broadcast_to(self.family.dispersion, self.eta_mixture.squares.shape)
         noise = self.family.at(dispersions).link_variance(eta)
-        mixture, dispersions = self.eta_mixture.take(rows).pooled(dispersions, noise)
+        mixture, dispersions = self.eta_mixture.pooled(dispersions, noise)
         if math.isfinite(dof := self._dispersion_dof):
             divisors, weights = chi_square(dof)
             mixture = mixture.repeated(weights)
@@ -117,7 +118,7 @@ class AveragedPredictive:
         return _Components(mixture.weights, eta + mixture.offsets, variances, dispersions)
 
     def log_density(self, y: Vector) -> Vector:
-        weights, means, variances, dispersions = self._components(np.arange(len(y)))
+        weights, means, variances, dispersions = self._components
         family = cast(OnePredictor, self.family.at(dispersions).for_responses(y))
         log_mean_likelihoods = family.tilted(y[:, None], means, variances, 1.0)[0]
         by_component = log_mean_likelihoods + family.log_saturated(y[:, None])
@@ -174,17 +175,22 @@ class AveragedPredictive:
     def _averaged(self, method: str, y: Vector, rows: Indices) -> Vector:
         """Average the family's method of this name, at y, over these rows' η and dispersion."""
         rules, places = self._rules
+        if not rules:
+            return self._averaged_by_component(method, y, rows)
         numbers = self._rule_numbers[rows]
         averages = np.empty(len(rows))
-        for number in np.unique(numbers):
-            chosen = np.flatnonzero(numbers == number)
-            if number == _NO_RULE:
-                averages[chosen] = self._averaged_by_component(method, y[chosen], rows[chosen])
+        if (has_none := numbers == _NO_RULE).any():
+            averages[has_none] = self._averaged_by_component(method, y[has_none], rows[has_none])
+        by_row = cast(tuple[Vector, Vector], self._factored_dispersions)[0]
+        for number, rule in enumerate(rules):
+            if not len(chosen := np.flatnonzero(numbers == number)):
                 continue
-            rule, in_rule = rules[number], places[rows[chosen]]
-            eta = self.eta[rows[chosen], None] + rule.offsets[in_rule]
-            by_row = cast(tuple[Vector, Vector], self._factored_dispersions)[0][rows[chosen]]
-            dispersions = by_row[:, None, None] * rule.dispersions[:, None]
+            ruled = rows[chosen]
+            in_rule = places[ruled]
+            eta = self.eta[ruled, None] + rule.offsets[in_rule]
+            dispersions = rule.dispersions[:, None]
+            if np.ndim(self.family.dispersion) > 1:
+                dispersions = by_row[ruled, None, None] * dispersions
             function = getattr(self.family.at(dispersions), method)
             values = function(y[chosen, None, None], eta[:, None])  # (rows, dispersions, nodes)
             averages[chosen] = np.maximum((values * rule.weights[in_rule]).sum(axis=(1, 2)), 0.0)
@@ -192,9 +198,10 @@ class AveragedPredictive:
 
     def _averaged_by_component(self, method: str, y: Vector, rows: Indices) -> Vector:
         """Return the same average, with a quadrature rule for each row and component."""
-        weights, means, variances, dispersions = self._components(rows)
-        averages = self.family.at(dispersions.ravel()).averaged(
-            method, np.repeat(y, len(weights)), means.ravel(), variances.ravel()
+        weights, *by_row = self._components
+        means, variances, dispersions = (values[rows].ravel() for values in by_row)
+        averages = self.family.at(dispersions).averaged(
+            method, np.repeat(y, len(weights)), means, variances
         )
         return averages.reshape(len(rows), len(weights)) @ weights
 
@@ -208,7 +215,7 @@ class AveragedPredictive:
         # The family is given a harmless value in place of one outside its range.
         inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
         below = self._averaged("cdf", inside, rows)
-        above = self._averaged("survival", inside, rows)
+        above = upper_tails(below, lambda far: self._averaged("survival", inside[far], far))
         return np.where(outside, ~under, below), np.where(outside, under, above)
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
@@ -216,26 +223,32 @@ class AveragedPredictive:
         return below, np.maximum(below + replace(self, plug_in=False).mean - amount, 0.0)
 
     def interval(self, level: float) -> tuple[Vector, Vector]:
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        lower, upper = self._quantiles(np.array([[1 - level], [1 + level]]) / 2)
+        return lower, upper
 
     def quantile(self, probability: Values) -> Vector:
         """Return the least value with at least this probability at or below it."""
+        return self._quantiles(np.reshape(probability, (1, -1))).ravel()
+
+    def _quantiles(self, probabilities: Matrix) -> Matrix:
+        """Find several quantiles of each row in one search. The rows are on the last axis."""
         mixture = self.eta_mixture
         dispersions = np.broadcast_to(self.family.dispersion, mixture.squares.shape)
         family = self.family.at(dispersions @ mixture.weights)
         noise = family.dispersion if family.link.linear else family.link_variance(self.eta)
         sd = np.sqrt((mixture.squares + mixture.offsets**2) @ mixture.weights + noise)
-        z = np.broadcast_to(ndtri(probability), len(self.eta))
-        rows = np.flatnonzero(np.isfinite(self.eta + sd + z))
-        centre = self.eta[rows]
+        z = ndtri(probabilities) + np.zeros(len(self.eta))
+        is_known = np.isfinite(self.eta + sd + z)
+        rows = np.nonzero(is_known)[1]
+        centre, sd, z = self.eta[rows], sd[rows], z[is_known]
 
         def cdf(y: Vector, active: Indices) -> Vector:
             return self._averaged("cdf", y, rows[active])
 
-        quantiles = np.full(len(self.eta), np.nan)
+        quantiles = np.full(is_known.shape, np.nan)
         if family.response.whole:
             least_sd = np.where(centre < 0, 0.1, 0.0)
-            quantiles[rows] = count_quantiles(cdf, centre, sd[rows], z[rows], least_sd)
+            quantiles[is_known] = count_quantiles(cdf, centre, sd, z, least_sd)
         else:
-            quantiles[rows] = continuous_quantiles(cdf, family.link, centre, sd[rows], z[rows])
+            quantiles[is_known] = continuous_quantiles(cdf, family.link, centre, sd, z)
         return quantiles

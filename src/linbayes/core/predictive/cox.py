@@ -10,6 +10,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector, capped_exp, row_squares
 from linbayes.core.families.jet import Values
 from linbayes.core.integration.mixture import t_quantile
+from linbayes.core.predictive.areas import SteppedHazard
 from linbayes.core.predictive.hazards import (
     LOG_HAZARD_AT_MEDIAN,
     LOWER,
@@ -73,6 +74,12 @@ class StepBaseline:
         return self.times[_thinned(np.flatnonzero(may_fall))]
 
     @cached_property
+    def stepped(self) -> SteppedHazard:
+        """H₀ from time 0 to `last`."""
+        times = np.concatenate([[0.0], self.times, [self.last]])
+        return SteppedHazard(np.maximum.accumulate(times), self._from_zero[0])
+
+    @cached_property
     def _from_zero(self) -> tuple[Vector, Vector, Matrix]:
         """The three arrays, each led by its zeros for the time before the first event."""
         slopes = np.pad(self.slopes, ((1, 0), (0, 0)))
@@ -90,6 +97,9 @@ class CoxPredictive(HazardPredictive):
     x: Matrix  # the rows' columns, less the fit's centre
     root: Matrix  # root @ root.T is the covariance of the coefficients
     dof: float
+
+    def _stepped(self, stratum: int) -> SteppedHazard:
+        return self.baselines[stratum].stepped
 
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
         hazard = capped_exp(self.eta)

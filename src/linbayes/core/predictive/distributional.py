@@ -10,7 +10,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from typing import cast
@@ -19,23 +19,29 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.common import checks
-from linbayes.common.arrays import Array, Indices, Matrix, Vector, log_sum_exp, runs
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, log_sum_exp, runs
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import LOG, Link
 from linbayes.core.integration.mixture import t_quantile
-from linbayes.core.integration.points import normal_points
+from linbayes.core.integration.nearly_linear import nearly_linear_interval
+from linbayes.core.integration.points import normal_points, quantiles_over_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
-from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles
+from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles, upper_tails
 from linbayes.core.summaries.bounds import are_bounds, midpoints
 
 _POINTS = 1024  # quasi-Monte Carlo points, for the quantiles of a function of the predictors
 _ROWS_AT_ONCE = 128  # which bounds the memory that those points take
 _STEP = 1e-5  # of the delta method's differences, as a share of a standard error
+# Up to each variance of η, so many Gauss-Hermite nodes average exp(2 η) to 1e-11.
+_NODES_FOR_MOMENTS = ((0.01, 5), (0.1, 9))
+# Where no further variable has a larger sd than this, two nodes for each give a tail probability
+# of at least `_CENTRAL` well enough to move its quantile by under 0.001 sd.
+_WELL_KNOWN, _CENTRAL = 0.05, 1e-3
 
 Function = Callable[[CompoundFamily, Array, Indices], Array]
 """A function of a family, its predictors, and the rows that their last axis stands for."""
@@ -55,6 +61,7 @@ class JointPredictive:
     of_new_groups: RowGaussians | None = None
     errors: RowGaussians | None = None  # the estimates, with their sampling covariance
     dof: Values = math.inf  # of those errors, for all rows or by row
+    is_well_known: bool = False  # so that its functions may be nearly linear in the variables
 
     @property
     def eta(self) -> Vector:
@@ -133,10 +140,13 @@ class JointPredictive:
         weights, variables, variances = self._on_grid(predictors)
         centre = self._plug_in_mean(predictors)
         first = second = 0.0
-        for node, weight in zip(*hermite(25), strict=True):
+        family, sds = self._family_at(variables), np.sqrt(variances)
+        widest = variances.max(initial=0.0)
+        n_nodes = next((count for most, count in _NODES_FOR_MOMENTS if widest <= most), 25)
+        for node, weight in zip(*hermite(n_nodes), strict=True):
             eta = variables[:-1].copy()
-            eta[0] += node * np.sqrt(variances)
-            mean, variance = self._family_at(variables).moments(eta)
+            eta[0] += node * sds
+            mean, variance = family.moments(eta)
             first += weight * (weights @ (mean - centre))
             second += weight * (weights @ ((mean - centre) ** 2 + variance))
         return centre + first, np.sqrt(np.maximum(second - np.square(first), 0.0))
@@ -162,13 +172,20 @@ class JointPredictive:
     def _interval(self, function: Function, scale: Link, level: float) -> tuple[Vector, Vector]:
         """Return the credible or confidence interval for a function of the variables."""
         tail = (1 - checks.interval_level(level)) / 2
-        n_rows = self.predictors.means.shape[1]
-        ends = np.empty((2, n_rows))
-        for rows in runs(np.arange(n_rows), _ROWS_AT_ONCE):
-            if self.errors is None:
-                ends[:, rows] = self._posterior_ends(function, tail, rows)
-            else:
-                ends[:, rows] = self._delta_method_ends(function, scale, tail, rows, self.errors)
+        every_row = np.arange(self.predictors.means.shape[1])
+        if self.errors is not None:
+            lower, upper = self._delta_method_ends(function, scale, tail, every_row, self.errors)
+            return lower, upper
+
+        def on_scale(variables: Array) -> Matrix:
+            return scale(function(self._family_at(variables), variables[:-1], every_row))
+
+        ends, is_trusted = np.empty((2, len(every_row))), np.zeros(len(every_row), dtype=bool)
+        if self.is_well_known:
+            ends, is_trusted = nearly_linear_interval(on_scale, self.predictors, tail)
+            ends = scale.inverse(np.where(is_trusted, ends, 0.0))
+        for rows in runs(np.flatnonzero(~is_trusted), _ROWS_AT_ONCE):
+            ends[:, rows] = self._posterior_ends(function, tail, rows)
         return ends[0], ends[1]
 
     def _posterior_ends(self, function: Function, tail: float, rows: Indices) -> Matrix:
@@ -176,7 +193,7 @@ class JointPredictive:
         points = normal_points(_POINTS, self.predictors.means.shape[2])
         variables = self.predictors.at(points, rows)
         values = function(self._family_at(variables), variables[:-1], rows)
-        return np.quantile(values, [tail, 1 - tail], axis=0, method="hazen")
+        return quantiles_over_points(values.T, [tail, 1 - tail])
 
     def _delta_method_ends(
         self, function: Function, scale: Link, tail: float, rows: Indices, errors: RowGaussians
@@ -220,7 +237,7 @@ class JointPredictive:
         # The family is given a harmless value in place of one outside its range.
         inside = np.where(outside, self.family.link.inverse(np.zeros(1)), y)
         below = self._averaged_method("cdf", inside)
-        above = self._averaged_method("survival", inside)
+        above = upper_tails(below, lambda far: self._averaged_method("survival", inside[far], far))
         return np.where(outside, over, below), np.where(outside, under, above)
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
@@ -228,40 +245,62 @@ class JointPredictive:
         return below, np.maximum(below + self._mean_and_sd[0] - amount, 0.0)
 
     def interval(self, level: float) -> tuple[Vector, Vector]:
-        return self.quantile((1 - level) / 2), self.quantile((1 + level) / 2)
+        lower, upper = self._quantiles(np.array([[1 - level], [1 + level]]) / 2)
+        return lower, upper
 
     def quantile(self, probability: Values) -> Vector:
         """Return the least value with at least this probability at or below it."""
+        return self._quantiles(np.reshape(probability, (1, -1))).ravel()
+
+    @cached_property
+    def _on_small_grid(self) -> JointPredictive:
+        return replace(self, rule_sizes=tuple(min(size, 2) for size in self.rule_sizes))
+
+    def _quantiles(self, probabilities: Matrix) -> Matrix:
+        """Return several quantiles of each row, each from the least grid that is enough for it."""
+        variances = np.einsum("crvv->rcv", self.predictors.covariances)[:, :, 1:]
+        probabilities = probabilities + np.zeros(len(variances))
+        is_easy: Mask = np.minimum(probabilities, 1 - probabilities) >= _CENTRAL
+        is_easy &= variances.max(axis=(1, 2)) <= _WELL_KNOWN**2
+        quantiles = np.empty(probabilities.shape)
+        for chosen, predictive in (is_easy, self._on_small_grid), (~is_easy, self):
+            if chosen.any():
+                quantiles[chosen] = predictive._search(np.nonzero(chosen)[1], probabilities[chosen])
+        return quantiles
+
+    def _search(self, rows: Indices, probability: Vector) -> Vector:
+        """Return the quantile of each of these rows, which may repeat, at its own probability."""
         response, merged = self.family.response, self.predictors.merged()
-        variables = merged.means[0].T
+        variables = merged.means[0, rows].T
         centre = variables[0]
         noise = self._family_at(variables).univariate(variables).link_variance(centre)
-        sd = np.sqrt(merged.covariances[0, :, 0, 0] + noise)
-        probability = np.broadcast_to(probability, len(centre))
+        sd = np.sqrt(merged.covariances[0, rows, 0, 0] + noise)
         z = ndtri(probability)
-        rows = np.flatnonzero(np.isfinite(centre + sd + z))
+        sought = np.flatnonzero(np.isfinite(centre + sd + z))
         quantiles = np.full(len(centre), np.nan)
+
+        def mass_at(end: float, method: str) -> Vector:
+            distinct, places = np.unique(rows[sought], return_inverse=True)
+            return self._averaged_method(method, np.full(len(distinct), end), distinct)[places]
 
         # A continuous response may have a point mass at either end of its range.
         if not response.whole and math.isfinite(response.low):
-            mass = self._averaged_method("cdf", np.full(len(rows), response.low), rows)
-            is_at_end = mass >= probability[rows]
-            quantiles[rows[is_at_end]] = response.low
-            rows = rows[~is_at_end]
+            is_at_end = mass_at(response.low, "cdf") >= probability[sought]
+            quantiles[sought[is_at_end]] = response.low
+            sought = sought[~is_at_end]
         if not response.whole and math.isfinite(response.high):
-            mass = self._averaged_method("survival", np.full(len(rows), response.high), rows)
-            is_at_end = mass > 1 - probability[rows]
-            quantiles[rows[is_at_end]] = response.high
-            rows = rows[~is_at_end]
+            is_at_end = mass_at(response.high, "survival") > 1 - probability[sought]
+            quantiles[sought[is_at_end]] = response.high
+            sought = sought[~is_at_end]
 
         def cdf(y: Vector, active: Indices) -> Vector:
-            return self._averaged_method("cdf", y, rows[active])
+            return self._averaged_method("cdf", y, rows[sought[active]])
 
+        starts = centre[sought], sd[sought], z[sought]
         if response.whole:
-            quantiles[rows] = count_quantiles(cdf, centre[rows], sd[rows], z[rows], least_sd=0.1)
+            quantiles[sought] = count_quantiles(cdf, *starts, least_sd=0.1)
         else:
-            link = self.family.link
-            quantiles[rows] = continuous_quantiles(cdf, link, centre[rows], sd[rows], z[rows])
+            quantiles[sought] = continuous_quantiles(cdf, self.family.link, *starts)
         return quantiles
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:

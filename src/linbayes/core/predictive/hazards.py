@@ -9,12 +9,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, capped_exp
 from linbayes.core.families.jet import Values
+from linbayes.core.predictive.areas import SteppedHazard
 from linbayes.core.summaries.bounds import ROUNDING
 
 PEAK_MARGIN = 1.15  # the factor by which an interval is widened in the search for its `Peaks`
@@ -22,7 +24,6 @@ LOG_HAZARD_AT_MEDIAN = np.log(np.log(2))  # log H where P(T > t) is a half
 LOWER, UPPER = 0, 1  # the rows of an array of intervals
 
 _NEGLIGIBLE = 1e-3  # a probability of outlasting the last time that an expectation may leave out
-_STEPS = 96  # of an integral over time
 
 RisingFunction = Callable[[Vector, Indices], Vector]
 """A function that rises with time in each row, given some times and the rows that they are for."""
@@ -30,7 +31,8 @@ RisingFunction = Callable[[Vector, Indices], Vector]
 
 def by_stratum(strata: Indices) -> Iterator[tuple[int, Indices]]:
     """Yield each stratum that occurs, and the positions at which it does."""
-    return ((int(stratum), np.flatnonzero(strata == stratum)) for stratum in np.unique(strata))
+    present = np.flatnonzero(np.bincount(strata))
+    return ((int(stratum), np.flatnonzero(strata == stratum)) for stratum in present)
 
 
 class Peaks(NamedTuple):
@@ -78,6 +80,21 @@ class HazardPredictive(ABC):
 
     eta: Vector
     last: Vector  # the longest time that was watched, in each row's stratum
+    strata: Indices  # by row
+
+    @abstractmethod
+    def _stepped(self, stratum: int) -> SteppedHazard:
+        """Return a stratum's estimated H₀, up to the last time that was watched."""
+
+    def _areas(self, amount: Vector) -> Matrix:
+        """Return the integrals of P(T ≤ t) up to the amount, and of P(T > t) from there to `last`.
+
+        Here they are at the estimates.
+        """
+        areas = np.empty((2, len(amount)))
+        for stratum, rows in by_stratum(self.strata):
+            areas[:, rows] = self._stepped(stratum).areas(capped_exp(self.eta[rows]), amount[rows])
+        return areas
 
     @abstractmethod
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
@@ -103,7 +120,7 @@ class HazardPredictive(ABC):
         is_watched = self._is_watched(y)
         return np.where(is_watched, below, np.nan), np.where(is_watched, above, np.nan)
 
-    @property
+    @cached_property
     def mean(self) -> Vector:
         return self.quantile(0.5)
 
@@ -127,16 +144,7 @@ class HazardPredictive(ABC):
         return lower, upper
 
     def partial_expectations(self, amount: Vector) -> tuple[Vector, Vector]:
-        """Integrate P(T ≤ t) up to the amount, and P(T > t) beyond it, by the midpoint rule.
-
-        The second integral is in √(t - amount), so that its nodes crowd where most of it lies. It
-        is unknown unless next to no row outlasts the last time.
-        """
-        shares = (np.arange(_STEPS) + 0.5) / _STEPS
-        amount = np.where(self._is_watched(amount), amount, np.nan)
-        start = np.nan_to_num(amount)
-        length = self.last - start
-        below = sum(self._tails(start * share)[0] for share in shares) * amount / _STEPS
-        above = sum(2 * share * self._tails(start + length * share**2)[1] for share in shares)
-        is_complete = self._tails(self.last)[1] < _NEGLIGIBLE
-        return below, np.where(is_complete, above * (self.last - amount) / _STEPS, np.nan)
+        """Return the two `_areas`. The second is unknown unless next to no row outlasts `last`."""
+        is_watched = self._is_watched(amount)
+        below, above = np.where(is_watched, self._areas(np.where(is_watched, amount, 0.0)), np.nan)
+        return below, np.where(self._tails(self.last)[1] < _NEGLIGIBLE, above, np.nan)

@@ -15,7 +15,7 @@ variance. Times are converted to readings of the baseline's `Clock`, in which H 
 from __future__ import annotations
 
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +35,7 @@ from linbayes.core.families.poisson import Poisson
 from linbayes.core.integration.mixture import Mixture, t_quantile
 from linbayes.core.integration.roots import rising_root
 from linbayes.core.integration.rules import hermite
+from linbayes.core.predictive.areas import SteppedHazard
 from linbayes.core.predictive.hazards import (
     LOG_HAZARD_AT_MEDIAN,
     LOWER,
@@ -49,6 +50,12 @@ from linbayes.core.summaries.bounds import Bounds, are_bounds, bounds_of, is_exa
 from linbayes.core.summaries.clock import Pieces
 
 _SMALL_VARIANCE = 0.3  # of log H, below which a few Gauss-Hermite nodes are enough
+# The times at which the estimated baseline is taken for an integral, as shares of the last.
+_GRID = np.append(0.0, np.geomspace(1e-7, 1.0, 2048))
+# The posterior moves a survival curve a little from its estimate. Up to each size of that move, so
+# many nodes are enough for its integral.
+_NODES_FOR_MOVES = ((1e-3, 5), (1e-2, 16), (np.inf, 96))
+_SPENT = 12.0  # a cumulative hazard after which next to nothing of a curve's area is left
 
 
 def _sums_before(values: Array) -> Array:
@@ -61,6 +68,13 @@ def _sums_before(values: Array) -> Array:
 def _log_survival(means: Matrix, variances: Matrix) -> Matrix:
     """Return log E exp(-H) for a Gaussian log H. It is a Poisson count's log probability of 0."""
     return Poisson().tilted(np.zeros(means.shape[1]), means, variances, 1.0)[0]
+
+
+@cache
+def _rule_in_roots(n_nodes: int) -> tuple[Vector, Vector]:
+    """Return the Gauss-Legendre rule in √x for an integral over x from 0 to 1."""
+    nodes, weights = np.polynomial.legendre.leggauss(n_nodes)
+    return ((nodes + 1) / 2) ** 2, weights * (nodes + 1) / 2
 
 
 class _RunningSums(NamedTuple):
@@ -148,13 +162,77 @@ class PiecewisePredictive(HazardPredictive):
             with_eta=_sums_before(hazards[:, self.strata] * self.cross_covariances),
         )
 
+    @staticmethod
+    def _piece_of(starts: Matrix, strata: Indices, values: Vector) -> Indices:
+        """Return the piece that holds each value, given each stratum's values at their starts."""
+        if len(starts) == 1:
+            return np.searchsorted(starts[0, 1:], values)
+        return np.asarray((starts[strata, 1:] < values[:, None]).sum(axis=1))
+
+    @cached_property
+    def _estimate(self) -> tuple[Matrix, Matrix]:
+        """The baseline's estimated rate in each piece, and H₀ at its start: (strata, pieces)."""
+        rates = np.exp(np.einsum("n,nsk->sk", self.eta_mixture.weights, self.piece_means))
+        starts = self._running_sums.starts
+        return rates, _sums_before(rates * np.diff(starts, append=starts[:, -1:]))
+
+    def _baseline_at(self, reading: Vector, strata: Indices) -> Vector:
+        """Return the estimate of H₀ at each reading."""
+        starts, (rates, hazards) = self._running_sums.starts, self._estimate
+        place = strata, self._piece_of(starts, strata, reading)
+        return hazards[place] + rates[place] * (reading - starts[place])
+
+    def _reading_at(self, hazard: Vector, strata: Indices) -> Vector:
+        """Return the reading at which the estimate of H₀ reaches each value."""
+        starts, (rates, hazards) = self._running_sums.starts, self._estimate
+        place = strata, self._piece_of(hazards, strata, hazard)
+        return starts[place] + (hazard - hazards[place]) / rates[place]
+
+    def _stepped(self, stratum: int) -> SteppedHazard:
+        clock, last = self.pieces.clock, self.last[np.argmax(self.strata == stratum)]
+        times = np.union1d(last * _GRID, clock.steps[(clock.steps > 0) & (clock.steps < last)])
+        times = times if len(times) > 1 else np.zeros(2)
+        strata = np.full(len(times) - 1, stratum)
+        readings = clock.read((times[:-1] + times[1:]) / 2, strata)
+        return SteppedHazard(times, self._baseline_at(readings, strata))
+
+    def _areas(self, amount: Vector) -> Matrix:
+        """Add to the areas at the estimates what the posterior changes in them."""
+        below, above = super()._areas(amount)
+        amount = np.clip(amount, 0.0, self.last)
+        spent = self._baseline_at(self._read(amount), self.strata) + _SPENT * capped_exp(-self.eta)
+        end = self.pieces.clock.time_at(self._reading_at(spent, self.strata), self.strata)
+        below -= self._area_moved(np.zeros(len(amount)), amount, amount)
+        above += self._area_moved(amount, np.fmax(np.fmin(end, self.last), amount), self.last)
+        return np.maximum([below, above], 0.0)
+
+    def _area_moved(self, start: Vector, near_stop: Vector, stop: Vector) -> Vector:
+        """Integrate the posterior's survival curve less the estimated one, from `start` to `stop`.
+
+        Where they are close, neither has any area to speak of past `near_stop`.
+        """
+        areas, rows = np.zeros(len(start)), np.arange(len(start))
+        for most, n_nodes in _NODES_FOR_MOVES:
+            strata, risks = self.strata[rows], capped_exp(self.eta[rows])
+            lengths = ((near_stop if np.isfinite(most) else stop) - start)[rows]
+            shares, weights = _rule_in_roots(n_nodes)
+            moves = np.empty((n_nodes, len(rows)))
+            for node, share in enumerate(shares):
+                reading = self.pieces.clock.read(start[rows] + share * lengths, strata)
+                estimated = np.expm1(-risks * self._baseline_at(reading, strata))
+                moves[node] = -self._tails_at_reading(reading, rows)[0] - estimated
+            areas[rows] = weights @ moves * lengths
+            if not len(rows := rows[np.abs(moves).max(axis=0) > most]):
+                break
+        return areas
+
     def _moments_from_zero(self, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix]:
         """Return the mean and variance of log H from 0 to a reading, as `_moments` would.
 
         Each sum is that over the whole pieces before the reading, plus a part of the last piece.
         """
         sums, strata = self._running_sums, self.strata[rows]
-        piece = (sums.starts[strata, 1:] < stop[:, None]).sum(axis=1)
+        piece = self._piece_of(sums.starts, strata, stop)
         of_stratum = (slice(None), strata, piece)
         of_row = (slice(None), rows, piece)
         part = sums.rates[of_stratum] * (stop - sums.starts[strata, piece])
@@ -177,9 +255,11 @@ class PiecewisePredictive(HazardPredictive):
         is_narrow = variances < _SMALL_VARIANCE
         tails = np.empty((2, *means.shape))
         for n_nodes, chosen in (9, is_narrow), (48, ~is_narrow):
+            if not chosen.any():
+                continue
             nodes, weights = hermite(n_nodes)
-            hazards = capped_exp(means[chosen] + nodes[:, None] * np.sqrt(variances[chosen]))
-            tails[:, chosen] = weights @ -np.expm1(-hazards), weights @ np.exp(-hazards)
+            logs = -capped_exp(means[chosen] + nodes[:, None] * np.sqrt(variances[chosen]))
+            tails[0][chosen], tails[1][chosen] = -weights @ np.expm1(logs), weights @ np.exp(logs)
         below, above = self.eta_mixture.weights @ tails
         return below, above
 
@@ -265,31 +345,40 @@ class PiecewisePredictive(HazardPredictive):
                 ends = self._pointwise_interval(start[rows], reading, level, rows)
                 return peaks.held(ends, reading, rows)[end] - LOG_HAZARD_AT_MEDIAN
 
-            return self._first_crossing(miss, start)
+            return self._first_crossing(miss, start, np.full(len(start), LOG_HAZARD_AT_MEDIAN))
 
         return median_at(UPPER), median_at(LOWER)
 
-    def _first_crossing(self, miss: RisingFunction, start: Vector) -> Vector:
+    def _first_crossing(self, miss: RisingFunction, start: Vector, log_hazard: Vector) -> Vector:
         """Return the time at which a function of the readings after `start` reaches 0, or NaN.
 
-        The search is in the log of the share of the way from `start` to the last reading.
+        The function must be about log H less `log_hazard`. The search is in the log of the
+        estimated baseline hazard since `start`, in which it is then nearly a line of slope 1.
         """
         last = self._read(self.last)
-        rows = np.flatnonzero(start < last)
-        rows = rows[miss(last[rows], rows) >= 0]
-        origin, length = start[rows], (last - start)[rows]
+        guesses = log_hazard - self.eta
+        rows = np.flatnonzero((start < last) & (guesses < np.inf))
+        strata, first, last = self.strata[rows], start[rows], last[rows]
+        origin = self._baseline_at(first, strata)
+        tops = np.log(np.maximum(self._baseline_at(last, strata) - origin, 1e-250))
 
-        def miss_in_logs(log_shares: Vector, active: Indices) -> Vector:
-            shares = np.exp(np.clip(log_shares, -600.0, 5.0))
-            return miss(origin[active] + length[active] * shares, rows[active])
+        def reading_at(logs: Vector, active: Indices | slice) -> Vector:
+            hazards = origin[active] + np.exp(np.maximum(np.minimum(logs, tops[active]), -600.0))
+            readings = self._reading_at(hazards, strata[active])
+            return np.minimum(np.maximum(readings, first[active]), last[active])
 
-        log_shares = rising_root(miss_in_logs, np.full(len(rows), -1.0))
+        def miss_in_logs(logs: Vector, active: Indices) -> Vector:
+            """Go on as a line past the last reading, where a root means that there is none."""
+            beyond = np.maximum(logs - tops[active], 0.0)
+            return miss(reading_at(logs, active), rows[active]) + beyond
+
+        logs = rising_root(miss_in_logs, np.clip(guesses[rows], -600.0, tops))
         readings = np.full(len(start), np.nan)
-        readings[rows] = origin + length * np.exp(np.minimum(log_shares, 0.0))
+        readings[rows] = np.where(logs <= tops, reading_at(logs, slice(None)), np.nan)
         return self.pieces.clock.time_at(readings, self.strata)
 
     def quantile(self, probability: Values) -> Vector:
-        """Solve for the time on the scale log(-log P(T > t)), which is nearly straight in log t."""
+        """Solve for the time on the scale log(-log P(T > t))."""
         with np.errstate(divide="ignore"):
             target = np.broadcast_to(np.log(-np.log1p(-probability)), len(self.eta))
 
@@ -301,7 +390,7 @@ class PiecewisePredictive(HazardPredictive):
             )
             return np.log(hazard + 1e-300) - target[rows]
 
-        return self._first_crossing(miss, np.zeros(len(target)))
+        return self._first_crossing(miss, np.zeros(len(target)), target)
 
     def log_density(self, y: Bounds) -> Vector:
         """Return each row's log likelihood, averaged over the posterior and given its entry.

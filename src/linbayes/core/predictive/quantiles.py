@@ -16,10 +16,20 @@ from linbayes.core.integration.roots import least_whole, rising_root
 Cdf = Callable[[Vector, Indices], Vector]
 """P(Y ≤ y), from values of y and the rows that they are for."""
 
+_LEAST_COMPLEMENT = 0.01  # a probability that is taken as 1 less another loses at most two digits
+
+
+def upper_tails(below: Vector, survival: Callable[[Indices], Vector]) -> Vector:
+    """Return P(Y > y), from P(Y ≤ y) or, in rows where that would lose digits, from `survival`."""
+    above = 1 - below
+    if len(far := np.flatnonzero(above < _LEAST_COMPLEMENT)):
+        above[far] = survival(far)
+    return above
+
 
 def _normal_scores(cdf: Cdf, y: Vector, rows: Indices) -> Vector:
     """Return Φ⁻¹(P(Y ≤ y)), kept finite. It is nearly straight in link(y), as a secant needs."""
-    return np.asarray(ndtri(np.clip(cdf(y, rows), 1e-300, 1 - 1e-16)))
+    return np.asarray(ndtri(np.minimum(np.maximum(cdf(y, rows), 1e-300), 1 - 1e-16)))
 
 
 def continuous_quantiles(cdf: Cdf, link: Link, centre: Vector, sd: Vector, z: Vector) -> Vector:
