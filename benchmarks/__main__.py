@@ -20,6 +20,7 @@ GROUPS = [
     "nuts",
     "growth",
     "questions",
+    "every_question",
     "gaussian",
     "classes",
     "shapes",

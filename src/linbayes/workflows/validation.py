@@ -81,7 +81,7 @@ def validate(
     if after is not None:
         further["after"] = after
     if request.response.is_ranked(request):
-        as_scored = after is not None or not refits
+        as_scored = after is not None or not refits or held_out.in_large_folds
         by_fit = held_out.by_fit if as_scored else _fits_to_rank(held_out, folds, by, seed)
         further |= evaluation.ranking_scores(request, by_fit, total)
     scores = evaluation.finished(request, rows, total, further)

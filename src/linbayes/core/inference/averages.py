@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import reduce
-from typing import ClassVar, TypeAlias
+from typing import ClassVar, Self, TypeAlias
 
 import numpy as np
 
@@ -29,10 +29,12 @@ from linbayes.core.summaries.blocks import Block
 RowFunction: TypeAlias = Callable[[CompoundFamily, Array], Array]
 """It takes a family and η, of shape (predictors, ...), to values of shape (means, ...)."""
 
-_LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
+LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
 _MOST_DRAWN_CELLS = 2**24  # draws times coefficients: 128 MB
 _FEWEST_DRAWS = 128
 _DRAWS = ((100, 32_768), (2000, 8192), (50_000, 2048), (math.inf, 512))  # (most rows, draws)
+# The linear part has exact quantiles. Past so many rows, the fewest draws are enough for the rest.
+_MANY_ROWS = 10_000
 _CELLS_AT_ONCE = 2**17  # rows times draws, so that they stay in the cache
 
 
@@ -156,6 +158,8 @@ class MeanResponse:
             estimate, moves = estimate_and_moves(predictor)
             return MeanResponse(predictor, link, logged, typical=estimate, varied=moves)
         wanted = next(count for most_rows, count in _DRAWS if n_rows() <= most_rows)
+        if not needs_variances and n_rows() > _MANY_ROWS:
+            wanted = _DRAWS[-1][1]
         draws, components = shared_draws(predictor, wanted)
         if not needs_variances:
             return MeanResponse(predictor, link, logged, draws)
@@ -166,6 +170,10 @@ class MeanResponse:
     def n_further(self) -> int:
         """How many standard normals a mean rests on, beside coefficients and hyperparameters."""
         return 0
+
+    def for_rows(self, rows: Block) -> Self:
+        """Return the mean without any further normals that these rows don't rest on."""
+        return self
 
     @property
     def follows_eta(self) -> bool:
@@ -234,6 +242,15 @@ class MeanResponse:
         first, second = self.link.derivatives(eta, variance)
         return first[None], second * covariances[:, 0, 0] / 2
 
+    def _largest_variance(self, covariances: Array) -> Vector:
+        """Return the variance of each row's η or, among classes, the largest of any log odds."""
+        if not isinstance(family := self.predictor.family, Softmax):
+            return covariances[:, 0, 0]
+        by_class = family.coding @ covariances @ family.coding.T
+        variances = np.einsum("rcc->rc", by_class)
+        of_pairs = variances[:, :, None] + variances[:, None] - 2 * by_class
+        return np.asarray(of_pairs.max(axis=(1, 2)))
+
     def _sum_tile(self, parts: list[WeightedRows]) -> Totals:
         """Sum the versions of a few rows. A row that is loose in one version takes draws in all."""
         n_rows, n_predictors = len(parts[0].rows), len(self.predictor.centred)
@@ -242,7 +259,7 @@ class MeanResponse:
         if self.draws is not None and not self.link.linear:
             covariances = [self.predictor.covariances(part.rows) for part in parts]
             for part, covariance in zip(parts, covariances, strict=True):
-                loose |= covariance.trace(axis1=1, axis2=2) > _LOOSE
+                loose |= self._largest_variance(covariance) > LOOSE
                 for group in part.rows.groups:  # the covariances leave out the groups' effects
                     loose |= group.z.any(axis=1)
         by_part = (

@@ -8,17 +8,16 @@ method is that of Vehtari, Simpson, Gelman, Yao and Gabry.
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
 
 from linbayes.common import checks
 from linbayes.common.arrays import (
-    Array,
     Mask,
     Matrix,
     Vector,
-    affine,
     column_norms,
     log_softmax,
     log_sum_exp,
@@ -26,22 +25,30 @@ from linbayes.common.arrays import (
     row_squares,
     runs,
 )
-from linbayes.core.families.family import Family
+from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.protocol import Factor
+from linbayes.core.factors.registry import structure_for
 from linbayes.core.fits.classes import gaussian_root
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import MOST_PARETO_K, PosteriorCheck
+from linbayes.core.inference.thinned_rows import N_TRIALS, ThinnedRows
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mixture import t_log_density
+from linbayes.core.latent.designs import Designs, OneDesign, SharedDesign
 from linbayes.core.latent.family_evidence import FamilyEvidence
+from linbayes.core.latent.rows import LatentRows
+from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.solvers.start import ClassTally
-from linbayes.core.summaries.blocks import Block, Source
+from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError
 
 OTHER_ROWS = "The check needs the same rows and weights that the model was fitted on."
 _PROPOSAL_DOF = 7.0  # so that the proposal's tails are heavier than the posterior's
 _MOST_MEAN_SHIFT = 0.2  # in posterior sds, for a reliable approximation
 _MOST_SD_ERROR = 0.2  # relative, for the same
+_DRAWS_AT_ONCE = 2000
+_FEW_DRAWS = 12  # at a node, which cost less on every row than preparing a sample does
 _SAME_ROWS = 1e-7  # in sds: how far a column's mean may differ between two readings of the rows
 _LOST_IN_MEAN = 1e-13  # an sd, relative to its mean, that leaves a draw only three digits
 
@@ -88,23 +95,36 @@ def check_posterior(
     log_proposal = t_log_density(row_squares(z), _PROPOSAL_DOF, size)
     log_proposal -= np.linalg.slogdet(jacobian)[1]
 
-    coefficients = (predictor.mean + offsets).reshape(len(z), *predictor.centred.shape)
-    (log_likelihood,) = source.total(
-        partial(_log_likelihoods, predictor.family, predictor.centre, coefficients.T)
-    )
+    log_likelihood = _log_likelihoods(predictor, source, root, offsets)
     return _judged(log_likelihood + log_prior - log_proposal, offsets, column_norms(root.T))
 
 
-def _log_likelihoods(family: Family, centre: Vector, draws: Array, block: Block) -> tuple[Vector]:
-    """Return a block's log likelihood at each draw. `draws` is (1 + slopes, predictors, draws)."""
-    size, n_predictors, n_draws = draws.shape
-    flat = draws.reshape(size, -1)
-    total = np.zeros(n_draws)
-    for rows in block.pieces(width=flat.shape[1]):
-        eta = rows.plus_offset(affine(rows.x, centre, flat))
-        eta = eta.reshape(-1, n_predictors, n_draws).transpose(1, 2, 0)
-        total += rows.weighted(family.log_likelihood(rows.y, eta)).sum(axis=1)
-    return (total,)
+def _log_likelihoods(predictor: Predictor, source: Source, root: Matrix, offsets: Matrix) -> Vector:
+    """Return the log likelihood at each row of offsets from a classifier's posterior mean."""
+    structure = structure_for(source.layout, source.sparse)
+    shift = 0 * predictor.centre if structure.sparse else predictor.centre
+    origin = np.zeros_like(predictor.centred)
+    designs: Designs = OneDesign(structure, shift, origin[0])
+    if len(origin) > 1:
+        designs = SharedDesign(structure, shift, origin)
+
+    def about_shift(flat: Matrix) -> Coefficients:
+        by_predictor = flat.reshape(len(flat), *origin.shape).copy()
+        by_predictor[:, :, 0] += by_predictor[:, :, 1:] @ (shift - predictor.centre)
+        return Coefficients.of_plain(by_predictor.reshape(flat.shape))
+
+    normals = np.random.default_rng(0).standard_normal((2, N_TRIALS, root.shape[1]))
+    centre, (moves, others) = about_shift(predictor.mean[None]), map(about_shift, normals @ root.T)
+    rows = ThinnedRows.of(LatentRows(source, designs), predictor.family, centre, moves)
+    log_likelihood = rows.log_likelihood(predictor.family, centre, others)
+    batches = runs(predictor.mean + offsets, _DRAWS_AT_ONCE)
+    return np.concatenate([log_likelihood(about_shift(batch)) for batch in batches])
+
+
+def _trial_moves(factor: Factor, point: Coefficients, rng: np.random.Generator) -> Coefficients:
+    """Return a few draws of the coefficients from a node's Gaussian, less its centre."""
+    moved = point + factor.random_steps(N_TRIALS, rng).move
+    return factor.prior.coefficients(moved) - factor.prior.coefficients(point)
 
 
 def check_integrated(
@@ -118,12 +138,28 @@ def check_integrated(
     rng = np.random.default_rng(seed)
     prior = problem.prior.predictors[0]
     counts = rng.multinomial(_checked_count(draws), nodes.weights)
+    trial_rng = np.random.default_rng(0)
+    likeliest = nodes.points[[nodes.weights.argmax()]]
+    solution = problem.solve(likeliest, problem.constant(likeliest))
+    rows = ThinnedRows.of(
+        problem.rows,
+        problem.family.at(problem.dispersions(likeliest)),
+        solution.factor.prior.coefficients(solution.point),
+        _trial_moves(solution.factor, solution.point, trial_rng),
+    )
     log_weights, offsets = [], []
-    for node, count in zip(nodes.points[:, None], counts, strict=True):
+    for node, count in zip(nodes.points[counts > 0, None], counts[counts > 0], strict=True):
         constant = problem.constant(node)
         solution = problem.solve(node, constant)
         factor = solution.factor
         family = problem.family.at(problem.dispersions(node))
+        log_likelihood: Callable[[Coefficients], Vector] = partial(
+            problem.rows.log_likelihoods, family
+        )
+        if count > _FEW_DRAWS:
+            centre = factor.prior.coefficients(solution.point)
+            moves = _trial_moves(factor, solution.point, trial_rng)
+            log_likelihood = rows.log_likelihood(family, centre, moves)
         dimensions = solution.point.flat.size
         dof = max(_PROPOSAL_DOF, 2.0 * dimensions)
         # The flat coefficients' volume is in both the joint density and the evidence.
@@ -133,8 +169,7 @@ def check_integrated(
             t_factors = _t_factors(dof, len(run), rng)
             point = solution.point + steps.move.scaled(t_factors)
             coefficients = factor.prior.coefficients(point)
-            log_joint = problem.rows.log_likelihoods(family, coefficients)
-            log_joint = log_joint - factor.prior.penalty(point)
+            log_joint = log_likelihood(coefficients) - factor.prior.penalty(point)
             log_proposal = t_log_density(steps.squared_length * t_factors**2, dof, dimensions)
             log_proposal += factor.log_determinant / 2
             log_weights.append(log_joint - log_proposal - log_evidence)

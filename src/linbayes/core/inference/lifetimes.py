@@ -9,8 +9,9 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial, reduce
+from typing import Self
 
 import numpy as np
 
@@ -25,16 +26,18 @@ from linbayes.core.fits.hazards import (
 )
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.averages import (
-    MeanResponse,
+    LOOSE,
     Totals,
     WeightedRows,
     estimate_and_moves,
     shared_draws,
 )
+from linbayes.core.inference.few_draws import DrawnMeans
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.errors import InputError
 
@@ -200,7 +203,7 @@ def _curves(
 
 
 @dataclass(frozen=True, kw_only=True)
-class MeanLifetime(MeanResponse):
+class MeanLifetime(DrawnMeans):
     """The mean response of a time to an event, as a `Horizon` defines it."""
 
     curves: Curves
@@ -208,6 +211,7 @@ class MeanLifetime(MeanResponse):
     population: bool
     last_times: Vector | None  # by stratum, in a hazard model
     last_asked: float  # the latest time that the horizon needs, or 0 for the mean time
+    strata: Indices | None = None  # in order, if `moved` will be asked about these alone
 
     aligned = False
 
@@ -236,9 +240,22 @@ class MeanLifetime(MeanResponse):
             population=population,
             last_times=fit.last_times,
             last_asked=horizon.time or horizon.within or 0.0,
+            n_rows=n_rows,
         )
 
-    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
+    def with_draws(self, chosen: Indices) -> Self:
+        assert self.curves.draws is not None
+        curves = replace(self.curves, draws=self.curves.draws[..., chosen])
+        return replace(super().with_draws(chosen), curves=curves)
+
+    @property
+    def is_loose(self) -> bool:
+        """Whether v is poorly known in some stratum, on average over the times."""
+        weights, draws = self.curves.weights, self.curves.draws
+        assert draws is not None
+        return bool(((weights * draws.var(axis=2)).sum(axis=1) > LOOSE * weights.sum(axis=1)).any())
+
+    def at_every_draw(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts' rows."""
         width = self.curves.weights.shape[1] * (1 if self.draws is None else self.draws.shape[1])
         by_run = []
@@ -264,7 +281,12 @@ class MeanLifetime(MeanResponse):
     @property
     def n_further(self) -> int:
         """The number of normals for the curves' errors: one for each stratum of a classical fit."""
-        return 0 if self.curves.errors is None else len(self.curves.errors)
+        if self.curves.errors is None:
+            return 0
+        return len(self.curves.errors if self.strata is None else self.strata)
+
+    def for_rows(self, rows: Block) -> Self:
+        return replace(self, strata=np.unique(rows.stratum))
 
     @property
     def follows_eta(self) -> bool:
@@ -282,19 +304,27 @@ class MeanLifetime(MeanResponse):
         self._require_watched(part)
         predictor, curves = self.predictor, self.curves
         coefficients, further = np.split(offsets, [len(predictor.mean)])
+        drawn = None
         if curves.slopes is None or curves.errors is None:
-            values = self.curves_at(coefficients, components.dispersions).draws
-        else:
-            values = curves.values[:, :, None] + curves.main_errors[:, :, None] * further[:, None]
-            values += curves.slopes @ coefficients[: predictor.centred.size]
-        assert values is not None
+            drawn = self.curves_at(coefficients, components.dispersions).draws
+
+        def values_in(stratum: int) -> Matrix:
+            """Return v by time and column."""
+            if drawn is not None:
+                return np.asarray(drawn[stratum])
+            assert curves.slopes is not None
+            place = stratum if self.strata is None else np.searchsorted(self.strata, stratum)
+            errors = np.outer(curves.main_errors[stratum], further[place])
+            errors += curves.slopes[stratum] @ coefficients[: predictor.centred.size]
+            return np.asarray(curves.values[stratum, :, None] + errors)
+
         eta = predictor.eta_at(part.rows, offsets)[0]
         variances = self._variances(part, components)
         means = np.empty_like(eta)
         for stratum in np.unique(part.rows.stratum):
-            rows = np.flatnonzero(part.rows.stratum == stratum)
+            rows, values = np.flatnonzero(part.rows.stratum == stratum), values_in(stratum)
             for run in runs(rows, 2**18 // (eta.shape[1] * curves.weights.shape[1])):
-                row_values = self._values_by_row(values[stratum], part.take(run))
+                row_values = self._values_by_row(values, part.take(run))
                 by_time = self._averaged(eta[run], np.asarray(variances)[run], row_values)
                 means[run] = curves.weights[stratum] @ by_time
         return means

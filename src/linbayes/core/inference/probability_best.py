@@ -17,6 +17,7 @@ from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.whitened_parameters import typical_components
 from linbayes.core.integration.mixture import Mixture
+from linbayes.core.integration.points import quantiles_over_points
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
@@ -54,16 +55,17 @@ def winsorised(mean: MeanResponse, means: Matrix) -> Matrix:
     """Winsorise draws of the means, (options, draws), under a link whose mean can be infinite.
 
     The exponential of a heavy tail has no mean. So a draw whose largest mean passes the 99.9th
-    percentile of those is scaled down to it, all options alike, which keeps their order.
+    percentile of those is scaled down to it, all options alike, which keeps their order. The draws
+    are changed in place.
     """
     if not mean.link.mean_can_diverge:
         return means
     floor = mean.link.inverse(np.array(-np.inf))
     tops = means.max(axis=0) - floor
     limit = np.quantile(tops, 1 - _TAIL)
-    scaled = means - floor
-    scaled *= limit / np.maximum(tops, limit)
-    return np.add(scaled, floor, out=scaled)
+    far = np.flatnonzero(tops > limit)
+    means[:, far] = (means[:, far] - floor) * (limit / tops[far]) + floor
+    return means
 
 
 def _drawn_means(
@@ -97,11 +99,13 @@ def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: flo
         ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in errors])
         return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
     if not mean.predictor.classical:
-        return np.quantile(means[:, :_DRAWS_FOR_ENDS], [(1 - level) / 2, (1 + level) / 2], axis=1)
+        tails = [(1 - level) / 2, (1 + level) / 2]
+        by_option = runs(means[:, :_DRAWS_FOR_ENDS], _BATCH_CELLS // _DRAWS_FOR_ENDS)
+        return np.hstack([quantiles_over_points(run, tails, "linear") for run in by_option])
     by_run = []
     for run in runs(np.arange(len(means)), 2**22 // len(mean.predictor.mean)):
-        by_option = (astuple(mean.summed([part.take(option)])) for option in run[:, None])
-        totals = Totals(*map(np.concatenate, zip(*by_option, strict=True)))
+        of_options = (astuple(mean.summed([part.take(option)])) for option in run[:, None])
+        totals = Totals(*map(np.concatenate, zip(*of_options, strict=True)))
         table = Quantity.of(totals, mean, mean.link).table(mean.predictor, level)
         by_run.append([table["lower"], table["upper"]])
     return np.hstack(by_run)
@@ -116,7 +120,7 @@ def compare_options(
     less its cost. `p_best` is P(fᵢ is the largest), with ties shared equally, and `regret` is E[max
     f - fᵢ].
     """
-    predictor = mean.predictor
+    mean, predictor = mean.for_rows(part.rows), mean.predictor
     typical = typical_components(predictor)
     work = len(part.rows) * mean.effort + 2 * len(predictor.mean)
     n = int(np.clip(_CELLS // work, _FEWEST_DRAWS // min(mean.effort, 4), _MOST_DRAWS))
@@ -141,8 +145,9 @@ def compare_options(
         estimate = means.mean(axis=1) - sampling_error
     if mean.link.linear:
         means -= sampling_error[:, None]
-    values = goal.value(means)
-    values -= cost[:, None]
+    values = means  # they take the draws' place, as new memory costs more than the arithmetic
+    for draws, of_option in zip(values, cost, strict=True):
+        np.subtract(goal.value(draws), of_option, out=draws)
     top = values.max(axis=0)
     wins = values >= top - 1e-9 * np.median(top - values.min(axis=0)) - 1e-14 * np.abs(top)
     expected = values.mean(axis=1)

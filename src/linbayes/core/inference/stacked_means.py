@@ -27,6 +27,7 @@ from linbayes.core.inference.averages import (
     estimate_and_moves,
     shared_draws,
 )
+from linbayes.core.inference.few_draws import DrawnMeans
 from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
@@ -80,11 +81,10 @@ def _with_groups(predictor: Predictor) -> Indices:
 
 
 @dataclass(frozen=True, kw_only=True)
-class StackedMeans(MeanResponse):
+class StackedMeans(DrawnMeans):
     """The mean of `function` in a latent model of several predictors.
 
     A population's groups are averaged out by quadrature, and derivatives are finite differences.
-    A Bayesian fit evaluates every row at every draw.
     """
 
     estimate: VarianceComponents  # or their posterior median
@@ -131,6 +131,7 @@ class StackedMeans(MeanResponse):
             function=function,
             estimate=estimate,
             row_effort=effort,
+            n_rows=n_rows,
         )
 
     @property
@@ -141,7 +142,7 @@ class StackedMeans(MeanResponse):
     def effort(self) -> int:
         return self.row_effort
 
-    def summed(self, parts: Sequence[WeightedRows]) -> Totals:
+    def at_every_draw(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts' rows."""
         assert self.varied is not None
         run_length = max(2**17 // (self.predictor.n_predictors * max(len(self.varied), 8)), 1)

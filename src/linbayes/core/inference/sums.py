@@ -12,8 +12,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Matrix, Numbers, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Numbers, Vector
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.inference.large_sums import LargeSums, RowNumbers, gradients_of_sums, trial_draws
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
 from linbayes.core.posterior.predictor import Predictor
@@ -28,6 +29,8 @@ _WORK = 6e7  # the budget of rows × draws, which sets the number of draws
 _LEAST_DRAWS = 1000
 _MOST_DRAWS = 100_000
 _CELLS = 2**22  # the numbers that are held at once: 32 MB
+_FEW_ROWS = 3000  # up to which every row is simulated at every draw
+_LARGE_SUM_DRAWS = 20_000
 _FAR_TAIL = 2e-4  # the share of the draws that come from hyperparameters which no row supports
 
 
@@ -87,7 +90,10 @@ def predictives_of_sums(
     predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
     spans = [slice(*ends) for ends in pairwise(edges)]
     if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
-        return [_simulated(predictor, rows, edges, means, shift, shares, smearing)]
+        numbers = partial(_numbers, shift, smearing)
+        is_whole = shift is None and predictor.family.response.whole
+        of_means, draws = np.sort(_simulated(predictor, numbers, rows, edges, shares))
+        return [DrawnPredictive(means, np.rint(draws) if is_whole else draws, of_means)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
         _exact(
@@ -108,40 +114,82 @@ def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Predicti
     return predictive_distribution(Gaussian(), means, errors, dispersions, plug_in=False)
 
 
-def _simulated(
-    predictor: Predictor,
-    rows: Block,
-    edges: Indices,
-    means: Vector,
+def _numbers(
     shift: float | None,
-    shares: Shares | None,
     smearing: Smearing | None,
-) -> DrawnPredictive:
-    """Simulate the sums. Each batch of draws has its own seed, so threads change nothing."""
-    n = int(np.clip(_WORK / (len(rows) + len(predictor.mean)), _LEAST_DRAWS, _MOST_DRAWS))
-    cells_per_draw = len(predictor.mean) + (len(rows) if shares else 0)
-    batch = int(np.clip(_CELLS // cells_per_draw, 1, max(n // 8, 1)))
-    sum_of_row = np.repeat(np.arange(len(means)), np.diff(edges))
+    simulation: Simulation,
+    rows: Block,
+    rng: np.random.Generator,
+) -> tuple[Matrix, Matrix]:
+    """Return the rows' means and simulated responses, by row and draw."""
+    if smearing is None:
+        return simulation.numbers(rows, rng, shift)
+    stretched = smearing.stretched(simulation.predictor, simulation.offsets)
+    return smearing.numbers(simulation.predictor, stretched, rows, rng)
 
-    def of_batch(seed: int) -> Matrix:
-        """Return one batch's sums of the means and of the responses: (2, sums, draws)."""
+
+def _simulated(
+    predictor: Predictor, numbers: RowNumbers, rows: Block, edges: Indices, shares: Shares | None
+) -> Array:
+    """Draw the sums of the rows' means and of their responses: (2, sums, draws)."""
+    size, sizes = len(predictor.mean), np.diff(edges)
+    n = int(np.clip(_WORK / (len(rows) + size), _LEAST_DRAWS, _MOST_DRAWS))
+    large = None
+    if shares is None and len(rows) > _FEW_ROWS and len(sizes) * size <= _CELLS:
+        large = _large_sums(predictor, numbers, rows, edges, n)
+    is_large = np.zeros(len(sizes), dtype=bool) if large is None else large.holds
+    if is_large.all():
+        n = max(n, min(_LARGE_SUM_DRAWS, _CELLS // (size + len(sizes))))
+    if is_large.any():
+        rows = rows.take(np.flatnonzero(np.repeat(~is_large, sizes))).piece(slice(None))
+    sum_of_row = np.repeat(np.flatnonzero(~is_large), sizes[~is_large])
+    batch = int(np.clip(_CELLS // (size + (len(rows) if shares else 0)), 1, max(n // 8, 1)))
+
+    def of_batch(seed: int) -> Array:
+        """Each batch of draws has its own seed, so threads change nothing."""
         rng = np.random.default_rng(seed)
-        sums = np.zeros((2, len(means), batch))  # of the rows' means, and of their responses
         simulation = Simulation.of(predictor, batch, rng)
-        numbers = partial(simulation.numbers, shift=shift)
-        if smearing is not None:
-            offsets = smearing.stretched(predictor, simulation.offsets)
-            numbers = partial(smearing.numbers, predictor, offsets)
         is_included = np.full((len(rows), batch if shares else 1), shares is None)
         if shares is not None:
             np.put_along_axis(is_included, shares.drawn(rng, batch), True, axis=0)
+        sums = np.zeros((2, len(sizes), batch))
         for span in rows.spans(2**18, width=batch):
-            numbers_of_sums, starts = np.unique(sum_of_row[span], return_index=True)
-            values = np.where(is_included[span], numbers(rows.piece(span), rng), 0.0)
-            sums[:, numbers_of_sums] += np.add.reduceat(values, starts, axis=1)
+            values = np.where(is_included[span], numbers(simulation, rows.piece(span), rng), 0.0)
+            _add_by_sum(sums, sum_of_row[span], values)
+        if large is not None:
+            sums[:, is_large] = large.drawn(simulation, rng)
         return sums
 
     with threaded_pass():
-        batches = list(ordered_map(of_batch, range(-(-n // batch))))
-    of_means, draws = np.sort(np.concatenate(batches, axis=2))
-    return DrawnPredictive(means, draws, of_means)
+        return np.concatenate(list(ordered_map(of_batch, range(-(-n // batch)))), axis=2)
+
+
+def _add_by_sum(sums: Array, sum_of_row: Indices, values: Array) -> None:
+    """Add values to their rows' sums. The rows, which are in order, are on the second axis."""
+    present, starts = np.unique(sum_of_row, return_index=True)
+    sums[:, present] += np.add.reduceat(values, starts, axis=1)
+
+
+def _large_sums(
+    predictor: Predictor, numbers: RowNumbers, rows: Block, edges: Indices, n_draws: int
+) -> LargeSums | None:
+    """Simulate every row a few times, and learn from that how to draw the large sums."""
+    n_trials, sizes = trial_draws(len(rows)), np.diff(edges)
+    trial = Simulation.of(predictor, n_trials, np.random.default_rng(0))
+    sum_of_row = np.repeat(np.arange(len(sizes)), sizes)
+    sums = np.zeros((4, len(sizes), n_trials))
+
+    def of_span(span: slice) -> Array:
+        means, drawn = numbers(trial, rows.piece(span), np.random.default_rng([1, span.start]))
+        noise = drawn - means
+        squares = noise * noise
+        return np.array([means, noise, squares, squares * noise])
+
+    spans = rows.spans(2**16, width=n_trials)
+    with threaded_pass():
+        for span, values in zip(spans, ordered_map(of_span, spans), strict=True):
+            _add_by_sum(sums, sum_of_row[span], values)
+    gradients = gradients_of_sums(trial, numbers, rows, edges)
+    if not (np.abs(sums).max() < 1e150 and np.isfinite(gradients).all()):
+        return None
+    return LargeSums.of(trial, gradients, sums, n_draws)

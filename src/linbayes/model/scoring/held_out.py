@@ -64,6 +64,8 @@ _MOST_REFITS = 300  # rows that a classical model is refitted without, one by on
 _BATCHES = 30  # in which more rows than that, or those of a Bayesian model, are left out
 DEALT_FOLDS = 10
 _MOST_SORTED = 20_000  # up to these rows, their order doesn't change a deal
+# Past those rows, fewer folds serve, where fitting on fewer rows lowers the score by under this.
+_MOST_PESSIMISM = _MOST_OPTIMISM / 2
 _MOST_LEVERAGE, _FEW_ROWS = 0.5, 300
 _LARGE_TIE = 0.01  # of the rows
 
@@ -89,6 +91,7 @@ class HeldOut(Generic[S]):
     by_fit: list[S] = field(default_factory=list)  # a formula's rows count as those of one fit
     n_unpredicted: int = 0
     warnings: list[Notice] = field(default_factory=list)
+    in_large_folds: bool = False  # whether `one_by_one` left every row out in one of a few batches
 
     @property
     def total(self) -> S | None:
@@ -144,12 +147,15 @@ class HeldOut(Generic[S]):
         design, rows = self.request.state.design, self.rows
         if clusters := Clusters.of(self.request.state, rows):
             return self._in_clusters(clusters, min(DEALT_FOLDS, len(clusters)), seed)
-        if (rows.parts.fold(len, operator.add) or 0) <= _MOST_SORTED:
+        n_folds = DEALT_FOLDS
+        if (rows.parts.fold(len, operator.add) or 0) > _MOST_SORTED:
+            n_folds = min(_enough_folds(self.request.state), n_folds)
+        else:
             table = all_rows(rows.parts, _MOST_SORTED, "A deal")
             rows = rows.within(LocalParts.of([renumbered(table.take(in_own_order(table)))]))
         pieces = self._pieces(rows).numbered(len, placed).kept()
-        deal = Deal.of(pieces, design, rows.row_design, DEALT_FOLDS, seed)
-        for fold in range(int(min(DEALT_FOLDS, deal.sizes.max()))):
+        deal = Deal.of(pieces, design, rows.row_design, n_folds, seed)
+        for fold in range(int(min(n_folds, deal.sizes.max()))):
             others = pieces.map(partial(_without_fold, deal, fold))
             self._refit_and_score(others, pieces.map(partial(_of_fold, deal, fold)), Keeps.DESIGN)
 
@@ -173,6 +179,11 @@ class HeldOut(Generic[S]):
             unsafe = None
         count = count_subjects(self.rows.within(pieces)) if unsafe is None else len(unsafe)
         batches = count if count <= most else _BATCHES
+        if unsafe is None and count > _MOST_SORTED:
+            batches = _enough_folds(state)
+            self.in_large_folds = batches <= DEALT_FOLDS and not (
+                weights or state.design.has_trials
+            )
         deck = Deck(count, batches, 0)
         places = None if unsafe is None else np.array(unsafe)
         if (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
@@ -195,6 +206,24 @@ class HeldOut(Generic[S]):
         for batch in range(count):
             others = tagged.map(partial(_without_batch, whole, self.rows.weights, batch))
             self._refit_and_score(others, tagged.map(partial(_only, batch, True)), keeps)
+
+
+def _enough_folds(state: State) -> int:
+    """Return the fewest folds that score about as leave-one-out would, for a table of many rows.
+
+    With d coefficients, k folds of n rows lower the mean log score by d / (2 n (k - 1)) more. Only
+    events count in n, and the rarest class sets it.
+    """
+    fit, n_slopes = state.fit, state.layout.n_slopes
+    n = min(fit.n, fit.statistics(state.layout)[0].get("n_events", math.inf))
+    if len(weights := fit.class_weights):
+        n = min(n, len(weights) * weights.min())
+    if fit.regression is None:  # each class has a mean and a covariance
+        size = len(weights) * (n_slopes + 1) * (n_slopes + 2) // 2
+    else:
+        size = len(fit.regression.predictors()[0].mean)
+    enough = (k for k in (5, DEALT_FOLDS) if size <= 2 * n * (k - 1) * _MOST_PESSIMISM)
+    return next(enough, _BATCHES)
 
 
 def _merged_with_counts(
