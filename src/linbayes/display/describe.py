@@ -9,6 +9,7 @@ import numpy as np
 
 from linbayes.core.fits.fit import Fit
 from linbayes.core.methods.method import Method
+from linbayes.core.methods.strategy_sentences import factor_sentences
 from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import statistics
 from linbayes.display.summary import Summary, Table
@@ -94,6 +95,7 @@ def describe(
     sentences = [
         " ".join([_rows_sentence(method, fit, stats), *notes]),
         *method.describe(fit, layout),
+        *factor_sentences(fit.regression.strategy if fit.regression else None),
         *_error_sentences(method, fit, layout),
     ]
     # Say why there are no intervals or no evidence, unless a warning says so.

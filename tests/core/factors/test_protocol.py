@@ -115,7 +115,14 @@ CASES = {
     "ar1 beside a grouping": ([Independent(5), Autoregression(16)], 0),
     "ar1 beside a larger one": ([Independent(20), Autoregression(8)], 0),
     "trend": ([Trend(8, 2), Independent(3)], 0),
+    "three crossed": ([Independent(26), Independent(15, 2), Independent(13, 2)], 0),
+    "crossed beside ar1": ([Independent(9), Autoregression(8), Independent(6, 2)], 0),
 }
+
+
+def can_hold(kind, case):
+    priors, _ = CASES[case]
+    return kind != "iterative" or sum(type(prior) is Independent for prior in priors) > 1
 
 
 class Problem:
@@ -140,8 +147,16 @@ class Problem:
             Grouping("g", ("",) * prior.n_levels, ("",) * prior.n_terms, (), np.zeros(1))
             for prior in priors
         )
+        groupings = tuple(
+            grouping if type(prior) is Independent else replace(grouping, timeline=grouping.levels)
+            for grouping, prior in zip(groupings, priors, strict=True)
+        )
         layout = Layout(("a", "b", "c"), groups=groupings, nesting=lambda: nesting)
         self.structure = structure_for(layout, False, kind=kind)
+        if (crossing := self.structure.crossing) is not None:
+            # With one cluster its estimates are exact. Other preconditioners have their own tests.
+            crossing = replace(crossing, clusters=0 * crossing.clusters)
+            self.structure = replace(self.structure, crossing=crossing)
         self.kind = kind_of(self.structure)
         self.block = Block(x, np.zeros(N_ROWS), groups=tuple(map(LevelRows, codes, zs)))
         self.rows = self.structure.arranged(self.block, np.zeros(N_PLAIN - 1))
@@ -238,7 +253,10 @@ def covariance_of_sums(gaussians, node, weights):
     return sum(part @ part.T for part in gaussians.sum_loadings(node, weights))
 
 
-@pytest.fixture(scope="module", params=[(k, c) for k in KINDS for c in CASES], ids=": ".join)
+PAIRS = [(kind, case) for kind in KINDS for case in CASES if can_hold(kind, case)]
+
+
+@pytest.fixture(scope="module", params=PAIRS, ids=": ".join)
 def problem(request):
     kind, case = request.param
     return Problem(kind, *CASES[case])
@@ -434,9 +452,15 @@ def test_negative_curvature_is_flattened():
     close(problem.to_dense(gradient), times(after - before, problem.gradients))
 
 
-@pytest.mark.parametrize("case", ["slopes", "nested", "crossed and sparse"])
-def test_independent_levels_given_the_rest(case):
-    problem = Problem("elimination", *CASES[case])
+WITH_INDEPENDENT_LEVELS = [
+    *(("elimination", case) for case in ("slopes", "nested", "crossed and sparse")),
+    *(("iterative", case) for case in ("crossed", "three crossed")),
+]
+
+
+@pytest.mark.parametrize(("kind", "case"), WITH_INDEPENDENT_LEVELS)
+def test_independent_levels_given_the_rest(kind, case):
+    problem = Problem(kind, *CASES[case])
     structure, levels = problem.structure, problem.factor.independent_levels()
     numbers = problem.from_dense(np.arange(problem.design.shape[1])[None])
     places = structure.effects(numbers)[structure.innermost][0].astype(int)
@@ -448,6 +472,32 @@ def test_independent_levels_given_the_rest(case):
         close(np.einsum("nial,njal->nlij", root, root), wanted)
     variances = problem.information.innermost_variances(problem.roots, structure.innermost)
     close(variances, np.einsum("nlii->nil", of_effects))
+
+
+@pytest.mark.parametrize("case", ["crossed", "crossed and sparse", "three crossed"])
+def test_both_kinds_lower_the_levels_information_alike(case):
+    lowered, distances, variances = [], [], []
+    for kind in "elimination", "iterative":
+        problem = Problem(kind, *CASES[case])
+        structure, levels = problem.structure, problem.factor.independent_levels()
+        given_rest = np.einsum("nial,njal->nijl", *[levels.coordinate_roots] * 2)
+        wider = 0.7 * given_rest + 0.3 * np.eye(given_rest.shape[1])[:, :, None]
+        information, _ = problem.information.with_level_covariances(
+            problem.roots, structure.innermost, wider
+        )
+        factor = information.factor(structure, problem.roots)
+        roots, matrices = problem.dense_roots, problem.matrices(information)
+        precisions = transposed(roots) @ matrices @ roots + problem.prior_precision
+        close(factor.log_determinant, np.linalg.slogdet(precisions)[1])
+        move = problem.to_dense(factor.solve(problem.gradient).move, len(PRECISION))
+        close(times(precisions, move), times(transposed(roots), problem.gradients))
+        lowered.append(matrices)
+        distances.append(factor.marginal_distance(problem.point))
+        others = factor.independent_levels().gaussians_of_others(problem.point)
+        variances.append(others.variances(problem.rows))
+    assert np.abs(lowered[0] - problem.hessians).max() > 0.1
+    for exact, iterative in lowered, distances, variances:
+        close(iterative, exact)
 
 
 def test_the_first_kind_that_suits_is_chosen():

@@ -208,13 +208,6 @@ def test_small_student_fits_have_their_skew(n, p, outliers, repeats):
         assert (gaps.max(axis=1) < 0.03 * np.ptp(true, axis=1)).all()
 
 
-def test_a_design_that_is_too_large_is_refused():
-    rng = np.random.default_rng(0)
-    data = {name: rng.integers(7000, size=60_000) for name in "ygh"}
-    with pytest.raises(lb.InputError, match="the limit is 6,000"):
-        lb.fit("y ~ (1 | g) + (1 | h)", data, "bayes-poisson")
-
-
 def test_a_long_fit_shows_progress_to_whoever_is_watching(monkeypatch, capsys):
     monkeypatch.setenv("FORCE_COLOR", "1")
     monkeypatch.setenv("TERM", "xterm")

@@ -107,6 +107,19 @@ def test_the_posterior_agrees_with_the_exact_likelihood(model, n_levels, size, s
     assert_agree(estimates(fitted), exact(model, data, size, start))
 
 
+@pytest.mark.parametrize("beside", ["", " + (1 | crossed)"])
+def test_sites_that_are_expanded_about_the_mode_give_what_refits_do(beside):
+    data = grouped("bayes-logistic", 2500, 3, 2.5).with_columns(crossed=np.arange(7500) % 7)
+    answers = []
+    for sharp_scale in 0.06, 0.0:
+        with strategy.forced(sharp_scale=sharp_scale):
+            fitted = lb.fit(f"y ~ x + w + (1 | g){beside}", data, "bayes-logistic")
+        answers.append([part[:3] for part in estimates(fitted)])
+    (values, sds), (refitted, errors) = answers
+    assert 0 < np.abs((values - refitted) / errors).max() < 0.06
+    assert np.abs(sds / errors - 1).max() < 0.04
+
+
 @pytest.mark.slow
 def test_varying_slopes_agree_with_the_exact_likelihood():
     data = grouped("bayes-logistic", 400, 5, 2.5, slope_sd=1.5)

@@ -51,6 +51,8 @@ def dense_fit(*arguments, **options):
 
 
 def assert_same(first, second, tolerance=1e-5):
+    inverted = 1 / pl.col("^df$")  # which is as good as infinite where an sd is 0
+    first, second = (frame.with_columns(inverted.name.keep()) for frame in (first, second))
     first, second = (frame.select(pl.selectors.float()).to_numpy() for frame in (first, second))
     assert first.size
     np.testing.assert_allclose(first, second, rtol=tolerance, atol=tolerance)
@@ -67,7 +69,10 @@ def assert_same(first, second, tolerance=1e-5):
 )
 def test_rows_that_leave_the_nest_get_the_crossed_answers(formula, name, options, tmp_path):
     data = table()
-    model, dense = (fit(formula, data, name, **options) for fit in (lb.fit, dense_fit))
+    # The budgets follow a factor's size, and would otherwise give the two different nodes.
+    with forced(most_nodes=100.0, most_kept_nodes=100, cheap_factors=False):
+        model, dense = (fit(formula, data, name, **options) for fit in (lb.fit, dense_fit))
+    assert len(chain_of(dense)) == 1
     assert len(chain_of(model)) == formula.count("|")
     model.save(tmp_path / "model.json")
     loaded = lb.load(tmp_path / "model.json")

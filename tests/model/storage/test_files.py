@@ -5,7 +5,7 @@ import os
 import random
 import re
 import warnings
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from pathlib import Path
 
@@ -15,7 +15,9 @@ import polars as pl
 import pytest
 
 import linbayes as lb
+from linbayes.core.latent.strategy import forced
 from linbayes.model.storage import migrations, schema
+from linbayes.model.storage.records import Floats, Integers
 from tests.support import (
     CENSORED,
     CLASSIFIERS,
@@ -59,6 +61,7 @@ SAVED = (
     | {
         "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
         "crossed": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {"sigma": 2.0}),
+        "iterative": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {}),
         "sparse": ("y ~ a + (1 | h:g:k) + (1 | h:w:c:g)", "reml", {}),
         "noise": ("y ~ a + b", "bayes-linear", {"noise": "~ s(a, k=4) + g"}),
         "trials": (
@@ -91,7 +94,8 @@ pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 def fitted(name):
     formula, model, options = SAVED[name]
     holes = DATA.with_columns(pl.when(pl.col("w") != 3).then(pl.col("a", "g")))
-    return lb.fit(formula, holes if options.get("impute") else DATA, model, **options)
+    with forced(factor="iterative") if name == "iterative" else nullcontext():
+        return lb.fit(formula, holes if options.get("impute") else DATA, model, **options)
 
 
 @pytest.mark.parametrize("name", SAVED)
@@ -145,7 +149,9 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     for path in GOLDEN.glob("[23]/*"):
         file = json.loads(gzip.decompress(path.read_bytes()))["file"]
         text += json.dumps(migrations.migrate(file["version"], file["model"]))
-    assert len(kinds) > 8 and not [kind for kind in kinds if f'"kind": "{kind}"' not in text]
+    unreleased = {"crossed_products"}  # no released format has these
+    assert len(kinds) > 8
+    assert {kind for kind in kinds if f'"kind": "{kind}"' not in text} == unreleased
 
 
 @pytest.mark.parametrize("name", FORMAT_1)
@@ -412,3 +418,17 @@ def test_a_clustered_model_of_format_3_is_validated_by_whole_clusters(tmp_path):
     model, cluster = lb.load(tmp_path / "m.json"), golden["file"]["model"]["options"]["cluster"]
     expected = model.validate(DATA, folds=3, by=cluster)
     assert model.validate(DATA, folds=3) == expected | {"by": None}
+
+
+@pytest.mark.parametrize("size", [10_000, 10_001, 100_001])
+def test_long_arrays_come_back_exactly_and_damage_is_found(size):
+    rng = np.random.default_rng(0)
+    floats = np.append(rng.normal(size=size - 2), [-0.0, 1e-310]).reshape(-1, 1)
+    for kind, array in (Floats, floats), (Integers, rng.integers(-5, 2**40, size)):
+        record = kind.of(array)
+        assert record.value().tobytes() == array.tobytes()
+        if record.packed is not None:
+            for damaged in record.packed[:-999], record.packed[::-1]:
+                with pytest.raises(ValueError, match=r"damaged|reshape"):
+                    kind(record.shape, packed=damaged).value()
+    assert (Floats.of(floats).packed is not None) == (size > 100_000)

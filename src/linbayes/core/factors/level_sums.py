@@ -12,7 +12,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector, column_norms, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Information
-from linbayes.core.factors.registry import kind_of, structure_for
+from linbayes.core.factors.registry import kind_of, settled_structure, structure_for
 from linbayes.core.factors.structure import Structure
 from linbayes.core.summaries.block_factor import choose_shift
 from linbayes.core.summaries.blocks import Block, Source
@@ -43,13 +43,7 @@ class LevelSums:
         )
         shift = np.zeros(layout.n_slopes + 1)
         shift[: layout.n_plain], shift[-1] = near[:-1], near[-1]
-
-        def of_tile(rows: Block) -> Information:
-            rows = structure.arranged(rows, shift)
-            weights = None if rows.weight is None else rows.weight[None]
-            return kind_of(structure).information(structure, rows, weights)
-
-        cross = reduce(operator.add, map(of_tile, structure.tiles(block, 1)))
+        cross = _information(structure, shift, block)
         weights = (None, block.weight**2) if known and block.weight is not None else ()
         reweighted = (
             ColumnSummary.of(layout, replace(block, weight=weight)).moments for weight in weights
@@ -122,12 +116,56 @@ class LevelSums:
         return LevelSums(self.column_summary, shift, structure, cross)
 
 
+def sum_levels_in(source: Source, structure: Structure, *, known: bool = False) -> LevelSums:
+    """Sum the rows in a model's structure. `known` says that the weights are precisions."""
+    with_response = replace(structure, n_columns=structure.n_columns + 1)
+    return source.fold(partial(LevelSums.of, source.layout, with_response, known), LevelSums.merge)
+
+
 def sum_levels(
-    source: Source, previous: LevelSums | None = None, *, known: bool = False
+    source: Source,
+    previous: LevelSums | None = None,
+    *,
+    known: bool = False,
+    kind: str | None = None,
 ) -> LevelSums:
-    """Sum the rows, and merge any `previous` sums. `known` says that the weights are precisions."""
-    like = None if previous is None else previous.structure
-    structure = structure_for(source.layout, source.sparse, like=like)
-    structure = replace(structure, n_columns=structure.n_columns + 1)
-    sums = source.fold(partial(LevelSums.of, source.layout, structure, known), LevelSums.merge)
-    return sums if previous is None else previous.merge(sums)
+    """Choose a structure, sum the rows in it, and merge any `previous` sums.
+
+    `kind` forces the kind of factor. If the sums call for another kind, the rows are read again.
+    """
+    layout, like = source.layout, None if previous is None else previous.structure
+    structure = structure_for(layout, source.sparse, like=like, kind=kind)
+    sums = sum_levels_in(source, structure, known=known)
+    sums = sums if previous is None else previous.merge(sums)
+    settled = settled_structure(
+        structure,
+        layout,
+        source.sparse,
+        lambda: (sums.cross, sums.column_summary.moments.n_rows),
+        is_fixed=like is not None or kind is not None,
+    )
+    if settled.kind != structure.kind:
+        return sum_levels_in(source, settled, known=known)
+    return replace(sums, structure=replace(sums.structure, crossing=settled.crossing))
+
+
+def unit_information(structure: Structure, source: Source) -> tuple[Information, float]:
+    """Return the information that the rows would give about a Gaussian mean, and their weight."""
+    information, weight = source.total(partial(_unit_information, structure))
+    return information, weight
+
+
+def _unit_information(structure: Structure, block: Block) -> tuple[Information, float]:
+    no_shift = np.zeros(structure.n_columns - 1)
+    return _information(structure, no_shift, block), block.total_weight
+
+
+def _information(structure: Structure, shift: Vector, block: Block) -> Information:
+    """Return the cross-products of one block of rows about a shift, a tile at a time."""
+
+    def of_tile(rows: Block) -> Information:
+        rows = structure.arranged(rows, shift)
+        weights = None if rows.weight is None else rows.weight[None]
+        return kind_of(structure).information(structure, rows, weights)
+
+    return reduce(operator.add, map(of_tile, structure.tiles(block, 1)))

@@ -40,6 +40,9 @@ Whole = TypeVar("Whole", bound="Information")
 PairWeights: TypeAlias = Mapping[tuple[int, int], Matrix]
 """The weights Wⱼₖ of shape (nodes, rows), for predictors j and k. Each pair is given once."""
 
+UnitInformation: TypeAlias = Callable[[], tuple["Information", float]]
+"""A function that gives the information of rows under their own weights, and their number."""
+
 
 @dataclass(frozen=True)
 class ConstantProducts:
@@ -59,6 +62,14 @@ class FactorKind(Protocol):
 
     def structure(self, layout: Layout, sparse: bool, like: Structure | None) -> Structure:
         """Arrange the coefficients, in the same way as `like` if given, or refuse their number."""
+
+    def settled(
+        self, structure: Structure, layout: Layout, information: UnitInformation, may_decline: bool
+    ) -> Structure | None:
+        """Finish the structure, where it depends on how the rows link the levels.
+
+        If it `may_decline`, the result is None where the last kind of the registry would be better.
+        """
 
     def information(self, structure: Structure, rows: Block, weights: Matrix | None) -> Information:
         """Return XᵀWX, for weights of shape (nodes, rows) and of either sign. None means ones."""
@@ -224,10 +235,13 @@ class Factor(Protocol):
         """
 
     def gaussians(self, point: Coefficients, given: Indices | None = None) -> Gaussians:
-        """Return N(L point, Σ), conditional on the plain coordinates that are `given`."""
+        """Return N(L point, Σ), conditional on the plain coordinates that are `given`.
+
+        It is for a fit's passes, so Σ need only be right for the rows that gave the information.
+        """
 
     def about(self, mean: Coefficients) -> Gaussians:
-        """Return N(mean, Σ), for a mean of β."""
+        """Return N(mean, Σ) for a mean of β, to answer any question with."""
 
     def independent_levels(self) -> IndependentLevels:
         """Return the innermost grouping's levels, which must be independent under the prior."""

@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -47,6 +47,7 @@ class Crossing:
     # Pairs of effects: much of a child's information is from rows that its parent has too.
     children: Indices
     parents: Indices
+    n_probes: int  # the vectors from which traces are estimated
 
 
 @dataclass(frozen=True)
@@ -69,23 +70,33 @@ class Structure:
     crossing: Crossing | None = field(default=None, compare=False)
 
     @staticmethod
-    def eliminating(layout: Layout, sparse: bool, chain: Sequence[int]) -> Structure:
-        """Return the structure that eliminates these groupings, each nested in the next."""
+    def eliminating(
+        layout: Layout, sparse: bool, chain: Sequence[int], crossing: Crossing | None = None
+    ) -> Structure:
+        """Return the structure that eliminates these groupings, which are nested or else cross."""
         n_levels = tuple(group.n_levels for group in layout.groups)
         n_terms = tuple(len(group.terms) for group in layout.groups)
         sizes = list(map(operator.mul, n_levels, n_terms))
         n_sparse_columns = sum(sizes) - sum(sizes[grouping] for grouping in chain)
         if sparse:
             n_sparse_columns += layout.n_slopes
-        nesting = layout.nesting() if len(chain) > 1 else {}
+        pairs = [] if crossing else list(pairwise(chain))
+        nesting = layout.nesting() if pairs else {}
         return Structure(
             n_columns=layout.n_slopes + 1,
             n_levels=n_levels,
             n_terms=n_terms,
             eliminated=tuple(chain),
             sparse=n_sparse_columns > MOST_DENSE_COLUMNS,
-            outer_levels=tuple(nesting[pair] for pair in pairwise(chain)),
+            outer_levels=tuple(nesting[pair] for pair in pairs),
+            crossing=crossing,
         )
+
+    def with_only(self, grouping: int) -> Structure:
+        """Return the structure with one of its crossed groupings, and no levels in the others."""
+        hidden = set(self.eliminated) - {grouping}
+        n_levels = tuple(0 if at in hidden else n for at, n in enumerate(self.n_levels))
+        return replace(self, n_levels=n_levels, eliminated=(grouping,), crossing=None)
 
     @cached_property
     def dense_places(self) -> dict[int, slice]:
@@ -114,17 +125,17 @@ class Structure:
         return sum(self.n_terms[grouping] for grouping in chain), self.eliminated_levels[0]
 
     @property
-    def n_beside_chain(self) -> int:
-        """The number of coefficients outside that chain, whether or not they are held dense."""
+    def n_crossed(self) -> int:
+        """The number of effects that are neither in that chain nor in the dense block."""
         crossed = self.eliminated[1:] if self.crossing else ()
-        return self.width + sum(self.n_levels[g] * self.n_terms[g] for g in crossed)
+        return sum(self.n_levels[grouping] * self.n_terms[grouping] for grouping in crossed)
 
     @property
     def cells(self) -> int:
         """About how many numbers one node's factor holds. A sparse level counts as 30 links."""
         n_terms, n_levels = self.eliminated_shape
         if self.crossing:
-            n_effects = n_terms * n_levels + self.n_beside_chain
+            n_effects = n_terms * n_levels + self.n_crossed
             return max(n_effects * (self.width + _ITERATIVE_VECTORS), _LEAST_ITERATIVE_CELLS)
         return self.width**2 + n_terms * n_levels * (n_terms + (30 if self.sparse else self.width))
 

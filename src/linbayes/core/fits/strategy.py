@@ -78,6 +78,7 @@ class Strategy:
     # The search for the hyperparameters, and the integral over them.
     free_noise_level: bool = False  # whether log σ is a coefficient, and so has no nodes
     holds_sites: bool = False  # whether the sites at the mode serve for every node
+    sharp_scale: float = 0.0  # a log sd's posterior sd, under which quadrature's sites are held too
     cheap_factors: bool = True  # whether a search may try a point for each coordinate at each step
     stops_early: bool = False  # whether REML may stop on the average information
     most_nodes: float = math.inf  # that can be afforded where only the factor is made again

@@ -25,6 +25,7 @@ _LEAST_CURVATURE = 1e-4  # a flatter direction is treated as having this much
 _LEVEL_RISE = 1e-6  # a long step that gains less than this is on a plateau
 _LEVEL_STEPS = 4  # so many such steps in a row end the search
 _NEGLIGIBLE_GAIN = 1e-4  # a search that runs out of steps has converged if it promises less
+_VALUE_ERROR = 0.01  # which an iterative factor's estimates may leave between nearby points
 _MOST_UPDATES = 5  # of a costly curvature by BFGS, before it is computed afresh
 
 
@@ -188,6 +189,16 @@ class _Iterate:
     def newton_step(self) -> Vector:
         return newton_step(self.gradient, self.curvature)
 
+    def is_bettered_by(self, value: float, gradient: Vector) -> bool:
+        """Say whether a step has raised the value, or barely lowered it and left far less to gain.
+
+        Where the two are estimates, the gradient's root lies a little off the greatest value.
+        """
+        if not self.value - _VALUE_ERROR <= value < self.value:
+            return value >= self.value
+        left = replace(self, gradient=gradient)
+        return left.promised_gain(left.newton_step()) < self.promised_gain(self.newton_step()) / 4
+
     def promised_gain(self, step: Vector) -> float:
         """Return the rise that the quadratic expansion predicts for Newton's step."""
         return float(self.gradient @ step) / 2
@@ -229,7 +240,7 @@ def climb(
         if step_length < expansion.spacing:  # too short for its value to judge it, or to shorten
             if not is_finite:
                 break
-        elif not (is_finite and value >= here.value):
+        elif not (is_finite and here.is_bettered_by(value, gradient)):
             step = step / 3
             continue
 

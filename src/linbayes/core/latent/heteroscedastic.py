@@ -12,7 +12,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, affine, capped_exp
-from linbayes.core.factors.level_sums import sum_levels
+from linbayes.core.factors.level_sums import sum_levels_in
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.factors.structure import Structure
 from linbayes.core.latent.gaussian_evidence import GaussianRows
@@ -57,9 +57,9 @@ class Heteroscedastic:
     def n_slopes(self) -> int:
         return self.columns.basis.shape[1]
 
-    def summed(self, slopes: Vector, prior: PredictorPrior) -> GaussianRows:
+    def summed(self, slopes: Vector, prior: PredictorPrior, structure: Structure) -> GaussianRows:
         """Return the rows' sums under the weights that these slopes give."""
-        sums = sum_levels(self.source.map(partial(self.columns.reweighted, slopes)))
+        sums = sum_levels_in(self.source.map(partial(self.columns.reweighted, slopes)), structure)
         sums = sums.about(np.append(prior.shift, prior.dense.mean[0]), sums.structure)
         return GaussianRows.of_sums(sums, np.append(0.0, prior.dense.mean[1:]))
 

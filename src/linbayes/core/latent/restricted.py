@@ -94,7 +94,8 @@ class Restricted:
             rows, roots = problem.search_rows, problem.rows.reduced(roots)
         else:
             (point,) = points
-            rows = self.noise.summed(point[: self.n_noise], problem.prior.predictors[0])
+            prior = problem.prior.predictors[0]
+            rows = self.noise.summed(point[: self.n_noise], prior, problem.structure)
         factor, step, squares = rows.solve(roots)
         variance = squares / self.dof if problem.learns_dispersion else np.ones(len(squares))
         deviance = factor.log_determinant + squares / variance

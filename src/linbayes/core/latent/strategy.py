@@ -11,16 +11,19 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 from linbayes.common.notices import Notice
-from linbayes.core.factors.registry import structure_for
+from linbayes.core.factors.level_sums import LevelSums, sum_levels, unit_information
+from linbayes.core.factors.registry import settled_structure, structure_for
 from linbayes.core.factors.structure import Structure
 from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.family import Averageable, Family, Tiltable
 from linbayes.core.families.joint import JointFamily
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
+from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 
 # Expectation propagation takes several times the passes of the corrected Laplace approximation.
@@ -41,6 +44,8 @@ _LONGEST_CORRECTION = 1.0
 # A bias in a grouping's sd, in its posterior sds and for each effect of a level, that may stay.
 # Quadrature costs a pass over the rows for each of its points.
 _TOLERATED_BIAS = 0.15
+# Over two posterior sds of a log sd that is known this well, the slopes follow it in a line.
+_SHARP_SCALE = 0.06
 # With fewer other coefficients than this share of √weight, their mode is as good as their mean.
 _FEW_OTHERS = 0.06
 # The third cumulants cost the cube of the coefficients for each row.
@@ -109,7 +114,7 @@ class Sizes:
 
     weight: float  # the number of observations
     n_rows: int
-    n_coefficients: int  # of all the predictors, without the effects that the factor eliminates
+    n_coefficients: int  # of all the predictors, without the largest chain of groupings
     structure: Structure | None = None  # None for a classifier whose posterior is one Gaussian
     n_prior_hyperparameters: int = 0
     learns_dispersion: bool = False
@@ -122,9 +127,22 @@ class Sizes:
         return self.n_prior_hyperparameters + int(self.learns_dispersion)
 
 
-def chosen_structure(layout: Layout, sparse: bool) -> Structure:
-    """Return the arrangement of the coefficients, which must be known before a model has sizes."""
-    return structure_for(layout, sparse, kind=_forced_fields[-1].get("factor"))
+def chosen_structure(layout: Layout, source: Source) -> Structure:
+    """Return the arrangement of the coefficients, which must be known before a model has sizes.
+
+    Large crossed groupings cost it a pass over the rows, to see how they are linked.
+    """
+    kind = _forced_fields[-1].get("factor")
+    structure = structure_for(layout, source.sparse, kind=kind)
+    information = partial(unit_information, structure, source)
+    return settled_structure(structure, layout, source.sparse, information, kind is not None)
+
+
+def chosen_sums(
+    source: Source, previous: LevelSums | None = None, *, known: bool = False
+) -> LevelSums:
+    """Return a Gaussian response's sums, in the arrangement that is chosen as they are taken."""
+    return sum_levels(source, previous, known=known, kind=_forced_fields[-1].get("factor"))
 
 
 def frees_noise_level(n_observations: float) -> bool:
@@ -162,6 +180,7 @@ def choose_strategy(family: Family | None, sizes: Sizes, asked: str = "auto") ->
         refinement=_refinement(family, sizes, approximation),
         importance_points=_importance_points(sizes),
         holds_sites=refits and refitting > _MOST_REFITTING,
+        sharp_scale=_SHARP_SCALE,
         cheap_factors=cells * n_points <= _CHEAP_CELLS,
         stops_early=sizes.weight >= _ROWS_TO_STOP_EARLY,
         most_nodes=_NODE_CELLS / cells,

@@ -14,18 +14,21 @@ from functools import partial
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, or_one, row_squares, runs
+from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.latent import ep
+from linbayes.core.latent.expanded_sites import Refitted, expanded_at_mode
 from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of, rounded
 from linbayes.core.latent.integral import Integrated, integrate_scales, reported_scales
 from linbayes.core.latent.level_quadrature import NormalRule, integrate_levels
 from linbayes.core.latent.problem import CELLS, HyperparameterDensity, chained, differenced
-from linbayes.core.latent.sites import Solution
+from linbayes.core.latent.sites import Sites, Solution
 from linbayes.core.latent.strategy import with_quadrature
 from linbayes.core.latent.thin_series import require_rows_along_paths
+from linbayes.core.latent.variance_errors import coordinates_of
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.summaries.layout import Grouping
@@ -71,17 +74,25 @@ class ThinEvidence(ByQuadrature):
         averages = self.strategy.averages_others
         return integrate_levels(self.rows, family, self.rule, start, rest, averages=averages)
 
-    def _slopes(self, points: Matrix) -> tuple[Vector, Matrix, Solution]:
-        """Return the log density, its gradient, and the solution at the first batch of points."""
-        values, solutions = zip(*self.solved(points), strict=True)
+    def refitted(self, points: Matrix, warm: Sites | None) -> Refitted:
+        """Fit the rows at some points, starting from these sites."""
+        problem = replace(self, warm=warm)
+        values, solutions = zip(*problem.solved(points), strict=True)
         in_roots = (solution.factor.evidence_gradients(solution.point) for solution in solutions)
         by_batch = map(partial(chained, self.roots), self.batches(points), in_roots)
         gradient = np.vstack(list(by_batch)) + differenced(self.log_prior, points)
         if self.learns_dispersion:
             move = _SPACING * np.eye(points.shape[1])[0]
-            up, down = np.split(self.log_density(np.vstack([points + move, points - move])), 2)
+            up, down = np.split(problem.log_density(np.vstack([points + move, points - move])), 2)
             gradient[:, 0] = (up - down) / (2 * _SPACING)
-        return np.concatenate(values), gradient, solutions[0]
+        means = [solution.factor.prior.coefficients(solution.point) for solution in solutions]
+        return Refitted(
+            np.concatenate(values),
+            gradient,
+            Coefficients.joined(means),
+            solutions[0].sites.take(np.zeros(1, np.intp)),
+            all(solution.converged.all() for solution in solutions),
+        )
 
     def climbed(self, start: Vector) -> tuple[ThinEvidence, Mode]:
         """Return the mode, and this problem with the sites near there to start from."""
@@ -89,9 +100,9 @@ class ThinEvidence(ByQuadrature):
 
         def slopes(points: Matrix) -> tuple[Vector, Matrix]:
             nonlocal problem  # each step starts from the sites of the last
-            values, gradients, solution = problem._slopes(points)
-            problem = replace(problem, warm=solution.sites.take(np.zeros(1, np.intp)))
-            return values, gradients
+            refitted = problem.refitted(points, problem.warm)
+            problem = replace(problem, warm=refitted.sites)
+            return refitted.values, refitted.gradients
 
         mode = maximise(FromGradients(slopes, len(start) <= 3, _SPACING), start, 0.05, _SPACING / 4)
         return problem, rounded(mode)
@@ -225,10 +236,31 @@ def integrated_closely(
         warm = problem.using(Approximation.LAPLACE).solve(start[None], np.zeros(1), 0.05).sites
         strategy = with_quadrature(problem.strategy, problem.n, len(rule.weights))
         evidence = problem.as_kind(ThinEvidence, strategy=strategy, warm=warm, rule=rule)
-        problem, mode = evidence.climbed(start)
-        integrated = _with_smooth_scales(problem, integrate_scales(problem, mode))
+        problem, integrated = _by_quadrature(evidence, start, mode.curvature)
     refuse_other_thin_groupings(problem, _likeliest(integrated))
     return problem, integrated
+
+
+def _by_quadrature(
+    problem: ThinEvidence, start: Vector, curvature: Matrix
+) -> tuple[ThinEvidence, Integrated]:
+    """Integrate over the hyperparameters, given an approximation to their posterior's curvature.
+
+    The rows are fitted again at every node, unless those that change the sites are well known.
+    """
+    values, axes = np.linalg.eigh(curvature)
+    sds = np.sqrt(axes**2 @ (1 / np.maximum(values, 1.0)))
+    is_sharp = sds < problem.strategy.sharp_scale
+    innermost = problem.layout.groups[innermost_of(problem)]
+    of_innermost = coordinates_of(problem.prior, lambda group: group.grouping is innermost)
+    density: HyperparameterDensity
+    if is_sharp[np.append(np.ones(int(problem.learns_dispersion), bool), of_innermost)].all():
+        density, mode = expanded_at_mode(problem, problem.refitted, start, sds, is_sharp)
+        problem = replace(problem, warm=density.sites)
+    else:
+        problem, mode = problem.climbed(start)
+        density = problem
+    return problem, _with_smooth_scales(problem, integrate_scales(density, mode))
 
 
 def _likeliest(integrated: Integrated) -> Conditionals:

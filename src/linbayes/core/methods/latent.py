@@ -91,14 +91,14 @@ class LatentModel:
         """
         (prior,) = priors
         layout, moments = prior.layout, prior.column_summary.moments
-        structure = chosen_structure(layout, source.sparse)
+        structure = chosen_structure(layout, source)
         design = OneDesign(structure, prior.shift, prior.dense.mean, family.link.linear)
         designs: Designs = design if to_designs is None else to_designs(design)
         learned = LearnedPrior((prior,))
         sizes = Sizes(
             weight=moments.weight,
             n_rows=moments.n_rows,
-            n_coefficients=designs.width,
+            n_coefficients=designs.width + structure.n_crossed,
             structure=designs.structure,
             n_prior_hyperparameters=len(learned.is_sd),
             learns_dispersion=family.dispersion_parameter is not None and not free_noise_level,

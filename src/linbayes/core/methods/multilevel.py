@@ -10,7 +10,7 @@ import numpy as np
 
 from linbayes.common.arrays import Vector
 from linbayes.common.notices import Notice
-from linbayes.core.factors.level_sums import LevelSums, sum_levels
+from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.repeats import Repeats, recovered_repeats, track_repeats
@@ -22,7 +22,7 @@ from linbayes.core.latent.gaussian_evidence import (
 )
 from linbayes.core.latent.integral import Integrated, integrate_scales
 from linbayes.core.latent.problem import needs_proper_noise
-from linbayes.core.latent.strategy import Sizes, choose_strategy
+from linbayes.core.latent.strategy import Sizes, choose_strategy, chosen_sums
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.latent_prior import constant_response
 from linbayes.core.methods.method import require_one_response
@@ -105,7 +105,7 @@ class GaussianModel:
         sizes = Sizes(
             weight=self.n,
             n_rows=moments.n_rows,
-            n_coefficients=rows.structure.width,
+            n_coefficients=rows.structure.width + rows.structure.n_crossed,
             structure=rows.structure,
             n_prior_hyperparameters=len(learned.is_sd),
             learns_dispersion=self.sigma is None,
@@ -164,16 +164,16 @@ def sums_for(
         earlier_sums = earlier.all_rows
     if sigma is not None:
         source = _with_precisions_capped(source.kept(), earlier_sums) if precisions else source
-        return sum_levels(source, earlier_sums, known=precisions), None
+        return chosen_sums(source, earlier_sums, known=precisions), None
     if earlier_sums is not None and earlier is None:
         source = source.kept()
         earlier = recovered_repeats(source, earlier_sums)
-    all_rows, distinct = with_fingerprints(source, lambda rows: sum_levels(rows, earlier_sums))
+    all_rows, distinct = with_fingerprints(source, lambda rows: chosen_sums(rows, earlier_sums))
     has_lost_track = previous is not None and earlier is None
     repeats = track_repeats(
         source,
         None if has_lost_track else distinct,
-        sum_levels,
+        chosen_sums,
         precisions=precisions,
         all_rows=lambda: all_rows,
         earlier=earlier,

@@ -34,6 +34,15 @@ _REFINEMENTS = {
     Refinement.IMPORTANCE: "The rows are few, so importance sampling then mends it.",
 }
 _HELD = "To save time, the likelihood is approximated once, at the likeliest scales."
+_ITERATIVE = (
+    "The crossed groupings are solved by conjugate gradients. Their levels' sds are estimates, "
+    "which exact solves check to within 5%."
+)
+
+
+def factor_sentences(strategy: Strategy | None) -> list[str]:
+    """Return a line about the factor, if that is not exact."""
+    return [_ITERATIVE] if strategy is not None and strategy.factor == "iterative" else []
 
 
 def strategy_sentences(strategy: Strategy | None) -> list[str]:

@@ -33,6 +33,7 @@ class CrossingRecord(Record):
     clusters: Integers
     children: Integers
     parents: Integers
+    n_probes: Annotated[int, Meta(ge=1, le=1000)]
 
 
 class StructureRecord(Record):
@@ -126,7 +127,23 @@ class CrossProductsRecord(Record, tag_field="kind", tag="cross_products"):
     level_blocks: LevelProductsRecord | None
 
 
-Information = CrossProductsRecord
+class CrossedProductsRecord(Record, tag_field="kind", tag="crossed_products"):
+    """The weighted cross-products of groupings that cross, for an iterative factor.
+
+    `by_grouping` has each one's products with itself and with the dense block, and the first has
+    that block's own. `links` has those of each pair, in the order (1, 2), (1, 3), (2, 3). With
+    `lost` blocks M for the first grouping's levels, the others' products are less by C'MC, where C
+    is their links with the first.
+    """
+
+    holds = "linbayes.core.factors.iterative.products:CrossedProducts"
+
+    by_grouping: tuple[CrossProductsRecord, ...]
+    links: tuple[SparseMatricesRecord, ...]
+    lost: Floats | None
+
+
+Information = CrossProductsRecord | CrossedProductsRecord
 
 
 class CoefficientsRecord(Record):

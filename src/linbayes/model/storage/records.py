@@ -7,35 +7,43 @@ engine's values. A record's docstring is its description in the published schema
 
 import inspect
 import math
+import pkgutil
+import zlib
 from typing import Any, ClassVar, Self
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-_MOST_LISTED = 10_000  # floats in an array, beyond which nobody would read them as text
+_MOST_LISTED = 10_000  # numbers in an array, beyond which nobody would read them as text
+_MOST_UNPACKED = 100_000  # floats, which take 1 MB
 _LONGEST_EMPTY_AXIS = 10**6  # an array of no values could otherwise claim any size
 
 # These may hold counts, which stay whole numbers. The entries of a union with `str` keep "inf".
 Statistics = dict[str, int | float]
 Scalar = bool | int | float | str | None
 
-_RECORDS: dict[type, type["Record"]] = {}  # by the class that each holds
+_RECORDS: dict[str, type["Record"]] = {}  # by the full name of the class that each holds
+
+
+def _full_name(held: type | str) -> str:
+    return held if isinstance(held, str) else f"{held.__module__}:{held.__qualname__}"
 
 
 class Record(Struct):
     """The saved form of one class of the engine.
 
     `holds` is that class, and each key is its attribute and argument of the same name, except
-    those in `attributes`. A record that is not so direct overrides `of` and `value`.
+    those in `attributes`. A record that is not so direct overrides `of` and `value`. A class that
+    is slow to import, and that few files have, is given by its full name.
     """
 
-    holds: ClassVar[type]
+    holds: ClassVar[type | str]
     attributes: ClassVar[dict[str, str]] = {}
 
     def __init_subclass__(cls) -> None:
         if "holds" in vars(cls):
-            _RECORDS[cls.holds] = cls
+            _RECORDS[_full_name(cls.holds)] = cls
 
     @classmethod
     def of(cls, value: Any) -> Self:
@@ -52,7 +60,8 @@ class Record(Struct):
 
     def value(self) -> Any:
         """Return the value that this record holds."""
-        return self.holds(**self.arguments())
+        held = pkgutil.resolve_name(self.holds) if isinstance(self.holds, str) else self.holds
+        return held(**self.arguments())
 
     def arguments(self, *left_out: str) -> dict[str, Any]:
         """Return the value of each key that is not left out, under its attribute's name."""
@@ -64,39 +73,68 @@ class Floats(Record, omit_defaults=True):
     """An array of floats, by row.
 
     It has `values`, or else `base64` of little-endian float64 if there are over 10,000 of them or
-    some are not finite.
+    some are not finite. Over 100,000 are `packed`: the first byte of every number, then the second
+    and so on, compressed by zlib.
     """
 
     shape: tuple[int, ...]
     values: list[float] | None = None
     base64: bytes | None = None
+    packed: bytes | None = None
 
     @classmethod
     def of(cls, array: NDArray[np.float64]) -> Self:
+        if array.size > _MOST_UNPACKED:
+            return cls(array.shape, packed=_packed(array.astype("<f8")))
         if array.size <= _MOST_LISTED and np.isfinite(array).all():
             return cls(array.shape, values=array.ravel().tolist())
         return cls(array.shape, base64=array.astype("<f8").tobytes())
 
     def value(self) -> NDArray[np.float64]:
-        if self.base64 is not None:
-            return _shaped(np.frombuffer(self.base64, "<f8").astype(np.float64), self.shape)
+        raw = self.base64 if self.packed is None else _unpacked(self.packed, self.shape)
+        if raw is not None:
+            return _shaped(np.frombuffer(raw, "<f8").astype(np.float64), self.shape)
         if self.values is None:
             raise ValueError("an array has no values")
         return _shaped(np.array(self.values, np.float64), self.shape)
 
 
-class Integers(Record):
-    """An array of whole numbers, by row."""
+class Integers(Record, omit_defaults=True):
+    """An array of whole numbers, by row.
+
+    It has `values`, or else over 10,000 little-endian int64 that are `packed` as floats are.
+    """
 
     shape: tuple[int, ...]
-    values: list[int]
+    values: list[int] | None = None
+    packed: bytes | None = None
 
     @classmethod
     def of(cls, array: NDArray[np.intp]) -> Self:
-        return cls(array.shape, array.ravel().tolist())
+        if array.size > _MOST_LISTED:
+            return cls(array.shape, packed=_packed(array.astype("<i8")))
+        return cls(array.shape, values=array.ravel().tolist())
 
     def value(self) -> NDArray[np.intp]:
+        if self.packed is not None:
+            raw = _unpacked(self.packed, self.shape)
+            return _shaped(np.frombuffer(raw, "<i8").astype(np.intp), self.shape)
+        if self.values is None:
+            raise ValueError("an array has no values")
         return _shaped(np.array(self.values, np.intp), self.shape)
+
+
+def _packed(array: NDArray[Any]) -> bytes:
+    """Compress numbers of 8 bytes. Their like bytes go together, as those often repeat."""
+    return zlib.compress(array.ravel().view(np.uint8).reshape(-1, 8).T.tobytes(), level=1)
+
+
+def _unpacked(packed: bytes, shape: tuple[int, ...]) -> bytes:
+    try:
+        raw = zlib.decompressobj().decompress(packed, max(8 * math.prod(shape), 1))
+    except (zlib.error, OverflowError) as error:
+        raise ValueError("an array is damaged") from error
+    return np.frombuffer(raw, np.uint8).reshape(8, -1).T.tobytes()
 
 
 def _shaped(flat: NDArray[Any], shape: tuple[int, ...]) -> NDArray[Any]:
@@ -126,8 +164,9 @@ def to_record(value: object) -> object:
 def _record_for(value_type: type) -> type[Record]:
     """Find a class's record. A base's serves only if it is abstract, lest a subclass be lost."""
     for candidate in value_type.__mro__:
-        if candidate in _RECORDS and (candidate is value_type or inspect.isabstract(candidate)):
-            return _RECORDS[candidate]
+        record = _RECORDS.get(_full_name(candidate))
+        if record and (candidate is value_type or inspect.isabstract(candidate)):
+            return record
     raise TypeError(f"The model file has no record for {value_type.__qualname__}.")
 
 

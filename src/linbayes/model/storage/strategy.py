@@ -24,6 +24,7 @@ class StrategyRecord(Record):
     importance_points: int | None = None
     free_noise_level: bool | None = None
     holds_sites: bool | None = None
+    sharp_scale: float | None = None
     cheap_factors: bool | None = None
     stops_early: bool | None = None
     most_nodes: float | None = None

@@ -11,7 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Rows, dense, is_sparse, scale_rows
 from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
 from linbayes.core.factors.owners import Owners
-from linbayes.core.factors.protocol import ConstantProducts, PairWeights
+from linbayes.core.factors.protocol import ConstantProducts, PairWeights, UnitInformation
 from linbayes.core.factors.structure import Structure, indicator
 from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level, stack_of
 from linbayes.core.summaries.blocks import Block, LevelRows
@@ -19,7 +19,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 MOST_DENSE_COEFFICIENTS = 6000  # whose square takes 288 MB a copy
-_MOST_COUPLING = 2**26  # numbers that join the dense block to the levels: 512 MB
+MOST_COUPLING = 2**26  # numbers that join the dense block to the levels: 512 MB
 _FEW_LEVELS = 64  # up to which a grouping's columns are cheaper dense
 
 
@@ -41,7 +41,13 @@ class EliminationKind:
     def structure(self, layout: Layout, sparse: bool, like: Structure | None) -> Structure:
         chain = self.chain(layout) if like is None else like.eliminated
         structure = Structure.eliminating(layout, sparse, chain)
-        _require_room(structure, is_series=bool(chain and layout.groups[chain[0]].timeline))
+        if (refusal := lack_of_room(structure, layout)) is not None:
+            raise refusal
+        return structure
+
+    def settled(
+        self, structure: Structure, layout: Layout, information: UnitInformation, may_decline: bool
+    ) -> Structure | None:
         return structure
 
     def information(
@@ -143,20 +149,24 @@ def _largest_chain(nesting: Collection[tuple[int, int]], sizes: list[int]) -> tu
     return largest(range(len(sizes)))
 
 
-def _require_room(structure: Structure, *, is_series: bool) -> None:
-    """Refuse a factor that is too large. Eliminating a series fills in its sparse coupling."""
-    width, n_effects = structure.width, structure.n_innermost_effects
+def lack_of_room(structure: Structure, layout: Layout) -> InputError | None:
+    """Return the refusal of a factor that is too large. A series fills in a sparse coupling."""
+    width, innermost = structure.width, structure.innermost
     if width > MOST_DENSE_COEFFICIENTS:
-        raise InputError(
+        return InputError(
             f"Apart from its largest grouping, this model has {width:,} coefficients, and the "
             f"limit is {MOST_DENSE_COEFFICIENTS:,}. Use fewer levels, smooths or varying slopes."
         )
-    if (is_series or not structure.sparse) and width * n_effects > _MOST_COUPLING:
-        raise InputError(
+    is_series = innermost is not None and layout.groups[innermost].timeline is not None
+    is_filled = is_series or not structure.sparse or structure.crossing is not None
+    n_effects = structure.n_innermost_effects + structure.n_crossed
+    if is_filled and width * n_effects > MOST_COUPLING:
+        return InputError(
             f"This model joins {n_effects:,} group effects to {width:,} other "
-            f"coefficients, and the limit is {_MOST_COUPLING:,} pairs. Use fewer levels, "
+            f"coefficients, and the limit is {MOST_COUPLING:,} pairs. Use fewer levels, "
             "smooths or varying slopes."
         )
+    return None
 
 
 def _innermost_rows(rows: Block) -> LevelRows:

@@ -1,0 +1,1 @@
+"""The factor for large crossed groupings, which solves by conjugate gradients."""
