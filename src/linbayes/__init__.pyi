@@ -1,6 +1,9 @@
 from . import plot as plot
 from .api.comparison import compare as compare
 from .api.fitting import fit as fit
+from .api.forecasting import Forecaster as Forecaster
+from .api.forecasting import backtest as backtest
+from .api.forecasting import forecast as forecast
 from .api.model import Model as Model
 from .api.model import load as load
 from .core.decision.amounts import UnitLoss as UnitLoss

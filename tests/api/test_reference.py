@@ -10,7 +10,8 @@ from linbayes.io.options import READING_OPTIONS
 from tests.support import ROOT
 
 PAGE = (ROOT / "docs" / "api.md").read_text("utf-8")
-METHODS = PAGE[PAGE.index("| `Model` has") : PAGE.index("## Estimators")]
+METHODS = PAGE[PAGE.index("| `Model` has") : PAGE.index("## Forecasts")]
+FORECASTS = PAGE[PAGE.index("## Forecasts") : PAGE.index("## Estimators")]
 PLOTS = PAGE[PAGE.index("## Plots") :]
 SAID_ONCE_FOR_ALL = {"self", "ax", "reading", *READING_OPTIONS}
 CALLS = [
@@ -18,6 +19,11 @@ CALLS = [
     for name, method in inspect.getmembers(lb.Model, inspect.isfunction)
     if not name.startswith("_")
 ] + [pytest.param(getattr(lb.plot, name), PLOTS, id=f"plot.{name}") for name in lb.plot.__all__]
+CALLS += [
+    pytest.param(call, FORECASTS, id=call.__qualname__)
+    for name, call in [*vars(lb.Forecaster).items(), *inspect.getmembers(lb, inspect.isfunction)]
+    if name in ("forecast", "backtest") or (name[0] != "_" and hasattr(lb.Forecaster, name))
+]
 
 
 @pytest.mark.parametrize(("call", "section"), CALLS)

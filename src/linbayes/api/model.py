@@ -537,8 +537,8 @@ class Model(Questions):
         files.write(self._state, path)
 
 
-def load(path: Path) -> Model:
-    """Open a saved model. Nothing in the file is executed.
+def load(path: Path) -> Any:
+    """Open a saved `Model` or `Forecaster`. Nothing in the file is executed.
 
     Examples
     --------
@@ -551,7 +551,12 @@ def load(path: Path) -> Model:
     """
     from linbayes.model.storage import files
 
-    model = Model(files.read(path))
+    document = files.read_document(path)
+    if document["format"] == files.FORECASTER:
+        from linbayes.api.forecasting import load_forecaster
+
+        return load_forecaster(document, path)
+    model = Model(files.state_in(document, path))
     with files.damage_reported(path):
         model.summary()
     return model

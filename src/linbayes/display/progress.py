@@ -17,6 +17,11 @@ if TYPE_CHECKING:
 PATIENCE = 2.0  # seconds of fitting, before the bar appears
 
 
+def is_watched() -> bool:
+    """Say whether standard error goes to a terminal or a notebook."""
+    return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+
+
 @contextmanager
 def progress_bar(*, files: bool = True) -> Iterator[None]:
     """Show a bar within the block, once a fit takes a while.
@@ -47,8 +52,7 @@ def progress_bar(*, files: bool = True) -> Iterator[None]:
             show(doing, share)
 
     with ExitStack() as stack:
-        watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
-        if watched and step_watcher.get() is None:
+        if is_watched() and step_watcher.get() is None:
             stack.callback(step_watcher.reset, step_watcher.set(on_fit_progress))
             if files:
                 stack.callback(watcher.reset, watcher.set(on_file_progress))

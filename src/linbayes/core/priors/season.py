@@ -34,6 +34,7 @@ class Season(Proportional):
 
     period: float  # in steps
     harmonics: int = 0  # or 0 for all that the period has, up to 12
+    steps_a_year: float = 0.0  # or 0 where the times are not dates
 
     name = "season"
     mimics_noise = False
@@ -73,9 +74,10 @@ class Season(Proportional):
         return np.diag(np.tile([1.0, -1.0], len(self.orders)))
 
     def hyperparameters(self, timeline: Timeline) -> Sequence[Transformed]:
+        """Return them. A cycle changes by about a tenth in one period or, if longer, a year."""
         return (
             RelativeSd("size", 2.0, 1.3),
-            RelativeSd("change", 0.22 / math.sqrt(self.period), 1.2),
+            RelativeSd("change", 0.22 / math.sqrt(max(self.period, self.steps_a_year)), 1.2),
             Positive("smoothness", 0.6, 0.6),
         )
 
@@ -92,15 +94,22 @@ class Season(Proportional):
         by_state = np.repeat(variance[..., None] * self.shares(smoothness), 2, axis=-1)
         return by_state[..., None] * np.eye(by_state.shape[-1])
 
-    def transition(self, values: Sequence[Matrix], gaps: Vector) -> tuple[Array, Array]:
-        _, change, smoothness = values
-        angles = math.tau * (np.outer(gaps, self.orders) / self.period % 1)
-        cosines = 2 * np.arange(len(self.orders))
+    def angles(self, gaps: Vector) -> Matrix:
+        """Return how far each harmonic turns over each gap: (gaps, harmonics)."""
+        return math.tau * (np.outer(gaps, self.orders) / self.period % 1)
+
+    def turns(self, gaps: Vector) -> Array:
+        """Return the rotation of the states over each gap."""
+        angles, cosines = self.angles(gaps), 2 * np.arange(len(self.orders))
         sines = cosines + 1
         turns = np.zeros((len(gaps), 2 * len(cosines), 2 * len(cosines)))
         turns[:, cosines, cosines] = turns[:, sines, sines] = np.cos(angles)
         turns[:, cosines, sines], turns[:, sines, cosines] = np.sin(angles), -np.sin(angles)
-        return turns, self._covariance(change**2 * gaps, smoothness)
+        return turns
+
+    def transition(self, values: Sequence[Matrix], gaps: Vector) -> tuple[Array, Array]:
+        _, change, smoothness = values
+        return self.turns(gaps), self._covariance(change**2 * gaps, smoothness)
 
     def start(self, values: Sequence[Matrix]) -> Array:
         size, _, smoothness = values

@@ -61,11 +61,12 @@ class Trend(Proportional):
     def hyperparameters(self, timeline: Timeline) -> Sequence[Transformed]:
         """Return those of its moves. Several series also learn how far apart they start."""
         year = self.steps_a_year or max(timeline.span / _YEARS_ASSUMED, 1.0)
+        # These were chosen on half of some series of the M3 and tourism competitions.
         moves = (
-            RelativeSd("step", 0.74, 1.2),
-            RelativeSd("slope", 0.22 / math.sqrt(year), 1.2),
-            Positive("memory", 4 * year, 1.0),
-            RelativeSd("drift", 0.5 / math.sqrt(year), 1.0),
+            RelativeSd("step", 0.75, 1.0),
+            RelativeSd("slope", 0.33 / math.sqrt(year), 1.3),
+            Positive("memory", 1.5 * year, 1.0),
+            RelativeSd("drift", 0.3 / math.sqrt(year), 0.6),
         )
         return (*moves, Sd("start")) if timeline.series[-1] != timeline.series[0] else moves
 

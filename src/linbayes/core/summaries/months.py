@@ -15,13 +15,13 @@ MEAN_MONTH = 365.2425 / 12  # days, in the Gregorian calendar
 _FARTHEST = 1e9  # days from 1970, beyond which a number is no date
 
 
-def _months(days: Vector) -> Indices:
+def months_of(days: Vector) -> Indices:
     """Return the month that each date falls in."""
     whole_days = np.floor(np.clip(days, -_FARTHEST, _FARTHEST)).astype(np.int64)
     return whole_days.astype("datetime64[D]").astype("datetime64[M]").astype(np.intp)
 
 
-def _first_days(months: Indices) -> Vector:
+def first_days(months: Indices) -> Vector:
     """Return the date on which each month starts."""
     return months.astype("datetime64[M]").astype("datetime64[D]").astype(np.float64)
 
@@ -35,19 +35,19 @@ class MonthlyDates:
     @staticmethod
     def of(days: Vector) -> MonthlyDates | None:
         """Find the moment that all these days since 1970 fall on, if there is one."""
-        months = _months(days)
-        dates = MonthlyDates(float((days - _first_days(months)).max()))
-        on_time = np.abs(dates._days(months) - days) < 1e-6
+        months = months_of(days)
+        dates = MonthlyDates(float((days - first_days(months)).max()))
+        on_time = np.abs(dates.days_in(months) - days) < 1e-6
         return dates if dates.offset < 31 and on_time.all() else None
 
-    def _days(self, months: Indices) -> Vector:
+    def days_in(self, months: Indices) -> Vector:
         """Return the date of the scheduled moment in each of these months."""
-        last = _first_days(months + 1) - 1 + self.offset % 1
-        return np.minimum(_first_days(months) + self.offset, last)
+        last = first_days(months + 1) - 1 + self.offset % 1
+        return np.minimum(first_days(months) + self.offset, last)
 
     def evened(self, days: Vector) -> Vector:
         """Convert days to a clock on which these moments are a mean month apart."""
-        months = _months(days)
-        months = months - (days < self._days(months))
-        start, end = self._days(months), self._days(months + 1)
+        months = months_of(days)
+        months = months - (days < self.days_in(months))
+        start, end = self.days_in(months), self.days_in(months + 1)
         return (months + (days - start) / (end - start)) * MEAN_MONTH

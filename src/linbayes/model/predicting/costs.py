@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 
 import numpy as np
@@ -46,14 +46,20 @@ def cost_kinds(
     texts: Sequence[str], design: Design, table: Table, owner: str = "The loss"
 ) -> dict[str, Kind]:
     """Return how to read the costs' columns. One that the model uses goes by the model's name."""
+    return kinds_of_costs(texts, design.kinds, table, owner)
+
+
+def kinds_of_costs(
+    texts: Sequence[str], used: Mapping[str, Kind], table: Table, owner: str = "The loss"
+) -> dict[str, Kind]:
+    """Do that for a model that reads the columns `used`."""
     kinds = {
-        next(iter(match_name(name, design.kinds)), name): kind
-        for name, kind in table.schema.kinds.items()
+        next(iter(match_name(name, used)), name): kind for name, kind in table.schema.kinds.items()
     }
     nodes = [branch(text, "I", _parsed(text, tuple(kinds), owner)) for text in texts]
     needed = column_kinds(nodes, kinds)
     for name, kind in needed.items():
-        if design.kinds.get(name) in ("text", "code") and kind not in ("text", "code"):
+        if used.get(name) in ("text", "code") and kind not in ("text", "code"):
             raise InputError(
                 f"{owner} takes a cost from {name}, which the model uses as a category."
             )

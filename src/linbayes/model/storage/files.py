@@ -24,13 +24,19 @@ from linbayes.model.storage.schema import FORMAT, VERSION, Json, from_json, to_j
 
 Path = str | os.PathLike[str]
 
+FORECASTER = "linbayes-forecaster"  # the format of the other kind of file
+
 
 def write(state: State, path: Path) -> None:
     """Save a model. An existing file is replaced only once the new one is whole."""
-    model = to_json(state)
+    write_document(to_json(state), path, FORMAT, VERSION)
+
+
+def write_document(model: Json, path: Path, format_name: str, version: int) -> None:
+    """Write some content in the envelope that says what it is, and whether it is whole."""
     document = {
-        "format": FORMAT,
-        "version": VERSION,
+        "format": format_name,
+        "version": version,
         "written_by": f"linbayes {__version__}",
         "checksum": checksum(model),
         "model": model,
@@ -42,15 +48,25 @@ def write(state: State, path: Path) -> None:
 
 def read(path: Path) -> State:
     """Open a model that was saved in any format up to the current one."""
-    document = _document(path)
+    return state_in(read_document(path), path)
+
+
+def version_of(document: Json, path: Path, newest: int) -> int:
+    """Return the version of a file's format, unless it is newer than we can read."""
     with damage_reported(path):
         version = msgspec.convert(document.get("version"), int, strict=False)
-    if version > VERSION:
+    if version > newest:
         raise InputError(
             f"{path} was saved by a newer linbayes (format version {version}; this one reads up to "
-            f"{VERSION}). Upgrade linbayes."
+            f"{newest}). Upgrade linbayes."
         )
-    model = _checked(document, path) if version == VERSION else _migrated(document, version, path)
+    return version
+
+
+def state_in(document: Json, path: Path) -> State:
+    """Return the model that a parsed file holds."""
+    version = version_of(document, path, VERSION)
+    model = checked(document, path) if version == VERSION else _migrated(document, version, path)
     with damage_reported(path):
         state = from_json(model)
         _try_out(state)
@@ -71,7 +87,7 @@ def damage_reported(path: Path) -> Iterator[None]:
         ) from error
 
 
-def _document(path: Path) -> Json:
+def read_document(path: Path) -> Json:
     """Parse a file, and make sure that it claims to be a model file."""
     try:
         with open(os.path.expanduser(path), "rb") as file:
@@ -87,7 +103,7 @@ def _document(path: Path) -> Json:
         raise InputError(
             f"{path} is not a whole model file: it is truncated, or not JSON."
         ) from error
-    if not isinstance(document, dict) or document.get("format") != FORMAT:
+    if not isinstance(document, dict) or document.get("format") not in (FORMAT, FORECASTER):
         raise InputError(f"{path} is not a linbayes model file{'' if start else ': it is empty'}.")
     return document
 
@@ -98,7 +114,7 @@ def _edited(path: Path) -> InputError:
     )
 
 
-def _checked(document: Json, path: Path) -> Json:
+def checked(document: Json, path: Path) -> Json:
     """Return the model in a file of the current format, if its checksum matches."""
     with damage_reported(path):
         if document.get("checksum") == checksum(document.get("model")):
