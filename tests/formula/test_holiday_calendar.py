@@ -31,10 +31,11 @@ def test_holidays_observed_days_and_the_days_around_them():
     assert marked("US", "2021-07-04", "2021-07-05", "2021-11-26", "2023-12-24", "2023-08-15") == [
         {"Independence Day"},
         {"Independence Day (observed)", "Independence Day +1"},
-        {"Thanksgiving Day +1", "Bridge day"},
+        {"Thanksgiving Day +1"},
         {"Christmas Day -1"},
         set(),
     ]
+    assert marked("US", "2023-07-03") == [{"Independence Day -1", "Bridge day"}]
     assert marked("US", "2023-12-24", before=0, after=0) == [set()]
 
 
@@ -71,6 +72,7 @@ def test_names_do_not_follow_the_locale(monkeypatch):
         ("utils", "2020-01-01", "two-letter ISO code"),
         ("", "2020-01-01", "two-letter ISO code"),
         ("DE-XX", "2020-01-01", 'DE has no subdivision "XX". It has BB'),
+        ("BV", "2020-01-01", "has no public holidays"),
         ("DE", "1950-01-01", "not known for 1950"),
     ],
 )

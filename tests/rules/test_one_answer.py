@@ -44,6 +44,7 @@ DATA = wide_table(N).with_columns(
     t=np.random.default_rng(0).permutation(N),
     holed=pl.when(pl.int_range(N) % 7 > 0).then("b"),
     w=pl.col("w") + 1,
+    date=pl.Series(19_680 + np.random.default_rng(1).integers(70, size=N)).cast(pl.Date),
 )
 # Sorted, the last class and level are first met in the last block.
 ORDERS = {"given": np.arange(N), "sorted": DATA.select(pl.arg_sort_by("k", "g"))["k"].to_numpy()}
@@ -59,6 +60,7 @@ KINDS |= {
     "groups": ("y ~ a + g + (1 | h)", "bayes-linear", {}),
     "smooth": ("y ~ s(a) + g", "reml", {}),
     "series": ("y ~ a + g + ar1(t)", "bayes-linear", {}),
+    "calendar": ("y ~ a + g + month(date) + holiday(date, 'US', before=0, after=0)", "reml", {}),
     "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
     "classes": ("k ~ a + g", "bayes-logistic", {}),
     "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),
@@ -69,6 +71,7 @@ KINDS |= {
 QUICK_KINDS = [
     *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
     *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
+    "calendar",
 ]
 
 
@@ -104,7 +107,8 @@ class Rows:
     @property
     def few(self):
         places = ORDERS[self.order]
-        return self.served(DATA[places[places < 6]].select("a", "b", "holed", "g", "h", "t"), "few")
+        columns = "a", "b", "holed", "g", "h", "t", "date"
+        return self.served(DATA[places[places < 6]].select(columns), "few")
 
     def as_given(self, table):
         """Put a table that has lines for each row back in the first order."""
@@ -124,7 +128,7 @@ def horizon(model):
 
 def by_option(table):
     """The options' own columns come back as their source wrote them, which in a CSV is text."""
-    return table.drop("b", "holed", "g", "h", "t").cast({"a": pl.Float64}).sort("a")
+    return table.drop("b", "holed", "g", "h", "t", "date").cast({"a": pl.Float64}).sort("a")
 
 
 def drawn(model, rows, **options):

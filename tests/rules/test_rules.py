@@ -47,7 +47,8 @@ def rows_with_t(seed=0):
     """The usual table, and a column t along which every response bends. Days are t, rounded."""
     data, rng = wide_table(seed=seed), np.random.default_rng([seed, 1])
     t = (pl.col("y") / 3 + rng.normal(size=150)).arctan()
-    return data.with_columns(t=t, day=(5 * t).round())
+    days = pl.Series(19_680 + rng.integers(70, size=150)).cast(pl.Date)  # around Christmas 2023
+    return data.with_columns(t=t, day=(5 * t).round(), date=days)
 
 
 DATA = rows_with_t()
@@ -89,6 +90,7 @@ STRUCTURED = [
     Case("bayes-linear", noise="~ t"),
     Case("bayes-linear", structure="ar1(day | h)"),
     Case("reml", structure="te(t, day, k=4)"),
+    Case("bayes-linear", structure="month(date) + holiday(date, 'US', before=1, after=0)"),
 ]
 
 
@@ -309,7 +311,7 @@ def test_no_rows_are_refused(case):
 def test_names_not_positions(case):
     holes = pl.DataFrame(
         {"a": [None, np.nan, 1.0], "b": [1.0, 2.0, 3.0], "g": ["west", "east", None]}
-    ).with_columns(h=pl.lit("h1"), t=0.0, day=0.0)
+    ).with_columns(h=pl.lit("h1"), t=0.0, day=0.0, date=DATA["date"][0])
     data = pl.concat([holes, DATA], how="diagonal")
     found = case.fit(data)
     assert (found.stats["n_rows"], found.stats["n_dropped"]) == (150, 3)

@@ -31,6 +31,18 @@ def as_typed_days(label: str) -> float | None:
     return as_days(f"{label}01" if re.fullmatch(rf"{_YEAR}\d\d", label) else label)
 
 
+def require_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> None:
+    """Refuse a calendar term of anything but a date."""
+    for part in (part for node in nodes for part in node.walk() if part.is_calendar):
+        names = part.children[0].columns_outside(lambda inner: inner.is_calendar)
+        if "date" not in map(kinds.get, names):
+            raise InputError(
+                f"{part.text} needs dates, and {part.children[0].name} holds none. If it does, "
+                "give date_format (--date-format). Levels that a column already has are written "
+                "C(column)."
+            )
+
+
 def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:
     """Refuse a date that would be misread, and yield a warning for a number that may be one."""
     for node in nodes:

@@ -22,6 +22,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import CENSORED, GROUPINGS, SERIES, SMOOTHS, Node
 from linbayes.formula.functions import RESTRICTED
+from linbayes.formula.holiday_calendar import HolidayCalendar
 from linbayes.formula.knots import Counts
 from linbayes.formula.learning import Wanted
 from linbayes.formula.nulls import Nullable
@@ -51,6 +52,12 @@ def _of_formula(formula: str, by_name: Mapping[str, T]) -> dict[str, T]:
     return {
         name.removeprefix(label): value for name, value in by_name.items() if name.startswith(label)
     }
+
+
+def _ranged(term: Term) -> list[str]:
+    """List a term's columns that have a range. A later date has no later month, weekday or hour."""
+    in_no_cycle = term.node.columns_outside(lambda part: part.labels)
+    return [name for name in term.range_checked_columns() if name in in_no_cycle]
 
 
 @dataclass(frozen=True)
@@ -85,6 +92,7 @@ class Design:
     # For each end of those in the first formula: its trend's stretch, and its fine part's size.
     continuations: dict[str, list[float]] = field(default_factory=dict)
     statuses: censoring.Statuses | None = None  # of `Surv`, unless its status is plainly 0 or 1
+    calendars: dict[str, HolidayCalendar] = field(default_factory=dict)  # by holiday term
     # By two groupings that the rows nest, though the formula doesn't: each level's outer level.
     nesting: dict[str, dict[str, Indices]] = field(default_factory=dict, compare=False)
 
@@ -210,6 +218,7 @@ class Design:
             basis_sizes=self.basis_sizes,
             rough_smooths=self.rough_smooths,
             continuations=self.continuations,
+            calendars=self.calendars,
         )
         return {node: term_for(node, learned) for node in self.formula.factors()}
 
@@ -255,21 +264,14 @@ class Design:
     @cached_property
     def measured(self) -> list[str]:
         """The predictors that are used as numbers, and so can lie outside the training rows."""
-        names = dict.fromkeys(
-            name for term in self.factors.values() for name in term.range_checked_columns()
-        )
+        names = dict.fromkeys(name for term in self.factors.values() for name in _ranged(term))
         return [name for name in names if self.kinds[name] in ("number", "date")]
 
     @cached_property
     def smoothed(self) -> set[str]:
         """The predictors that a smooth is a function of, unless it is periodic."""
         parts = (part for term in self.factors.values() for part in term.parts())
-        return {
-            name
-            for part in parts
-            if isinstance(part, Smooth)
-            for name in part.range_checked_columns()
-        }
+        return {name for part in parts if isinstance(part, Smooth) for name in _ranged(part)}
 
     @cached_property
     def smooths(self) -> list[Smoothing]:

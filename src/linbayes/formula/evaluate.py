@@ -14,6 +14,7 @@ from linbayes.common.arrays import Array, Indices, Mask, Vector
 from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.common.labels import as_number, label_of
 from linbayes.errors import InputError, listing, quoted
+from linbayes.formula.calendar_parts import PARTS
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import COMPARISONS, LABELLERS, STANDARDISERS, Node
 from linbayes.formula.functions import FUNCTIONS
@@ -44,6 +45,7 @@ def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
     """Say whether an expression's values are labels, and not numbers."""
     return (
         node.op in (*LABELLERS, "cbind")
+        or bool(node.labels)
         or is_boolean(node, kinds)
         or (node.op == "column" and kinds[node.value] in ("text", "code"))
     )
@@ -59,7 +61,7 @@ def compared_with_text(node: Node) -> tuple[Node, str] | None:
 
 
 def shifted_name(node: Node) -> str:
-    """Name the column that stands in for an expression while a slope is taken.
+    """Name the column that stands in for an expression while a question moves or sets it.
 
     The name starts with a space, as no name in a table does.
     """
@@ -89,6 +91,9 @@ def categories(
             _combined, (categories(child, chunk, extents, kinds) for child in node.children)
         )
     inner = (node.children[0] if node.op in LABELLERS else node).bare
+    if inner.labels:
+        codes = numbers(inner, chunk, extents).astype(np.intp) - PARTS[inner.op].first
+        return Categories(codes, inner.labels)
     column = chunk.columns[inner.value] if inner.op == "column" else None
     values = column if isinstance(column, Categories) else numbers(inner, chunk, extents)
     return Categories.of(values, boolean=is_boolean(node, kinds))
@@ -151,9 +156,11 @@ def _values(
         return np.float64(node.value)  # type: ignore[return-value]
     if node.op == "text":
         return np.float64(as_days(node.value))  # type: ignore[return-value]
+    if node.op in PARTS and (chosen := chunk.columns.get(shifted_name(node))) is not None:
+        return chosen
     compared = compared_with_text(node)
     if compared is not None and not _is_date(*compared, chunk):
-        equal = _equals_text(*compared, chunk)
+        equal = _equals_text(*compared, chunk, extents)
         return equal if node.op == "==" else 1 - equal
     if node.op == "column":
         values = chunk.columns[node.value]
@@ -231,9 +238,11 @@ def _is_date(side: Node, text: str, chunk: Chunk) -> bool:
     return numeric and as_days(text) is not None
 
 
-def _equals_text(side: Node, text: str, chunk: Chunk) -> Vector:
+def _equals_text(side: Node, text: str, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Return 1 in the rows where a column of labels equals the text, and 0 in the others."""
     values = chunk.columns[side.value] if side.op == "column" else None
+    if side.labels:
+        values = categories(side, chunk, extents, {})
     if not isinstance(values, Categories):
         raise InputError(f"{side.name} is not a column of text, so it can't equal {quoted(text)}.")
     equal = np.array([label == label_of(text) for label in values.labels], dtype=np.float64)

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from linbayes.formula.calendar_parts import PARTS
 from linbayes.formula.functions import BENDING
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
@@ -14,6 +15,7 @@ LABELLERS = ("C", "strata")
 SMOOTHS = ("s", "s:", "te")
 SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process in time
 GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
+PENALISED = (*SMOOTHS, "holiday")  # the terms whose columns have a learned scale, and come last
 STANDARDISERS = ("center", "scale")
 
 
@@ -103,9 +105,36 @@ class Node:
         return self.op in GROUPINGS and not self.is_grouping
 
     @property
+    def is_trend(self) -> bool:
+        return self.is_series and self.value == "trend"
+
+    @property
+    def is_season(self) -> bool:
+        return self.is_series and self.value == "season"
+
+    @property
     def is_smooth(self) -> bool:
         """Whether it is a smooth of any kind: s(x), the varying slope s(x):z, or te(x, z)."""
         return self.op in SMOOTHS
+
+    @property
+    def is_penalised(self) -> bool:
+        """Whether it is a smooth or holidays, whose coefficients are not reported one by one."""
+        return self.op in PENALISED
+
+    @property
+    def is_holiday(self) -> bool:
+        return self.op == "holiday"
+
+    @property
+    def is_calendar(self) -> bool:
+        """Whether it is the year, month, weekday, hour or holiday of a date."""
+        return self.op in PARTS or self.is_holiday
+
+    @property
+    def labels(self) -> tuple[str, ...]:
+        """The labels of a month, a weekday or an hour, in order. Nothing else has its own."""
+        return PARTS[self.op].labels if self.op in PARTS else ()
 
     @property
     def is_varying_slope(self) -> bool:
@@ -139,6 +168,14 @@ class Node:
     def columns(self) -> list[str]:
         """Return the name of each column that it reads, once for each use."""
         return [node.value for node in self.walk() if node.is_column]
+
+    def columns_outside(self, skipped: Callable[[Node], object]) -> list[str]:
+        """Return the same, without the uses that are within a part that is `skipped`."""
+        if skipped(self):
+            return []
+        if self.is_column:
+            return [self.value]
+        return [name for child in self.children for name in child.columns_outside(skipped)]
 
 
 def column_node(name: str) -> Node:

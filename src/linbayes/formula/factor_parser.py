@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 from linbayes.common.columns import match_name, resolve_name
 from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError, quoted, suggestion
+from linbayes.formula.calendar_parts import PARTS
 from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
     CENSORED,
@@ -120,6 +121,14 @@ class FactorParser:
         self.named[name] = None
         return column_node(name)
 
+    def labels(self) -> Node:
+        """Read what divides rows into levels: a column, or a part of a date such as month(day)."""
+        token = self.next
+        is_part = token.kind == "name" and token.value in PARTS
+        if is_part and self.tokens[self.position + 1].kind == "(":
+            return self.name_or_call()
+        return self.column()
+
     def _refuse_bare_name(self, token: Token) -> None:
         """Point to backticks, if the text from here on is a name that needs them."""
         typed = self.text[token.at :].casefold()
@@ -178,7 +187,10 @@ class FactorParser:
             if name is None or name not in names or name in options:
                 self.fail(f"{function}() takes {', '.join([first, *names])}.", start)
             if name == "by":
-                options[name] = self.column(self.take("text"))
+                quoted_name = self.take("text")
+                by = self.column(quoted_name) if quoted_name else self.labels()
+                # A year is a number, unless it is said to be a category.
+                options[name] = self.join(f"C({by.text})", "C", by) if by.op == "year" else by
                 texts.append(label + options[name].text)
             else:
                 options[name] = self.literal()
@@ -239,13 +251,15 @@ class FactorParser:
         if node.height > _MAX_HEIGHT:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
         for child in children:
-            if child.op in TERMS:
+            if child.op in TERMS and child is not options.get("by"):
                 what = (
                     "is a term of its own"
                     if child.op in ("offset", "strata")
                     else "makes several columns"
                 )
                 self.fail(f"{child.op}() {what}, so it can't be used inside an expression.")
+            if child.op == "text":
+                self._require_label(child.value, [other.bare for other in children])
             if child.op != "text" or op in ("==", "!="):
                 continue
             if op in ACCEPTING_NULLS and as_days(child.value) is None:
@@ -256,6 +270,12 @@ class FactorParser:
                     'date is written as "2024-03-01".'
                 )
         return node
+
+    def _require_label(self, text: str, sides: Sequence[Node]) -> None:
+        """Refuse text beside a part of a date, unless it is one of that part's labels."""
+        for side in (side for side in sides if side.op in PARTS and text not in side.labels):
+            values = f"one of {', '.join(side.labels)}" if side.labels else "a number"
+            self.fail(f"{side.text} is {values}, and never {quoted(text)}.")
 
     def expression(self, level: int = 0) -> Node:
         """Read arithmetic. From loosest to tightest, `level` is comparisons, sums or products."""

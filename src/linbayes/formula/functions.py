@@ -10,6 +10,7 @@ import numpy as np
 from scipy.special import xlogy
 
 from linbayes.common.arrays import Mask, Numbers, Vector
+from linbayes.formula.calendar_parts import PARTS
 
 
 @dataclass(frozen=True)
@@ -61,6 +62,7 @@ FUNCTIONS: Mapping[str, Function] = {
     "sin": Function(np.sin, lambda a: (np.cos(a),)),
     "cos": Function(np.cos, lambda a: (-np.sin(a),)),
     "coalesce": Function(_first_present, _is_first_present, 2, variadic=True, accepts_nulls=True),
+    **{name: Function(part.value, None) for name, part in PARTS.items()},
 }
 """Each function is under the name that a formula calls it, which is also its node's `op`."""
 

@@ -28,7 +28,8 @@ BRIDGE, WORKING_WEEKEND = "Bridge day", "Working weekend day"
 
 _YEARS_BEFORE, _YEARS_AFTER = 10, 30  # that are kept, around those of the rows
 _EPOCH = date(1970, 1, 1).toordinal()
-_REMARK = re.compile(r" \((?:observed|estimated|substituted)[^()]*\)")
+_REMARK = re.compile(r" \((?:observed|in lieu|estimated|substitute)[^()]*\)")
+_OBSERVED = re.compile(r"\((?:observed|in lieu|substitute day)")
 # Prior correlations. They are weak, since one holiday shuts a shop and another fills it.
 _BETWEEN_HOLIDAYS, _WITH_OBSERVED_DAY, _BETWEEN_DAYS_AROUND = 0.3, 0.6, 0.3
 
@@ -85,7 +86,10 @@ class HolidayColumns:
             for offset in self._offsets
         }
         if self._offsets:
-            around[BRIDGE, 0] = list(self.calendar.bridges)
+            # A day that is always a bridge, as the one after Thanksgiving is, has its own column.
+            bridges = set(self.calendar.bridges)
+            always = (days for days in around.values() if bridges.issuperset(days))
+            around[BRIDGE, 0] = sorted(bridges.difference(*always))
         return {key: days for key, days in around.items() if days}
 
     @cached_property
@@ -99,7 +103,7 @@ class HolidayColumns:
         """Roots of the prior covariances of the holidays' effects, and of the days' around them.
 
         Each is to be multiplied by a learned scale of its own. Holidays are a little alike, so one
-        that the rows lack leans towards the others. A variance falls as 1 / the days of distance.
+        that the rows lack leans towards the others. Past two days, a variance falls as 1 / days.
         """
         owners = np.array([name.removesuffix(" (observed)") for name in self._days_off], object)
         days_off = np.where(owners[:, None] == owners, _WITH_OBSERVED_DAY, _BETWEEN_HOLIDAYS)
@@ -109,7 +113,7 @@ class HolidayColumns:
         around = _BETWEEN_DAYS_AROUND * (offsets[:, None] == offsets)
         for correlations in (days_off, around):
             np.fill_diagonal(correlations, 1.0)
-        sds = np.maximum(np.abs(offsets), 1) ** -0.5
+        sds = np.maximum(np.abs(offsets) / DAYS_AROUND, 1) ** -0.5
         return np.linalg.cholesky(days_off), sds[:, None] * np.linalg.cholesky(around)
 
     @cached_property
@@ -169,8 +173,10 @@ def _calendar(place: str, first: int, last: int) -> HolidayCalendar:
     observed: dict[str, list[int]] = defaultdict(list)
     for moment in sorted(moment for moment in source if years[0] <= moment.year <= years[-1]):
         for name in source.get_list(moment):
-            by_name = observed if "(observed" in name else holidays
+            by_name = observed if _OBSERVED.search(name) else holidays
             by_name[_REMARK.sub("", name)].append(_day(moment))
+    if not holidays:
+        raise InputError(f"{place} has no public holidays. Leave that term out.")
     working = tuple(sorted(map(_day, source.weekend_workdays)))
     days_off = set().union(*holidays.values(), *observed.values())
     return HolidayCalendar(

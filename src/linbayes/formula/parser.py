@@ -10,6 +10,7 @@ from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError
 from linbayes.formula.expressions import (
     CENSORED,
+    PENALISED,
     SERIES,
     SMOOTHS,
     STANDARDISERS,
@@ -38,6 +39,7 @@ _APART = {
     "s": " For a curve in each level, write s(x, by=g), and for a varying slope, s(x):z.",
     "s:": "",
     "te": "",
+    "holiday": " For holidays that differ by level, fit the levels apart.",
     "offset": "",
     "group": "",
     "strata": "",
@@ -58,7 +60,7 @@ class RandomEffect:
     def text(self) -> str:
         """The term as a formula would write it, such as (1 + x | site)."""
         bar = "|" if self.correlated else "||"
-        within = ":".join(column_node(name).text for name in self.grouping.columns())
+        within = ":".join(part.text for part in self.grouping.children)
         return f"({_effects_text(self.terms, self.intercept)} {bar} {within})"
 
 
@@ -121,7 +123,7 @@ class _Parser(FactorParser):
         terms = self.sum()
         self.expect("end", 'an operator such as "+"')
         plain, apart = self.split_by_kind(terms)
-        ordered = [*plain, *((node,) for op in SMOOTHS for node in apart[op])]
+        ordered = [*plain, *((node,) for op in PENALISED for node in apart[op])]
         if not ordered and not apart["group"] and not self.intercept:
             raise InputError(
                 "The formula has no terms and no intercept, so there is nothing to fit."
@@ -200,7 +202,8 @@ class _Parser(FactorParser):
             *apart["strata"],
             *(node.value.grouping for node in apart["group"]),
         ]
-        unwanted = {column_node(name) for node in spent for name in node.columns()} - self.typed
+        names = (name for node in spent for name in node.columns_outside(lambda p: p.is_calendar))
+        unwanted = set(map(column_node, names)) - self.typed
         unwanted -= {factor for op in SMOOTHS for node in apart[op] for factor in node.children}
         return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart
 
@@ -231,9 +234,9 @@ class _Parser(FactorParser):
             self.fail("a smooth, an offset or another group can't vary by group.", start)
         if not terms and not intercept:
             self.fail("nothing is left to vary by group.", start)
-        nest: list[Product] = [(self.column(),)]
+        nest: list[Product] = [(self.labels(),)]
         while join := self.take("/", ":"):
-            inner = (*nest[-1], self.column())
+            inner = (*nest[-1], self.labels())
             if join.kind == "/":
                 nest.append(inner)
             else:
@@ -254,7 +257,7 @@ class _Parser(FactorParser):
         time = self.expression()
         columns: list[Node] = []
         while self.take(":" if columns else "|"):
-            columns.append(self.column())
+            columns.append(self.labels())
         options, texts = self.process_options(function)
         self.expect(")", f'")", as in {function}(t) or {function}(t | g)')
         if not time.columns() or set(time.columns()) & {column.value for column in columns}:

@@ -10,7 +10,14 @@ from linbayes.common.columns import Kind
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.dates import as_days
-from linbayes.formula.expressions import GROUPINGS, LABELLERS, SERIES, SMOOTHS, STANDARDISERS, Node
+from linbayes.formula.expressions import (
+    GROUPINGS,
+    LABELLERS,
+    PENALISED,
+    SERIES,
+    STANDARDISERS,
+    Node,
+)
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term
 
@@ -61,7 +68,8 @@ def require_numbers(
     """
 
     def holds_labels(part: Node) -> bool:
-        return part.name not in digits_as_text and evaluate.is_categorical(part.bare, stored)
+        is_number_too = part.name in digits_as_text or part.bare.is_calendar
+        return not is_number_too and evaluate.is_categorical(part.bare, stored)
 
     for node in nodes:
         if node.op == SERIES and holds_labels(time := node.children[0]):
@@ -94,5 +102,5 @@ def learned_parts(node: Node) -> Iterator[Node]:
     """Yield the parts of an expression that only rows can define: scalings, bases and groups."""
     for part in node.walk():
         places_bumps = part.op in ("gauss", "sigmoid") and "centres" not in part.options
-        if places_bumps or part.op in (*STANDARDISERS, *SMOOTHS, *GROUPINGS):
+        if places_bumps or part.op in (*STANDARDISERS, *PENALISED, *GROUPINGS):
             yield part

@@ -9,6 +9,7 @@ from linbayes.plot.classes import densities, regions
 from linbayes.plot.curves import curve, errors
 from linbayes.plot.estimates import coefficients, comparison, path
 from linbayes.plot.next_steps import best, plan
+from linbayes.plot.over_time import components
 from linbayes.plot.penalties import penalty
 from linbayes.plot.priors import prior
 from linbayes.plot.questions import effects, explanation
@@ -25,6 +26,7 @@ __all__ = [
     "calibration",
     "coefficients",
     "comparison",
+    "components",
     "curve",
     "densities",
     "effects",

@@ -31,6 +31,7 @@ from linbayes.plot.style import (
 # For the narrower band, and then the wider one.
 _BAND_ALPHAS = (0.25, 0.12)
 _BAR_WIDTHS = (4, 12)
+_MOST_THICK = 700  # points of a line, past which its turns would run together
 
 
 @takes_reading_options
@@ -59,7 +60,9 @@ def curve(
     ``y ~ 1``, is drawn along any numeric column, or the row number.
 
     Along the time of a series term, it draws the longest series, or several with `by`, and a
-    forecast for `ahead` units of time: by default a fifth of the time seen.
+    forecast for `ahead` units of time: by default a fifth of the time seen. Along any time,
+    calendar terms follow it, and so does a column that the rows show to be made from it, such as a
+    month. `x` and `by` may be calendar terms too, as in ``x="hour(when)", by="weekday(when)"``.
 
     Examples
     --------
@@ -102,7 +105,8 @@ def _draw_curve(
     style = line_style(rank)
     if discrete:
         style |= {"marker": marker(rank), "linestyle": ""}
-    ax.plot(positions, line.heights, linewidth=2, label=line.name, zorder=5, **style)
+    thickness = 2 if len(positions) <= _MOST_THICK else 0.8
+    ax.plot(positions, line.heights, linewidth=thickness, label=line.name, zorder=5, **style)
     for band, alpha, width in zip(line.bands, _BAND_ALPHAS, _BAR_WIDTHS, strict=False):
         shared: dict[str, Any] = {
             "color": colour(rank),

@@ -14,9 +14,9 @@ import numpy as np
 import polars as pl
 
 from linbayes.common.arrays import Vector, or_one
-from linbayes.common.columns import Categories
+from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, linear
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
 from linbayes.model.data.subsample import SampledTable
@@ -36,6 +36,7 @@ Row = dict[str, Any]
 """One row of the table of `effects`."""
 
 _MOST_TRIED, _MOST_SHOWN, _MOST_LEVELS = 12, 5, 20
+_MOST_HOLIDAYS = 3  # that are tried, of those with the largest coefficients
 _AVERAGED_ROWS = 300
 _CURVE_SHARES = np.linspace(0.025, 0.975, 21)  # the quantiles at which a curve is read
 _CLEAR = 0.05  # the p-value under which a smooth is said to have a shape
@@ -163,6 +164,7 @@ class _Asker:
             units=self.request.units,
             time=next(iter(self.request.times), None),
             at_least=self.request.middle_rating,
+            holds_calendar=variable.kind == "date",
         )
 
     def contrast(
@@ -249,13 +251,34 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
     return replace(effect, shape=shape)
 
 
+def _levels_to_try(variable: FocalVariable, rows: Chunk) -> list[str]:
+    """Return a category's first levels, or all those of a calendar term that the rows have."""
+    if (part := variable.calendar) is None:
+        seen = Categories.of(rows.columns[variable.name], boolean=variable.kind == "boolean")
+        return [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+    present = part.labels(rows.filter(rows.complete(part.node.columns()))).present()
+    in_order = variable.levels or sorted_labels(present)
+    return [level for level in in_order if level in present]
+
+
+def _holiday_effect(asker: _Asker, variable: FocalVariable, levels: list[str]) -> Effect:
+    """Return the holiday that differs most from an ordinary day, which is the first level."""
+    state, (ordinary, *days) = asker.request.state, levels
+    slopes = np.abs(linear(state.fit).predictors()[0].centred[:, 1:]).max(axis=0)
+    sizes = dict(zip(state.layout.names, slopes, strict=False))
+    days.sort(key=lambda day: -sizes.get(f"{variable.name}[{day}]", 0.0))
+    contrast = asker.contrast(variable, [ordinary, *days[:_MOST_HOLIDAYS]])
+    if not contrast.row["estimate"]:  # as where a classical fit puts their scale at 0
+        raise InputError("The holidays have no effect.")
+    return Effect(variable, contrast, abs(contrast.row["estimate"]), n_pairs=len(days))
+
+
 def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -> Effect:
     """Return a column's contrast between usual values, and its shape if it may be curved."""
     if variable.is_category:
-        seen = Categories.of(
-            all_rows.rows.columns[variable.name], boolean=variable.kind == "boolean"
-        )
-        levels = [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
+        levels = _levels_to_try(variable, all_rows.rows)
+        if variable.calendar and variable.calendar.node.is_holiday:
+            return _holiday_effect(asker, variable, levels)
         contrast = asker.contrast(variable, levels)
         if len(levels) > 2:  # the first need not be one of the two that differ most
             means = asker.means(variable, levels, contrast.row)
@@ -284,7 +307,11 @@ def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
 def _strongest_columns(request: Request, few: SampledTable) -> list[str]:
     """Return the columns worth asking about: of many, those whose terms vary most."""
     design = request.state.design
-    names = [name for name in design.predictors if name in design.moving]
+    # A date is told of through its calendar terms, and by itself only if it has a trend too.
+    fixed = [node for node in design.factors if not (node.is_grouping or node.is_series)]
+    plain = {name for node in fixed for name in node.columns_outside(lambda p: p.is_calendar)}
+    names = [name for name in design.predictors if name in design.moving & plain]
+    names += dict.fromkeys(p.text for node in fixed for p in node.walk() if p.is_calendar)
     if len(names) <= _MOST_TRIED:
         return names
     with suppress(InputError):

@@ -16,9 +16,12 @@ from linbayes.errors import InputError
 from linbayes.io.tables import Table
 from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
+from linbayes.model.state import State
 from linbayes.model.views.axis import continuous_columns
 from linbayes.model.views.coefficients import MOST_TERMS
+from linbayes.model.views.components import components_of
 from linbayes.model.views.sample import Thinned, thinned
+from linbayes.plot.over_time import draw_components
 from linbayes.plot.scores import observed_against_fitted, stated_probabilities
 from linbayes.report.svg import as_svg
 
@@ -45,8 +48,10 @@ def pictures(
     sample = thinned(state, table)
     few = Thinned(sample)
     axes = dict.fromkeys([*columns, *continuous_columns(state, sample)])
+    # The parts over time show the calendar terms.
+    axes = dict.fromkeys(name for name in axes if name in state.design.predictors)
     drawings: list[Drawing] = [
-        *_for_times(model, request, table, level, columns),
+        *_for_times(model, request, table, level, [name for name in columns if name in axes]),
         *_for_series_and_surfaces(model, request, few, level),
         *(
             (
@@ -98,6 +103,8 @@ def pictures(
         ]
     for drawing in drawings:
         yield from _if_it_suits(drawing, _HEIGHT)
+    if any(node.is_series or node.is_calendar for node in state.design.factors):
+        yield from _over_time(state, level)
     estimates = (
         state.fit.estimates,
         "Each mark is an estimate, and each line is its interval.",
@@ -111,6 +118,19 @@ def pictures(
     height = max(_HEIGHT, 1.2 + 0.28 * min(state.design.layout.n_plain, MOST_TERMS))
     yield from _if_it_suits(priors, height)
     yield from _if_it_suits(estimates, height)
+
+
+def _over_time(state: State, level: float) -> list[Picture]:
+    """Draw the parts over time, unless there is only one, which the fit's own picture shows."""
+    try:
+        view = components_of(state, None, None, level)
+    except InputError:
+        return []
+    if len(view.panels) < 2:
+        return []
+    caption = "The trend is the level, and each other panel is what its term adds to that."
+    drawing = "The parts over time", caption, partial(draw_components, view)
+    return _if_it_suits(drawing, 0.8 + 1.3 * len(view.panels))
 
 
 def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:

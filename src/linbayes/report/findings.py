@@ -82,6 +82,10 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
         if group.is_series:
             time = group.levels.node.children[0].name
             sentences.append(f"It allows for rows near in {time} being alike.")
+    for calendar in design.calendars.values():
+        sentences.append(
+            f"It allows for the public holidays of {calendar.place}, as far as the rows support."
+        )
     if curves := curved_columns(design):
         sentences.append(
             f"It lets the effect of {listing(curves)} bend, as far as the rows support."

@@ -120,7 +120,13 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
         title = f"Spread {where}, with {100 * level:.6g}% intervals"
         tables[title] = _labelled_scales(fit, layout, level)
     if edf := stats.get("edf"):
-        tables["Smooths"] = {"smooth": list(edf), "degrees of freedom": list(edf.values())}
+        shrunk = dict.fromkeys(smooth.kind for smooth in fit.laid_out(layout).smooths)
+        has_holidays = "holidays" in shrunk
+        title = " and ".join(shrunk).capitalize() if has_holidays else "Smooths"
+        tables[title] = {
+            "term" if has_holidays else "smooth": list(edf),
+            "degrees of freedom": list(edf.values()),
+        }
     titles = _GAUSSIAN_TITLES if isinstance(fit.family, Gaussian) else PART_TITLES
     return tables | {titles[name]: table for name, table in fit.parts(layout, level).items()}
 

@@ -116,6 +116,8 @@ class Method(ABC, Generic[F]):
         if layout.has_scales and not self.takes_scales():
             instead = " or ".join(self.with_scales)
             what = "series" if layout.paths else "groups or smooths"
+            if any(smooth.kind == "holidays" for smooth in layout.smooths):
+                what = "holidays, whose effects are shrunk"
             raise InputError(f"The {self.name} model takes no {what}. Use {instead}.")
         self._require_errors(layout)
         if layout.strata and not self.has_baseline:
@@ -290,8 +292,9 @@ def scale_sentences(
     layout: Layout, how: str = "have half-t priors, and are integrated out"
 ) -> list[str]:
     """Return a summary's sentences about the hyperparameters. `how` says how they are fitted."""
-    terms = {"groups": layout.plain_groups, "series": layout.paths, "smooths": layout.smooths}
+    terms = {"groups": layout.plain_groups, "series": layout.paths}
     kinds = [kind for kind, present in terms.items() if present]
+    kinds += dict.fromkeys(smooth.kind for smooth in layout.smooths)
     sentences = [f"The scales of the {listing(kinds)} {how}."] if kinds else []
     of_series = (sentence for series in layout.paths for sentence in process_of(series).sentences)
     sentences += dict.fromkeys(of_series)

@@ -76,6 +76,7 @@ class SmoothColumns:
     scales: tuple[str, ...]  # smooths that name the same one share that τ
     lines: tuple[str, ...]  # the plain terms that are its straight part
     shares: Matrix | None = None  # of a surface: by z, and by direction
+    kind: str = "smooths"  # or "holidays", which have such a prior too
 
 
 @dataclass(frozen=True)

@@ -7,6 +7,7 @@ from linbayes.formula.expressions import SERIES, Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category, Strata
 from linbayes.formula.terms.group import Levels
+from linbayes.formula.terms.holiday import Holiday
 from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Surface, VaryingSlope
@@ -22,6 +23,7 @@ TERMS: dict[str, type[Term]] = {
     "s:": VaryingSlope,  # which the parser makes of s(x):z
     "te": Surface,
     SERIES: Times,  # which the parser makes of any function in `core.priors.registry`
+    "holiday": Holiday,
     "offset": Offset,
 }
 

@@ -17,6 +17,7 @@ from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import STANDARDISERS, Node
+from linbayes.formula.holiday_calendar import HolidayCalendar
 from linbayes.formula.powers import Powers
 
 Point = tuple[str, float]
@@ -37,6 +38,7 @@ class Learned:
     basis_sizes: Mapping[str, int] = field(default_factory=dict)  # of the smooths that grew
     rough_smooths: Mapping[str, float] = field(default_factory=dict)  # see `Design`
     continuations: Mapping[str, list[float]] = field(default_factory=dict)  # likewise
+    calendars: Mapping[str, HolidayCalendar] = field(default_factory=dict)  # by holiday term
 
 
 class Entries(NamedTuple):

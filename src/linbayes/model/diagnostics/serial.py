@@ -91,12 +91,10 @@ def _columns(exam: Examination) -> dict[str, Vector]:
     followed = {
         name for group in design.groups if group.is_series for name in group.levels.node.columns()
     }
-    skipped = (
-        followed
-        | (design.kinds.keys() - set(design.measured))
-        | (design.predictors.keys() - design.moving)
-        | exam.unused.keys()  # ids of groups
-    )
+    parts = (part for node in design.factors for part in node.walk() if part.is_calendar)
+    dated = {name for part in parts for name in part.columns()}
+    no_numbers = design.kinds.keys() - (set(design.measured) & design.moving) - dated
+    skipped = followed | no_numbers | exam.unused.keys()  # the last are ids of groups
     numeric = ((n, v) for n, v in exam.rows.columns.items() if isinstance(v, np.ndarray))
     # Only the columns that a fit adds for its own use have names that start with a space.
     named = ((n, v) for n, v in numeric if n not in skipped and not n.startswith(" "))

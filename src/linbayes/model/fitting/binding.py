@@ -11,7 +11,7 @@ from linbayes.common.labels import as_number
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.errors import InputError, listing
-from linbayes.formula.dates import check_dates
+from linbayes.formula.dates import check_dates, require_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import Nullable, require_no_text
@@ -117,6 +117,7 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
     nodes = [node for part in formulas for node in (*part.responses, *part.factors())]
     predictors = [node for part in formulas for node in part.factors()]
 
+    require_dates(nodes, schema.kinds)
     kinds = column_kinds(nodes, schema.kinds)
     plain = set(plain_columns(predictors))
     require_no_overlooked_dates(table, (name for name in plain if kinds[name] != "code"))

@@ -19,6 +19,7 @@ from linbayes.formula.uses import smooths_by_splitter
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.aliasing import without_aliased_groupings
 from linbayes.model.fitting.binding import BoundFormula
+from linbayes.model.fitting.calendars import with_calendars
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.levels import Ordered, Ordering, TooManyClasses, baselines
 from linbayes.model.fitting.nesting import with_nesting
@@ -53,7 +54,7 @@ def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> 
     """Learn all that a design needs before it can encode a row. `method` is None for "auto"."""
     design, warnings, n_rows = _surveyed_design(bound, rows)
     notices = [Notice("data", text) for text in warnings]
-    design = with_timelines(design, rows)
+    design = with_timelines(with_calendars(design, rows), rows)
     notices += lone_times(design)
     design, of_aliases = without_aliased_groupings(design, rows.parts)
     design = with_nesting(design, rows)
@@ -116,7 +117,7 @@ def _wanted(bound: BoundFormula, classifies: bool | None) -> Wanted:
         wanted,
         labelled=labelled,
         undecided=bound.response if classifies is None else None,
-        splitting={by: smooth for by, smooth in smooths.items() if stored[by.value] == "number"},
+        splitting={by: term for by, term in smooths.items() if stored.get(by.value) == "number"},
     )
 
 

@@ -146,7 +146,10 @@ class Ordering:
     def _sorted(self, node: Node) -> Ordered:
         """Return the labels in the table's declared order or else sorted, after any baseline."""
         present = self.present.get(node, {"False", "True"})
-        declared = map(label_of, self.schema.orders.get(node.labelled_part.name, ()))
+        part = node.children[0] if node.is_grouping and len(node.children) == 1 else node
+        declared = part.labelled_part.labels or map(
+            label_of, self.schema.orders.get(node.labelled_part.name, ())
+        )
         in_order = dict.fromkeys([*declared, *sorted_labels(present)])
         levels = [level for level in in_order if level in present]
         warnings = tuple(_spelling_warnings(node.name, levels))

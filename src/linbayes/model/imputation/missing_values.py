@@ -216,12 +216,16 @@ def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Ti
 
 
 def fillable_names(design: Design, others: Sequence[str | None] = ()) -> list[str]:
-    """Name the predictors that a row may lack: not groupings, strata, offsets or series' times."""
+    """Name the predictors that a row may lack: no grouping, stratum, offset, time or date.
+
+    Only a date that a calendar term reads is barred, since no guess at it could tell the weekday.
+    """
     fixed = [
         node
         for node in design.factors
         if node.is_grouping or node.is_series or node.is_offset or node.is_strata
     ]
+    fixed += (part for node in design.factors for part in node.walk() if part.is_calendar)
     needed = {name for node in (*fixed, *design.formula.responses) for name in node.columns()}
     needed |= design.nullable.columns
     return [name for name in design.predictors if name not in needed and name not in others]

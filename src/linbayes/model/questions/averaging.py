@@ -19,7 +19,8 @@ from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.summaries.blocks import Block, add_each
-from linbayes.errors import InputError, counted
+from linbayes.errors import InputError, counted, quoted
+from linbayes.formula.calendar_variables import calendar_variable, calendar_variables
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts
@@ -53,7 +54,9 @@ class Cell:
     labels: Columns
 
 
-def _labels(name: str, kind: Kind, chunk: Chunk) -> Categories:
+def _labels(design: Design, name: str, kind: Kind, chunk: Chunk) -> Categories:
+    if name not in chunk.columns:
+        return calendar_variables(design)[name].labels(chunk)
     return Categories.of(chunk.columns[name], boolean=kind == "boolean")
 
 
@@ -116,7 +119,11 @@ class Averaging:
         self.counts, counted_by = counting(request, table)
         self.kinds = request.present(state.design.predictors, table)
         self.by = by
-        if by is not None:
+        self.calendar = calendar_variables(state.design)
+        is_column = not isinstance(by, str) or match_name(by, table.schema.kinds)
+        if not is_column and (part := calendar_variable(state.design, by)):
+            self.by = part.name
+        elif by is not None:
             self.by, kind = label_kind(table, by, self.kinds, "by")
             self.kinds[self.by] = kind
         self.kinds |= counted_by
@@ -126,6 +133,12 @@ class Averaging:
             self.kinds[weights] = "number"
         self.absent = {name for name in set_columns if not match_name(name, table.schema.kinds)}
         read = {name: kind for name, kind in self.kinds.items() if name not in self.absent}
+        for name, part in self.calendar.items():
+            self.kinds.setdefault(name, part.kind)
+            if read.keys() >= set(part.node.columns()):
+                self.absent.discard(name)
+            elif name == self.by:
+                raise InputError(f"by={quoted(name)} needs a table that has its dates.")
         optional = [name for name in state.fillable if name != self.by]
         self.rows = one_row_for_each_subject(state, table, read, optional, needed=self.by)
         if optional:
@@ -134,6 +147,11 @@ class Averaging:
         self.asked = {*set_columns, self.by or ""}
         if by or state.design.groups or not state.fit.classical:
             self.rows.keep()
+
+    def hold_calendar(self) -> None:
+        """Let each row keep its own calendar terms, whatever date a setting gives it."""
+        for part in self.calendar.values():
+            self.rows.parts = self.rows.parts.map(part.held)
 
     def present(self, name: str, most: int, too_many: str) -> list[str]:
         """Return a column's values in these rows, in order. Past `most`, raise `too_many`."""
@@ -146,14 +164,16 @@ class Averaging:
 
         if name in self.absent:
             raise InputError(too_many)
-        kind = self.kinds[name]
+        kind, design = self.kinds[name], self.request.state.design
         labels = self.rows.parts.fold(
-            lambda chunk: merge(_labels(name, kind, chunk).present(), set()), merge
+            lambda chunk: merge(_labels(design, name, kind, chunk).present(), set()), merge
         )
         if labels is None:
             raise self.rows.none_left()
         orders = self.table.schema.orders
-        declared = self.request.state.design.levels.get(name, orders.get(name, ()))
+        declared = design.levels.get(name, orders.get(name, ()))
+        if name in self.calendar:
+            declared = self.calendar[name].levels
         in_order = dict.fromkeys([*map(label_of, declared), *sorted_labels(labels)])
         return [label for label in in_order if label in labels]
 
@@ -265,7 +285,7 @@ class _Pass:
         sums = {}
         outside = Outside()
         if self.by is not None:
-            labels = _labels(*self.by, rows)
+            labels = _labels(self.design, *self.by, rows)
             codes = [code for code in np.unique(labels.codes) if labels.labels[code] in wanted]
             cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
         for name, cell in cells.items():

@@ -118,8 +118,8 @@ def anova(state: State) -> Columns:
 def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, WaldTest]]:
     """Test each plain term after those that do not contain it (type II), and then each smooth."""
     design, within = state.design, state.design.within_smooths
-    smooths = design.smooths
-    plain = [t for t in design.coding.terms if t[0] not in smooths and name_of(t) not in within]
+    terms = design.coding.terms
+    plain = [t for t in terms if not t[0].node.is_penalised and name_of(t) not in within]
     for term, hypothesis in zip(plain, type_two(design.coding, plain), strict=True):
         yield name_of(term), wald(predictor, *hypothesis)
     yield from _smooth_tests(state, predictor)
@@ -157,6 +157,11 @@ def _smooth_tests(
                 curve -= curve.mean(axis=0)
             most_dof = min(residual_dof, between.get(part.name, math.inf))
             yield part.name, smooth_test(predictor, curve, ranks[part.name], most_dof)
+    for piece in design.coding.pieces if column is None else ():
+        if piece.owner[0].node.is_holiday:
+            for part in piece.owner[0].smooths(piece.start):
+                days = np.eye(design.layout.n_slopes)[part.columns]
+                yield part.name, smooth_test(predictor, days, ranks[part.name], residual_dof)
 
 
 def as_prior(state: State) -> Prior:

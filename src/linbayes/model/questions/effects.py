@@ -47,6 +47,7 @@ class Question:
     time: float | None = None
     within: float | None = None
     at_least: int | None = None  # of ordered classes: ask of this one and those above it together
+    holds_calendar: bool = False  # each row keeps its own month and the like, as its date is set
 
 
 @dataclass(frozen=True)
@@ -85,6 +86,8 @@ class _Asked:
             question.by,
             horizon_of(state, question.time, question.within),
         )
+        if question.holds_calendar:
+            self.averaging.hold_calendar()
         if self.averaging.by in every[len(names) :]:
             raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
 

@@ -62,14 +62,16 @@ class GroupRule:
         A series keeps them if its time is asked about. Without `population`, every grouping does.
         """
         nodes = (g.levels.node.children[0] if g.is_series else g.levels.node for g in design.groups)
-        columns = (set(node.columns()) for node in nodes)
+        columns = (
+            set(node.columns_outside(lambda part: part.text in asked and part.is_calendar))
+            for node in nodes
+        )
         keeps_effects = tuple(not population or needed <= set(asked) for needed in columns)
         return GroupRule(design, settings, keeps_effects)
 
     def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
         """Return the rows under each setting, or once if no setting touches this grouping."""
-        columns = group.levels.node.columns()
-        if any(variable.name in columns for variable, _ in self.settings[0].values):
+        if any(group.levels.node in variable.nodes for variable, _ in self.settings[0].values):
             return [setting.applied(chunk) for setting in self.settings]
         return [chunk]
 

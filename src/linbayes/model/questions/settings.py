@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
@@ -11,6 +11,11 @@ from linbayes.common.labels import as_number, find_label, label_of
 from linbayes.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
+from linbayes.formula.calendar_variables import (
+    CalendarVariable,
+    calendar_variable,
+    calendar_variables,
+)
 from linbayes.formula.dates import as_typed_days
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
@@ -27,13 +32,18 @@ class FocalVariable:
     kind: Kind
     levels: tuple[str, ...]  # those that the model knows, if it is a category or a grouping
     nodes: tuple[Node, ...]  # the factors that hold it
+    calendar: CalendarVariable | None = field(default=None, compare=False)  # if it is no column
 
     @staticmethod
     def of(state: State, column: str) -> FocalVariable:
         """Return the predictor that `column` names, or refuse with the nearest name."""
         design = state.design
         if not isinstance(column, str) or len(match_name(column, design.predictors)) != 1:
-            hint = suggestion(str(column), design.predictors) if design.predictors else ""
+            if part := calendar_variable(design, column):
+                holding = tuple(node for node in design.factors if part.node in node.walk())
+                return FocalVariable(part.name, part.kind, part.levels, holding, part)
+            known = [*design.predictors, *calendar_variables(design)]
+            hint = suggestion(str(column), known) if known else ""
             raise InputError(f"{quoted(column)} is not a predictor of this model. {hint}".strip())
         (name,) = match_name(column, design.predictors)
         nodes = tuple(node for node in design.factors if name in node.columns())
@@ -47,6 +57,10 @@ class FocalVariable:
     @property
     def is_category(self) -> bool:
         return bool(self.levels) or self.kind in ("text", "code")
+
+    @property
+    def _parts(self) -> list[Node]:
+        return [part for node in self.nodes for part in node.walk()]
 
     def checked(self, at: object) -> list[str]:
         """Return the value or values of the option `at`, as labels."""
@@ -64,7 +78,7 @@ class FocalVariable:
                 )
             return self.levels[index]
         label = label_of(value)
-        if not self.is_category and self.number(label) is None:
+        if (self.calendar or not self.is_category) and self.number(label) is None:
             what = 'a date, such as "2024-03-01"' if self.kind == "date" else "a number"
             raise InputError(f"{option} has {quoted(value)}, but {self.name} needs {what}.")
         return label
@@ -79,30 +93,31 @@ class FocalVariable:
     def set_to(self, label: str, chunk: Chunk) -> Chunk:
         """Return the rows with this value in every one."""
         values: Column = Categories(np.zeros(len(chunk), np.intp), (label,))
+        if self.calendar:
+            return self.calendar.set_to(values, chunk)
         if self.kind not in ("text", "code"):
             values = np.full(len(chunk), self.number(label))
         return replace(chunk, columns={**chunk.columns, self.name: values})
 
     def jumps(self) -> list[Notice]:
-        """Warn that a slope can't see a comparison or a series. If that is all, it is an error."""
-        abrupt = [
-            part
-            for node in self.nodes
-            for part in node.walk()
-            if (part.is_comparison or part.is_series) and self.name in part.columns()
-        ]
+        """Warn that a slope can't see a jump or a series. If that is all, it is an error."""
+        abrupt = [part for part in self._parts if _is_abrupt(part) and self.name in part.columns()]
         if not abrupt:
             return []
         names = listing(node.text for node in dict.fromkeys(abrupt))
-        n_abrupt_uses = sum(node.columns().count(self.name) for node in abrupt)
-        if n_abrupt_uses >= sum(node.columns().count(self.name) for node in self.nodes):
+        if not any(self.name in node.columns_outside(_is_abrupt) for node in self.nodes):
+            terms = [f', or ask of "{part.text}"' for part in abrupt if part.is_calendar]
             raise InputError(
                 f"{self.name} enters only through {names}, so it has no slope. "
-                "Give two values in at."
+                f"Give two values in at{''.join(terms[:1])}."
             )
         what = "the path of" if abrupt[0].is_series else "the jump at"
         text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
+
+
+def _is_abrupt(part: Node) -> bool:
+    return part.is_comparison or part.is_series or part.is_calendar
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ from linbayes.common.columns import Kind
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
+from linbayes.formula.holiday_calendar import HolidayCalendar
 from linbayes.formula.responses.censoring import Statuses
 from linbayes.io.options import ParsingOptions
 from linbayes.model.storage.records import Floats, Integers, Record
@@ -49,6 +50,24 @@ class StatusesRecord(Record):
     column: str
     censored: tuple[str, ...]
     events: tuple[str, ...]
+
+
+class HolidayCalendarRecord(Record):
+    """The holidays of a `holiday` term, by name, as days from 1970-01-01.
+
+    Its columns are the holidays, their observed days and any working weekends. Then come the days
+    around each holiday that are no holiday, by offset, and last the other bridge days.
+    """
+
+    holds = HolidayCalendar
+
+    place: str
+    first_year: int
+    last_year: int
+    holidays: dict[str, tuple[int, ...]]
+    observed: dict[str, tuple[int, ...]]
+    bridges: tuple[int, ...]
+    working_weekends: tuple[int, ...]
 
 
 class DesignRecord(Record):
@@ -101,6 +120,7 @@ class DesignRecord(Record):
     rough_smooths: dict[str, float] = {}
     continuations: dict[str, list[float]] = {}
     statuses: StatusesRecord | None = None
+    calendars: dict[str, HolidayCalendarRecord] = {}
     nesting: dict[str, dict[str, Integers]] = {}
 
 

@@ -154,7 +154,7 @@ def chosen_values(state: State, sample: Sample, name: str, most: int) -> Values:
 
 def value_names(design: Design, name: str, values: Values) -> list[str]:
     """Return some values of a column as short labels."""
-    kind = design.kinds[name]
+    kind = design.kinds.get(name)  # a calendar term has none
     if kind == "date":
         return [str(day)[:10] for day in on_axis(design, name, values)]
 

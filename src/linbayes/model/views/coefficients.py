@@ -102,7 +102,7 @@ def _share_columns(design: Design) -> bool:
         or term[0].basis
         or max(n_terms_with[name] for name in term[0].node.columns()) > 1
         for term in terms
-        if not term[0].node.is_smooth and name_of(term) not in design.within_smooths
+        if not term[0].node.is_penalised and name_of(term) not in design.within_smooths
     )
 
 

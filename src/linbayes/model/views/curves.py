@@ -10,8 +10,10 @@ from linbayes.common import checks
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.formula.design import Design
 from linbayes.formula.terms.series import Times
 from linbayes.io.interop import Data
+from linbayes.model.diagnostics.roles import is_named_as_time
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
@@ -35,6 +37,7 @@ from linbayes.model.views.bands import (
     predicted_curves,
     upper_ratings_curve,
 )
+from linbayes.model.views.following import Following
 from linbayes.model.views.sample import MOST_CURVES, Sample, Values, as_chunk
 from linbayes.model.views.typical import TypicalRows
 
@@ -158,7 +161,11 @@ def _along_column(
     name = grid.axis.name
     is_split = options.by is not None
     split = _split_by(state, sample, options.by, name)
-    varied = {name: sample[name]} | split.row_settings
+    along, positions = {name: grid.values}, grid.positions
+    if _is_time(design, grid.axis) and (following := _following(design, sample, name, split)).jumps:
+        along = following.at(typical, np.unique(sample[name]))
+        positions = on_axis(design, name, along[name])
+    varied = {column: sample[column] for column in along} | split.row_settings
     request.require_mean(varied)
     outcome = 0 if design.classes else outcome_index(state, options.response)
     population = (
@@ -175,13 +182,14 @@ def _along_column(
     heights = adjusted_responses(request, as_chunk(sample), typical_rows, outcome)
     adjusted = bool(note) and heights is not None and not design.classes
     middle_rating = request.middle_rating if is_split else None
-    n_draws = 0 if is_split or grid.axis.levels else options.draws
+    n_draws = options.draws if positions is grid.positions and not grid.axis.levels else 0
+    n_draws = 0 if is_split else n_draws
 
     def curves_and_draws(text: str, along: Sample) -> tuple[list[Curve], Matrix]:
         level = options.level
         if middle_rating is not None:
             curve = upper_ratings_curve(request, typical, along, level, text, population=population)
-            return [curve], np.zeros((len(grid.values), 0))
+            return [curve], np.zeros((len(positions), 0))
         if population:
             return population_curves(request, typical, along, level, text, n_draws)
         rows = typical.in_average_group(along)
@@ -195,11 +203,11 @@ def _along_column(
             shown = (split.layer_of_row == index) & ~np.isnan(grid.row_positions.astype(float))
             caption = None if is_split else dots_name(adjusted=adjusted)
             dots = Dots(grid.row_positions[shown], heights[shown], caption)
-        repeated = {column: np.repeat(value, len(grid.values)) for column, value in setting.items()}
-        curves, draws = curves_and_draws(text, {name: grid.values} | repeated)
+        repeated = {column: np.repeat(value, len(positions)) for column, value in setting.items()}
+        curves, draws = curves_and_draws(text, along | repeated)
         if is_split:
             curves = [curve.with_one_band() for curve in curves]
-        layers.append(Layer(dots, grid.positions, curves, grid.positions, draws))
+        layers.append(Layer(dots, positions, curves, positions, draws))
     if is_split and adjusted:
         note += ". Dots are data, adjusted to match"
     return FitAlong(
@@ -210,6 +218,17 @@ def _along_column(
         names_bands=len(layers) == len(layers[0].curves) == 1,
         note=note,
     )
+
+
+def _is_time(design: Design, axis: Axis) -> bool:
+    is_number = axis.name in design.predictors and not axis.levels
+    return is_number and (axis.is_date or is_named_as_time(axis.name))
+
+
+def _following(design: Design, sample: Sample, time: str, split: _Split) -> Following:
+    """Return what follows the time, other than the column that splits the picture."""
+    unsplit = {name: values for name, values in sample.items() if name not in split.row_settings}
+    return Following.of(design, unsplit, time)
 
 
 def _series_along(state: State, x: str | None) -> Times | None:
@@ -245,7 +264,9 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
         horizon = end + np.ptp(sample[name]) / 5
     else:
         horizon = end + checks.number("ahead", options.ahead)
-    adjusted = bool(design.moving - {name}) and not design.classes
+    following = Following.of(design, sample, name)
+    varied = [name, *following.rules]
+    adjusted = bool(design.moving - set(varied)) and not design.classes
     n_draws = 0 if is_split else options.draws // 3
 
     layers = []
@@ -254,8 +275,12 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
         typical = TypicalRows(design, rows)
         seen = rows[name]
         future = np.linspace(seen.max(), horizon, _FORECAST_STEPS)
-        times = np.unique(np.concatenate([seen, np.linspace(seen.min(), end, STEPS), future]))
-        typical_rows = typical.in_typical_group({name: seen})
+        between = np.linspace(seen.min(), end, STEPS)
+        if following.jumps:
+            future, between = following.steps(seen, horizon), seen
+        whole = following.at(typical, np.unique(np.concatenate([seen, between, future])))
+        ahead = following.at(typical, future)
+        typical_rows = typical.in_typical_group({column: rows[column] for column in varied})
         dots = None
         if (
             heights := adjusted_responses(request, as_chunk(rows), typical_rows, outcome)
@@ -263,15 +288,13 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
             caption = None if is_split else dots_name(adjusted=adjusted)
             dots = Dots(on_axis(design, name, seen), heights, caption)
         text = label(term.levels[min(series, len(term.levels) - 1)], 22) if is_split else "Fit"
-        along = typical.in_typical_group({name: times})
+        along = typical.in_typical_group(whole)
         curves = predicted_curves(request, along, outcome, options.level, text)
         if is_split:
             curves = [curve.with_one_band() for curve in curves]
-        ahead = typical.in_typical_group({name: future})
-        draws = posterior_curves(request, ahead, outcome, n_draws)
-        layers.append(
-            Layer(dots, on_axis(design, name, times), curves, on_axis(design, name, future), draws)
-        )
+        draws = posterior_curves(request, typical.in_typical_group(ahead), outcome, n_draws)
+        positions, drawn_at = (on_axis(design, name, part[name]) for part in (whole, ahead))
+        layers.append(Layer(dots, positions, curves, drawn_at, draws))
 
     notes = []
     if term.series and not is_split:
@@ -280,7 +303,7 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
         notes.append(
             "Each series at its own median or commonest values. Dots are adjusted to match"
         )
-    elif held_values := typical.held_values([name]):
+    elif held_values := typical.held_values(varied):
         notes.append(held_values)
     return FitAlong(
         axis=Axis(name, is_date=design.kinds[name] == "date"),

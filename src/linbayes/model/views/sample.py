@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 
 from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.formula import evaluate
+from linbayes.formula.calendar_variables import calendar_variables
 from linbayes.formula.design import Design
 from linbayes.io.interop import Data
 from linbayes.io.tables import Table
@@ -38,10 +39,13 @@ class Thinned:
 
 
 def thinned(state: State, data: Data) -> Sample:
-    """Return the model's columns in at most `MOST_POINTS` rows of the data."""
+    """Return the model's columns and calendar terms in at most `MOST_POINTS` rows of the data."""
     if isinstance(data, Thinned):
         return data.columns
-    return as_sample(thinned_chunk(state, state.table(data)))
+    chunk = thinned_chunk(state, state.table(data))
+    parts = calendar_variables(state.design).items()
+    labels = {name: part.labels(chunk) for name, part in parts}
+    return as_sample(replace(chunk, columns={**labels, **chunk.columns}))
 
 
 def thinned_chunk(state: State, table: Table, also: Mapping[str, Kind] | None = None) -> Chunk:

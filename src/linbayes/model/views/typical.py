@@ -11,7 +11,9 @@ from linbayes.common.columns import Chunk, Kind
 from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.figure_text import label
+from linbayes.formula.calendar_variables import calendar_variables
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import Node
 from linbayes.formula.responses import trials
 from linbayes.model.questions.population import as_part
 from linbayes.model.views.sample import Sample, Values, as_chunk
@@ -46,7 +48,11 @@ class TypicalRows:
         n_rows = len(next(iter(varied.values())))
         others = self.design.predictors.keys() & self.sample.keys() - varied.keys()
         typical = {name: np.repeat(self.typical_value(name), n_rows) for name in others}
-        return as_chunk({**typical, **varied})
+        chunk = as_chunk({**typical, **varied})
+        for name, part in calendar_variables(self.design).items():
+            if name in varied:
+                chunk = part.set_to(chunk.columns[name], chunk)
+        return chunk
 
     def in_typical_group(self, varied: Sample) -> Block:
         """Encode the typical rows, with the effects of the groups that they name."""
@@ -64,13 +70,14 @@ class TypicalRows:
 
     def averaged_groupings(self, varied: Collection[str]) -> list[bool]:
         """Say for each grouping whether these columns leave its level open."""
-        return [not set(group.levels.node.columns()) <= set(varied) for group in self.design.groups]
+        return [bool(_held(group.levels.node, varied)) for group in self.design.groups]
 
     def held_values(self, varied: Collection[str], fixed: Sample | None = None) -> str:
         """List the other predictors, as in "age = 54, sex = f". They are typical unless `fixed`."""
         fixed = fixed or {}
         skipped = self.design.dispensable - fixed.keys() | set(varied)
-        names = [name for name in self.design.predictors if name not in skipped]
+        held = {name for node in self.design.factors for name in _held(node, varied)}
+        names = [name for name in self.design.predictors if name in held - skipped]
         texts = []
         for name in names[:_MOST_NAMED]:
             values = fixed[name] if name in fixed else self.typical_value(name)
@@ -89,6 +96,11 @@ class TypicalRows:
             groups = "All groups" if population else "An average group"
             return f"{groups}, at {values}" if values else groups
         return f"At {values}" if values else ""
+
+
+def _held(node: Node, varied: Collection[str]) -> set[str]:
+    """Return a factor's columns that are not varied, nor only in calendar terms that are."""
+    return set(node.columns_outside(lambda p: p.is_calendar and p.text in varied)) - set(varied)
 
 
 def _as_text(value: str | float, kind: Kind) -> str:
