@@ -8,27 +8,31 @@ from datetime import UTC, datetime
 
 from linbayes.common.columns import Kind
 from linbayes.errors import InputError
-from linbayes.formula.expressions import COMPARISONS, Node
+from linbayes.formula.expressions import CENSORED, COMPARISONS, Node
 from linbayes.formula.tokens import tokenise
 
 _YEAR, _PART = r"(?:19|2[01])\d\d", r"\d\d?"
 _BARE = re.compile(rf"\b(?:{_YEAR}[-/]{_PART}|{_PART}[-/]{_PART}[-/](?:{_YEAR}|\d\d))\b(?!\.)")
 _DIGITS_ALONE = re.compile(rf"{_YEAR}(?:\d\d){{1,2}}")  # as days, these lie past the year 2400
+_ZONED = re.compile(r":\d\d[.\d]*(?:Z|[-+]\d\d(?::?\d\d)?)$")
 _EXAMPLE = 'Put a date in quotes, year first: "2024-03-01".'
 
 
-def as_days(text: str) -> float | None:
-    """Return an ISO date, with or without a time, in days since 1970, or None for other text."""
+def as_days(text: str, *, local: bool = False) -> float | None:
+    """Return an ISO date, with or without a time, in days since 1970, or None for other text.
+
+    A time with a zone is taken to UTC, unless its `local` clock is wanted.
+    """
     try:
         moment = datetime.fromisoformat(text.strip())
     except ValueError:
         return None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp() / 86_400
+    return moment.replace(tzinfo=UTC if local else moment.tzinfo or UTC).timestamp() / 86_400
 
 
-def as_typed_days(label: str) -> float | None:
+def as_typed_days(label: str, *, local: bool) -> float | None:
     """Read a value that was given for a date column, which may be a month such as 202312."""
-    return as_days(f"{label}01" if re.fullmatch(rf"{_YEAR}\d\d", label) else label)
+    return as_days(f"{label}01" if re.fullmatch(rf"{_YEAR}\d\d", label) else label, local=local)
 
 
 def require_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> None:
@@ -41,6 +45,24 @@ def require_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> None:
                 "give date_format (--date-format). Levels that a column already has are written "
                 "C(column)."
             )
+
+
+def local_clocks(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> dict[str, str]:
+    """Return the date columns that calendar terms read, which go by their local clocks.
+
+    With each comes any expression that sets it against another time, which would be in UTC.
+    """
+    parts = [part for node in nodes for part in node.walk()]
+    dates = (name for part in parts if part.is_calendar for name in part.columns())
+    clocks = {name: "" for name in dates if kinds.get(name) == "date"}
+    for part in parts:
+        if part.op not in (*COMPARISONS, "-", *CENSORED):
+            continue
+        names = {n for n in part.columns_outside(lambda p: p.is_calendar) if kinds.get(n) == "date"}
+        has_zone = any(child.is_text and _ZONED.search(child.value) for child in part.children)
+        if len(names) > 1 or has_zone:
+            clocks |= dict.fromkeys(names & clocks.keys(), part.text)
+    return clocks
 
 
 def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:

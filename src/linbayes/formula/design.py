@@ -18,7 +18,7 @@ from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
-from linbayes.formula import evaluate
+from linbayes.formula import dates, evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import CENSORED, GROUPINGS, SERIES, SMOOTHS, Node
 from linbayes.formula.functions import RESTRICTED
@@ -162,6 +162,11 @@ class Design:
     def nullable(self) -> Nullable:
         """The columns that a row may lack, as the formula says what stands in for them."""
         return censoring.nullable([*self.formula.responses, *self.factors], self.statuses)
+
+    @cached_property
+    def local_clocks(self) -> dict[str, str]:
+        """The dates that are read by their local clocks, as `dates.local_clocks` gives them."""
+        return dates.local_clocks([*self.formula.responses, *self.factors], self.kinds)
 
     @cached_property
     def dispensable(self) -> set[str]:

@@ -33,6 +33,7 @@ def open_table(data: Data, reading: Reading) -> Table:
         return data
     require_polars()
     table = _open(data, reading)
+    table.origin = data
     format_options = table.first.options if isinstance(table, FileTable) else ()
     idle = [
         name

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from copy import copy
 from functools import cached_property, partial
 
 import polars as pl
@@ -20,6 +21,7 @@ from linbayes.io.csv.parse import DelimitedFile
 from linbayes.io.formats.columnar import ColumnarFile
 from linbayes.io.interop import with_tidy_names
 from linbayes.io.joining import join
+from linbayes.io.local_clocks import LocalClocks, Zones, lost_zones
 from linbayes.io.options import ParsingOptions, Reading
 from linbayes.io.paths import Reader, Stamp, open_file
 from linbayes.parallel.parts import LocalParts, Parts
@@ -36,11 +38,24 @@ class Table(ABC):
     remote = False  # whether Dask workers read the rows
     notices: Sequence[Notice] = ()  # of how it was read, each announced as it was found
     hints: Sequence[str] = ()  # guesses at an encoding or a header, which may explain a lost column
+    origin: object = None  # the data as it was given, which may know time zones that polars lacks
+    clocks = LocalClocks()
 
     @property
     def names(self) -> Collection[str]:
         """The names of the columns."""
         return self.schema.kinds
+
+    def by_local_clocks(self, wanted: Mapping[str, str]) -> Table:
+        """Return the table that reads these columns of times by their local clocks."""
+        if wanted == self.clocks.wanted:
+            return self
+        table = copy(self)
+        table.clocks = LocalClocks(wanted, self._lost_zones())
+        return table
+
+    def _lost_zones(self) -> Zones:
+        return lost_zones(self.origin)
 
     def parsing(self, kinds: Mapping[str, Kind]) -> ParsingOptions:
         """Return how these columns were written, as far as that was given or found."""
@@ -95,7 +110,7 @@ class Table(ABC):
         for name in (*(name for name, _ in wanted.values()), *kept_names):
             if conflict := self.schema.conflicts.get(name) or schema.conflicts.get(name):
                 raise InputError(conflict)
-        return Converter(wanted, kept_names, schema, self.reading, where)
+        return Converter(wanted, kept_names, schema, self.reading, where, self.clocks)
 
 
 def _matched(
@@ -157,7 +172,9 @@ class FrameTable(Table):
         dtypes = dict(zip(self.names, self.frame.dtypes, strict=True))
         if all(is_stored_as(dtypes[name], kind) for name, kind in wanted.values()):
             schema = _NOTHING_INFERRED
-        return Converter(wanted, kept_names, schema or self.schema, self.reading, where)
+        return Converter(
+            wanted, kept_names, schema or self.schema, self.reading, where, self.clocks
+        )
 
     def chunks(self, kinds: Mapping[str, Kind], keep: Sequence[str] = ()) -> Parts[Chunk]:
         return LocalParts.of([self.converter(kinds, keep).chunk(self.frame, 0)])
@@ -262,6 +279,9 @@ class FileTable(Table):
         self.note(reader.notices)
         self.hints += [hint for hint in reader.hints if hint not in self.hints]
         return reader, self._schemas[path]
+
+    def _lost_zones(self) -> Zones:
+        return self.first.offset_zones if isinstance(self.first, ColumnarFile) else {}
 
     def _awaited(self) -> Iterator[pl.DataFrame]:
         """Yield the rows of those columns that have shown no value yet."""

@@ -60,6 +60,7 @@ class State:
     def table(self, data: object, reading: Reading | None = None) -> Table:
         """Open new data, read as the model's own was, with its groups' traits filled in."""
         table = open_table(data, replace(reading or Reading(), parsing=self.parsing))
+        table = table.by_local_clocks(self.design.local_clocks)
         traits = self.imputation.traits if self.imputation else {}
         if not traits or isinstance(table, TraitTable | SampledTable):
             return table

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from functools import cached_property
+from dataclasses import dataclass, field
+from functools import cached_property, partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -19,6 +19,7 @@ from linbayes.errors import InputError, listing, quoted
 from linbayes.io.columns.dates import as_text, day_first, day_formats, days, parse_dates
 from linbayes.io.columns.infer import Schema, alike_codes
 from linbayes.io.columns.numbers import Spelling, is_missing, unnamed, without_marks
+from linbayes.io.local_clocks import LocalClocks
 from linbayes.io.options import Reading
 
 _TRUTH = dict.fromkeys([*TRUE_WORDS, *YES_WORDS, "1", "1.0"], 1.0)
@@ -58,6 +59,7 @@ class Converter:
     schema: Schema
     reading: Reading
     where: str = ""  # follows a row's number in messages, as in " of sales.csv"
+    clocks: LocalClocks = field(default_factory=LocalClocks)
 
     @property
     def columns(self) -> list[str]:
@@ -77,12 +79,14 @@ class Converter:
         for name in self.schema.casts.keys() & cells.keys():
             if cells[name].dtype.is_temporal():
                 cells[name] = unnamed(cells[name]).cast(self.schema.casts[name]).alias(name)
-        columns = {
-            name: self._column(
-                source_name, cells[source_name], "number" if kind in OPEN_SIDES else kind, rows
-            )
-            for name, (source_name, kind) in self.wanted.items()
-        }
+        columns = {}
+        for name, (source_name, kind) in self.wanted.items():
+            read_as: Kind = "number" if kind in OPEN_SIDES else kind
+            convert = partial(self._column, source_name, kind=read_as, rows=rows)
+            if kind == "date":
+                columns[name] = self.clocks.read(name, source_name, cells[source_name], convert)
+            else:
+                columns[name] = convert(cells[source_name])
         return Chunk(
             columns | self._bounds(columns),
             rows.numbers,

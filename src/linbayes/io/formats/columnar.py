@@ -25,6 +25,7 @@ from linbayes.io.interop import (
     with_tidy_names,
 )
 from linbayes.io.joining import merged_order
+from linbayes.io.local_clocks import Zones, offset_zones
 from linbayes.io.options import Reading
 from linbayes.parallel.progress import report_progress
 
@@ -72,6 +73,13 @@ class ColumnarFile(ABC):
     @abstractmethod
     def _arrow_parts(self, fields: list[str]) -> tuple[pa.Schema, Iterator[pa.RecordBatch]]:
         """Return pyarrow's schema, and a batch from each part that has dictionaries of its own."""
+
+    @property
+    def offset_zones(self) -> Zones:
+        """The zones, such as +05:30, of the times that are read in UTC for having such a one."""
+        return offset_zones(
+            {n: getattr(dtype, "time_zone", None) for n, dtype in self._types.items()}
+        )
 
     def _may_be_ordered(self) -> list[str]:
         """List the categorical fields, whose levels may have an order that polars has dropped."""

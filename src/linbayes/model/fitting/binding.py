@@ -11,7 +11,7 @@ from linbayes.common.labels import as_number
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.errors import InputError, listing
-from linbayes.formula.dates import check_dates, require_dates
+from linbayes.formula.dates import check_dates, local_clocks, require_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import Nullable, require_no_text
@@ -135,7 +135,7 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
     warnings = (warning for part in formulas for warning in _warnings(part, schema, kinds))
     return BoundFormula(
         spec=spec,
-        table=table,
+        table=table.by_local_clocks(local_clocks(nodes, kinds)),
         row_design=row_design,
         formula=formula,
         text=text,

@@ -87,7 +87,8 @@ class FocalVariable:
         """Return the number that a label stands for, with dates in days, or None if it has none."""
         if self.kind == "boolean":
             return 1.0 if label == "True" else 0.0
-        days = as_typed_days(label) if self.kind == "date" else None
+        is_local = any(part.is_calendar and self.name in part.columns() for part in self._parts)
+        days = as_typed_days(label, local=is_local) if self.kind == "date" else None
         return as_number(label) if days is None else days
 
     def set_to(self, label: str, chunk: Chunk) -> Chunk:
