@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from linbayes.common.columns import Categories, Kind
 from linbayes.core.decision.scores import Report
@@ -18,6 +19,7 @@ from linbayes.model.data.complete_rows import label_kind, ordered_kind
 from linbayes.model.data.subsample import SampledTable
 from linbayes.model.predicting.request import Request
 from linbayes.model.scoring.evaluation import cluster_kinds, evaluate
+from linbayes.model.scoring.refitting import drafts_if_costly
 from linbayes.model.scoring.training_rows import from_training
 from linbayes.model.state import State
 from linbayes.workflows.validation import validate
@@ -35,6 +37,11 @@ class Harder:
     scores: Report | None
 
 
+def _validated(request: Request, *arguments: Any, **options: Any) -> Scores:
+    with drafts_if_costly(request.state):
+        return validate(request, *arguments, **options)
+
+
 def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
     """Return the scores, out of sample if that can be had, and a sentence that says how."""
     state = request.state
@@ -47,13 +54,13 @@ def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
         if new_rows and new_rows.new_clusters and cluster_kinds(state, table):
             folds = min(_FOLDS, state.fit.statistics(state.layout)[0]["n_clusters"])
             how = f"Each row was predicted by a fit that never saw its {state.row_design.cluster}."
-            return validate(request, table, folds, None, 0), how
+            return _validated(request, table, folds, None, 0), how
         filled = bool(state.imputation and state.imputation.n_filled)
         if filled or math.isinf(n_fixed) or (n_fixed > 0.01 * state.fit.n and not sampled_only):
-            scores = validate(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
+            scores = _validated(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
             return scores, "Each row was predicted by a fit to the other nine tenths of the rows."
         # Errors of another kind leave no leverages to go by, so that fit is made again.
-        scores = validate(
+        scores = _validated(
             request, table, "loo", None, 0, refits=not sampled_only or state.method.sandwiched
         )
     except InputError:
@@ -118,11 +125,13 @@ def harder_scores(
         name, _ = label_kind(table, grouping, state.design.kinds, "by")
         values = table.rows.filter(table.rows.complete([name])).columns[name]
         n_levels = len(Categories.of(values, boolean=False).present())
-        score = partial(validate, request, table, "loo" if n_levels <= _FOLDS else _FOLDS, name, 0)
+        score = partial(
+            _validated, request, table, "loo" if n_levels <= _FOLDS else _FOLDS, name, 0
+        )
         how = f"Each {name} was predicted by a fit that had none of its rows."
         tests.append(_attempted(f"For a new {name}", how, score, was_asked=by is not None))
     if time:
-        score = partial(validate, request, table, "loo", None, 0, after=time)
+        score = partial(_validated, request, table, "loo", None, 0, after=time)
         how = f"The later half of the rows, by {time}, was predicted in steps from earlier ones."
         tests.append(_attempted("For later rows", how, score, was_asked=after is not None))
     return tests

@@ -257,7 +257,7 @@ def test_stirlings_remainder(log_x):
     close([jet.derivative(*[0] * n) for n in (1, 2, 3)], expected[1:], 1e-10, 1e-14 * (log_x < 0))
 
 
-def test_polygammas_by_recurrence():
+def test_polygammas_from_the_table():
     x = np.geomspace(1e-40, 1e12, 400)
     for order, values in enumerate(polygammas(x, 3)):
         close(values, polygamma(order, x), 1e-12, 0)

@@ -68,7 +68,7 @@ def test_a_trait_is_taken_from_its_groups_other_rows(formula, name, options):
 
 
 def imputed_tables(monkeypatch, *arguments, **options):
-    """Every completed table that is fitted after the first filling, and the model."""
+    """The last ten completed tables, before the one that is fitted again, and the model."""
     tables, completed_rows = [], imputer.Imputer.completed_rows
 
     def noting(self, filled):
@@ -78,7 +78,7 @@ def imputed_tables(monkeypatch, *arguments, **options):
 
     monkeypatch.setattr(imputer.Imputer, "completed_rows", noting)
     model = lb.fit(*arguments, impute=True, **options)
-    return tables[-10:], model
+    return tables[-11:-1], model
 
 
 def test_a_trait_that_a_group_lacks_is_drawn_once_for_it(monkeypatch, few_imputations):

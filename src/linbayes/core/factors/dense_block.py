@@ -82,7 +82,14 @@ class DenseBlockFactor(ABC):
 
     def _span(self, coordinates: Indices) -> Array:
         """Return an orthonormal basis of the normals that some plain coordinates load on."""
-        return np.asarray(np.linalg.qr(self._inverse[:, coordinates].swapaxes(1, 2))[0])
+        if (key := tuple(coordinates)) not in self._spans:
+            self._spans[key] = np.linalg.qr(self._inverse[:, coordinates].swapaxes(1, 2))[0]
+        return self._spans[key]
+
+    @cached_property
+    def _spans(self) -> dict[tuple[int, ...], Array]:
+        """Those found so far. Each step of a classical fit asks for one several times."""
+        return {}
 
     def _projected(self, whitened: Matrix, coordinates: Indices) -> Matrix:
         """Return the part of a whitened vector that moves some plain coordinates."""

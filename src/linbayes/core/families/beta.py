@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass, field
 
 import numpy as np
-from scipy.special import betainc, betaln, digamma, zeta
+from scipy.special import betainc, betaln
 
 from linbayes.common.arrays import Array
 from linbayes.core.families.family import LOG_DISPERSION, Parameter
@@ -80,12 +80,13 @@ class Beta(UnivariateFamily):
         a, b = self._shapes(log_odds)
         rate = a * b * self.dispersion
         growth = (b - a) * self.dispersion  # of the log of that rate, in λ
-        first = rate * (digamma(a) - digamma(b) - LOGIT(y))
-        information = rate**2 * (zeta(2, a) + zeta(2, b))
+        of_a, of_b = polygammas(a, order), polygammas(b, order)
+        first = rate * (of_a[0] - of_b[0] - LOGIT(y))
+        information = rate**2 * (of_a[1] + of_b[1])
         in_log_odds = [first, information + first * growth]
         if order > 2:
             in_log_odds.append(
-                rate**3 * (polygammas(a, 3)[2] - polygammas(b, 3)[2])
+                rate**3 * (of_a[2] - of_b[2])
                 + (2 * information + in_log_odds[1]) * growth
                 - 2 * first * rate * self.dispersion
             )
@@ -121,7 +122,9 @@ class Beta(UnivariateFamily):
     def information(self, eta: Array) -> Array:
         log_odds = self._log_odds(eta, 1)
         a, b = self._shapes(log_odds)
-        return (a * b * self.dispersion * log_odds.derivative(ETA)) ** 2 * (zeta(2, a) + zeta(2, b))
+        return (a * b * self.dispersion * log_odds.derivative(ETA)) ** 2 * (
+            polygammas(a, 2)[1] + polygammas(b, 2)[1]
+        )
 
     def link_variance(self, eta: Array) -> Array:
         return 1 / self.information(eta)

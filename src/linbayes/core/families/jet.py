@@ -14,7 +14,6 @@ from itertools import combinations, combinations_with_replacement, product
 from typing import TypeAlias
 
 import numpy as np
-from scipy.special import expit
 
 from linbayes.common.arrays import Array, Indices, Mask, capped_exp
 
@@ -211,15 +210,20 @@ class Jet:
         inverse = 1 / self.value
         return self.chain(np.log(self.value), inverse, -(inverse**2), 2 * inverse**3)
 
-    def softplus(self) -> Jet:
-        """Return log(1 + exp(x))."""
+    def softplus(self, only: Mask | None = None) -> Jet:
+        """Return log(1 + exp(x)). If that is `only` for some rows, the others keep x itself."""
         small = np.exp(-np.abs(self.value))
-        value = np.maximum(self.value, 0.0) + np.log1p(small)
-        if not self.order:
-            return Jet(value)
-        second = small / (1 + small) ** 2
-        third = -second * np.tanh(self.value / 2) if self.order > 2 else 0.0
-        return self.chain(value, expit(self.value), second, third)
+        outer = [np.maximum(self.value, 0.0) + np.log1p(small)]
+        if self.order:
+            larger = 1 / (1 + small)
+            smaller = small * larger
+            outer += [np.where(self.value > 0, larger, smaller), larger * smaller]
+        if self.order > 2:
+            outer.append(-outer[2] * np.tanh(self.value / 2))
+        if only is not None:
+            unchanged: list[Values] = [self.value, 1.0, 0.0, 0.0]
+            outer = [np.where(only, *pair) for pair in zip(outer, unchanged, strict=False)]
+        return self.chain(*outer)
 
     def log_one_minus_exp(self, margin: float) -> Jet:
         """Return log(1 - exp(x)).

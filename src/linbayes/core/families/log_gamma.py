@@ -16,7 +16,6 @@ from linbayes.core.integration.interpolation import Table
 _STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188, 11: -691 / 360360}
 _SERIES_FROM = 10  # from here up, those terms give log Γ to 1e-15
 _WIDEST_LOG = 40.0  # beyond it, the remainder is 0 on one side and a line on the other
-_FEW = 150  # values, below which SciPy's slower functions cost less than the calls of a recurrence
 
 
 def _stirling_series(inverse: Array, factors: list[float]) -> Array:
@@ -27,29 +26,6 @@ def _stirling_series(inverse: Array, factors: list[float]) -> Array:
     return total * inverse
 
 
-def polygammas(x: Array, count: int) -> list[Array]:
-    """Return the first `count` derivatives of log Γ(x), of which there are up to three."""
-    if count < 2:
-        return [digamma(x)][:count]
-    if x.size < _FEW:
-        return [digamma(x), zeta(2, x), -2 * zeta(3, x)][:count]
-    # Γ(x + 1) = x Γ(x) moves the argument up to where Stirling's series holds.
-    squares, cubes = np.zeros_like(x), np.zeros_like(x)
-    for shift in range(_SERIES_FROM):
-        inverse = 1 / (x + shift)
-        square = inverse * inverse
-        squares += square
-        if count > 2:
-            cubes += square * inverse
-    inverse = 1 / (x + _SERIES_FROM)
-    series = _stirling_series(inverse, [n * (n + 1) for n in _STIRLING])
-    derivatives = [digamma(x), squares + inverse * (1 + inverse * (0.5 + series))]
-    if count > 2:
-        series = _stirling_series(inverse, [n * (n + 1) * (n + 2) for n in _STIRLING])
-        derivatives.append(-2 * cubes - inverse**2 * (1 + inverse * (1 + series)))
-    return derivatives
-
-
 def _remainders(logs: Array) -> Array:
     """Return Stirling's remainder and its first three derivatives in log x, at these logs."""
     is_large = logs > math.log(_SERIES_FROM)
@@ -58,7 +34,7 @@ def _remainders(logs: Array) -> Array:
     logs = np.minimum(logs, math.log(_SERIES_FROM))
     x = np.exp(logs)
     # Each is x d/dx of the one before. They take Γ at x + 1, which is finite as x nears 0.
-    derivatives = polygammas(x + 1, 3)
+    derivatives = digamma(x + 1), zeta(2, x + 1), -2 * zeta(3, x + 1)
     value = gammaln(x + 1) - (x + 0.5) * logs + x - math.log(math.tau) / 2
     first = x * (derivatives[0] - logs) - 0.5
     second = first + 0.5 - x + x**2 * derivatives[1]
@@ -80,3 +56,15 @@ def stirling_remainder(log_x: Jet) -> Jet:
     """
     value, *derivatives = _table().at(log_x.value, 1 + log_x.order)
     return log_x.chain(value - np.minimum(log_x.value + _WIDEST_LOG, 0.0) / 2, *derivatives)
+
+
+def polygammas(x: Array, count: int) -> list[Array]:
+    """Return the first `count` derivatives of log Γ(x), up to three, sooner than SciPy does."""
+    logs = np.log(x)
+    _, first, *others = _table().at(logs, 1 + count)
+    derivatives = [logs + (first - 0.5) / x]
+    if count > 1:
+        derivatives.append((others[0] - first + 0.5 + x) / x**2)
+    if count > 2:
+        derivatives.append((others[1] - 3 * others[0] + 2 * first - 1 - x) / (x * x * x))
+    return derivatives

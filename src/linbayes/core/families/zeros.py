@@ -51,15 +51,14 @@ class ExtraZeros(Wrapper):
 
         last, is_zero = self.n_predictors - 1, y == 0
         log_odds = Jet.variable(eta[last], last, order)
-        # Both cases are over 1 - π, whose log is minus the softplus of the log odds.
-        if self.hurdle:
-            if_zero, if_positive = log_odds, of_inner(or_one(y))
-            if self._is_truncated:
-                if_positive -= of_inner(0 * y).log_one_minus_exp(1e-14)
-        else:
-            if_positive = of_inner(y)
-            if_zero = log_odds + (if_positive - log_odds).softplus()
-        return if_positive.only(~is_zero) + if_zero.only(is_zero) - log_odds.softplus()
+        # The logs of π and of 1 - π are minus the softplus of minus and plus the log odds.
+        if not self.hurdle:
+            inflated = (of_inner(y) - log_odds).softplus(only=is_zero)
+            return inflated - (-log_odds).softplus()
+        if_positive = of_inner(or_one(y))
+        if self._is_truncated:
+            if_positive -= of_inner(0 * y).log_one_minus_exp(1e-14)
+        return if_positive.only(~is_zero) + log_odds.only(is_zero) - log_odds.softplus()
 
     def _share(self, eta: Array) -> Array:
         """Return the factor on the inner family's probabilities above zero."""

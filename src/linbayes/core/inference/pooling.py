@@ -3,6 +3,9 @@
 With m imputations, the estimate is the mean of theirs and its covariance is W + (1 + 1 / m) B. W is
 the mean of their covariances, and B is the covariance of their estimates. One fit is kept: that
 with the most typical variances. It is moved to that mean, and widened to that covariance.
+
+The fits may be drafts. The kept one is then made again as a whole fit, which is moved and widened
+by as much as its draft would have been. That takes out the error that all drafts share.
 """
 
 from __future__ import annotations
@@ -102,16 +105,25 @@ def estimates_about(fit: Fit, other: Fit, estimates: Matrix | None = None) -> Ma
     return _recentred(regression, linear(other), estimates)
 
 
-def pooled(fits: Sequence[Fit], layout: Layout, estimates: Matrix | None = None) -> RegressionFit:
+def pooled(
+    fits: Sequence[Fit],
+    layout: Layout,
+    estimates: Matrix | None = None,
+    chosen: tuple[int, Fit] | None = None,
+) -> RegressionFit:
     """Pool these fits of the formula whose `layout` this is.
 
     `estimates`, about the centre of the last fit, are a mean over more imputations than these.
+    `chosen` is the place of the one to keep, and a whole fit to the same rows.
     """
     regressions = list(map(linear, fits))
-    kept = _most_typical(regressions)
+    place = by_typicality(fits)[0] if chosen is None else chosen[0]
+    kept = regressions[place] if chosen is None else linear(chosen[1])
     whole = kept.stacking.whole(layout)
     numbers = range(len(kept.responses))
-    rules = [_rubins_rules(regressions, kept, number, whole, estimates) for number in numbers]
+    rules = [
+        _rubins_rules(regressions, place, kept, number, whole, estimates) for number in numbers
+    ]
     responses = (_response(regressions, kept, number, rules[number], whole) for number in numbers)
     result = replace(
         kept,
@@ -130,16 +142,21 @@ def pooled(fits: Sequence[Fit], layout: Layout, estimates: Matrix | None = None)
         result = replace(result, dispersion_root=root)
     if kept.outcome.noise and layout.noise:
         noise_fits = [fit.outcome.noise for fit in regressions if fit.outcome.noise]
-        result = replace(result, outcome=SeparateNoise(pooled(noise_fits, layout.noise)))
+        noise = pooled(noise_fits, layout.noise, chosen=(place, kept.outcome.noise))
+        result = replace(result, outcome=SeparateNoise(noise))
     scales = [fit.scales for fit in regressions if fit.scales]
-    return replace(result, scales=_hyperparameters(scales, kept.classical))
+    mixed = _hyperparameters(scales, kept.classical)
+    return replace(result, scales=_corrected(mixed, regressions[place].scales, kept.scales))
 
 
-def _most_typical(fits: Sequence[RegressionFit]) -> RegressionFit:
-    """Return the fit whose coefficients' log variances are nearest to their means over the fits."""
-    variances = [np.concatenate([row_squares(p.root) for p in fit.predictors()]) for fit in fits]
+def by_typicality(fits: Sequence[Fit]) -> list[int]:
+    """Order the fits by how near their coefficients' log variances are to the means over them."""
+    variances = [
+        np.concatenate([row_squares(p.root) for p in linear(fit).predictors()]) for fit in fits
+    ]
     logs = np.log(np.array(variances) + 1e-300)
-    return fits[int(np.nanargmin(row_squares(np.nan_to_num(logs - logs.mean(axis=0)))))]
+    distances = row_squares(np.nan_to_num(logs - logs.mean(axis=0)))
+    return list(map(int, np.argsort(distances, kind="stable")))
 
 
 def _common_notices(fits: Sequence[Fit], kept: Fit) -> tuple[Notice, ...]:
@@ -150,6 +167,7 @@ def _common_notices(fits: Sequence[Fit], kept: Fit) -> tuple[Notice, ...]:
 
 def _rubins_rules(
     fits: Sequence[RegressionFit],
+    place: int,
     kept: RegressionFit,
     response: int,
     layout: Layout,
@@ -157,7 +175,7 @@ def _rubins_rules(
 ) -> RubinsRules:
     """Apply Rubin's rules to one response's dense coefficients, about the kept fit's centre."""
     count = len(fits)
-    predictor = kept.predictors()[response]
+    predictor = fits[place].predictors()[response]
     kept_mean = predictor.centred.ravel()
     means = np.hstack(
         [_recentred(fit, kept, fit.responses[response].centred[:, None]) for fit in fits]
@@ -175,13 +193,15 @@ def _rubins_rules(
         shift = _recentred(fits[-1], kept, estimates)[:, response] - kept_mean
     posteriors = [fit.require_posteriors()[response] for fit in (kept, *fits)]
     of_kept, *by_fit = (float(p.weights @ p.dispersions) for p in posteriors)
+    dispersion = max(np.mean(by_fit) + (of_kept - by_fit[place]), min(of_kept, *by_fit))
     return RubinsRules(
+        place=place,
         moves=moves,
         shift=shift,
         further=further,
         between=between,
         missing_shares=missing_shares[layout.reported],
-        dispersions=posteriors[0].dispersions * np.mean(by_fit) / (of_kept or 1.0),
+        dispersions=posteriors[0].dispersions * dispersion / (of_kept or 1.0),
         classical=kept.classical,
     )
 
@@ -210,24 +230,54 @@ def _response(
     """Return one response's pooled coefficients, statistics and posterior."""
     posteriors = [fit.require_posteriors()[response] for fit in fits]
     centred = kept.responses[response].centred + rubin.shift
+    stats = [fit.responses[response].stats for fit in fits]
     return ResponseFit(
         centred,
         layout.raw(centred, kept.centre),
-        _statistics([fit.responses[response].stats for fit in fits]),
+        _statistics(kept.responses[response].stats, stats, stats[rubin.place]),
         kept.require_posteriors()[response].with_imputations(posteriors, rubin),
         prior=kept.responses[response].prior,
     )
 
 
-def _statistics(by_fit: Sequence[dict[str, float]]) -> dict[str, float]:
+def _statistics(
+    kept: dict[str, float], by_fit: Sequence[dict[str, float]], draft: dict[str, float]
+) -> dict[str, float]:
     """Return each statistic's median over the fits, or NaN for one that needs a likelihood."""
-    statistics = dict(by_fit[0])
-    for name, first in by_fit[0].items():
+    statistics = dict(kept)
+    for name, of_kept in kept.items():
+        values = [stats[name] for stats in by_fit if name in stats]
         if name in _OF_LIKELIHOOD:
             statistics[name] = math.nan
-        elif any(stats[name] != first for stats in by_fit):
-            statistics[name] = float(np.median([stats[name] for stats in by_fit]))
+        elif any(value != of_kept for value in values):
+            of_draft = draft.get(name, of_kept)
+            correction = of_kept / of_draft if 0 < of_kept * of_draft < math.inf else 1.0
+            statistics[name] = float(np.median(values)) * correction
     return statistics
+
+
+def _corrected(
+    mixed: Hyperparameters, draft: Hyperparameters | None, whole: Hyperparameters
+) -> Hyperparameters:
+    """Move each pooled quantile by as much as the kept table's whole fit differs from its draft."""
+    if draft is None:
+        return mixed
+    places = np.cumsum(mixed.weights) - mixed.weights / 2
+    rows = range(len(mixed.values))
+    of_draft, of_whole = (
+        np.column_stack([scales.estimates, [scales.quantiles(row, places) for row in rows]])
+        for scales in (draft, whole)
+    )
+    of_mixed = np.column_stack([mixed.estimates, mixed.values])
+    # No sd may pass 0, nor any correlation 1.
+    seen = np.hstack([of_mixed, of_whole])
+    least, most = (end.reduce(seen, axis=1, keepdims=True) for end in (np.fmin, np.fmax))
+    with np.errstate(all="ignore"):  # a ratio keeps an sd's lump at 0, which a draft lacks
+        ratios = of_whole / of_draft
+    by_ratio = (least >= 0) & (ratios >= 0) & (ratios < 1)
+    moves = np.where(by_ratio, of_mixed * (np.nan_to_num(ratios) - 1), of_whole - of_draft)
+    values = np.clip(of_mixed + np.nan_to_num(moves), least, most)
+    return replace(mixed, estimates=values[:, 0], values=np.sort(values[:, 1:], axis=1))
 
 
 def _hyperparameters(by_fit: Sequence[Hyperparameters], classical: bool) -> Hyperparameters:

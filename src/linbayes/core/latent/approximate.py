@@ -14,6 +14,7 @@ from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.correction import closest_if_separated
+from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of
 from linbayes.core.latent.integral import Integrated, pools_of
 from linbayes.core.latent.rough_modes import rougher_by
@@ -36,7 +37,7 @@ def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
         problem, integrated = approximated(replace(problem, strategy=after_failed_ep(strategy)))
         return problem, replace(integrated, notices=[*integrated.notices, EP_FAILED])
     if strategy.refinement is not Refinement.NONE:
-        return _refined(problem, integrated)
+        return (problem, integrated) if is_draft() else _refined(problem, integrated)
     if (closest := _if_separated(problem, integrated)) is not None:
         strategy = strategy.using(Approximation.VARIATIONAL, Reason.SEPARATED_CLASSES)
         return replace(problem, strategy=strategy), closest
@@ -48,7 +49,15 @@ def highest_mode(problem: FamilyEvidence) -> tuple[FamilyEvidence | FixedWorking
 
     The first result is the density to integrate, which has the sites from near that mode.
     """
-    density, mode = _climbed(problem, problem.start)
+    density, mode = _higher_of_two(problem, resumed(type(problem.criterion), problem.start))
+    remember(type(problem.criterion), mode)
+    return density, mode
+
+
+def _higher_of_two(
+    problem: FamilyEvidence, start: Vector
+) -> tuple[FamilyEvidence | FixedWorkingLikelihood, Mode]:
+    density, mode = _climbed(problem, start)
     if not problem.layout.smooths:
         return density, mode
     solution = density.first_guess(mode.point[None])

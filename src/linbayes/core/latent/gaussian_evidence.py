@@ -24,6 +24,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
 from linbayes.core.latent.criterion import Bayes
+from linbayes.core.latent.drafts import remember, resumed
 from linbayes.core.latent.integral import FITTED_EXACTLY
 from linbayes.core.latent.problem import (
     Evaluated,
@@ -182,7 +183,13 @@ class GaussianEvidence(HyperparameterDensity):
 
     def mode(self) -> Mode:
         """Find the mode, or the higher of two where a smooth has a rougher one."""
-        mode = self._climbed(np.where(self.is_sd, math.log(0.6), 0.0))
+        start = np.where(self.is_sd, math.log(0.6), 0.0)
+        mode = self._higher_of_two(resumed(type(self.criterion), start))
+        remember(type(self.criterion), mode)
+        return mode
+
+    def _higher_of_two(self, start: Vector) -> Mode:
+        mode = self._climbed(start)
         if not self.layout.smooths:
             return mode
         (height,), factor, step, _ = self._solve(mode.point[None])

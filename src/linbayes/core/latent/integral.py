@@ -35,6 +35,7 @@ from linbayes.core.integration.lattice import (
 from linbayes.core.integration.mode import Mode
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
+from linbayes.core.latent.drafts import current_drafts, is_draft
 from linbayes.core.latent.problem import CELLS, Evaluated, HyperparameterDensity, mimics_noise
 from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.latent.walks import other_modes
@@ -48,6 +49,7 @@ from linbayes.errors import listing
 # These two numbers of nodes are primes, as a lattice rule needs.
 _SURVEY = 1021  # where nodes are cheap and the groups' hyperparameters want intervals of their own
 _ALONG_SERIES = 251  # where they are not, but a series has the only two that are in doubt
+_DRAFT_NODES = 21  # for each free axis, at most
 _FEW_EFFECTIVE = 0.1  # a share of the nodes, below which their effective number is too small
 _ALWAYS_FREE = 1e-5  # a standard error below which not even the dispersion gets nodes
 _CLEARLY_HIGHER = 5.0  # in log density
@@ -123,10 +125,23 @@ def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
     return proposal
 
 
-def _adapted(problem: HyperparameterDensity, mode: Mode) -> _Sample:
+def _around(problem: HyperparameterDensity, mode: Mode, part: int) -> _Sample:
+    """Sample around the mode of one part. A draft takes up the last one's adapted proposal."""
+    proposal, drafts = _first_proposal(problem, mode), current_drafts()
+    if drafts is None or isinstance(proposal, CopulaProposal):
+        return _adapted(problem, mode, proposal)
+    key = type(problem.criterion), part, len(mode.point), proposal.n_free
+    if (last := drafts.proposals.get(key)) is not None:
+        proposal = replace(last, centre=mode.point + last.centre)
+    sample = _adapted(problem, mode, proposal)
+    if sample.proposal is not proposal:
+        drafts.proposals[key] = replace(sample.proposal, centre=sample.proposal.centre - mode.point)
+    return sample
+
+
+def _adapted(problem: HyperparameterDensity, mode: Mode, proposal: Proposal) -> _Sample:
     """Sample around a mode, refitting the proposal to the weighted nodes up to three times."""
-    proposal = _first_proposal(problem, mode)
-    size = proposal.size(problem.most_nodes)
+    size = _first_size(problem, proposal)
     rounds_left = 3 if proposal.n_free else 0
     while True:
         sample = _sampled(problem, mode, proposal, size)
@@ -167,8 +182,15 @@ def _stretched(proposal: Proposal, factor: float) -> Proposal:
     return replace(proposal, axes=proposal.axes * np.where(is_free, factor, 1.0))
 
 
+def _first_size(problem: HyperparameterDensity, proposal: Proposal) -> int:
+    most = _DRAFT_NODES * proposal.n_free if is_draft() else math.inf
+    return proposal.size(min(problem.most_nodes, most))
+
+
 def _last_size(problem: HyperparameterDensity, proposal: Proposal) -> int:
     """Return how many nodes to place once the proposal is adapted, if more are worth having."""
+    if is_draft():
+        return 0
     if _surveys(problem, proposal):
         return _SURVEY
     has_curved_tail = bool(problem.layout.paths) and proposal.n_free == 2
@@ -182,13 +204,15 @@ def _surveys(problem: HyperparameterDensity, proposal: Proposal) -> bool:
 
 def sampled_scales(problem: HyperparameterDensity, proposal: Proposal) -> Nodes:
     """Return weighted nodes from one proposal, without adapting it."""
-    size = _SURVEY if _surveys(problem, proposal) else proposal.size(problem.most_nodes)
+    surveys = _surveys(problem, proposal) and not is_draft()
+    size = _SURVEY if surveys else _first_size(problem, proposal)
     return weigh(problem.log_density, proposal, size)
 
 
 def integrate_scales(problem: HyperparameterDensity, mode: Mode) -> Integrated:
     """Integrate around this mode, and around any others that the terms' priors call for."""
-    samples = [_adapted(problem, peak) for peak in (mode, *other_modes(problem, mode))]
+    peaks = mode, *other_modes(problem, mode)
+    samples = [_around(problem, peak, part) for part, peak in enumerate(peaks)]
     masses = np.array([sample.nodes.log_integral for sample in samples])
     log_evidence = float(log_sum_exp(masses))
     samples = list(compress(samples, ~(masses < log_evidence + math.log(_LEAST_SHARE))))
@@ -221,7 +245,7 @@ def integrate_scales(problem: HyperparameterDensity, mode: Mode) -> Integrated:
 
 
 def _too_few_count(nodes: Nodes) -> bool:
-    return nodes.effective < min(_FEW_EFFECTIVE * len(nodes.weights), 8)
+    return nodes.effective < min(_FEW_EFFECTIVE * len(nodes.weights), 8) and not is_draft()
 
 
 def _joined(parts: Sequence[Conditionals]) -> Conditionals:

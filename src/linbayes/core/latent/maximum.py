@@ -22,6 +22,7 @@ from linbayes.core.integration.mode import (
     gradient_stencil,
 )
 from linbayes.core.latent.criterion import Constraint
+from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.warm_starts import ByValues, HasGradients, HasValues
 
 ZERO = 2e-3  # an estimate of θ below which it is reported as 0
@@ -29,6 +30,8 @@ TRUSTED_STEP = 4e-3  # a change in value over a shorter step may be an inner fit
 _GRADIENT_SPACING = 1e-4
 _NEARLY_ZERO = 1e-5  # an sd's gradient is found this far from 0, where its formula is 0 / 0
 _LEAST_GAIN = 1e-11  # in log likelihood, that is worth another step
+_DRAFT_GAIN = 5e-3  # which is a last step of a tenth of a standard error
+_LEAST_START = 0.3
 # The last step bounds the error of the curvature, and its square that of the estimates.
 _LAST_STEP, _EARLY_LAST_STEP = 2e-4, 5e-3
 _SHARP = 400.0  # an information past which its average is as good as the observed
@@ -91,7 +94,20 @@ class Maximum(Generic[AnyLikelihood]):
 
 def highest_maximum(likelihood: AnyLikelihood) -> Maximum[AnyLikelihood]:
     """Return the maximum, or the higher of two where a smooth has a rougher one."""
-    first = find_maximum(likelihood, likelihood.start)
+    start = resumed(type(likelihood), likelihood.start)
+    maximum = _higher_of_two(likelihood, clear_of_zero(likelihood, start) if is_draft() else start)
+    remember(type(likelihood), maximum.mode)
+    return maximum
+
+
+def clear_of_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
+    """Return a point near this one to search from. An sd of 0 is always a stationary point."""
+    is_small = likelihood.is_signed_sd & (np.abs(point) < _LEAST_START)
+    return np.where(is_small, _LEAST_START, point)
+
+
+def _higher_of_two(likelihood: AnyLikelihood, start: Vector) -> Maximum[AnyLikelihood]:
+    first = find_maximum(likelihood, start)
     rough_start = first.likelihood.rough_start(first.mode.point)
     if rough_start is None:
         return first
@@ -100,18 +116,23 @@ def highest_maximum(likelihood: AnyLikelihood) -> Maximum[AnyLikelihood]:
     return second if is_higher else first
 
 
-def find_maximum(likelihood: AnyLikelihood, start: Vector) -> Maximum[AnyLikelihood]:
-    """Climb from `start` to a local maximum."""
+def find_maximum(
+    likelihood: AnyLikelihood, start: Vector, *, exact_curvature: bool = True
+) -> Maximum[AnyLikelihood]:
+    """Climb from `start` to a local maximum. Its curvature may be rough, if that is allowed."""
     last_step = _EARLY_LAST_STEP if likelihood.stops_early else _LAST_STEP
+    gain = _DRAFT_GAIN if is_draft() else _LEAST_GAIN
     if not likelihood.uses_gradient:
-        by_values, mode = climb(ByValues(likelihood, TRUSTED_STEP), start, _LEAST_GAIN, last_step)
+        by_values, mode = climb(ByValues(likelihood, TRUSTED_STEP), start, gain, last_step)
         return Maximum(by_values.problem, _with_exact_zeros(mode))
     if not likelihood.cheap:
-        guide, mode = climb(_Guide(likelihood), start, _LEAST_GAIN, last_step, _MOST_GUIDED_STEPS)
+        guide, mode = climb(_Guide(likelihood), start, gain, last_step, _MOST_GUIDED_STEPS)
         likelihood, start = guide.problem, mode.point
         if likelihood.stops_early and mode.converged and _is_sharp(guide.information):
             return Maximum(likelihood, replace(mode, curvature=guide.information))
-    exact, mode = climb(_Differenced(likelihood), start, _LEAST_GAIN, last_step)
+        if mode.converged and (is_draft() or not exact_curvature):
+            return Maximum(likelihood, _with_exact_zeros(mode))
+    exact, mode = climb(_Differenced(likelihood), start, gain, last_step)
     return Maximum(exact.problem, _with_exact_zeros(mode))
 
 

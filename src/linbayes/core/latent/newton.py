@@ -28,6 +28,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.parallel.progress import report_step
 
 NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
+_FAR = 10.0  # and that past which a start from an earlier fit is no better than any other
 _MOST_PASSES = 200
 # A start of vast loss retreats towards the prior's mean. If it stays vast, its node has no weight.
 _MOST_RETREATS = 30
@@ -100,6 +101,10 @@ class Target:
     def lengths(self, step: NewtonStep, last: NewtonStep | None, last_lengths: Vector) -> Vector:
         """Return the share of its step that each node tries first."""
         return np.ones(len(last_lengths))
+
+    def is_near(self, step: NewtonStep, gain: float) -> bool:
+        """Say whether each node that matters has less than this to gain."""
+        return bool((step.gain < gain).all())
 
     def has_settled(self, step: NewtonStep, converged: Mask) -> bool:
         """Say whether to stop, given which nodes have converged."""
@@ -184,18 +189,21 @@ def seek(
     point: Coefficients,
     tolerance: float,
     decrement: float = 0.0,
+    *,
+    starts_near: bool = False,
 ) -> tuple[Solution, NewtonStep]:
     """Step from `point` towards a target, and return the Laplace approximation and the last step.
 
     It stops once a step gains under `tolerance` in log density, or at a Newton `decrement` relative
     to the objective. A node that overshoots shortens its step, and the others wait. A family that
-    isn't log-concave steps by a positive curvature until it is near.
+    isn't log-concave steps by a positive curvature until it is near. Where it `starts_near`, it
+    tries the observed one first.
     """
     structure = rows.designs.structure
     prior = structure.prior(roots)
     lengths = np.ones(len(roots))
     history = History()
-    is_observed = family.log_concave
+    is_observed = family.log_concave or starts_near
     step = None
     for n_passes in range(_MOST_PASSES):
         report_step("Fitting the coefficients")
@@ -215,6 +223,9 @@ def seek(
 
         last = step
         step = target.step(at_nodes, trial, cross.factor(structure, roots), last)
+        if last is None and starts_near and not (family.log_concave or target.is_near(step, _FAR)):
+            step, is_observed, starts_near = None, False, False
+            continue
         history.record(float(value[0]), 2 * float(step.gain[0]))
         converged = step.gain <= tolerance + decrement**2 * value / 2
         if last is not None:  # where rounding sets the floor, the gain stops falling
@@ -224,7 +235,7 @@ def seek(
         point = step.end(lengths)
         if target.has_settled(step, converged):
             break
-        is_observed = is_observed or bool((step.gain < NEAR).all())
+        is_observed = is_observed or target.is_near(step, NEAR)
     if step is None:
         raise FloatingPointError("the likelihood is not finite")
     log_mass = step.rise - step.trial.value - step.factor.log_determinant / 2

@@ -28,9 +28,11 @@ from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
 from linbayes.core.latent.sites import Solution
 
 _GAIN = 1e-15  # at which the coefficients are right to 7 digits of their standard errors
+_GUIDING_GAIN = 1e-8  # and to 4 digits, which is enough for the next step of a search
+_SAME_ROW = 0.15  # a move in the hyperparameters that leaves the information much as it was
 _TYPICAL_SD = 0.5  # of a term's effects on η, to start from
 _CHEAP_CELLS = 2**13  # rows x columns x points, up to which a pass's time is mostly Python's
-_SPACING = 1e-3  # of the difference that gives the dispersion's row of the information
+_SPACING = 1e-2  # of the difference that gives the dispersion's row of the information
 _TILT = 0.01  # in standard errors: how far the plain coefficients are moved for a difference
 _TILT_GAIN = 1e-12  # which finds such a move to 4 digits
 
@@ -50,6 +52,7 @@ class Profile(FamilyEvidence):
     gain: float = _GAIN  # in the log likelihood of 100 rows, at which the coefficients have settled
     ample_gain: float = 0.0  # at which they have settled in any case, where only values are wanted
     warm_gradient: Coefficients | None = None  # of the determinant, where `warm` was found
+    dispersion_row: tuple[Vector, Vector] | None = None  # a point, and `information`'s row there
     stops_early: bool = False
 
     @property
@@ -99,7 +102,16 @@ class Profile(FamilyEvidence):
         guess = self.first_guess(points)
         roots, point, dispersions = guess.factor.roots, guess.point, self.dispersions(points)
         if not self._integrates:
-            return seek(Target(), self.rows, self.family, dispersions, roots, point, _GAIN)[0]
+            return seek(
+                Target(),
+                self.rows,
+                self.family,
+                dispersions,
+                roots,
+                point,
+                self.gain,
+                starts_near=self.warm is not None,
+            )[0]
         nothing = np.zeros(len(points))
         fixed_gradient = guess.factor.prior.coefficients(point).scaled(nothing)
         if self.warm_gradient is not None:
@@ -127,7 +139,16 @@ class Profile(FamilyEvidence):
     ) -> ProfiledSolution:
         """Run Newton's method, and keep the determinant's gradient with its solution."""
         dispersions, roots = self.dispersions(points), self.roots(points)
-        solution, step = seek(target, self.rows, self.family, dispersions, roots, start, gain)
+        solution, step = seek(
+            target,
+            self.rows,
+            self.family,
+            dispersions,
+            roots,
+            start,
+            gain,
+            starts_near=self.warm is not None,
+        )
         assert isinstance(step, ProfiledStep)
         return ProfiledSolution(
             solution.sites,
@@ -208,7 +229,7 @@ class Profile(FamilyEvidence):
             solution.of_determinant.take(twice),
             added_gradient=a.take(twice).scaled(signed),
         )
-        tilted = self._sought(target, points[twice], start, _TILT_GAIN)
+        tilted = self._sought(target, points[twice], start, max(_TILT_GAIN, self.ample_gain))
         up, down = np.split(self._partial_gradient(points[twice], tilted, self._profiled)[0], 2)
         return (up - down) / (2 * epsilon[:, None])
 
@@ -218,14 +239,19 @@ class Profile(FamilyEvidence):
         That model knows nothing of the dispersion, whose row is a difference of two gradients.
         """
         points = point[None]
-        ((values, solution),) = self.solved(points)
-        gradient = self.gradient_at(points, solution)[0]
+        rough = replace(self, ample_gain=max(self.ample_gain, _GUIDING_GAIN))
+        ((values, solution),) = rough.solved(points)
+        gradient = rough.gradient_at(points, solution)[0]
         information = average_information(self.roots, points, solution.factor, solution.point)[0]
         warm = self.starting_from(solution)
         if self.learns_dispersion:
-            moved = point + _SPACING * np.eye(len(point))[0]
-            row = (gradient - warm.gradients(moved[None])[1][0]) / _SPACING
-            information[0] = information[:, 0] = row
+            known = self.dispersion_row
+            if known is None or np.abs(point - known[0]).max() > _SAME_ROW:
+                moved = point + _SPACING * np.eye(len(point))[0]
+                beside = rough.starting_from(solution).gradients(moved[None])[1][0]
+                known = point, (gradient - beside) / _SPACING
+            information[0] = information[:, 0] = known[1]
+            warm = replace(warm, dispersion_row=known)
         return float(values[0]), gradient, information, warm
 
     def rough_start(self, point: Vector) -> Vector | None:

@@ -80,7 +80,7 @@ class ProfiledMode(Target):
             step = ProfiledStep(
                 trial, factor, self._newton(trial, factor, previous), previous, False
             )
-            if not (trial.is_observed and (self._weighted(step) < NEAR).all()):
+            if not (trial.is_observed and self.is_near(step, NEAR)):
                 return step
         given = factor.gaussians(trial.point, self.profiled)
         fresh = RowDerivatives.of(self.rows, family, given, in_dispersion=False).of_determinant
@@ -96,6 +96,9 @@ class ProfiledMode(Target):
         if last is None or not last.may_end:
             return np.ones(len(last_lengths))
         return np.where(step.gain > last.gain, 0.5 * last_lengths, last_lengths)
+
+    def is_near(self, step: NewtonStep, gain: float) -> bool:
+        return bool((self._weighted(step) < gain).all())
 
     def has_settled(self, step: NewtonStep, converged: Mask) -> bool:
         return step.may_end and bool((converged | (self._weighted(step) < self.tolerance)).all())

@@ -18,6 +18,7 @@ from linbayes.core.factors.protocol import Factor
 from linbayes.core.integration.lattice import Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Constraint, Reml
+from linbayes.core.latent.drafts import is_draft
 from linbayes.core.latent.integral import by_smooth, reported_scales, sampled_scales
 from linbayes.core.latent.maximum import TEST_GAIN, ZERO, MarginalLikelihood, greatest_value
 from linbayes.core.latent.problem import HyperparameterDensity
@@ -67,6 +68,8 @@ def confidence_scales(
     if layout.plain_groups:  # a correlation is undefined at the one point whose sd is 0
         drawn = np.nan_to_num(drawn)
     scales = Hyperparameters.of_sample(drawn, sample.weights, {}, {})
+    if is_draft():
+        return scales
     values = scales.values.copy()
     probabilities = np.cumsum(scales.weights) - scales.weights / 2
     groupings = {group.name: k for k, group in enumerate(layout.groups) if not group.timeline}

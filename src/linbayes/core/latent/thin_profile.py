@@ -129,7 +129,7 @@ def _by_quadrature(problem: Profile, mode: Mode, is_forced: bool) -> Profile | N
     """Return the likelihood by quadrature, if the innermost levels may need it and can have it."""
     innermost = innermost_of(problem)
     grouping = problem.layout.groups[innermost]
-    node = conditionals_of(problem.solve(mode.point[None], np.zeros(1)))
+    node = conditionals_of(problem.first_guess(mode.point[None]))
     levels = InnermostLevels.of(problem, node, innermost, innermost_variances(node, innermost))
     if len(grouping.terms) > _MOST_EFFECTS and levels.misleads(Approximation.CORRECTED):
         raise InputError(

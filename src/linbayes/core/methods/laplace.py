@@ -19,9 +19,10 @@ from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Ml
+from linbayes.core.latent.drafts import is_draft
 from linbayes.core.latent.family_evidence import conditionals_of
 from linbayes.core.latent.integral import scale_notices
-from linbayes.core.latent.maximum import Maximum, find_maximum, highest_maximum
+from linbayes.core.latent.maximum import Maximum, clear_of_zero, find_maximum, highest_maximum
 from linbayes.core.latent.profile import Profile
 from linbayes.core.latent.sd_intervals import (
     confidence_scales,
@@ -53,7 +54,6 @@ from linbayes.errors import InputError, counted
 
 # Gains at which the coefficients have settled: for a likelihood ratio, and for a node's weight.
 _ROUGH_GAIN, _SAMPLE_GAIN = 1e-8, 5e-3
-_OFF_ZERO = 0.3  # the least θ to start from, since an sd of 0 is always a stationary point
 _MOVE, _TINY_MOVE = 4e-3, 1e-6  # of differences of fits and of formulas, in standard errors
 
 _CLOSER: dict[str, str] = {
@@ -128,7 +128,8 @@ def maximise_likelihood(
         )
     criterion = Ml(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
     floor = problem.exact if exact is None else exact
-    laplace = highest_maximum(problem.as_kind(Profile, criterion=criterion, exact=floor))
+    profile = problem.as_kind(Profile, criterion=criterion, exact=floor)
+    laplace = highest_maximum(replace(profile, gain=_ROUGH_GAIN) if is_draft() else profile)
     closer = closer_maximum(laplace, "laplace" if errors == "classical" else integral)
     return Maxima(closer or laplace, laplace)
 
@@ -255,10 +256,11 @@ def _has_few_groups(problem: Profile) -> bool:
 
 def _restricted_maximum(maximum: Maximum[Profile], n_adjusted: int) -> Maximum[Profile]:
     """Maximise the likelihood that allows for so many plain coefficients being estimated."""
-    problem, point = maximum.likelihood, maximum.mode.point
-    start = np.where(problem.is_signed_sd & (np.abs(point) < _OFF_ZERO), _OFF_ZERO, point)
+    problem = maximum.likelihood
+    start = clear_of_zero(problem, maximum.mode.point)
     criterion = replace(problem.criterion, adjusted=n_adjusted)
-    return find_maximum(replace(problem, criterion=criterion), start)
+    # Errors take the expected information, so this curvature only places the nodes of intervals.
+    return find_maximum(replace(problem, criterion=criterion), start, exact_curvature=False)
 
 
 def _with_variance_errors(maximum: Maximum[Profile]) -> ClassicalEstimate:

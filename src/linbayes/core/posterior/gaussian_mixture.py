@@ -167,12 +167,13 @@ class GaussianMixture:
         return self.gaussians.plain_root(self.structure.n_columns)
 
     def with_imputations(self, posteriors: Sequence[Posterior], rubin: RubinsRules) -> Self:
-        """Pool the posteriors of several imputations, which include this one, by Rubin's rules."""
+        """Pool several imputations' posteriors by Rubin's rules. One is this, or a draft of it."""
         others = [other.as_mixture for other in posteriors if other.as_mixture is not None]
+        origin = posteriors[rubin.place].as_mixture or self
         moves, shift, further = rubin.moves, rubin.shift, rubin.further
         structure, count = self.structure, len(others)
         size = structure.n_columns
-        to_others = Coefficients.joined([other.mean - self.mean for other in others])
+        to_others = Coefficients.joined([other.mean - origin.mean for other in others])
         to_others = to_others.with_plain(size, moves)
         to_average = to_others.averaged(np.full(count, 1 / count))
         inflation = math.sqrt((1 + 1 / count) / (count - 1))

@@ -25,6 +25,7 @@ class RubinsRules:
     about the centre of the imputation that is kept.
     """
 
+    place: int  # of the kept one among the imputations
     moves: Matrix  # (imputations, coefficients): each one's estimates, less the kept one's
     shift: Vector  # the pooled estimates, less the kept one's
     further: Matrix  # a root of what the kept one's covariance lacks

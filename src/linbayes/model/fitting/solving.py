@@ -108,7 +108,8 @@ class _Solver:
 
     def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:
         """Size the smooths on the first filling of the holes, and then pool many fillings."""
-        from linbayes.model.imputation.imputer import FOR_A_FOLD, MOST_COLUMNS
+        from linbayes.core.latent.drafts import is_draft
+        from linbayes.model.imputation.imputer import FOR_A_DRAFT_FOLD, FOR_A_FOLD, MOST_COLUMNS
 
         design, method = self.problem.design, self.problem.method
         notices: list[Notice] = []
@@ -122,7 +123,8 @@ class _Solver:
                 return self._finished(fit, design, completed), average
 
             if self.problem.only_predicts:
-                imputed = imputer.fitted(design, method, fit_completed, FOR_A_FOLD)
+                count = FOR_A_DRAFT_FOLD if is_draft() else FOR_A_FOLD
+                imputed = imputer.fitted(design, method, fit_completed, count)
             else:
                 imputed = imputer.fitted(design, method, fit_completed)
             return SolvedDesign(

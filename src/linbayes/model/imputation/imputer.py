@@ -15,9 +15,11 @@ from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.densities import densities
 from linbayes.core.fits.fit import Fit
 from linbayes.core.inference.pooling import (
+    by_typicality,
     missing_information,
     pooled,
 )
+from linbayes.core.latent.drafts import Drafts, current_drafts, is_draft
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
@@ -42,9 +44,15 @@ from linbayes.model.imputation.shapes import fillables_of, first_filling
 from linbayes.parallel.parts import LocalParts
 
 MOST_ROWS, MOST_COLUMNS = 1_000_000, 500
-FOR_A_FOLD = 6  # imputations
+FOR_A_FOLD, FOR_A_DRAFT_FOLD = 6, 3  # imputations
 
 FitTo = Callable[[UsableRows], tuple[Fit, Average | None]]
+
+
+def _with_intervals(fit: Fit) -> Fit:
+    if fit.no_intervals:
+        raise InputError(f"impute is for a fit that has intervals. {fit.no_intervals}")
+    return fit
 
 
 @dataclass(frozen=True)
@@ -128,6 +136,9 @@ class Imputer:
                 f"impute takes at most {MOST_COLUMNS} columns, and this design has "
                 f"{design.layout.n_slopes:,}. For a category of many levels, use a group term."
             )
+        has_holes = not self.start.rows.complete(self.n_filled).all()
+        if has_holes and not isinstance(method, GaussianClasses):
+            return self._by_chain(design, method, fit_to, count)
         fit, average = fit_to(self.rows)
         if isinstance(method, GaussianClasses) and self.n_filled:
             rows = self.start.rows
@@ -136,12 +147,8 @@ class Imputer:
             fit = replace(
                 by_em(method, design.layout, filled, lacking, densities(fit)), n_rows=self.n_rows
             )
-        elif fit.no_intervals:
-            raise InputError(f"impute is for a fit that has intervals. {fit.no_intervals}")
-        elif not self.start.rows.complete(self.n_filled).all():
-            return self._by_chain(design, method, fit, fit_to, count)
         else:  # any holes were traits that other rows of their groups had
-            fit = self._of_given_rows(fit)
+            fit = self._of_given_rows(_with_intervals(fit))
         imputation = merged_models([self.kept_model(design, self.start)])
         return Imputed(fit, replace(imputation, n_filled=self.n_filled), average)
 
@@ -149,17 +156,22 @@ class Imputer:
         """Count the rows as they were before any were repeated."""
         return replace(fit, n_rows=fit.n_rows - len(self.start.rows) + self.n_rows)
 
-    def _by_chain(
-        self, design: Design, method: Method[Any], first: Fit, fit_to: FitTo, count: int
-    ) -> Imputed:
-        """Draw imputations by a Markov chain from the `first` fit, and pool their fits."""
+    def _by_chain(self, design: Design, method: Method[Any], fit_to: FitTo, count: int) -> Imputed:
+        """Draw imputations by a Markov chain, and pool their drafts about one whole fit."""
+        drafts = current_drafts() or Drafts()
+
+        def draft(filled: Chunk) -> tuple[Fit, Average | None]:
+            with drafts.drafting():
+                return fit_to(self.completed_rows(filled))
+
+        first = _with_intervals(draft(self.start.filled)[0])
         task = Task(
             design=design,
             start=self.start,
             belonging=self.belonging,
             weight=self.weight,
             weights=self.whole.weights,
-            fit_to=lambda filled: fit_to(self.completed_rows(filled)),
+            fit_to=draft,
             kept_model=partial(self.kept_model, design),
             has_gaussian_noise=has_gaussian_noise(design, method),
         )
@@ -167,7 +179,7 @@ class Imputer:
             kept, estimates = by_gibbs_steps(task, count)
         else:
             kept, estimates = by_refitting(task, first, count)
-        fits, imputations, averages = zip(*kept, strict=True)
+        fits, imputations, averages, tables = zip(*kept, strict=True)
         imputation = replace(
             merged_models(imputations),
             n_filled=self.n_filled,
@@ -177,5 +189,7 @@ class Imputer:
         average = None
         if averages[0] is not None:
             average = replace(reduce(Average.merge, averages), weight=averages[0].weight)
-        fit = pooled(fits, design.layout, estimates)
+        place = next(place for place in by_typicality(fits) if tables[place] is not None)
+        whole = fits[place] if is_draft() else fit_to(self.completed_rows(tables[place]))[0]
+        fit = pooled(fits, design.layout, estimates, (place, whole))
         return Imputed(self._of_given_rows(fit), imputation, average)

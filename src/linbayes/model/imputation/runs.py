@@ -30,7 +30,7 @@ from linbayes.model.imputation.missing_values import Imputation
 from linbayes.parallel.progress import report_step
 
 IMPUTATIONS = 40
-WARM_UP = 12  # sweeps, or twice the imputations if that is less
+WARM_UP = 12  # sweeps, or as many as the imputations if that is less
 
 _FEWEST_IMPUTATIONS = 20
 # With a share γ of the information missing, the mean of m fits errs by √(γ / m) standard errors.
@@ -38,6 +38,7 @@ _IMPUTATIONS_FOR_ALL_MISSING = 80  # so that this is 0.11
 _OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
 _WIDEST_SPACING = 8  # sweeps between imputations
 _BEARABLE_PENALTY = 0.1  # for autocorrelation: with 40 imputations, a further error of 0.05 sds
+_KEPT_CELLS = 2**24  # of the completed tables: 128 MB
 _STEP = "Filling in the missing values"
 
 
@@ -47,6 +48,7 @@ class Imputed(NamedTuple):
     fit: Fit
     imputation: Imputation
     average: Average | None
+    table: Chunk | None = None  # one imputation's completed rows, if there is room to keep them
 
 
 class Imputations(NamedTuple):
@@ -68,6 +70,11 @@ class Task:
     fit_to: Callable[[Chunk], tuple[Fit, Average | None]]
     kept_model: Callable[[Filling, CovariateModel | None], Imputation]
     has_gaussian_noise: bool  # of one sd, about a mean that is the linear predictor
+
+    def kept_table(self, number: int, filled: Chunk) -> Chunk | None:
+        """Return the table of every so many imputations, so that all of those fit in memory."""
+        cells = len(filled) * len(self.start.fillables.names)
+        return None if number % math.ceil(IMPUTATIONS * cells / _KEPT_CELLS) else filled
 
 
 def _matching_chain(task: Task, responses: Responses, filled: Chunk) -> ColumnChain | None:
@@ -113,7 +120,8 @@ def by_gibbs_steps(task: Task, most: int) -> Imputations:
         for _ in range(spacing):
             sweep()
         fit, average = task.fit_to(chain.filled)
-        kept.append(Imputed(fit, task.kept_model(chain.filling, None), average))
+        table = task.kept_table(number, chain.filled)
+        kept.append(Imputed(fit, task.kept_model(chain.filling, None), average, table))
     return Imputations(kept)
 
 
@@ -148,7 +156,7 @@ def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
     """Run a chain that fits the model at every sweep, and draws from that fit."""
     run = _RefittingRun(task, first)
     layout = first.laid_out(task.design.layout)
-    run.warm_up(min(WARM_UP, 2 * count))
+    run.warm_up(min(WARM_UP, count))
     spacing = 1
     kept = run.imputations(count, spacing)
     while (
@@ -241,7 +249,9 @@ class _RefittingRun:
             report_step(_STEP, number / count)
             self._sweep(spacing)
             drawn = chain.covariate_model if isinstance(chain, JointChain) else None
-            kept.append(Imputed(self.fit, self.task.kept_model(chain.filling, drawn), self.average))
+            imputation = self.task.kept_model(chain.filling, drawn)
+            table = self.task.kept_table(number, chain.filled)
+            kept.append(Imputed(self.fit, imputation, self.average, table))
         return kept
 
     def mean_of_last(self, count: int) -> Matrix:

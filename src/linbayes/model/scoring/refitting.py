@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from itertools import compress
 from typing import Any
 
 from linbayes.common.labels import find_label, sorted_labels
+from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.latent.drafts import Drafts
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
+from linbayes.core.posterior.hyperparameters import reported_hyperparameters
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
@@ -22,6 +26,8 @@ from linbayes.model.fitting.nesting import with_nesting
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.solving import Problem, SolvedDesign
 from linbayes.model.state import State
+
+_MANY_HYPERPARAMETERS = 3  # from which a whole fit takes hundreds of nodes
 
 
 class OneClassLeft(InputError):
@@ -43,6 +49,24 @@ def refitted(state: State, rows: UsableRows, keeps: Keeps = Keeps.CHOICES) -> St
     """
     imputes = keeps is Keeps.CHOICES and state.imputation is not None
     return fit(replace(state.spec.without_checks(), impute=imputes), rows, Fold(state, keeps))
+
+
+def drafts_if_costly(state: State) -> AbstractContextManager[None]:
+    """Return a context in which refits are drafts, if whole ones of this model would be slow.
+
+    That moves a mean score by a small share of its own error.
+    """
+    layout = state.fit.laid_out(state.layout)
+    count = len(reported_hyperparameters(layout)) + len(layout.smooths)
+    count += state.method.response_family.dispersion_parameter is not None
+    is_imputed = bool(state.imputation and state.imputation.n_filled)
+    is_exact = isinstance(state.method.response_family, Gaussian) and not layout.censored
+    is_costly = (
+        is_imputed
+        or layout.paths
+        or (count >= _MANY_HYPERPARAMETERS and (layout.formulas or not is_exact))
+    )
+    return Drafts().drafting() if is_costly else nullcontext()
 
 
 @dataclass(frozen=True)
