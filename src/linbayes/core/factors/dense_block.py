@@ -22,6 +22,7 @@ from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block
 
 _LEAST = 0.5  # the share of the prior's precision that a likelihood must leave
+_BAND = 48  # columns of a root that are multiplied together
 _LEAST_UPWARD = 1e-6  # a negative eigenvalue that is more than rounding, beside the prior's 1
 
 
@@ -250,8 +251,20 @@ class DenseBlockGaussians:
     def _dense_loadings(self, rows: Block, columns: slice | Indices) -> Array:
         """Return how the rows' part in the dense block loads on ξ: (nodes, rows, normals)."""
         x, roots = rows.x, self.root[:, columns]
-        shared = np.array([x @ root for root in roots]) if is_sparse(x) else x @ roots
+        shared = np.array([x @ root for root in roots]) if is_sparse(x) else _times_roots(x, roots)
         for neighbours in rows.between:
             if neighbours.starts is not None:
                 shared += neighbours.weighted(self.root[:, neighbours.columns])
         return shared
+
+
+def _times_roots(x: Matrix, roots: Array) -> Array:
+    """Return x @ roots, and spare the zeros of a wide root, which is often nearly triangular."""
+    if roots.shape[2] < 2 * _BAND or len(x) < 4 * _BAND:
+        return np.asarray(x @ roots)
+    products = np.empty((len(roots), roots.shape[2], len(x)))
+    for start in range(0, roots.shape[2], _BAND):
+        band = roots[:, :, start : start + _BAND]
+        stop = np.flatnonzero(band.any(axis=(0, 2))).max(initial=0) + 1
+        np.matmul(band[:, :stop].swapaxes(1, 2), x.T[:stop], out=products[:, start : start + _BAND])
+    return products.swapaxes(1, 2)

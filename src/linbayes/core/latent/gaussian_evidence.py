@@ -33,6 +33,7 @@ from linbayes.core.latent.problem import (
     chained,
     differenced,
 )
+from linbayes.core.latent.rescaling import Held, log_density_about_first
 from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sites import Sites, without_bases
 from linbayes.core.posterior.conditionals import Conditionals
@@ -168,17 +169,39 @@ class GaussianEvidence(HyperparameterDensity):
             point[None], self.log_prior, gradient[0], information
         )
 
+    def log_density_about_first(self, points: Matrix) -> Vector:
+        def held_at(point: Matrix) -> tuple[float, list[Held]]:
+            (value,), factor, step, _ = self._solve(point)
+            return value, [Held(factor, step.move.scaled(self.dispersions(point) ** -0.5))]
+
+        return log_density_about_first(self, held_at, points)
+
     def evaluate(self, points: Matrix) -> Evaluated:
-        values = np.concatenate(self.in_threads(lambda batch: self._solve(batch)[0], points))
-        return Evaluated(values, lambda chosen: self._conditionals(points[chosen]))
+        if self.cheap or self.structure.innermost is not None:
+            values = np.concatenate(self.in_threads(lambda batch: self._solve(batch)[0], points))
+            return Evaluated(
+                values,
+                lambda chosen: self._conditionals(points[chosen], self._solved(points[chosen])[1]),
+            )
+        # Beside a large dense factor, each node's mean costs far less than to factor a few again.
+        values, means = self._solved(points)
+        return Evaluated(
+            values, lambda chosen: self._conditionals(points[chosen], means.take(chosen))
+        )
 
-    def _conditionals(self, points: Matrix) -> Conditionals:
-        def of_batch(batch: Matrix) -> Coefficients:
-            return self._solve(batch)[2].move
+    def _solved(self, points: Matrix) -> tuple[Vector, Coefficients]:
+        """Return the log density and the mean of u, at any number of points."""
 
+        def of_batch(batch: Matrix) -> tuple[Vector, Coefficients]:
+            value, _, step, _ = self._solve(batch)
+            return value, step.move
+
+        values, means = zip(*self.in_threads(of_batch, points), strict=True)
+        return np.concatenate(values), Coefficients.joined(means)
+
+    def _conditionals(self, points: Matrix, means: Coefficients) -> Conditionals:
         roots = self.roots(points)
-        means = self.in_threads(of_batch, points)
-        mean = self.structure.prior(roots).coefficients(Coefficients.joined(means))
+        mean = self.structure.prior(roots).coefficients(means)
         return Conditionals(self.rows.information, roots, np.sqrt(self.dispersions(points)), mean)
 
     def mode(self) -> Mode:

@@ -121,7 +121,7 @@ def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
         known = _ALWAYS_FREE
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= problem.strategy.copula_from:
-        return CopulaProposal.of(problem.log_density, mode, problem.is_sd)
+        return CopulaProposal.of(problem.log_density_about_first, mode, problem.is_sd)
     return proposal
 
 

@@ -78,6 +78,10 @@ class HyperparameterDensity(ABC):
     def log_density(self, points: Matrix) -> Vector:
         return self.evaluate(points).log_density
 
+    def log_density_about_first(self, points: Matrix) -> Vector:
+        """Return the log density at points that each differ from the first in one coordinate."""
+        return self.log_density(points)
+
     def roots(self, points: Matrix) -> Roots:
         return self.criterion.roots(self.prior, self.theta(points), 1.0, np.ones(len(points)))
 

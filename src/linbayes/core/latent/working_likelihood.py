@@ -31,6 +31,7 @@ from linbayes.core.latent.problem import (
     chained,
     differenced,
 )
+from linbayes.core.latent.rescaling import Held, log_density_about_first
 from linbayes.core.latent.sites import Sites, Solution, without_bases
 from linbayes.core.posterior.conditionals import Conditionals
 
@@ -38,6 +39,7 @@ _MOST_ROUNDS = 60
 _REACH = 1.5  # how far one round may move the first coordinate
 _SETTLED = 0.03  # the gain in log density at which the rounds stop, which is a quarter of an sd
 _BEFORE_EP = 1.0  # and that at which expectation propagation takes over
+_COSTLY_PASS = 20  # the work of a pass over the rows, beside that of a dense factor
 _LOOSE = 0.06  # the first coordinate's posterior sd, past which it needs more than three anchors
 _WIDE_ANCHORS = np.array([-7, -4.5, -2.7, -1.3, 0, 1.1, 2.2, 3.5])  # those, in its sds
 _TOLERANCE = 1e-3  # of Newton's method for the coefficients
@@ -170,7 +172,21 @@ class FixedWorkingLikelihood(HyperparameterDensity):
             # Finer differences would magnify rounding, and so let the rows' blocks show.
             search = replace(self.by_gradients(self.slopes), spacing=1e-3)
             return maximise(search, start, _SETTLED / 3, length)
-        return maximise(FromInformation(self._expansion), start, _BEFORE_EP, length)
+        structure = self.structure
+        is_pass_costly = (
+            not structure.sparse and self.n * structure.width**2 > _COSTLY_PASS * self.cells**1.5
+        )
+        gain = _SETTLED / 3 if is_pass_costly else _BEFORE_EP
+        return maximise(FromInformation(self._expansion), start, gain, length)
+
+    def log_density_about_first(self, points: Matrix) -> Vector:
+        def held_at(point: Matrix) -> tuple[float, list[Held]]:
+            solutions = self._solutions(point)
+            pairs = zip(solutions, self._lagrange(point, solutions)[0][:, 0], strict=True)
+            held = [Held(solution.factor, solution.point, weight) for solution, weight in pairs]
+            return self._log_density(point, solutions)[0], held
+
+        return log_density_about_first(self, held_at, points)
 
     def evaluate(self, points: Matrix) -> Evaluated:
         def of_batch(batch: Matrix) -> Vector:
