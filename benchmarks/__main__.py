@@ -24,6 +24,8 @@ GROUPS = [
     "gaussian",
     "classes",
     "shapes",
+    "cliffs",
+    "sweep",
     "small",
     "wide",
     "files",

@@ -19,8 +19,8 @@ from tests.support import SHARED
 
 FOLDER = SHARED.parent / "benchmarks"
 TARGETS = {
-    "many_smooths": 2,
-    "binary_smooths": 1,
+    "many_smooths": 4,
+    "binary_smooths": 3,
     "binary_slopes": 5,
     "binary_factors": 5,
     "binary_crossed": 10,
