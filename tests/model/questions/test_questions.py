@@ -100,7 +100,7 @@ def test_bayesian_effects_against_draws(model, terms):
 def test_the_expansion_for_tight_rows_is_as_good_as_draws(model, classes, monkeypatch):
     found = fit(model, classes, data=table(40_000))
     quick = found.effects("b", DATA), found.means("g", DATA)
-    monkeypatch.setattr(averages, "_LOOSE", 0.0)
+    monkeypatch.setattr(averages, "LOOSE", 0.0)
     for one, other in zip(quick, (found.effects("b", DATA), found.means("g", DATA)), strict=True):
         gaps = (one["estimate", "lower", "upper"] - other["estimate", "lower", "upper"]) / one[
             "std_error"
