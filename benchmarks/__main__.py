@@ -10,6 +10,7 @@ GROUPS = [
     "counts",
     "multilevel",
     "scales",
+    "crossed",
     "survival",
     "several",
     "series",

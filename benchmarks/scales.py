@@ -23,7 +23,7 @@ TARGETS = {
     "binary_smooths": 3,
     "binary_slopes": 5,
     "binary_factors": 5,
-    "binary_crossed": 10,
+    "binary_crossed": 20,
     "nested": 20,
 }
 GROUPINGS = {
