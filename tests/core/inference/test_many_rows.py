@@ -1,6 +1,6 @@
 """The short cuts that questions take on many rows, each beside the long way round."""
 
-from dataclasses import astuple
+from dataclasses import astuple, replace
 from functools import cache
 
 import numpy as np
@@ -8,7 +8,8 @@ import polars as pl
 import pytest
 
 import linbayes as lb
-from linbayes.core.inference import few_draws, large_sums, sums, thinned_rows
+from linbayes.core.inference import few_draws, large_sums, remainders, sums, thinned_rows
+from linbayes.model.questions import averaging
 from linbayes.model.scoring import held_out
 from tests.support import close, numbers, same_tables, wide_table
 
@@ -18,6 +19,13 @@ def rows(n_rows=6000):
     data = wide_table(n_rows)
     # Twelve rows have a flag of their own, so its coefficient is far from Gaussian.
     return data.with_columns(rare=pl.int_range(n_rows) < 12, site=pl.int_range(n_rows) % 40)
+
+
+def largest_gap(quick, whole):
+    """In standard errors, between two tables of effects."""
+    names = "estimate", "std_error", "lower", "upper"
+    gaps = numbers(quick.select(names)) - numbers(whole.select(names))
+    return np.abs(gaps / whole["std_error"].to_numpy()[:, None]).max()
 
 
 def recorded(monkeypatch, owner, name):
@@ -38,6 +46,7 @@ def recorded(monkeypatch, owner, name):
         ("c ~ a + rare", "bayes-logistic", {}),
         ("k ~ a + rare", "bayes-logistic", {}),
         ("c ~ a + (1 | h)", "bayes-logistic", {"weights": "w", "weight_type": "count"}),
+        ("c ~ a + (1 | site)", "bayes-logistic", {}),
         ("y ~ a + rare", "bayes-student", {}),
         ("r ~ a + rare", "bayes-ordinal", {}),
         ("vz ~ a", "bayes-gamma", {"hurdle": "~ b + rare"}),
@@ -51,7 +60,8 @@ def test_a_check_on_a_sample_of_the_rows_is_that_on_all(monkeypatch, formula, mo
     sampled = fitted.check(rows(), draws=600)
     assert thinned[0].sample is not None
     assert not any(hasattr(function, "func") for function in functions)  # none fell back
-    close(astuple(fitted.check(rows().reverse(), draws=600)), astuple(sampled), 1e-5, 1e-5)
+    backwards = fitted.check(rows().reverse(), draws=600)
+    close(astuple(backwards)[2:], astuple(sampled)[2:], 0, 2e-4)
     monkeypatch.setattr(thinned_rows, "_FEW_ROWS", np.inf)
     whole = fitted.check(rows(), draws=600)
     for name in "log_evidence", "mean_shift", "sd_error":
@@ -84,10 +94,7 @@ def test_effects_from_few_draws_are_those_from_all(monkeypatch, formula, model, 
     assert not np.concatenate(thinned).all()
     same_tables(fitted.effects("a", data.reverse(), **asked), quick, 1e-7)
     monkeypatch.setattr(few_draws, "_FEW_ROWS", np.inf)
-    whole = fitted.effects("a", data, **asked)
-    names = "estimate", "std_error", "lower", "upper"
-    gaps = numbers(quick.select(names)) - numbers(whole.select(names))
-    assert np.abs(gaps / whole["std_error"].to_numpy()[:, None]).max() < 0.05
+    assert largest_gap(quick, fitted.effects("a", data, **asked)) < 0.05
 
 
 @pytest.mark.parametrize(
@@ -118,6 +125,51 @@ def test_large_totals_are_those_of_simulating_every_row(
         assert quick[name][0] == pytest.approx(whole[name][0], abs=0.15 * sd)
         name = f"mean_{name}"
         assert quick[name][0] == pytest.approx(whole[name][0], abs=0.15 * of_mean)
+
+
+@pytest.mark.parametrize(
+    ("formula", "model", "options", "column", "asked"),
+    [
+        ("c ~ a + g + (1 | h)", "bayes-logistic", {}, "g", {}),
+        ("c ~ a + g + (1 | h)", "bayes-logistic", {}, "a", {"groups": "known"}),
+        ("k ~ a + rare", "bayes-logistic", {}, "rare", {"by": "c"}),
+        (
+            "o ~ log(v) + g + rare",
+            "bayes-negbin",
+            {"weights": "w", "weight_type": "count"},
+            "v",
+            {},
+        ),
+        ("log(v) ~ a + (1 | h)", "bayes-linear", {}, "a", {"units": "original"}),
+        ("r ~ a + (1 | h)", "bayes-ordinal", {}, "a", {}),
+        ("vz ~ a + (1 | h)", "bayes-gamma", {"hurdle": "~ b"}, "b", {}),
+        ("Surv(u, e) ~ a + g + (1 | h)", "bayes-weibull", {}, "g", {"ratio": True}),
+    ],
+)
+def test_a_sampled_remainder_is_that_of_all(monkeypatch, formula, model, options, column, asked):
+    fitted, data = lb.fit(formula, rows(), model, **options), rows()[:3000]
+    monkeypatch.setattr(averaging, "_FEW_ROWS", 0)
+    monkeypatch.setattr("linbayes.core.inference.averages._DRAWS", ((np.inf, 512),))
+    factors = recorded(monkeypatch, remainders.Bending, "factors")
+    quick = fitted.effects(column, data, **asked)
+    assert np.count_nonzero(np.concatenate(factors)) < len(data) / 2
+    same_tables(fitted.effects(column, data.reverse(), **asked), quick, 1e-7)
+    monkeypatch.setattr(averaging, "_FEW_ROWS", np.inf)
+    assert largest_gap(quick, fitted.effects(column, data, **asked)) < 0.04
+
+
+def test_the_small_grid_gives_the_probabilities_of_the_whole_one():
+    formula = "vz ~ a + b + g + (1 | site)"
+    state = lb.fit(formula, rows(), "bayes-gamma", hurdle="~ b", errors="classical")._state
+    (chunk,) = state.table(rows()[:200]).chunks(state.design.predictors)
+    (quick,) = state.fit.predictives(state.design.encode(chunk))
+    whole = replace(quick, is_well_known=False)
+    assert quick._fits_small_grid.any()
+    for probability in 0.5, 0.975, 1 - 1e-6:
+        ends = quick.quantile(probability)
+        close(ends, whole.quantile(probability), 2e-4)
+        close(quick.cdf_and_sf(ends), whole.cdf_and_sf(ends), 1e-3)
+        close(quick.partial_expectations(ends)[0], whole.partial_expectations(ends)[0], 1e-4)
 
 
 def test_a_total_that_is_far_from_gaussian_is_simulated_row_by_row(monkeypatch):

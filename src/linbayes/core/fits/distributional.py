@@ -32,7 +32,7 @@ from linbayes.core.summaries.blocks import Block, map_rows, one_response
 from linbayes.core.summaries.layout import Layout, labelled
 
 _SMOOTHED = 0.3  # the share of the variance between nodes that is moved to within each
-_FEW_ROWS = 2000  # in a fit, up to which its intervals are always taken over points
+_FEW_ROWS = 2000  # in a fit, up to which its predictions try no short cuts
 
 
 def tweedie_power(fit: RegressionFit) -> float | None:
@@ -196,6 +196,7 @@ def _classical_predictive(fit: RegressionFit, rows: Block) -> JointPredictive:
         of_new_groups=of_new_groups,
         errors=_with_dispersion(fit, rows, with_errors, fit.dispersion_root),
         dof=dof,
+        is_well_known=fit.n > _FEW_ROWS,
     )
 
 

@@ -12,7 +12,7 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from typing import ClassVar, Self, TypeAlias
 
@@ -33,8 +33,6 @@ LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row
 _MOST_DRAWN_CELLS = 2**24  # draws times coefficients: 128 MB
 _FEWEST_DRAWS = 128
 _DRAWS = ((100, 32_768), (2000, 8192), (50_000, 2048), (math.inf, 512))  # (most rows, draws)
-# The linear part has exact quantiles. Past so many rows, the fewest draws are enough for the rest.
-_MANY_ROWS = 10_000
 _CELLS_AT_ONCE = 2**17  # rows times draws, so that they stay in the cache
 
 
@@ -158,8 +156,6 @@ class MeanResponse:
             estimate, moves = estimate_and_moves(predictor)
             return MeanResponse(predictor, link, logged, typical=estimate, varied=moves)
         wanted = next(count for most_rows, count in _DRAWS if n_rows() <= most_rows)
-        if not needs_variances and n_rows() > _MANY_ROWS:
-            wanted = _DRAWS[-1][1]
         draws, components = shared_draws(predictor, wanted)
         if not needs_variances:
             return MeanResponse(predictor, link, logged, draws)
@@ -170,6 +166,22 @@ class MeanResponse:
     def n_further(self) -> int:
         """How many standard normals a mean rests on, beside coefficients and hyperparameters."""
         return 0
+
+    @property
+    def grows_exponentially(self) -> bool:
+        """Whether a row's mean is about proportional to the exponential of its first predictor."""
+        return self.link.mean_can_diverge
+
+    def with_draws(self, chosen: Indices) -> Self:
+        """Return the same mean with only these of its draws."""
+        assert self.draws is not None
+        fewer = replace(self, draws=self.draws[:, chosen])
+        if self.varied is None:
+            return fewer
+        if self.of_draw is None:
+            return replace(fewer, varied=self.varied.take(chosen))
+        varied = self.varied.take(self.of_draw[chosen])
+        return replace(fewer, varied=varied, of_draw=np.arange(len(chosen)))
 
     def for_rows(self, rows: Block) -> Self:
         """Return the mean without any further normals that these rows don't rest on."""

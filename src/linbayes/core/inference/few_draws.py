@@ -15,7 +15,7 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Mask, Matrix
+from linbayes.common.arrays import Mask, Matrix
 from linbayes.core.inference.averages import LOOSE, MeanResponse, Totals, WeightedRows
 from linbayes.core.summaries.blocks import Block
 
@@ -32,11 +32,6 @@ class DrawnMeans(MeanResponse, ABC):
     @abstractmethod
     def at_every_draw(self, parts: Sequence[WeightedRows]) -> Totals:
         """Return Σ weight × mean over all the parts' rows."""
-
-    def with_draws(self, chosen: Indices) -> Self:
-        """Return the same mean with only these of its draws."""
-        assert self.draws is not None and self.varied is not None
-        return replace(self, draws=self.draws[:, chosen], varied=self.varied.take(chosen))
 
     @property
     def is_loose(self) -> bool:

@@ -209,6 +209,7 @@ class MeanLifetime(DrawnMeans):
     curves: Curves
     curves_at: Callable[[Matrix, Vector], Curves]  # the same at other draws and their dispersions
     population: bool
+    estimate: VarianceComponents  # or their posterior median
     last_times: Vector | None  # by stratum, in a hazard model
     last_asked: float  # the latest time that the horizon needs, or 0 for the mean time
     strata: Indices | None = None  # in order, if `moved` will be asked about these alone
@@ -238,6 +239,7 @@ class MeanLifetime(DrawnMeans):
             curves=_curves(fit, predictor, horizon, draws, components.dispersions),
             curves_at=partial(_curves, fit, predictor, horizon),
             population=population,
+            estimate=components.median(),
             last_times=fit.last_times,
             last_asked=horizon.time or horizon.within or 0.0,
             n_rows=n_rows,
@@ -247,6 +249,10 @@ class MeanLifetime(DrawnMeans):
         assert self.curves.draws is not None
         curves = replace(self.curves, draws=self.curves.draws[..., chosen])
         return replace(super().with_draws(chosen), curves=curves)
+
+    @property
+    def grows_exponentially(self) -> bool:
+        return not self.last_asked
 
     @property
     def is_loose(self) -> bool:
@@ -358,7 +364,7 @@ class MeanLifetime(DrawnMeans):
         values = self._values_by_row(curves.values[stratum][:, None], part)
         time_weights = curves.weights[stratum]
         variances = self._variances(part, self.varied)
-        typical = np.median(variances, axis=1, keepdims=True)
+        typical = self._variances(part, self.estimate)
 
         def terms(eta_step: float, value_step: float) -> Matrix:
             averaged = self._averaged(eta + eta_step, typical, values + value_step)

@@ -11,11 +11,11 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
 from functools import partial
-from typing import cast
+from typing import Self, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Log, log_mean_factor
 from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
@@ -140,6 +140,9 @@ class SmearedMean(MeanResponse):
         totals = self.inner.summed(list(map(self._with_factor, parts)))
         moves = totals.gradient[:, :1] * self.smearing.level_moves(self.predictor)
         return replace(totals, gradient=totals.gradient + moves)
+
+    def with_draws(self, chosen: Indices) -> Self:
+        return replace(super().with_draws(chosen), inner=self.inner.with_draws(chosen))
 
     @property
     def follows_eta(self) -> bool:

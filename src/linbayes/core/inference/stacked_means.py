@@ -135,6 +135,11 @@ class StackedMeans(DrawnMeans):
         )
 
     @property
+    def grows_exponentially(self) -> bool:
+        is_bounded = isinstance(self.function, partial) and self.function.func is _summed_survival
+        return self.link.mean_can_diverge and not is_bounded
+
+    @property
     def follows_eta(self) -> bool:
         return self.link.linear
 

@@ -8,6 +8,7 @@ estimator of survey sampling.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
@@ -18,16 +19,24 @@ from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.families.family import Family
 from linbayes.core.families.univariate import OnePredictor
+from linbayes.core.inference.systematic import LEAST_SAMPLE, sample_weights
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.newton import expansion
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.summaries.blocks import Block
 
-N_TRIALS = 4  # the moves, each a draw of the posterior less its centre, that measure an error
+# A trial move is a draw of the posterior less its centre. The first few design the sample, and the
+# others measure its error.
+N_TRIALS, _DESIGNING = 10, 4
 _FEW_ROWS = 4000  # up to which all are kept
-_LEAST_SAMPLE = 500
-_ERROR = 0.02  # the sd of the error in a log likelihood, which sets the size of the sample
-_MOST_ERROR = 0.08  # at a trial move, past which the sample is not used
+# The sd of the error in a log likelihood. It spreads over the coefficients, so each may add a
+# little, within these limits. The sd of the log weights themselves is 0.5 or more.
+_ERROR_OF_EACH, _ERRORS = 0.005, (0.02, 0.1)
+_MOST_ERRORS = 5  # at a trial move, past which the sample is not used
+
+
+def _tolerance(centre: Coefficients) -> float:
+    return float(np.clip(_ERROR_OF_EACH * math.sqrt(centre.flat.size), *_ERRORS))
 
 
 @dataclass(frozen=True)
@@ -45,12 +54,11 @@ class ThinnedRows:
         multiples = (moves.scaled(np.full(moves.n_nodes, k)) for k in (-1.0, -0.5, 0.5, 1.0))
         points = Coefficients.joined([centre, *(centre + move for move in multiples)])
         (by_tile,) = rows.total(points.n_nodes, partial(_remainders, family, points))
-        sizes, keys, weights = np.hstack(by_tile)
-        if len(sizes) <= _FEW_ROWS or not 0 < weights @ sizes < np.inf:
+        by_row = np.hstack(by_tile)
+        weights = _sample_weights(by_row[0], by_row[1], by_row[2:], _tolerance(centre))
+        if weights is None:
             return ThinnedRows(rows, None)
-        weights = _sample_weights(sizes, keys, weights)
-        if len(chosen := np.flatnonzero(weights)) > len(weights) / 2:
-            return ThinnedRows(rows, None)
+        chosen = np.flatnonzero(weights)
         sample = rows.source.numbered().map(partial(_chosen_rows, chosen, weights[chosen]))
         sampled = replace(rows, source=sample.kept())
         return ThinnedRows(rows, sampled if rows.arranged else sampled.kept())
@@ -66,14 +74,14 @@ class ThinnedRows:
         if (sample := self.sample) is None:
             return exact
         of_all, of_sample = (_quadratic(rows, family, centre) for rows in (self.whole, sample))
-        trials = Coefficients.joined([centre, centre + moves])
+        trials = Coefficients.joined([centre, centre + moves.take(slice(_DESIGNING))])
 
         def but_for_a_constant(points: Coefficients) -> Vector:
             offsets = points - centre
             return sample.log_likelihoods(family, points) + of_all(offsets) - of_sample(offsets)
 
         gaps = exact(trials) - but_for_a_constant(trials)
-        if not np.abs(gaps - gaps[0]).max() <= _MOST_ERROR:
+        if not np.abs(gaps - gaps[0]).max() <= _MOST_ERRORS * _tolerance(centre):
             return exact
         return lambda points: but_for_a_constant(points) + gaps[0]
 
@@ -81,7 +89,7 @@ class ThinnedRows:
 def _remainders(
     family: Family, points: Coefficients, designs: Designs, rows: Block
 ) -> tuple[list[Matrix]]:
-    """Return each row's typical remainder, a number to order the rows by, and its weight.
+    """Return each row's weight, its group, and its remainder at each move.
 
     The points are the centre, and then -1, -1/2, 1/2 and 1 times each move. Differences over those
     give the third and fourth terms of Taylor's series.
@@ -90,24 +98,25 @@ def _remainders(
     far_down, down, up, far_up = (logs[1:] - logs[0]).reshape(4, -1, len(rows))
     third = (far_up - far_down - 2 * (up - down)) / 1.5
     fourth = (far_up + far_down - 4 * (up + down)) / 1.5
-    sizes = np.sqrt((third**2 + fourth**2).mean(axis=0))
-    return ([np.array([sizes, logs[-1], rows.weighted(np.ones(len(rows)))])],)
+    groups = rows.groups[0].codes if rows.groups else np.zeros(len(rows))
+    return ([np.vstack([rows.weighted(np.ones(len(rows))), groups, third + fourth])],)
 
 
-def _sample_weights(sizes: Vector, keys: Vector, weights: Vector) -> Vector:
-    """Return each row's weight in a systematic sample, with chances in proportion to size.
-
-    A row is picked once for each `unit` of size, so the error's variance is unit × Σ size. The
-    rows are taken in the order of their keys, which makes their own order play no part.
-    """
-    total = weights @ sizes
-    unit = min(_ERROR**2 / total, total / _LEAST_SAMPLE)
-    order = np.argsort(keys)
-    order = order[(sizes[order] > 0) & (sizes[order] < unit)]
-    passed = np.floor((weights * sizes)[order].cumsum() / unit + 0.5)
-    sampled = np.where(sizes >= unit, weights, 0.0)
-    sampled[order] = np.diff(passed, prepend=0.0) * unit / sizes[order]
-    return sampled
+def _sample_weights(
+    weights: Vector, groups: Vector, remainders: Matrix, tolerance: float
+) -> Vector | None:
+    """Return the weights of the least sample that is good enough, or None if that is no saving."""
+    sizes = np.sqrt((remainders[:_DESIGNING] ** 2).mean(axis=0))
+    if len(sizes) <= _FEW_ROWS or not 0 < weights @ sizes < np.inf:
+        return None
+    order = np.lexsort((remainders[0], groups))  # a group's rows move together
+    n = float(LEAST_SAMPLE)
+    while n < len(sizes) / 2:
+        sampled = sample_weights(sizes, weights, order, n)
+        if ((remainders[_DESIGNING:] @ (sampled - weights)) ** 2).mean() <= tolerance**2:
+            return sampled
+        n *= 1.5
+    return None
 
 
 def _chosen_rows(numbers: Indices, weights: Vector, block: Block) -> Block | None:

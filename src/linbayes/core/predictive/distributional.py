@@ -41,7 +41,8 @@ _STEP = 1e-5  # of the delta method's differences, as a share of a standard erro
 _NODES_FOR_MOMENTS = ((0.01, 5), (0.1, 9))
 # Where no further variable has a larger sd than this, two nodes for each give a tail probability
 # of at least `_CENTRAL` well enough to move its quantile by under 0.001 sd.
-_WELL_KNOWN, _CENTRAL = 0.05, 1e-3
+_WELL_KNOWN, _CENTRAL = 0.05, 5e-4
+_MOST_MISSED = 2e-5  # of a probability, by taking η for a Gaussian
 
 Function = Callable[[CompoundFamily, Array, Indices], Array]
 """A function of a family, its predictors, and the rows that their last axis stands for."""
@@ -61,7 +62,7 @@ class JointPredictive:
     of_new_groups: RowGaussians | None = None
     errors: RowGaussians | None = None  # the estimates, with their sampling covariance
     dof: Values = math.inf  # of those errors, for all rows or by row
-    is_well_known: bool = False  # so that its functions may be nearly linear in the variables
+    is_well_known: bool = False  # so that short cuts are worth trying
 
     @property
     def eta(self) -> Vector:
@@ -126,12 +127,56 @@ class JointPredictive:
         return log_sum_exp(by_component.T + np.log(weights)) if logs else weights @ by_component
 
     def _averaged_method(self, name: str, y: Vector, rows: Indices | None = None) -> Vector:
-        """Average the family's method of this name, at y, for some rows or for all."""
+        """Average the family's method of this name, at y, for some rows or for all.
 
-        def method(family: CompoundFamily, eta: Array, positions: Indices) -> Array:
-            return getattr(family, name)(y[positions], eta)
+        Rows take the `_small` grid where that is enough.
+        """
+        rows = np.arange(len(y)) if rows is None else rows
 
-        return self._averaged(method, y, np.arange(len(y)) if rows is None else rows)
+        def averaged(predictive: JointPredictive, chosen: Mask) -> Vector:
+            of_chosen = y[chosen]
+
+            def method(family: CompoundFamily, eta: Array, positions: Indices) -> Array:
+                return getattr(family, name)(of_chosen[positions], eta)
+
+            return predictive._averaged(method, of_chosen, rows[chosen])
+
+        averages, is_done = np.empty(len(rows)), self._fits_small_grid[rows]
+        if is_done.any():
+            averages[is_done] = averaged(self._small, is_done)
+            if name != "shortfall":
+                tails = np.minimum(averages[is_done], 1 - averages[is_done])
+                is_done[is_done] = (tails >= _CENTRAL) | (averages[is_done] == 0)
+        if not is_done.all():
+            averages[~is_done] = averaged(self, ~is_done)
+        return averages
+
+    @cached_property
+    def _small(self) -> JointPredictive:
+        """The distribution under one Gaussian, with two nodes for each variable after η."""
+        sizes = tuple(min(size, 2) for size in self.rule_sizes)
+        return replace(self, predictors=self.predictors.merged(), rule_sizes=sizes)
+
+    @cached_property
+    def _fits_small_grid(self) -> Mask:
+        """The rows whose further variables are well known, and whose η is near enough Gaussian.
+
+        By Edgeworth's series, a skewness and an excess kurtosis move a probability by up to 0.07
+        and 0.023 times themselves. They are here in units of the family's own spread.
+        """
+        mixture, small = self.predictors, self._small
+        if not self.is_well_known:
+            return np.zeros(mixture.means.shape[1], dtype=bool)
+        centre = small.predictors.means[0].T
+        variances = np.einsum("rvv->vr", small.predictors.covariances[0])
+        offsets, within = mixture.means[..., 0] - centre[0], mixture.covariances[..., 0, 0]
+        third = np.abs(mixture.weights @ (offsets * (offsets**2 + 3 * within)))
+        fourth = 3 * np.abs(mixture.weights @ (offsets**2 + within) ** 2 - variances[0] ** 2)
+        fourth += 2 * (variances[0] - small._components[2][0]) ** 2  # which two nodes leave out
+        base = self._family_at(centre).univariate(centre)
+        information = np.maximum(base.information(centre[0]), base.link.bending)
+        missed = 0.07 * third * information**1.5 + 0.023 * fourth * information**2
+        return np.asarray((variances[1:].max(axis=0) <= _WELL_KNOWN**2) & (missed <= _MOST_MISSED))
 
     def _moments(self, predictors: RowGaussians) -> tuple[Vector, Vector]:
         """Return a new response's mean and sd. Sums are about the plug-in mean, to keep digits."""
@@ -252,25 +297,12 @@ class JointPredictive:
         """Return the least value with at least this probability at or below it."""
         return self._quantiles(np.reshape(probability, (1, -1))).ravel()
 
-    @cached_property
-    def _on_small_grid(self) -> JointPredictive:
-        return replace(self, rule_sizes=tuple(min(size, 2) for size in self.rule_sizes))
-
     def _quantiles(self, probabilities: Matrix) -> Matrix:
-        """Return several quantiles of each row, each from the least grid that is enough for it."""
-        variances = np.einsum("crvv->rcv", self.predictors.covariances)[:, :, 1:]
-        probabilities = probabilities + np.zeros(len(variances))
-        is_easy: Mask = np.minimum(probabilities, 1 - probabilities) >= _CENTRAL
-        is_easy &= variances.max(axis=(1, 2)) <= _WELL_KNOWN**2
-        quantiles = np.empty(probabilities.shape)
-        for chosen, predictive in (is_easy, self._on_small_grid), (~is_easy, self):
-            if chosen.any():
-                quantiles[chosen] = predictive._search(np.nonzero(chosen)[1], probabilities[chosen])
-        return quantiles
-
-    def _search(self, rows: Indices, probability: Vector) -> Vector:
-        """Return the quantile of each of these rows, which may repeat, at its own probability."""
-        response, merged = self.family.response, self.predictors.merged()
+        """Find several quantiles of each row in one search. The rows are on the last axis."""
+        response, merged = self.family.response, self._small.predictors
+        n_rows = merged.means.shape[1]
+        rows = np.tile(np.arange(n_rows), len(probabilities))
+        probability = (probabilities + np.zeros(n_rows)).ravel()
         variables = merged.means[0, rows].T
         centre = variables[0]
         noise = self._family_at(variables).univariate(variables).link_variance(centre)
@@ -301,7 +333,7 @@ class JointPredictive:
             quantiles[sought] = count_quantiles(cdf, *starts, least_sd=0.1)
         else:
             quantiles[sought] = continuous_quantiles(cdf, self.family.link, *starts)
-        return quantiles
+        return quantiles.reshape(len(probabilities), n_rows)
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the interval for P(T > time | T > since), from that for -log P."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -10,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Vector, runs
+from linbayes.common.arrays import Indices, Vector, runs
 from linbayes.common.columns import Categories, Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import label_of, sorted_labels
 from linbayes.common.notices import Notice, announce
 from linbayes.core.fits.fit import Columns, linear, of_numbers
-from linbayes.core.inference.averages import MeanResponse, Totals
+from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.remainders import Bending, summed_by_sample
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted, quoted
@@ -35,10 +37,12 @@ from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import one_row_for_each_subject
+from linbayes.parallel.parts import Parts
 
 MOST_CELLS = 2000
 _MOST_GRADIENTS = 2**23  # numbers, of all the averages of one pass
-_SHARE = " share"
+_FEW_ROWS = 4000  # up to which every row takes the posterior's draws
+_SHARE, _PLACE, _FACTOR = " share", " place", " factor"
 
 _Sums = tuple[dict[str, tuple[Any, ...]], Outside, int]
 """What `_Pass.sums` returns."""
@@ -197,6 +201,7 @@ class Averaging:
             seen = self.rows.parts.fold(rule.seen, GroupsSeen.merge) or seen
         work = self._work(rule, seen, slope_of, ratio)
         pieces = self.rows.parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
+        pieces = _with_sample(work, pieces)
         # Each average has a gradient for every level in play, so many take several passes.
         size = len(settings) * len(work.means[0].predictor.mean)
         per_pass = _MOST_GRADIENTS // size if state.design.groups else len(names)
@@ -279,15 +284,9 @@ class _Pass:
 
         Also return what lies outside the training rows, and the number of rows with no trials.
         """
-        counts = self.counts(chunk)
-        rows = chunk if counts is None else chunk.filter(counts > 0)
-        cells = {"": rows} if len(rows) else {}
+        rows, cells = self._cells(chunk, wanted)
         sums = {}
         outside = Outside()
-        if self.by is not None:
-            labels = _labels(self.design, *self.by, rows)
-            codes = [code for code in np.unique(labels.codes) if labels.labels[code] in wanted]
-            cells = {labels.labels[code]: rows.filter(labels.codes == code) for code in codes}
         for name, cell in cells.items():
             sums[name] = self._of_cell(cell)
             # Some of the values that stand for a hole are far out by design.
@@ -295,21 +294,58 @@ class _Pass:
                 outside = outside.merge(Outside.far(self.request.state, setting.applied(cell)))
         return sums, outside, len(chunk) - len(rows)
 
+    def _cells(self, chunk: Chunk, wanted: frozenset[str] | None) -> tuple[Chunk, dict[str, Chunk]]:
+        """Return the rows that count, and those of each value of `by`, or of the `wanted` ones."""
+        counts = self.counts(chunk)
+        rows = chunk if counts is None else chunk.filter(counts > 0)
+        if self.by is None:
+            return rows, {"": rows} if len(rows) else {}
+        labels = _labels(self.design, *self.by, rows)
+        return rows, {
+            labels.labels[code]: rows.filter(labels.codes == code)
+            for code in np.unique(labels.codes)
+            if wanted is None or labels.labels[code] in wanted
+        }
+
+    def _weights(self, chunk: Chunk) -> Vector:
+        counts = self.counts(chunk)
+        return np.ones(len(chunk)) if counts is None else counts
+
+    def _parts(self, chunk: Chunk) -> Iterator[list[tuple[Chunk, WeightedRows]]]:
+        """Yield, for each setting, each version of the rows as it was set and as it is summed."""
+        state, weight, averaged = (
+            self.request.state,
+            self._weights(chunk),
+            self.rule.averaged(chunk),
+        )
+        for setting in self.rule.settings:
+            yield [
+                (rows, as_part(state.with_precisions(block, rows), weight * factor, averaged))
+                for rows, block, factor in self._versions(setting, chunk)
+            ]
+
+    def bending(self, chunk: Chunk) -> list[tuple[str, Indices, Vector, Bending]]:
+        """Return each value of `by` with its rows' places, their weights and their `Bending`."""
+        measured = []
+        for name, cell in self._cells(chunk, None)[1].items():
+            settings = ([part for _, part in versions] for versions in self._parts(cell))
+            places, weight = np.asarray(cell.columns[_PLACE], np.intp), self._weights(cell)
+            measured.append((name, places, weight, Bending.of(self.means[0], settings, weight)))
+        return measured
+
     def _of_cell(self, chunk: Chunk) -> tuple[Any, ...]:
         """Return the rows' weight, their summed predictions, and totals by setting and response."""
-        counts, averaged = self.counts(chunk), self.rule.averaged(chunk)
-        weight = np.ones(len(chunk)) if counts is None else counts
         totals = []
         predicted = np.zeros(len(self.rule.settings))
-        for index, setting in enumerate(self.rule.settings):
-            parts = []
-            for rows, block, factor in self._versions(setting, chunk):
-                weighted = self.request.state.with_precisions(block, rows)
-                parts.append(as_part(weighted, weight * factor, averaged))
-                if self.predicts:
-                    predicted[index] += parts[-1].weight @ self._predicted(rows)
-            totals += [mean.summed(parts) for mean in self.means]
-        return float(weight.sum()), predicted, *totals
+        for index, versions in enumerate(self._parts(chunk)):
+            parts = [part for _, part in versions]
+            if self.predicts:
+                predicted[index] = sum(part.weight @ self._predicted(r) for r, part in versions)
+            if (factors := chunk.columns.get(_FACTOR)) is None:
+                totals += [mean.summed(parts) for mean in self.means]
+            else:
+                totals.append(summed_by_sample(self.means[0], parts, np.asarray(factors)))
+        return float(self._weights(chunk).sum()), predicted, *totals
 
     def _versions(
         self, setting: Setting, chunk: Chunk
@@ -328,6 +364,35 @@ class _Pass:
         return np.concatenate(
             [self.request.in_units(of_numbers(state.fit).predictives(p))[0].mean for p in pieces]
         )
+
+
+def _with_sample(work: _Pass, pieces: Parts[Chunk]) -> Parts[Chunk]:
+    """Give many rows the column `_FACTOR`, which picks those that take the posterior's draws."""
+    mean = work.means[0]
+    if mean.draws is None or mean.link.linear:
+        return pieces
+    if (n_rows := pieces.fold(len, operator.add) or 0) <= _FEW_ROWS:
+        return pieces
+    pieces = pieces.numbered(len, _placed)
+    by_cell = defaultdict(list)
+    for name, *measured in pieces.fold(work.bending, operator.add) or []:
+        by_cell[name].append(measured)
+    factors = np.zeros(n_rows)
+    for cell in by_cell.values():
+        places, weights, bendings = zip(*cell, strict=True)
+        factors[np.concatenate(places)] = Bending.joined(bendings).factors(np.concatenate(weights))
+    return pieces.map(partial(_with_factors, factors))
+
+
+def _placed(chunk: Chunk, before: int) -> Chunk:
+    return replace(
+        chunk, columns={**chunk.columns, _PLACE: before + np.arange(len(chunk), dtype=float)}
+    )
+
+
+def _with_factors(factors: Vector, chunk: Chunk) -> Chunk:
+    places = np.asarray(chunk.columns[_PLACE], np.intp)
+    return replace(chunk, columns={**chunk.columns, _FACTOR: factors[places]})
 
 
 def _merge(left: _Sums, right: _Sums) -> _Sums:
