@@ -150,7 +150,7 @@ def cases(seed: int = 0) -> Iterator[Case]:
     while True:
         for at in rng.permutation(len(models)):
             family, model = models[at]
-            takes = {*MODELS[model].options, "impute"}
+            takes = {"impute", *(option.name for option in MODELS[model].options)}
             options = [options for options in OPTIONS if options.keys() <= takes]
             terms, chosen, oddity = (
                 choices[rng.integers(len(choices))] for choices in (TERMS, options, ODDITIES)
