@@ -23,6 +23,7 @@ Tail = Callable[[Array, Array], Array]
 # Terms are summed to so many sds from their peak, and at so many steps in an sd. That leaves an
 # error of 1e-13. Derivatives magnify it, and so are summed further and more finely.
 _REACH, _STEPS_IN_SD = 7.5, 1.25
+_NEGLIGIBLE = 30.0  # a fall in the log of a term
 _FOR_DERIVATIVES = 1.2
 # Past this mean the saddlepoint is right to 1e-10, and the series' derivatives lose their digits.
 _MANY_AMOUNTS = 2e5
@@ -40,7 +41,10 @@ def _terms(
     """
     peak = np.nan_to_num(np.minimum(mean, _MOST_AMOUNTS))
     reach = _REACH * np.sqrt(peak * widest) + 8 * widest + 2
-    step = np.where(peak > reach, np.fmax(np.sqrt(peak * narrowest) / _STEPS_IN_SD, 1.0), 1.0)
+    is_clear = peak - 1 - np.log(peak + 1e-300) > _NEGLIGIBLE * widest  # of the first term
+    step = np.where(
+        is_clear & (peak > 1), np.fmax(np.sqrt(peak * narrowest) / _STEPS_IN_SD, 1.0), 1.0
+    )
     first = np.maximum(np.floor(peak - reach), 1.0)
     counts = 8 * np.ceil((peak + reach - first) / step / 8).astype(np.intp)
     if len(counts) * counts.max(initial=0) < 2**13:  # spare terms then cost less than more calls

@@ -26,6 +26,7 @@ _LEVEL_RISE = 1e-6  # a long step that gains less than this is on a plateau
 _LEVEL_STEPS = 4  # so many such steps in a row end the search
 _NEGLIGIBLE_GAIN = 1e-4  # a search that runs out of steps has converged if it promises less
 _VALUE_ERROR = 0.01  # which an iterative factor's estimates may leave between nearby points
+_MOST_UNDEFINED = 15  # so many steps to where the function is undefined show that it rises there
 _MOST_UPDATES = 5  # of a costly curvature by BFGS, before it is computed afresh
 
 
@@ -228,7 +229,7 @@ def climb(
         return expansion, Mode(start, np.zeros((0, 0)), True)
     here = _Iterate(start, -math.inf, np.zeros(size), np.eye(size), _MOST_UPDATES)
     step: Vector = np.zeros(size)
-    n_level_steps = 0
+    n_level_steps = n_undefined = 0
     for _ in range(steps or MOST_STEPS):
         report_step("Searching for the scales")
         needs_curvature = here.n_updates >= _MOST_UPDATES
@@ -237,6 +238,9 @@ def climb(
         )
         step_length = np.abs(step).max()
         is_finite = np.isfinite(gradient if curvature is None else curvature).all()
+        n_undefined += not is_finite
+        if n_undefined > _MOST_UNDEFINED:
+            break
         if step_length < expansion.spacing:  # too short for its value to judge it, or to shorten
             if not is_finite:
                 break

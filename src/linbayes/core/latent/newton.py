@@ -6,7 +6,7 @@ There is one loop, `seek`. A `Target` says which point it seeks, and how it judg
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import ClassVar
 
@@ -29,7 +29,11 @@ from linbayes.parallel.progress import report_step
 
 NEAR = 0.05  # the gain in log density below which the observed curvature is safe to step by
 _FAR = 10.0  # and that past which a start from an earlier fit is no better than any other
-_MOST_PASSES = 200
+_USUAL_PASSES, _MOST_PASSES = 5, 200
+# A start that should have been near has no mode to find, if it is still far after so many passes,
+# or if the gain that its steps promise has grown by this factor.
+_MOST_FAR_PASSES, _RUNAWAY = 60, 1000.0
+_MANY_NODES, _NODES_FOR_EACH_SPARED = 24, 6
 # A start of vast loss retreats towards the prior's mean. If it stays vast, its node has no weight.
 _MOST_RETREATS = 30
 _SHORTER = 0.3  # the factor on a step that went too far
@@ -170,14 +174,30 @@ def find_mode(
     decrement: float = 0.0,
     terms: Terms | None = None,
 ) -> Solution:
-    """Return the Laplace approximation at the mode, or at the root of some other `terms`."""
+    """Return the Laplace approximation at the mode, or at the root of some other `terms`.
+
+    Among many nodes a few far ones may need many more passes, so those are finished on their own.
+    """
     target = Target()
     if has_noise(family):
         target = _NoiseMode(start.gaussians if isinstance(start, Solution) else None)
     elif terms is not None:
         target = _RootOfTerms(terms)
     point = start.point if isinstance(start, Solution) else start
-    return seek(target, rows, family, dispersions, roots, point, tolerance, decrement)[0]
+    n_spared = len(roots) // _NODES_FOR_EACH_SPARED if len(roots) >= _MANY_NODES else 0
+    solution, step = seek(
+        target, rows, family, dispersions, roots, point, tolerance, decrement, n_spared=n_spared
+    )
+    slow = np.flatnonzero(~(step.gain <= tolerance))
+    if not 0 < len(slow) <= 2 * n_spared:
+        return solution
+    structure = rows.designs.structure
+    rest = solution.sites.take(slow).solved(structure, roots.take(slow))
+    rest = replace(rest, point=step.trial.point.take(slow))
+    rest = find_mode(
+        rows, family, dispersions[slow], roots.take(slow), rest, tolerance, terms=terms
+    )
+    return solution.with_nodes(slow, rest, structure)
 
 
 def seek(
@@ -191,21 +211,28 @@ def seek(
     decrement: float = 0.0,
     *,
     starts_near: bool = False,
+    n_spared: int = 0,
 ) -> tuple[Solution, NewtonStep]:
     """Step from `point` towards a target, and return the Laplace approximation and the last step.
 
     It stops once a step gains under `tolerance` in log density, or at a Newton `decrement` relative
     to the objective. A node that overshoots shortens its step, and the others wait. A family that
     isn't log-concave steps by a positive curvature until it is near. Where it `starts_near`, it
-    tries the observed one first.
+    tries the observed one first. At each of those two stages, `n_spared` nodes may be left behind.
     """
     structure = rows.designs.structure
     prior = structure.prior(roots)
     lengths = np.ones(len(roots))
+    is_left = np.zeros(len(roots), dtype=bool)
     history = History()
     is_observed = family.log_concave or starts_near
     step = None
+    may_give_up, most_gain = starts_near and not family.log_concave, np.inf
     for n_passes in range(_MOST_PASSES):
+        if may_give_up and len(roots) < _MANY_NODES and step is not None:
+            most_gain = min(most_gain, _RUNAWAY * max(step.gain.max(), _FAR))
+            if not target.is_near(step, most_gain if n_passes < _MOST_FAR_PASSES else NEAR):
+                break
         report_step("Fitting the coefficients")
         at_nodes = family.at(dispersions[:, None], "observed" if is_observed else "irls")
         work = target.row_pass(at_nodes, prior.coefficients(point), step)
@@ -230,10 +257,14 @@ def seek(
         converged = step.gain <= tolerance + decrement**2 * value / 2
         if last is not None:  # where rounding sets the floor, the gain stops falling
             converged |= (step.gain > 0.9 * last.gain) & (step.gain < 1e-14 * (1 + np.abs(value)))
-        lengths = target.lengths(step, last, lengths)
+        if not is_observed and (is_far := ~(step.gain < NEAR)).sum() <= n_spared:
+            is_observed, is_left = True, is_far
+        lengths = np.where(is_left, 0.0, target.lengths(step, last, lengths))
         del last  # its factor may be large
         point = step.end(lengths)
         if target.has_settled(step, converged):
+            break
+        if step.may_end and n_passes >= _USUAL_PASSES and 0 < (~converged).sum() <= 2 * n_spared:
             break
         is_observed = is_observed or target.is_near(step, NEAR)
     if step is None:

@@ -233,6 +233,18 @@ class Profile(FamilyEvidence):
         up, down = np.split(self._partial_gradient(points[twice], tilted, self._profiled)[0], 2)
         return (up - down) / (2 * epsilon[:, None])
 
+    def _is_lost(self, solution: Solution) -> bool:
+        """Say whether a search has stepped from a fit to where none can be found, and must go back.
+
+        That happens where a rough formula for the noise can take some rows' noise to 0.
+        """
+        return self.warm is not None and not self.family.log_concave and not solution.converged[0]
+
+    def gradient_at(self, points: Matrix, solution: Solution) -> Matrix:
+        if self._is_lost(solution):
+            return np.full(points.shape, np.nan)
+        return super().gradient_at(points, solution)
+
     def information(self, point: Vector) -> tuple[float, Vector, Matrix, Self]:
         """Return the expansion with the average information of the working Gaussian model.
 
@@ -241,6 +253,8 @@ class Profile(FamilyEvidence):
         points = point[None]
         rough = replace(self, ample_gain=max(self.ample_gain, _GUIDING_GAIN))
         ((values, solution),) = rough.solved(points)
+        if self._is_lost(solution):
+            return -np.inf, np.full(len(point), np.nan), np.full((len(point),) * 2, np.nan), self
         gradient = rough.gradient_at(points, solution)[0]
         information = average_information(self.roots, points, solution.factor, solution.point)[0]
         warm = self.starting_from(solution)

@@ -14,7 +14,7 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.protocol import Factor, Gaussians, Information
+from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.history import History
 from linbayes.core.priors.roots import Roots
@@ -93,3 +93,22 @@ class Solution:
     @cached_property
     def gaussians(self) -> Gaussians:
         return self.factor.gaussians(self.point)
+
+    def with_nodes(self, nodes: Indices, other: Solution, structure: Structure) -> Solution:
+        """Return this solution of Newton's method, with another in place of some of its nodes."""
+        order = np.arange(len(self.log_mass))
+        order[nodes] = len(order) + np.arange(len(nodes))
+        both = self, other
+        sites = Sites(
+            joined_information([part.sites.cross for part in both]),
+            Coefficients.joined([part.sites.natural for part in both]),
+            np.concatenate([part.sites.constant for part in both]),
+        ).take(order)
+        return replace(
+            self,
+            sites=sites,
+            factor=sites.cross.factor(structure, self.factor.roots),
+            point=Coefficients.joined([part.point for part in both]).take(order),
+            log_mass=np.concatenate([part.log_mass for part in both])[order],
+            converged=np.concatenate([part.converged for part in both])[order],
+        )
