@@ -249,6 +249,11 @@ class Model(Questions):
             return self._by_row(Prediction(request), data, table, keep, output, batches)
         from linbayes.model.predicting.totals import totals
 
+        if request.unseen:
+            raise InputError(
+                "A total needs known levels, so it takes no unseen. Fit the category as a group, "
+                "as in (1 | g), whose levels may be new."
+            )
         frame = totals(request, table, by, total=total, keep=keep)
         if output is not None:
             write_table(iter([frame]), output)

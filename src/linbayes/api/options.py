@@ -157,6 +157,14 @@ class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
             many=True,
         ),
     ]
+    unseen: Annotated[
+        str | None,
+        Flag(
+            'For a level of a category that the model never saw: "null", or the "average" over the '
+            "levels that it knows. By default such a row is an error.",
+            metavar="null|average",
+        ),
+    ]
     total: Annotated[bool, Flag("One row, for the sum of the rows' responses.", bool, False)]
     by: Annotated[
         str | None, Flag("With total, one row for each value of this column.", metavar="COLUMN")

@@ -134,7 +134,7 @@ def typed_labels(labels: Sequence[str], kind: Kind) -> list[bool | float | str |
 
     Labels become numbers only if each would be spelled the same again, so "007" stays text.
     """
-    if kind == "boolean":
+    if kind == "boolean" and set(labels) <= {"False", "True"}:
         return [label == "True" for label in labels]
     numbers = [as_number(label) for label in labels]
     if kind == "text" or list(map(label_of, numbers)) != list(labels):

@@ -6,7 +6,7 @@ import re
 from typing import NamedTuple
 
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import STANDARDISERS, Node, column_node
+from linbayes.formula.expressions import LEARNED, Node, column_node
 from linbayes.formula.terms.kinds import TERMS
 
 _UNIT_IN_NAME = re.compile(r"(?i)(?<![a-z])(second|minute|hour|day|week|month|year)s?(?![a-z])")
@@ -46,7 +46,7 @@ def is_row_arithmetic(node: Node) -> bool:
     """Say whether an expression is a number that each row's own values decide."""
     if node.op == "text":
         return False
-    return not any(part.op in (*STANDARDISERS, *TERMS) for part in node.walk())
+    return not any(part.op in (*LEARNED, *TERMS) for part in node.walk())
 
 
 def time_with_unit(design: Design, time: float) -> str:

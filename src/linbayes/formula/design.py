@@ -55,9 +55,11 @@ def _of_formula(formula: str, by_name: Mapping[str, T]) -> dict[str, T]:
 
 
 def _ranged(term: Term) -> list[str]:
-    """List a term's columns that have a range. A later date has no later month, weekday or hour."""
-    in_no_cycle = term.node.columns_outside(lambda part: part.labels)
-    return [name for name in term.range_checked_columns() if name in in_no_cycle]
+    """List a term's columns that have a range. Nothing lies beyond a month, a band or a cap."""
+    unbounded = term.node.columns_outside(
+        lambda part: part.ordered_labels or part.op in ("clip", "isna")
+    )
+    return [name for name in term.range_checked_columns() if name in unbounded]
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import repeat
 
@@ -21,6 +21,7 @@ from linbayes.formula.functions import FUNCTIONS
 from linbayes.formula.nulls import has_value
 
 _SEPARATOR = re.compile(r"(?<!\\):")
+_FOR_UNSEEN = ' To predict such rows, give unseen="null" or unseen="average" (--unseen).'
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,10 @@ class Extent:
 
 
 def is_boolean(node: Node, kinds: Mapping[str, Kind]) -> bool:
-    """Say whether an expression is a comparison or a column of booleans, even within C()."""
-    bare = (node.children[0] if node.op in LABELLERS else node).bare
-    return bare.op in COMPARISONS or (bare.op == "column" and kinds[bare.value] == "boolean")
+    """Say whether an expression is a test or a column of booleans, even within C()."""
+    bare = node.labelled_part
+    is_test = bare.op in (*COMPARISONS, "isna")
+    return is_test or (bare.op == "column" and kinds.get(bare.value) == "boolean")
 
 
 def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
@@ -46,6 +48,7 @@ def is_categorical(node: Node, kinds: Mapping[str, Kind]) -> bool:
     return (
         node.op in (*LABELLERS, "cbind")
         or bool(node.labels)
+        or node.bare.gives_labels
         or is_boolean(node, kinds)
         or (node.op == "column" and kinds[node.value] in ("text", "code"))
     )
@@ -68,6 +71,11 @@ def shifted_name(node: Node) -> str:
     return f" shifted {node.text}"
 
 
+def level_name(node: Node) -> str:
+    """Name the column whose labels, where it has any, stand in for those of a category."""
+    return f" level of {node.labelled_part.text}"
+
+
 def term_values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Return the number that a term's columns are made from, or its shifted stand-in if any."""
     shifted = chunk.columns.get(shifted_name(node))
@@ -82,6 +90,12 @@ def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     return values if np.ndim(values) else np.full(len(chunk), values)
 
 
+def numbers_where(wanted: Mask, node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
+    """Evaluate an expression in some rows alone, without a copy of the table's other columns."""
+    used = {name: chunk.columns[name] for name in node.columns()}
+    return numbers(node, replace(chunk, columns=used).filter(wanted), extents)
+
+
 def categories(
     node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
 ) -> Categories:
@@ -90,13 +104,43 @@ def categories(
         return reduce(
             _combined, (categories(child, chunk, extents, kinds) for child in node.children)
         )
-    inner = (node.children[0] if node.op in LABELLERS else node).bare
+    own = _own_labels(node, chunk, extents, kinds)
+    if not isinstance(chosen := chunk.columns.get(level_name(node)), Categories):
+        return own
+    codes = np.where(chosen.codes < 0, own.codes, len(own.labels) + chosen.codes)
+    return Categories(codes, own.labels + chosen.labels)
+
+
+def _own_labels(
+    node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
+) -> Categories:
+    inner = node.labelled_part
+    if inner.fills_with_label:
+        return _with_label_in_holes(inner, chunk, extents, kinds)
+    if inner.bands:
+        x = numbers(inner.children[0], chunk, extents)
+        return Categories(np.searchsorted(inner.options["cuts"], x), inner.bands)
     if inner.labels:
         codes = numbers(inner, chunk, extents).astype(np.intp) - PARTS[inner.op].first
         return Categories(codes, inner.labels)
     column = chunk.columns[inner.value] if inner.op == "column" else None
     values = column if isinstance(column, Categories) else numbers(inner, chunk, extents)
     return Categories.of(values, boolean=is_boolean(node, kinds))
+
+
+def _with_label_in_holes(
+    node: Node, chunk: Chunk, extents: Mapping[str, Extent], kinds: Mapping[str, Kind]
+) -> Categories:
+    """Evaluate fill(g, "a label"). If g has that label too, the two are one level."""
+    argument, label = node.children[0], node.options["label"]
+    present = has_value(argument, chunk)
+    known = Categories(np.zeros(0, np.intp), ())
+    if present.any():
+        known = categories(argument, chunk.filter(present), extents, kinds)
+    labels = known.labels if label in known.labels else (*known.labels, label)
+    codes = np.full(len(chunk), labels.index(label), np.intp)
+    codes[present] = known.codes
+    return Categories(codes, labels)
 
 
 def _combined(left: Categories, right: Categories) -> Categories:
@@ -156,6 +200,10 @@ def _values(
         return np.float64(node.value)  # type: ignore[return-value]
     if node.op == "text":
         return np.float64(as_days(node.value))  # type: ignore[return-value]
+    if node.op == "median":
+        return np.float64(extents[node.text].mean)  # type: ignore[return-value]
+    if node.op == "isna":
+        return np.where(has_value(node.children[0], chunk), 0.0, 1.0)
     if node.op in PARTS and (chosen := chunk.columns.get(shifted_name(node))) is not None:
         return chosen
     compared = compared_with_text(node)
@@ -166,6 +214,8 @@ def _values(
         values = chunk.columns[node.value]
         if isinstance(values, Categories):
             raise InputError(f"{node.name} holds text, so it can't be used as a number.")
+    elif node.gives_labels:
+        raise InputError(f"{node.name} is a category, so it can't be used as a number.")
     elif node.op in STANDARDISERS:
         extent = extents[node.children[0].text]
         values = np.asarray(_values(node.children[0], chunk, extents, check)) - extent.mean
@@ -196,6 +246,8 @@ def _with_nulls(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vect
     """
     present = has_value(node, chunk)
     values = np.full(len(chunk), np.nan)
+    if node.bare.is_column and isinstance(column := chunk.columns.get(node.bare.value), np.ndarray):
+        return np.where(present, column, values)
     rows = chunk.filter(present)
     usable = defined([node], rows, extents)
     places = np.flatnonzero(present)
@@ -235,13 +287,13 @@ def _is_date(side: Node, text: str, chunk: Chunk) -> bool:
     """Say whether text is to be read as a date: it spells one, and is compared with numbers."""
     columns = [chunk.columns[name] for name in side.columns()]
     numeric = bool(columns) and not any(isinstance(values, Categories) for values in columns)
-    return numeric and as_days(text) is not None
+    return numeric and not side.gives_labels and as_days(text) is not None
 
 
 def _equals_text(side: Node, text: str, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Return 1 in the rows where a column of labels equals the text, and 0 in the others."""
     values = chunk.columns[side.value] if side.op == "column" else None
-    if side.labels:
+    if side.labels or side.gives_labels:
         values = categories(side, chunk, extents, {})
     if not isinstance(values, Categories):
         raise InputError(f"{side.name} is not a column of text, so it can't equal {quoted(text)}.")
@@ -269,8 +321,9 @@ def level_numbers(
     codes: Indices = label_places(values.labels, places)[values.codes]
     if len(codes) and codes.min() < 0:
         at = int(codes.argmin())
+        remedy = _FOR_UNSEEN if noun == "level" else ""
         raise InputError(
             f"{name} has a {noun} {quoted(values.labels[values.codes[at]])} ({chunk.row(at)}) that "
-            f"the model never saw. It knows {listing(levels)}."
+            f"the model never saw. It knows {listing(levels)}.{remedy}"
         )
     return codes

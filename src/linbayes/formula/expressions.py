@@ -17,6 +17,7 @@ SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process
 GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
 PENALISED = (*SMOOTHS, "holiday")  # the terms whose columns have a learned scale, and come last
 STANDARDISERS = ("center", "scale")
+LEARNED = (*STANDARDISERS, "median")  # the ops that take a number from the training rows
 
 
 @dataclass(frozen=True)
@@ -29,7 +30,8 @@ class Node:
     text: str
     op: str = field(compare=False)  # "column", "number", "text", "()", an operator or a function
     children: tuple[Node, ...] = field(default=(), compare=False)
-    # By `op`: a column's, a grouping's or a process's name, a literal, or a `RandomEffect`.
+    # By `op`: a column's, a grouping's or a process's name, a literal, a `RandomEffect`, or the
+    # expression that a median is of.
     value: Any = field(default=None, compare=False)
     options: Mapping[str, Any] = field(default_factory=dict, compare=False)  # as k in s(x, k=8)
     height: int = field(default=1, compare=False)  # of the tree from here down
@@ -85,6 +87,38 @@ class Node:
     def makes_category(self) -> bool:
         """Whether it reads its argument as labels, as C() and strata() do."""
         return self.op in LABELLERS
+
+    @property
+    def is_null_flag(self) -> bool:
+        """Whether it is isna(x)."""
+        return self.op == "isna"
+
+    @property
+    def is_fill(self) -> bool:
+        return self.op == "fill"
+
+    @property
+    def fills_with_label(self) -> bool:
+        """Whether it is fill(g, "a label"), which is a category."""
+        return self.is_fill and "label" in self.options
+
+    @property
+    def bands(self) -> tuple[str, ...]:
+        """The labels of the bands of cut(x, ...), from the lowest up. Nothing else has any."""
+        return tuple(self.options["labels"]) if self.op == "cut" else ()
+
+    @property
+    def gives_labels(self) -> bool:
+        """Whether it is a call whose values are labels, and never numbers."""
+        return self.fills_with_label or self.op == "cut"
+
+    @property
+    def ordered_labels(self) -> tuple[str, ...]:
+        """Its labels in their order, where the formula alone says what they can be."""
+        if not self.fills_with_label:
+            return self.labels or self.bands
+        inner = self.children[0].bare.ordered_labels
+        return tuple(dict.fromkeys([*inner, self.options["label"]])) if inner else ()
 
     @property
     def is_strata(self) -> bool:
@@ -187,6 +221,11 @@ def column_node(name: str) -> Node:
 def branch(text: str, op: str, *children: Node, **options: object) -> Node:
     """Return the node that applies a function or an operator to its children."""
     return Node(text, op, children, None, options, 1 + max(child.height for child in children))
+
+
+def median_node(argument: Node) -> Node:
+    """Return the constant that is an expression's median in the training rows that have it."""
+    return Node(f"median({argument.text})", "median", value=argument)
 
 
 def grouping_node(columns: tuple[Node, ...]) -> Node:

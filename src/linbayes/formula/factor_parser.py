@@ -5,9 +5,12 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import pairwise
 from typing import Any, NoReturn
 
 from linbayes.common.columns import match_name, resolve_name
+from linbayes.common.labels import label_of
+from linbayes.core.decision.amounts import range_names
 from linbayes.core.priors.registry import PROCESSES
 from linbayes.errors import InputError, quoted, suggestion
 from linbayes.formula.calendar_parts import PARTS
@@ -19,6 +22,7 @@ from linbayes.formula.expressions import (
     Node,
     branch,
     column_node,
+    median_node,
 )
 from linbayes.formula.functions import ACCEPTING_NULLS, FUNCTIONS
 from linbayes.formula.terms.kinds import TERMS
@@ -28,7 +32,10 @@ from linbayes.formula.tokens import Token, fail_at, tokenise
 MAX_NESTING = 40
 _MAX_HEIGHT = 200
 
-_CALLABLE = tuple(filter(str.isidentifier, [*FUNCTIONS, *STANDARDISERS, *TERMS]))
+_CALLABLE = tuple(filter(str.isidentifier, [*FUNCTIONS, "cut", *STANDARDISERS, *TERMS]))
+_DIVIDING = (*PARTS, "fill", "isna", "cut")  # the functions that may divide rows into levels
+_TAKING_LABELS = ("C", "strata", "I", "()", "isna")  # the ops whose argument may be labels
+_TAKING_DATES = (*COMPARISONS, "-", "clip", *ACCEPTING_NULLS)  # and those that take a quoted date
 _SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
 
 
@@ -122,10 +129,10 @@ class FactorParser:
         return column_node(name)
 
     def labels(self) -> Node:
-        """Read what divides rows into levels: a column, or a part of a date such as month(day)."""
+        """Read what divides rows into levels: a column, or a call such as month(day)."""
         token = self.next
-        is_part = token.kind == "name" and token.value in PARTS
-        if is_part and self.tokens[self.position + 1].kind == "(":
+        is_dividing = token.kind == "name" and token.value in _DIVIDING
+        if is_dividing and self.tokens[self.position + 1].kind == "(":
             return self.name_or_call()
         return self.column()
 
@@ -147,6 +154,10 @@ class FactorParser:
         if function not in _CALLABLE:
             advice = suggestion(function, [*_CALLABLE, *PROCESSES])
             self.fail(f"there is no function {quoted(function)}. {advice}", token)
+        if function == "fill":
+            return self.fill(token)
+        if function == "cut":
+            return self.cut(token)
         if function in FUNCTIONS:
             return self.row_function(function, token)
         kind = TERMS.get(function, Term)
@@ -189,8 +200,9 @@ class FactorParser:
             if name == "by":
                 quoted_name = self.take("text")
                 by = self.column(quoted_name) if quoted_name else self.labels()
-                # A year is a number, unless it is said to be a category.
-                options[name] = self.join(f"C({by.text})", "C", by) if by.op == "year" else by
+                # These are numbers, unless they are said to be categories.
+                is_number = by.op in ("year", "fill") and not by.fills_with_label
+                options[name] = self.join(f"C({by.text})", "C", by) if is_number else by
                 texts.append(label + options[name].text)
             else:
                 options[name] = self.literal()
@@ -218,10 +230,54 @@ class FactorParser:
         node = self.join(
             f"{name}({', '.join(argument.text for argument in inputs)})", name, *inputs
         )
-        learned = [part.op for part in node.walk() if part.op in STANDARDISERS]
-        if function.accepts_nulls and learned:
-            self.fail(f"{learned[0]}() goes outside, as in {learned[0]}({name}(x, 0)).", token)
-        return node
+        if name == "clip":
+            low, high = (_constant(bound) for bound in inputs[1:])
+            if low is not None and high is not None and low >= high:
+                self.fail("clip() takes the lower bound first, and then a higher one.", token)
+        return self._without_standardisers(node, token) if function.accepts_nulls else node
+
+    def _without_standardisers(self, call: Node, token: Token) -> Node:
+        """Return a call that accepts nulls, unless it holds a scaling, which would meet them."""
+        for op in (part.op for part in call.walk() if part.op in STANDARDISERS):
+            filler = "coalesce" if call.op == "coalesce" else "fill"
+            self.fail(f"{op}() goes outside, as in {op}({filler}(x, 0)).", token)
+        return call
+
+    def fill(self, token: Token) -> Node:
+        """Read the arguments of fill(x), fill(x, a value) or fill(g, "a label")."""
+        x = self.expression()
+        given = self.expression() if self.take(",") else None
+        self.expect(")", '")", as in fill(x), fill(x, 0) or fill(g, "missing")')
+        if not x.columns():
+            self.fail("fill() takes a column first.", token)
+        if given is None:
+            node = self.join(f"fill({x.text})", "fill", x, median_node(x))
+        elif given.is_text and as_days(given.value) is None:
+            if not (label := label_of(given.value)):
+                self.fail('fill() needs a label that is not blank, such as "missing".', token)
+            node = self.join(f"fill({x.text}, {given.text})", "fill", x, label=label)
+        else:
+            node = self.join(f"fill({x.text}, {given.text})", "fill", x, given)
+        return self._without_standardisers(node, token)
+
+    def cut(self, token: Token) -> Node:
+        """Read the arguments of cut(x, [18, 65]), whose cuts are numbers or quoted dates."""
+        usage = "as in cut(age, [18, 65])"
+        x = self.expression()
+        self.expect(",", f"a comma and the cuts, {usage}")
+        self.expect("[", f"a list of cuts, {usage}")
+        typed: list[str | float] = []
+        while not typed or self.take(","):
+            date = self.take("text")
+            typed.append(date.value if date else self.signed_number())
+        self.expect("]", '"]"')
+        self.expect(")", f'")", {usage}')
+        values = (as_days(cut) if isinstance(cut, str) else float(cut) for cut in typed)
+        cuts = [value for value in values if value is not None]
+        if len(cuts) < len(typed) or any(low >= high for low, high in pairwise(cuts)):
+            self.fail("the cuts must be numbers or dates, and rise from left to right.", token)
+        labels = range_names(list(map(label_of, typed)))
+        return self.join(f"cut({x.text}, {typed!r})", "cut", x, cuts=cuts, labels=labels)
 
     def literal(self) -> str | float | list[float]:
         """Read an option's value: quoted text, a number, or a list of numbers in brackets."""
@@ -250,7 +306,11 @@ class FactorParser:
         node = branch(text, op, *children, **options)
         if node.height > _MAX_HEIGHT:
             self.fail(f"an expression is limited to {_MAX_HEIGHT} operations in a row.")
+        if op in ("cbind", *CENSORED) and any(part.op == "median" for part in node.walk()):
+            self.fail(f"within {op}(), fill() needs its value, as in fill(x, 0).")
         for child in children:
+            if child.bare.gives_labels and not _takes_labels(node, child):
+                self.fail(f"{child.bare.text} is a category, so it can't be used as a number.")
             if child.op in TERMS and child is not options.get("by"):
                 what = (
                     "is a term of its own"
@@ -264,7 +324,7 @@ class FactorParser:
                 continue
             if op in ACCEPTING_NULLS and as_days(child.value) is None:
                 self.fail(f'{op}() takes numbers, and dates such as "2024-03-01", but no text.')
-            if op not in (*COMPARISONS, "-", *ACCEPTING_NULLS) or as_days(child.value) is None:
+            if op not in _TAKING_DATES or as_days(child.value) is None:
                 self.fail(
                     "text can only be compared, with == or !=. Names go in `backticks`, and a "
                     'date is written as "2024-03-01".'
@@ -272,10 +332,12 @@ class FactorParser:
         return node
 
     def _require_label(self, text: str, sides: Sequence[Node]) -> None:
-        """Refuse text beside a part of a date, unless it is one of that part's labels."""
-        for side in (side for side in sides if side.op in PARTS and text not in side.labels):
-            values = f"one of {', '.join(side.labels)}" if side.labels else "a number"
-            self.fail(f"{side.text} is {values}, and never {quoted(text)}.")
+        """Refuse text beside a part of a date or a band, unless it is one of their labels."""
+        for side in sides:
+            labels = side.ordered_labels
+            if (labels or side.op in PARTS) and text not in labels:
+                values = f"one of {', '.join(labels)}" if labels else "a number"
+                self.fail(f"{side.text} is {values}, and never {quoted(text)}.")
 
     def expression(self, level: int = 0) -> Node:
         """Read arithmetic. From loosest to tightest, `level` is comparisons, sums or products."""
@@ -318,3 +380,22 @@ class FactorParser:
             inner = self.expression()
         self.expect(")", '")"')
         return self.join(f"({inner.text})", "()", inner)
+
+
+def _takes_labels(node: Node, child: Node) -> bool:
+    """Say whether a node may have labels as this one of its children."""
+    if node.op in ("==", "!="):
+        return any(side.is_text for side in node.children)
+    if node.is_series:
+        return child is not node.children[0]
+    return node.op in _TAKING_LABELS or node.fills_with_label or child is node.options.get("by")
+
+
+def _constant(node: Node) -> float | None:
+    """Return the value of a number or a date that is written out, and otherwise None."""
+    node = node.bare
+    if node.op == "unary -" and (size := _constant(node.children[0])) is not None:
+        return -size
+    if node.is_text:
+        return as_days(node.value)
+    return float(node.value) if node.is_number else None

@@ -39,6 +39,13 @@ def _is_first_present(*arguments: Vector) -> tuple[Vector, ...]:
     return tuple(1.0 * (present & (present.cumsum(axis=0) == 1)))
 
 
+def _is_unclipped(x: Vector, low: Vector, high: Vector) -> tuple[Vector, ...]:
+    """Return the partial derivatives of `clip`. At a bound, x's is that of a step up."""
+    is_high = np.maximum(x, low) >= high
+    taken = (x >= low) & ~is_high, (x < low) & ~is_high, is_high
+    return tuple(np.where(is_taken, 1.0, 0.0) for is_taken in taken)
+
+
 FUNCTIONS: Mapping[str, Function] = {
     "+": Function(np.add, lambda a, b: (1, 1), 2),
     "-": Function(np.subtract, lambda a, b: (1, -1), 2),
@@ -62,6 +69,10 @@ FUNCTIONS: Mapping[str, Function] = {
     "sin": Function(np.sin, lambda a: (np.cos(a),)),
     "cos": Function(np.cos, lambda a: (-np.sin(a),)),
     "coalesce": Function(_first_present, _is_first_present, 2, variadic=True, accepts_nulls=True),
+    # The parser gives fill(x) its second argument, which is the median of x.
+    "fill": Function(_first_present, _is_first_present, 2, accepts_nulls=True),
+    "isna": Function(np.isnan, None, accepts_nulls=True),
+    "clip": Function(np.clip, _is_unclipped, 3),
     **{name: Function(part.value, None) for name, part in PARTS.items()},
 }
 """Each function is under the name that a formula calls it, which is also its node's `op`."""

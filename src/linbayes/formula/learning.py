@@ -17,6 +17,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import Counts, with_quantiles
+from linbayes.formula.medians import learned_medians
 from linbayes.formula.terms.smooth import MOST_KNOTS
 from linbayes.formula.terms.term import standardised
 from linbayes.parallel.parts import Parts
@@ -114,9 +115,11 @@ def survey(
     """Survey the rows, and return the survey with each measured expression's extent.
 
     The survey is None if no row counts. The argument of a center() or scale() within another
-    expression is learned first, in a pass of its own.
+    expression is learned first, in a pass of its own, and medians before that.
     """
-    extents: dict[str, Extent] = {}
+    counted = rows.map(partial(_rows_that_count, counts))
+    medians = [node for node in wanted.measured if node.op == "median"]
+    extents = learned_medians(counted, counts, medians)
 
     def ready(node: Node | None) -> bool:
         return node is None or all(argument.text in extents for argument in standardised(node))
@@ -136,7 +139,6 @@ def survey(
             for text, tally in surveyed.tallies.items()
         }
         if is_last_pass:
-            counted = rows.map(partial(_rows_that_count, counts))
             return surveyed, with_quantiles(counted, counts, wanted.smoothed, extents)
 
 

@@ -1,4 +1,4 @@
-"""This module says which rows a formula can use, when `coalesce` fills some empty cells."""
+"""This module says which rows a formula can use, when `fill` or the like covers empty cells."""
 
 from __future__ import annotations
 
@@ -14,11 +14,18 @@ from linbayes.formula.expressions import Node
 from linbayes.formula.functions import ACCEPTING_NULLS
 
 
+def hole_name(column: str) -> str:
+    """Name the column that marks another's empty cells, once they hold values to be drawn at."""
+    return f" hole in {column}"
+
+
 def has_value(node: Node, chunk: Chunk) -> Mask:
     """Return the rows in which an expression is not empty. A column yet to be set is not."""
     if node.op == "column":
+        if (holes := chunk.columns.get(hole_name(node.value))) is not None:
+            return np.asarray(holes) == 0
         return chunk.complete([node.value] if node.value in chunk.columns else [])
-    if not node.children:
+    if not node.children or node.is_null_flag or node.fills_with_label:
         return np.ones(len(chunk), dtype=bool)
     by_child = np.array([has_value(child, chunk) for child in node.children])
     return np.asarray(by_child.any(axis=0) if node.op in ACCEPTING_NULLS else by_child.all(axis=0))
@@ -36,13 +43,27 @@ def needed_parts(node: Node) -> Iterator[Node]:
 def require_no_text(nodes: Iterable[Node], kinds: Mapping[str, Kind], digits: set[str]) -> None:
     """Refuse a column of text, unless it holds `digits`, as an argument that may be empty."""
     for call in (part for node in nodes for part in node.walk() if part.op in ACCEPTING_NULLS):
-        for argument in (child.bare for child in call.children if child.bare.op == "column"):
-            if kinds[argument.value] == "text" and argument.value not in digits:
+        if call.is_null_flag or call.fills_with_label:
+            continue
+        for argument in (child.bare for child in call.children):
+            name = argument.value if argument.is_column else None
+            holds_text = name is not None and kinds[name] == "text" and name not in digits
+            if holds_text or (call.op == "fill" and argument.labels):
                 raise InputError(
-                    f"{call.op}() takes numbers and dates, and {argument.name} holds text. Give "
-                    "its empty cells a label in the table, or compare it with one, as in "
-                    f'{call.op}({argument.text} == "a word", 0).'
+                    f"{call.text} takes numbers and dates, and {argument.name} holds text. To give "
+                    f'its empty cells a label, write fill({argument.text}, "missing").'
                 )
+
+
+def require_holes(nodes: Iterable[Node], nullable: Nullable) -> None:
+    """Refuse an isna(x) that could never be true, as every row that is used must have x."""
+    for flag in (part for node in nodes for part in node.walk() if part.is_null_flag):
+        if nullable.columns.isdisjoint(flag.columns()):
+            x = flag.children[0].text
+            raise InputError(
+                f"{flag.text} would never be true, as the formula also needs a value of {x}. "
+                f'Write fill({x}) for its other uses, or fill({x}, "missing") for a category.'
+            )
 
 
 @dataclass(frozen=True)
@@ -69,6 +90,12 @@ class Nullable:
             name for nullable, names in formulas for name in names if name not in nullable.columns
         )
         return Nullable(columns, calls).without(needed)
+
+    @property
+    def set_aside(self) -> frozenset[str]:
+        """The columns whose holes are flagged or get a constant, and not another column's value."""
+        shared = (call for call in self.calls if any(c.columns() for c in call.children[1:]))
+        return self.columns - {name for call in shared for name in call.columns()}
 
     def without(self, needed: Iterable[str | None]) -> Nullable:
         """Return a copy in which these columns must have values, as they have another use."""

@@ -13,15 +13,15 @@ from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
     GROUPINGS,
     LABELLERS,
+    LEARNED,
     PENALISED,
     SERIES,
-    STANDARDISERS,
     Node,
 )
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.term import Term
 
-_Use = Literal["as it is", "number", "category", "by"]
+_Use = Literal["as it is", "number", "category", "by", "presence"]
 
 
 def _uses(node: Node, use: _Use, stored: Mapping[str, Kind]) -> Iterator[tuple[str, _Use]]:
@@ -32,7 +32,11 @@ def _uses(node: Node, use: _Use, stored: Mapping[str, Kind]) -> Iterator[tuple[s
         side, text = compared
         compares_dates = "date" in map(stored.get, side.columns()) and as_days(text) is not None
         yield from _uses(side, "number" if compares_dates else "category", stored)
-    elif node.op in LABELLERS or node.is_grouping:
+    elif node.is_null_flag:
+        yield from _uses(node.children[0].bare, "presence", stored)
+    elif node.op in ("I", "()") and node.bare.gives_labels:
+        yield from _uses(node.bare, use, stored)
+    elif node.op in LABELLERS or node.is_grouping or node.fills_with_label:
         for child in node.children:
             yield from _uses(child.bare, "category", stored)
     elif node.op == SERIES:
@@ -53,7 +57,7 @@ def column_kinds(nodes: Iterable[Node], stored: Mapping[str, Kind]) -> dict[str,
         kind = stored[name]
         if kind in ("text", "code") and "number" in used:
             kind = "number"
-        elif (used == {"category"} or "by" in used) and kind in ("number", "date"):
+        elif (used - {"presence"} == {"category"} or "by" in used) and kind in ("number", "date"):
             kind = "code" if kind == "number" else "text"
         kinds[name] = kind
     return kinds
@@ -102,5 +106,5 @@ def learned_parts(node: Node) -> Iterator[Node]:
     """Yield the parts of an expression that only rows can define: scalings, bases and groups."""
     for part in node.walk():
         places_bumps = part.op in ("gauss", "sigmoid") and "centres" not in part.options
-        if places_bumps or part.op in (*STANDARDISERS, *PENALISED, *GROUPINGS):
+        if places_bumps or part.op in (*LEARNED, *PENALISED, *GROUPINGS):
             yield part

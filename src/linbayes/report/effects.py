@@ -254,7 +254,8 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
 def _levels_to_try(variable: FocalVariable, rows: Chunk) -> list[str]:
     """Return a category's first levels, or all those of a calendar term that the rows have."""
     if (part := variable.calendar) is None:
-        seen = Categories.of(rows.columns[variable.name], boolean=variable.kind == "boolean")
+        column = rows.columns[variable.name][rows.complete([variable.name])]
+        seen = Categories.of(column, boolean=variable.kind == "boolean")
         return [*(variable.levels or sorted_labels(seen.present()))][:_MOST_LEVELS]
     present = part.labels(rows.filter(rows.complete(part.node.columns()))).present()
     in_order = variable.levels or sorted_labels(present)

@@ -73,6 +73,12 @@ def number_list(name: str, values: ArrayLike) -> Vector:
     return numbers
 
 
+def range_names(cuts: Sequence[str]) -> tuple[str, ...]:
+    """Name the ranges between some cuts for their ends, as in to_18, 18_to_65 and above_65."""
+    between = (f"{low}_to_{high}" for low, high in pairwise(cuts))
+    return (f"to_{cuts[0]}", *between, f"above_{cuts[-1]}")
+
+
 @dataclass(frozen=True)
 class Ranges:
     """The labelled intervals into which some cuts divide a response. A cut is in the one below."""
@@ -88,8 +94,7 @@ class Ranges:
         if (np.diff(cut_values) <= 0).any():
             raise InputError(f"cuts must rise from left to right, but they are {listing(names)}.")
         if labels is None:
-            between = (f"{low}_to_{high}" for low, high in pairwise(names))
-            return Ranges(cut_values, (f"to_{names[0]}", *between, f"above_{names[-1]}"))
+            return Ranges(cut_values, range_names(names))
         if not np.iterable(labels) or type(labels) is str:
             labels = [labels]
         given = tuple(map(label_of, labels))

@@ -5,7 +5,7 @@ They depend on the values and their weights alone, and so not on the rows' order
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -27,6 +27,8 @@ class Bins:
     @staticmethod
     def of(edges: Vector, values: Vector, weight: Vector | None) -> Bins:
         """Count the values from each edge up to the next. None may be below the first edge."""
+        if not len(values):
+            return Bins(np.zeros(len(edges)), *np.full((2, len(edges)), [[np.inf], [-np.inf]]))
         if weight is None:
             values, running = np.sort(values), np.arange(len(values) + 1.0)
         else:
@@ -58,14 +60,29 @@ def quantiles(
     divided until each has one distinct value. Where the distribution function is flat at a
     probability, the quantile is midway between the values on either side.
     """
+    ranges = [(low, high)]
+    return quantiles_of_each(lambda edges: {0: count(edges[0])}, ranges, probabilities)[0]
+
+
+def quantiles_of_each(
+    count: Callable[[dict[int, Vector]], dict[int, Bins]],
+    ranges: Sequence[tuple[float, float]],
+    probabilities: Vector,
+) -> list[Vector]:
+    """Do the same for several columns, in shared passes. `count` goes by the columns' places."""
     shares = np.concatenate([probabilities - _TIE, probabilities + _TIE]).clip(1e-300, 1.0)
-    edges = np.linspace(low, high, 16 * _SPLITS)
-    while True:
-        bins = count(edges)
-        running = np.cumsum(bins.weights)
-        holding = np.searchsorted(running, shares * running[-1])
-        lows, highs = bins.lows[holding], bins.highs[holding]
-        if (lows == highs).all():
-            return lows.reshape(2, -1).mean(axis=0)
-        finer = np.linspace(lows, highs, _SPLITS).ravel()
-        edges = np.unique(np.concatenate([[low], finer, np.nextafter(highs, np.inf)]))
+    edges = {at: np.linspace(*ends, 16 * _SPLITS) for at, ends in enumerate(ranges)}
+    settled = {}
+    while edges:
+        for at, bins in count(edges).items():
+            running = np.cumsum(bins.weights)
+            holding = np.searchsorted(running, shares * running[-1])
+            lows, highs = bins.lows[holding], bins.highs[holding]
+            if (lows == highs).all():
+                settled[at] = lows.reshape(2, -1).mean(axis=0)
+                del edges[at]
+                continue
+            finer = np.linspace(lows, highs, _SPLITS).ravel()
+            above = np.nextafter(highs, np.inf)
+            edges[at] = np.unique(np.concatenate([[ranges[at][0]], finer, above]))
+    return [settled[at] for at in range(len(ranges))]

@@ -16,7 +16,7 @@ from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
-from linbayes.formula.expressions import STANDARDISERS, Node
+from linbayes.formula.expressions import LEARNED, Node
 from linbayes.formula.holiday_calendar import HolidayCalendar
 from linbayes.formula.powers import Powers
 
@@ -175,8 +175,9 @@ class Offset(Term):
 
 
 def standardised(node: Node) -> list[Node]:
-    """List the arguments of center() and scale() within an expression."""
-    return [part.children[0] for part in node.walk() if part.op in STANDARDISERS]
+    """List what an expression must learn first: what it centres or scales, and its medians."""
+    learned = (part for part in node.walk() if part.op in LEARNED)
+    return [part if part.op == "median" else part.children[0] for part in learned]
 
 
 def whole(value: object, what: str, most: int, least: int = 1) -> int:

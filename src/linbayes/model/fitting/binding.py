@@ -14,7 +14,7 @@ from linbayes.errors import InputError, listing
 from linbayes.formula.dates import check_dates, local_clocks, require_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
-from linbayes.formula.nulls import Nullable, require_no_text
+from linbayes.formula.nulls import Nullable, require_holes, require_no_text
 from linbayes.formula.parser import Formula, parse
 from linbayes.formula.plain_columns import plain_columns
 from linbayes.formula.responses import censoring
@@ -131,6 +131,8 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
         kinds[row_design.weights] = "number"
     for node in filter(makes_several_columns, formula.responses):
         raise InputError(f"{node.name} makes several columns, so it can't be a response.")
+    nullable = censoring.nullable(nodes, statuses)
+    require_holes(predictors, nullable)
 
     warnings = (warning for part in formulas for warning in _warnings(part, schema, kinds))
     return BoundFormula(
@@ -144,7 +146,7 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
         not_in_dot=not_in_dot,
         kinds=kinds,
         needed=label_kinds | kinds,
-        nullable=censoring.nullable(nodes, statuses),
+        nullable=nullable,
         statuses=statuses,
         notices=tuple(Notice("data", warning) for warning in warnings),
     )

@@ -122,7 +122,7 @@ class Ordering:
         """Return the order that the table gives the classes, if it says that they have one."""
         name = response.labelled_part.name
         declared = () if name in self.schema.unordered else self.schema.orders.get(name, ())
-        return list(map(label_of, declared))
+        return list(response.labelled_part.bands or map(label_of, declared))
 
     def _present_classes(self, response: Node) -> Ordered:
         """Return the classes that the rows have, and refuse too many or too few."""
@@ -147,12 +147,14 @@ class Ordering:
         """Return the labels in the table's declared order or else sorted, after any baseline."""
         present = self.present.get(node, {"False", "True"})
         part = node.children[0] if node.is_grouping and len(node.children) == 1 else node
-        declared = part.labelled_part.labels or map(
-            label_of, self.schema.orders.get(node.labelled_part.name, ())
-        )
-        in_order = dict.fromkeys([*declared, *sorted_labels(present)])
+        part, for_holes = part.labelled_part, set()
+        if part.fills_with_label:  # whose label comes last, so that it is not the baseline
+            part, for_holes = part.children[0].bare, {part.options["label"]}
+        declared = part.ordered_labels or map(label_of, self.schema.orders.get(part.name, ()))
+        in_order = dict.fromkeys([*declared, *sorted_labels(present - for_holes), *for_holes])
         levels = [level for level in in_order if level in present]
-        warnings = tuple(_spelling_warnings(node.name, levels))
+        spelled = [level for level in levels if level not in for_holes]
+        warnings = tuple(_spelling_warnings(node.name, spelled))
         if node in self.firsts:
             levels.insert(0, levels.pop(_place(self.firsts[node], levels, node, "baseline")))
         return Ordered(tuple(levels), warnings)

@@ -103,8 +103,8 @@ class PriorAlone:
             return {"False", "True"}
         if node == self.bound.response and not is_categorical(node, kinds):
             return {"0", "1"}
-        if node.labelled_part.labels:
-            return set(node.labelled_part.labels)
+        if node.labelled_part.ordered_labels:
+            return set(node.labelled_part.ordered_labels)
         if levels := self.bound.table.schema.orders.get(node.labelled_part.name, ()):
             return set(map(label_of, levels))
         raise InputError(

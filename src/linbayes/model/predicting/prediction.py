@@ -61,7 +61,7 @@ class Prediction:
         The rows may lack only what the model can impute.
         """
         request = self.request
-        block = request.with_precisions(request.state.encode(rows), rows)
+        block = request.with_precisions(request.encode(rows), rows)
         return request.response.columns(request, rows, block)
 
 
@@ -106,16 +106,23 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
         chunk = with_empty_columns(request, chunk)
     needed = state.design.predictors.keys() & chunk.columns.keys()
     complete = state.design.nullable.complete(chunk, needed)
+    unseen = np.zeros(len(chunk), dtype=bool)
+    if request.unseen:
+        unseen |= request.unseen_levels.marks(chunk).any(axis=1)
+        complete &= ~unseen
     rows = chunk.filter(complete)
     frame, repeats = _answered(answer, rows)
     if rows is not chunk:
         usable = state.design.nullable.complete(chunk, needed - set(state.fillable))
-        batches = list(runs(np.flatnonzero(usable & ~complete), _INCOMPLETE_AT_ONCE))
+        batches = list(runs(np.flatnonzero(usable & ~complete & ~unseen), _INCOMPLETE_AT_ONCE))
+        if request.unseen == "average" and (averaged := usable & unseen).any():
+            at_once = request.unseen_levels.rows_at_once(chunk.filter(averaged))
+            batches += runs(np.flatnonzero(averaged), at_once)
         frames = [frame, *(_answered(answer, chunk.take(batch))[0] for batch in batches)]
         answered = np.concatenate([np.flatnonzero(complete), *batches])
         frame = pl.concat(frames, how="vertical_relaxed")
         frame = _in_input_order(frame, answered, len(chunk), repeats)
-        rows = state.standing_in(chunk.filter(usable))
+        rows = state.standing_in(chunk.filter(usable & ~unseen))
     if repeats > 1:
         labels = request.response.output_row_labels(repeats)
         frame = frame.with_columns(labels.gather(np.tile(np.arange(repeats), len(chunk))))

@@ -35,6 +35,7 @@ from linbayes.model.predicting.denied_means import (
     denies_all_rows,
     require_mean,
 )
+from linbayes.model.predicting.unseen import UnseenLevels
 from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
 from linbayes.model.responses.options import LossTable, Options
 from linbayes.model.responses.registry import response_of
@@ -61,17 +62,28 @@ class Request:
     times: tuple[float, ...] = ()  # at which to give the chance of lasting
     since: str | None = None  # the column of times that the rows have already lasted
     worth: tuple[str, ...] = ()  # the predictors whose measurement is to be valued
+    unseen: str | None = None  # what a row gets if a category's level is new: "null" or "average"
     row_factors: Vector | None = None  # by class: they bring the rows being scored to the priors
 
     @staticmethod
     def checked(
-        state: State, level: float | None = None, *, worth: object = None, **options: Any
+        state: State,
+        level: float | None = None,
+        *,
+        worth: object = None,
+        unseen: str | None = None,
+        **options: Any,
     ) -> Request:
         """Check a user's options, which are those of `Options`, against the kind of response."""
         request = Request(state, None if level is None else checks.interval_level(level))
         request = request.response.accept(request, Options(**options))
         if request.unit_loss is not None and denies_all_rows(state):
             request.require_mean()
+        if unseen is not None:
+            checks.choice("unseen", unseen, ("null", "average"))
+            if unseen == "average" and worth is not None:
+                raise InputError('worth needs known levels. Give unseen="null" with it.')
+            request = replace(request, unseen=unseen)
         return request if worth is None else replace(request, worth=_measurable(request, worth))
 
     @cached_property
@@ -165,11 +177,31 @@ class Request:
 
     # Predictive distributions
 
+    @cached_property
+    def unseen_levels(self) -> UnseenLevels:
+        return UnseenLevels(self.state)
+
+    def _averages(self, rows: Chunk) -> bool:
+        """Say whether any of these rows is to be averaged over the levels of a category."""
+        return self.unseen == "average" and bool(self.unseen_levels.marks(rows).any())
+
+    def encode(self, rows: Chunk) -> Block:
+        """Encode rows that may have holes, or unseen levels that are to be averaged over."""
+        if not self._averages(rows):
+            return self.state.encode(rows)
+        return replace(self.state.encode(self.unseen_levels.standing_in(rows)), incomplete=rows)
+
     def _imputed(self, rows: Block) -> tuple[Block, Shares]:
         """Return several completed versions of each incomplete row, and their probabilities."""
-        state = self.state
-        assert state.imputation is not None and rows.incomplete is not None
-        versions, shares = state.imputation.fillings(state.design, rows.incomplete)
+        state, versions = self.state, rows.incomplete
+        assert versions is not None
+        shares = Shares(np.arange(len(rows)), np.ones(len(rows)))
+        if self._averages(versions):
+            versions, shares = self.unseen_levels.versions(versions)
+        if state.imputation is not None:
+            versions, within = state.imputation.fillings(state.design, versions)
+            weights = shares.weights[within.owners] * within.weights
+            shares = Shares(shares.owners[within.owners], weights)
         weight = None if rows.weight is None else rows.weight[shares.owners]
         return replace(state.design.encode(versions), weight=weight), shares
 
@@ -201,7 +233,9 @@ class Request:
 
     def lacking(self, rows: Chunk) -> Mask:
         """Mark the entries of the design matrix that rest on a missing value: (rows, columns)."""
-        return np.column_stack([~rows.complete(names) for names in self.state.design.sources()])
+        sources = self.state.design.sources()
+        lacking = np.column_stack([~rows.complete(names) for names in sources])
+        return lacking | self.unseen_levels.entries(rows) if self._averages(rows) else lacking
 
     def proba_interval(self, rows: Block, level: float) -> Array:
         """Return the ends of each probability's interval: (rows, classes, 2).

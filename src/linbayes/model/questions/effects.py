@@ -14,7 +14,7 @@ from scipy.linalg import block_diag
 
 from linbayes.common import checks
 from linbayes.common.arrays import Vector
-from linbayes.common.columns import resolve_name, typed_labels
+from linbayes.common.columns import Chunk, resolve_name, typed_labels
 from linbayes.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference import multiplicity
@@ -287,6 +287,9 @@ def effects(
             raise InputError(f"{variable.name} is a number, so ratio and pairs need values in at.")
         resolve_name(variable.name, table.schema.kinds)
         announce(variable.jumps())
+        if variable.name in state.design.nullable.set_aside:
+            rows = asked.averaging.rows
+            rows.parts = rows.parts.map(partial(_having, variable.name))
         slopes = (
             _Answer(cell, [Quantity.of(cell.totals[0], cell.mean)], cell.predicted)
             for cell in asked.cells([()], slope_of=variable.name)
@@ -303,6 +306,12 @@ def effects(
     labels, sign = [", ".join(combination) for combination in values], "/" if ratio else "-"
     keys = {"contrast": [f"{labels[b]} {sign} {labels[a]}" for a, b in compared]}
     return asked.table(keys, answers, len(values) if pairs else 0)
+
+
+def _having(column: str, chunk: Chunk) -> Chunk | None:
+    """Return the rows that have a value of this column, as only they have a slope in it."""
+    rows = chunk.filter(chunk.complete([column]))
+    return rows if len(rows) else None
 
 
 def _compared(cell: Cell, pairs: list[tuple[int, int]], ratio: bool) -> _Answer:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -50,7 +51,7 @@ class FocalVariable:
         levels: tuple[str, ...] = ("False", "True") if design.kinds[name] == "boolean" else ()
         for node in nodes[::-1]:
             inner = node.children if node.makes_category or node.is_grouping else (node,)
-            if len(inner) == 1 and inner[0].bare.is_column:
+            if len(inner) == 1 and _has_own_labels(inner[0].bare, node):
                 levels = design.levels.get(node.text, levels)
         return FocalVariable(name, design.kinds[name], levels, nodes)
 
@@ -85,6 +86,8 @@ class FocalVariable:
 
     def number(self, label: str) -> float | None:
         """Return the number that a label stands for, with dates in days, or None if it has none."""
+        if self.levels and any(label == part.options.get("label") for part in self._parts):
+            return math.nan  # the label that fill() gives to an empty cell
         if self.kind == "boolean":
             return 1.0 if label == "True" else 0.0
         is_local = any(part.is_calendar and self.name in part.columns() for part in self._parts)
@@ -103,22 +106,31 @@ class FocalVariable:
     def jumps(self) -> list[Notice]:
         """Warn that a slope can't see a jump or a series. If that is all, it is an error."""
         abrupt = [part for part in self._parts if _is_abrupt(part) and self.name in part.columns()]
-        if not abrupt:
-            return []
-        names = listing(node.text for node in dict.fromkeys(abrupt))
         if not any(self.name in node.columns_outside(_is_abrupt) for node in self.nodes):
+            names = listing(node.text for node in dict.fromkeys(abrupt))
             terms = [f', or ask of "{part.text}"' for part in abrupt if part.is_calendar]
             raise InputError(
                 f"{self.name} enters only through {names}, so it has no slope. "
                 f"Give two values in at{''.join(terms[:1])}."
             )
+        if not (abrupt := [part for part in abrupt if not part.is_null_flag]):
+            return []
+        names = listing(node.text for node in dict.fromkeys(abrupt))
         what = "the path of" if abrupt[0].is_series else "the jump at"
         text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
 
 
 def _is_abrupt(part: Node) -> bool:
-    return part.is_comparison or part.is_series or part.is_calendar
+    is_step = part.is_comparison or part.is_null_flag or part.gives_labels
+    return is_step or part.is_series or part.is_calendar
+
+
+def _has_own_labels(part: Node, factor: Node) -> bool:
+    """Say whether a factor's levels are a column's own values, with any that fills its holes."""
+    if part.is_fill and (part.fills_with_label or part is not factor):
+        return part.children[0].bare.is_column
+    return part.is_column
 
 
 @dataclass(frozen=True)

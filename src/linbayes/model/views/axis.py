@@ -12,6 +12,7 @@ from linbayes.common.labels import label_of
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
+from linbayes.formula.nulls import hole_name
 from linbayes.formula.parser import parse
 from linbayes.io.interop import Data
 from linbayes.model.predicting.request import Request
@@ -44,7 +45,7 @@ class AxisGrid:
     axis: Axis
     values: Values
     positions: Values  # of those values on the axis
-    row_positions: Values  # of the sample's rows; NaN for a level that is not shown
+    row_positions: Values  # of the sample's rows; NaN for a hole, or a level that is not shown
 
 
 def grid_along(state: State, sample: Sample, x: str | None) -> AxisGrid:
@@ -65,6 +66,8 @@ def grid_along(state: State, sample: Sample, x: str | None) -> AxisGrid:
     even = np.linspace(column.min(), column.max(), len(shares))
     values = np.sort(np.append(even, np.quantile(column, shares)))
     axis = Axis(name, is_date=design.kinds[name] == "date")
+    if (holes := sample.get(hole_name(name))) is not None:
+        column = np.where(holes, np.nan, column)
     return AxisGrid(axis, values, on_axis(design, name, values), on_axis(design, name, column))
 
 

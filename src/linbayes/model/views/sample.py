@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
@@ -14,6 +13,8 @@ from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.formula import evaluate
 from linbayes.formula.calendar_variables import calendar_variables
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import column_node
+from linbayes.formula.nulls import hole_name
 from linbayes.io.interop import Data
 from linbayes.io.tables import Table
 from linbayes.model.data.subsample import sample_rows
@@ -59,14 +60,29 @@ def thinned_chunk(state: State, table: Table, also: Mapping[str, Kind] | None = 
 
 
 def _with_fallbacks(design: Design, rows: Chunk) -> Chunk:
-    """Give x the value of coalesce(x, ...), where that is its only use, so that it can be drawn."""
+    """Give the empty cells that a formula covers a value, so that their columns can be axes.
+
+    That is the value of fill(x) or coalesce(x, ...), if it is the only use of x. Otherwise it is
+    the median, and a column of marks tells the formula that those cells are still empty.
+    """
     nullable = design.nullable
     columns = dict(rows.columns)
-    n_uses = Counter(name for call in nullable.calls for name in call.columns())
-    for call in nullable.calls:
-        first = call.children[0].bare
-        if first.is_column and first.name in nullable.columns and n_uses[first.name] == 1:
-            columns[first.name] = evaluate.numbers(call, rows, design.extents)
+    for name in nullable.columns & design.predictors.keys() & columns.keys():
+        call, *other_uses = (call for call in nullable.calls if name in call.columns())
+        column, present = columns[name], rows.complete([name])
+        is_first = call.children[0].bare == column_node(name)
+        if isinstance(column, Categories):
+            for use in (call, *other_uses):
+                if use.fills_with_label and use.children[0].bare.is_column:
+                    columns[name] = evaluate.categories(use, rows, design.extents, design.kinds)
+        elif is_first and not (other_uses or call.is_null_flag or call.gives_labels):
+            columns[name] = evaluate.numbers(call, rows, design.extents)
+            continue
+        else:
+            middle = np.quantile(column[present], 0.5, method="nearest") if present.any() else 0.0
+            columns[name] = np.where(present, column, middle)
+        if not present.all():
+            columns[hole_name(name)] = np.where(present, 0.0, 1.0)
     return replace(rows, columns=columns)
 
 
