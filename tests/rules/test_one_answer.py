@@ -61,6 +61,7 @@ KINDS |= {
     "smooth": ("y ~ s(a) + g", "reml", {}),
     "series": ("y ~ a + g + ar1(t)", "bayes-linear", {}),
     "calendar": ("y ~ a + g + month(date) + holiday(date, 'US', before=0, after=0)", "reml", {}),
+    "seasons": ("m ~ a + trend(t) + season(t, 4)", "bayes-poisson", {}),
     "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
     "classes": ("k ~ a + g", "bayes-logistic", {}),
     "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),

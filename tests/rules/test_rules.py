@@ -89,6 +89,7 @@ STRUCTURED = [
     Case("bayes-logistic", structure="s(t, k=5)"),
     Case("bayes-linear", noise="~ t"),
     Case("bayes-linear", structure="ar1(day | h)"),
+    Case("bayes-linear", structure="trend(day) + season(day, 4)"),
     Case("reml", structure="te(t, day, k=4)"),
     Case("bayes-linear", structure="month(date) + holiday(date, 'US', before=1, after=0)"),
 ]

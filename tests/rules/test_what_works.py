@@ -47,7 +47,8 @@ def works(model, column):
     holes = DATA.with_columns(a=pl.when(pl.int_range(80) > 1).then("a"))
     calls = {
         "Groups, `s`, `te`, `ar1`": [
-            lambda t=t: fit(f" + {t}") for t in ("(1 | h)", "s(b, k=4)", "te(a, b, k=4)", "ar1(w)")
+            lambda t=t: fit(f" + {t}")
+            for t in ("(1 | h)", "s(b, k=4)", "te(a, b, k=4)", "ar1(w)", "season(w, 2)")
         ],
         "`noise`": [lambda: fit(noise="~ w")],
         "`hurdle`": [lambda: fit(y=with_zeros, hurdle="~ 1")],

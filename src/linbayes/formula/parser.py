@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 
 from linbayes.core.priors.registry import PROCESSES
@@ -20,6 +20,7 @@ from linbayes.formula.expressions import (
 )
 from linbayes.formula.factor_parser import FactorParser
 from linbayes.formula.terms.kinds import TERMS
+from linbayes.formula.terms.processes import argument_names, check_arguments
 from linbayes.formula.terms.series import series_node
 from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.formula.terms.term import Term, whole
@@ -250,23 +251,30 @@ class _Parser(FactorParser):
         return group_terms
 
     def series(self) -> Terms:
-        """Read f(t) or f(t | g), and any further arguments that the process f has."""
+        """Read f(t) or f(t | g). The process's further arguments go before or after the g."""
         start = self.next
         function = start.value
         self.position += 2
         time = self.expression()
+        names = argument_names(function)
+        options, before = (
+            self.arguments(function, names, "a column of times") if names else ({}, [])
+        )
         columns: list[Node] = []
         while self.take(":" if columns else "|"):
             columns.append(self.labels())
-        options, texts = self.process_options(function)
+        after: list[str] = []
+        if names := [name for name in names if name not in options]:
+            later, after = self.arguments(function, names, "a column of times")
+            options |= later
         self.expect(")", f'")", as in {function}(t) or {function}(t | g)')
         if not time.columns() or set(time.columns()) & {column.value for column in columns}:
             problem = "takes a column of times and, after a bar, another of series"
             self.fail(f"{function}() {problem}.", start)
         with self.blaming(start):
-            PROCESSES[function](**options)  # which refuses bad values
+            check_arguments(function, options)
         within = f" | {':'.join(column.text for column in columns)}" if columns else ""
-        text = f"{function}({', '.join([time.text + within, *texts])})"
+        text = f"{function}({', '.join([time.text, *before, *after])}{within})"
         times = replace(self.join(text, SERIES, time, *columns), value=function, options=options)
         node = Node(times.text, "group", value=RandomEffect(times, (), True, True))
         return {frozenset([node]): (node,)}
@@ -285,18 +293,6 @@ class _Parser(FactorParser):
             )
         for key in unwanted:
             terms.pop(key, None)
-
-    def process_options(self, function: str) -> tuple[dict[str, float], list[str]]:
-        """Read the arguments that a process has as its fields, which are numbers."""
-        if not (declared := fields(PROCESSES[function])):
-            return {}, []
-        start = self.next
-        names = [field.name for field in declared]
-        options, texts = self.arguments(function, names, "a column of times")
-        for field in declared:
-            if not isinstance(options.get(field.name, field.default), int | float):
-                self.fail(f"{function}() needs a number as its {field.name}.", start)
-        return options, texts
 
     def sum(self) -> Terms:
         """Read terms that + adds and - removes. A 0 or a 1 among them speaks of the intercept."""

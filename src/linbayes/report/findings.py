@@ -23,6 +23,12 @@ from linbayes.model.state import State
 from linbayes.model.summary import holes_sentence, statistics_of
 from linbayes.report.scores import Harder
 
+_OF_ANY_SERIES = "It allows for rows near in {} being alike."
+_OF_SERIES = {
+    "trend": "It follows a trend along {}, whose level and slope may change.",
+    "season": "It follows a pattern that repeats along {}, and may slowly change.",
+}
+
 
 def what_was_fitted(state: State) -> list[str]:
     """Describe the model for a reader who knows no statistics."""
@@ -78,10 +84,10 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
         )
     if state.fit.known_errors:
         sentences.append(f"Each row is an estimate, with the standard error in {state.weights}.")
-    for group in design.groups:
-        if group.is_series:
-            time = group.levels.node.children[0].name
-            sentences.append(f"It allows for rows near in {time} being alike.")
+    series = (group.levels.node for group in design.groups if group.is_series)
+    sentences += dict.fromkeys(
+        _OF_SERIES.get(node.value, _OF_ANY_SERIES).format(node.children[0].name) for node in series
+    )
     for calendar in design.calendars.values():
         sentences.append(
             f"It allows for the public holidays of {calendar.place}, as far as the rows support."

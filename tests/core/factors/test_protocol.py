@@ -114,6 +114,12 @@ CASES = {
     "ar1 within groups": ([Autoregression(24), Independent(3, 2)], 1),
     "ar1 beside a grouping": ([Independent(5), Autoregression(16)], 0),
     "ar1 beside a larger one": ([Independent(20), Autoregression(8)], 0),
+    "ar1 beside many levels": ([Independent(65), Autoregression(40, 2)], 0),
+    "ar1 within groups, beside many levels": (
+        [Autoregression(64), Independent(4, 2), Independent(61)],
+        1,
+    ),
+    "ar1 beside another": ([Autoregression(72), Autoregression(64)], 0),
     "trend": ([Trend(8, 2), Independent(3)], 0),
     "three crossed": ([Independent(26), Independent(15, 2), Independent(13, 2)], 0),
     "crossed beside ar1": ([Independent(9), Autoregression(8), Independent(6, 2)], 0),
@@ -122,6 +128,10 @@ CASES = {
 
 def can_hold(kind, case):
     priors, _ = CASES[case]
+    if kind == "kalman":  # whose cases are in test_kalman.py
+        return False
+    if kind == "iterative" and "many levels" in case:
+        return False
     return kind != "iterative" or sum(type(prior) is Independent for prior in priors) > 1
 
 
@@ -142,7 +152,7 @@ class Problem:
             outer = np.arange(self.sizes[inner]) * self.sizes[inner + 1] // self.sizes[inner]
             nesting[inner, inner + 1], codes[inner + 1] = outer, outer[codes[inner]]
         x = rng.normal(size=(N_ROWS, N_PLAIN - 1))
-        zs = [rng.normal(size=(N_ROWS, prior.n_terms)) for prior in priors]
+        codes, zs = self.level_rows(codes)
         groupings = tuple(
             Grouping("g", ("",) * prior.n_levels, ("",) * prior.n_terms, (), np.zeros(1))
             for prior in priors
@@ -151,7 +161,7 @@ class Problem:
             grouping if type(prior) is Independent else replace(grouping, timeline=grouping.levels)
             for grouping, prior in zip(groupings, priors, strict=True)
         )
-        layout = Layout(("a", "b", "c"), groups=groupings, nesting=lambda: nesting)
+        layout = Layout(("a", "b", "c"), groups=self.described(groupings), nesting=lambda: nesting)
         self.structure = structure_for(layout, False, kind=kind)
         if (crossing := self.structure.crossing) is not None:
             # With one cluster its estimates are exact. Other preconditioners have their own tests.
@@ -182,6 +192,13 @@ class Problem:
 
         self.information = self.kind.information(self.structure, self.rows, self.weights)
         self.gradient = self.structure.summed(self.rows, self.residuals)
+
+    def level_rows(self, codes):
+        """Return each grouping's levels and columns."""
+        return codes, [self.rng.normal(size=(N_ROWS, prior.n_terms)) for prior in self.priors]
+
+    def described(self, groupings):
+        return groupings
 
     def dense_root(self, node, changes=None):
         parameters = [of_term[node] for of_term in self.parameters]
@@ -353,7 +370,7 @@ def test_covariance_of_sums(problem):
 
 
 def test_the_linear_map_of_draws(problem):
-    size = problem.means.shape[1]
+    size = problem.means.shape[1] + problem.structure.n_innermost_effects  # or more than it needs
     for node, expected in enumerate(problem.covariances):
         drawn = problem.to_dense(problem.gaussians.draws(node, size, Identity(size)))
         offsets = drawn - problem.dense_roots[node] @ problem.means[node]

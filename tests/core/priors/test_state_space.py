@@ -336,8 +336,8 @@ def test_counts_follow_a_wave_into_the_future(name, tmp_path):
 @pytest.mark.parametrize(
     "term, message",
     [
-        ("wave(t)", "needs a number as its period"),
-        ("wave(t, 'week')", "needs a number as its period"),
+        ("wave(t)", "needs a period"),
+        ("wave(t, 'week')", "needs a column of dates"),
         ("wave(t, 2)", "must be over 2"),
         ("wave(t, size=3)", "takes a column of times, period"),
         ("drifting(t, 3)", r"as in drifting\(t\)"),

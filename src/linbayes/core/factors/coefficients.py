@@ -97,7 +97,7 @@ class Coefficients:
     def from_neighbours(self, neighbours: Neighbours) -> Matrix:
         """Return what a series' seen points add to rows at new times: shape (nodes, rows)."""
         if neighbours.starts is None:
-            return neighbours.weighted(self.level_blocks[0][:, :, neighbours.levels])
+            return neighbours.weighted(self.level_blocks[neighbours.block][:, :, neighbours.levels])
         return neighbours.weighted(self.dense_block[:, neighbours.columns])
 
     def __add__(self, other: Coefficients) -> Coefficients:

@@ -40,12 +40,13 @@ class KeptLevels:
     ) -> KeptLevels | None:
         """Keep the wanted levels, the seen points around new ones, and the levels they lie in.
 
-        The result is None where it is cheap to draw every level `n_draws` times.
+        The result is None where it is cheap to draw every level `n_draws` times. It never is
+        in a stack of series, which takes several passes for each draw.
         """
         n_effects = sum(
             whole.n_levels[grouping] * whole.n_terms[grouping] for grouping in whole.eliminated
         )
-        if n_draws * n_effects <= MOST_DRAWN_CELLS:
+        if n_draws * n_effects <= MOST_DRAWN_CELLS and whole.readings is None:
             return None
         levels: dict[int, Indices] = {}
         outer = np.zeros(1, np.intp)  # rows that stand for their population point at level 0

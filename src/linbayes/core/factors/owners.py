@@ -40,7 +40,7 @@ class Owners:
         between = []
         for neighbours in rows.between:
             if neighbours.starts is None:
-                is_kept = masks[0]
+                is_kept = masks[neighbours.block]
             else:
                 is_kept = self.of_dense_block[neighbours.starts] == predictor
             between.append(neighbours.of_terms(is_kept))

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from linbayes.core.factors.cholesky.kinds import DenseKind, EliminationKind
 from linbayes.core.factors.iterative.kind import IterativeKind
+from linbayes.core.factors.kalman.kind import KalmanKind
 from linbayes.core.factors.protocol import FactorKind, UnitInformation
 from linbayes.core.factors.structure import Structure
 from linbayes.core.summaries.layout import Layout
@@ -13,6 +14,7 @@ from linbayes.core.summaries.layout import Layout
 # The first that suits a layout is chosen. The last suits all.
 KINDS: dict[str, FactorKind] = {
     "dense": DenseKind(),
+    "kalman": KalmanKind(),
     "iterative": IterativeKind(),
     "elimination": EliminationKind(),
 }

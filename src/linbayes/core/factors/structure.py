@@ -21,6 +21,7 @@ from linbayes.common.arrays import Array, Indices, Matrix, Rows, Vector, dense, 
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.prior import ArrangedPrior
+from linbayes.core.factors.readings import Readings
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import Block, LevelRows
@@ -68,19 +69,25 @@ class Structure:
     kind: str = "elimination"  # its key in the registry
     # This is set where the eliminated groupings cross, and so have no `outer_levels`.
     crossing: Crossing | None = field(default=None, compare=False)
+    # And this where they are a stack of series on the same points: each one's states' loadings.
+    loadings: tuple[tuple[float, ...], ...] = ()
 
     @staticmethod
     def eliminating(
-        layout: Layout, sparse: bool, chain: Sequence[int], crossing: Crossing | None = None
+        layout: Layout,
+        sparse: bool,
+        chain: Sequence[int],
+        crossing: Crossing | None = None,
+        loadings: tuple[tuple[float, ...], ...] = (),
     ) -> Structure:
-        """Return the structure that eliminates these groupings, which are nested or else cross."""
+        """Return the structure that eliminates these groupings, which nest, cross or stack."""
         n_levels = tuple(group.n_levels for group in layout.groups)
         n_terms = tuple(len(group.terms) for group in layout.groups)
         sizes = list(map(operator.mul, n_levels, n_terms))
         n_sparse_columns = sum(sizes) - sum(sizes[grouping] for grouping in chain)
         if sparse:
             n_sparse_columns += layout.n_slopes
-        pairs = [] if crossing else list(pairwise(chain))
+        pairs = [] if crossing or loadings else list(pairwise(chain))
         nesting = layout.nesting() if pairs else {}
         return Structure(
             n_columns=layout.n_slopes + 1,
@@ -90,7 +97,15 @@ class Structure:
             sparse=n_sparse_columns > MOST_DENSE_COLUMNS,
             outer_levels=tuple(nesting[pair] for pair in pairs),
             crossing=crossing,
+            loadings=loadings,
         )
+
+    @cached_property
+    def readings(self) -> Readings | None:
+        """How rows read the eliminated groupings, if those are a stack of series."""
+        if not self.loadings:
+            return None
+        return Readings(self.loadings, self.n_terms[self.eliminated[0]] // len(self.loadings[0]))
 
     def with_only(self, grouping: int) -> Structure:
         """Return the structure with one of its crossed groupings, and no levels in the others."""
@@ -121,6 +136,8 @@ class Structure:
         """The number of terms of the innermost chain of groupings, and of its innermost levels."""
         if not self.eliminated:
             return 0, 0
+        if self.readings is not None:  # the rows say nothing more of a stack's states
+            return self.readings.count, self.eliminated_levels[0]
         chain = self.nested_with(self.eliminated[0])
         return sum(self.n_terms[grouping] for grouping in chain), self.eliminated_levels[0]
 
@@ -134,6 +151,9 @@ class Structure:
     def cells(self) -> int:
         """About how many numbers one node's factor holds. A sparse level counts as 30 links."""
         n_terms, n_levels = self.eliminated_shape
+        if self.readings is not None:
+            n_states = self.readings.matrix.shape[1]
+            return self.width**2 + n_terms * n_levels * (self.width + 2 * n_states)
         if self.crossing:
             n_effects = n_terms * n_levels + self.n_crossed
             return max(n_effects * (self.width + _ITERATIVE_VECTORS), _LEAST_ITERATIVE_CELLS)
@@ -224,7 +244,7 @@ class Structure:
     def neighbours(self, grouping: int, levels: Indices, weights: Array) -> Neighbours:
         """Return, for arranged rows, the seen points of a series that their new times follow."""
         if grouping not in self.dense_places:
-            return Neighbours(levels, weights, None)
+            return Neighbours(levels, weights, None, self.eliminated.index(grouping))
         steps = self.n_levels[grouping] * np.arange(self.n_terms[grouping])
         return Neighbours(levels, weights, self.dense_places[grouping].start + steps)
 
@@ -260,7 +280,7 @@ class Structure:
     @property
     def n_beside_innermost(self) -> int:
         """About how many coefficients there are besides. An outer level counts as one."""
-        return self.width + sum(self.eliminated_levels[1:])
+        return self.width + (0 if self.loadings else sum(self.eliminated_levels[1:]))
 
     def nested_with(self, grouping: int) -> list[int]:
         """Return the chain of nested groupings that this one is solved with, itself included."""

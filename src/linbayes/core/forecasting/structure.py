@@ -35,7 +35,7 @@ _FARTHEST = 5.0  # prior sds, which keeps every covariance well enough condition
 
 @dataclass(frozen=True)
 class Swings(StateSpace):
-    """Departures that pass, as weather does. This is `ar1` with a positive correlation."""
+    """Departures that pass, as weather does. This is an AR(1) process of positive correlation."""
 
     steps_a_year: float
 

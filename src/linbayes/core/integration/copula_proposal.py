@@ -7,7 +7,7 @@ copula joins the margins.
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 from scipy.special import ndtri, stdtrit
@@ -38,14 +38,22 @@ class CopulaProposal(Proposal):
     offsets: Matrix  # the distance from the centre
     normal_scores: Matrix  # Φ⁻¹ of the margin's distribution function there
     log_slopes: Matrix  # the log of d offset / d score, which is the Jacobian
+    basis: Matrix  # which takes these coordinates to the points, and keeps volumes
 
     @staticmethod
-    def of(log_density: Batched, mode: Mode, signs: Mask) -> CopulaProposal:
+    def of(
+        log_density: Batched, mode: Mode, signs: Mask, basis: Matrix | None = None
+    ) -> CopulaProposal:
         """Shape the margins from four evaluations along each coordinate.
 
-        The correlations are those of Laplace's approximation at the mode.
+        The correlations are those of Laplace's approximation at the mode. A margin can follow a
+        long tail only along its own coordinate, so a `basis` may give other ones than the points'.
         """
         size = len(mode.point)
+        basis = np.eye(size) if basis is None else basis
+        curvature = basis.T @ mode.curvature @ basis
+        point = np.asarray(np.linalg.solve(basis, mode.point), np.float64)
+        mode = replace(mode, point=point, curvature=curvature)
         root = Proposal.around(mode, signs).axes
         covariance = root @ root.T
         sds = np.sqrt(covariance.diagonal())
@@ -53,7 +61,7 @@ class CopulaProposal(Proposal):
         units = np.minimum(conditional_sds, _WIDEST_CONDITIONAL_SD)
 
         moves = (_PROBES[:, None, None] * np.diag(units)).reshape(-1, size)
-        values = log_density(mode.point + np.vstack([np.zeros(size), moves]))
+        values = log_density((mode.point + np.vstack([np.zeros(size), moves])) @ basis.T)
         falls = np.nan_to_num(values[0] - values[1:], nan=_FALL_OUTSIDE, posinf=_FALL_OUTSIDE)
         margins = [_margin(of_coordinate) for of_coordinate in falls.reshape(-1, size).T]
         scores, log_slopes = map(np.array, zip(*margins, strict=True))
@@ -70,6 +78,7 @@ class CopulaProposal(Proposal):
             offsets=np.outer(stretch, _GRID),
             normal_scores=scores,
             log_slopes=log_slopes + np.log(stretch)[:, None],
+            basis=basis,
         )
 
     def size(self, most: float) -> int:
@@ -88,7 +97,7 @@ class CopulaProposal(Proposal):
             offsets = np.interp(scores, tabulated, self.offsets[coordinate])
             points[:, coordinate] = self.centre[coordinate] + offsets
             log_volumes += np.interp(scores, tabulated, self.log_slopes[coordinate])
-        return points, log_volumes - np.log(n)
+        return points @ self.basis.T, log_volumes - np.log(n)
 
     def adapted(self, nodes: Nodes) -> None:
         """Return None, since this proposal is never adapted to its weights."""

@@ -43,6 +43,7 @@ from linbayes.core.summaries.moments import Moments
 from linbayes.errors import InputError, counted
 
 _RESOLVED = 1e-12  # the least share of the squares that cross-products can tell from zero
+_RESOLVED_BY_FILTER = 1e-10  # and Kalman's filter, whose covariances lose some digits more
 _SEARCH_GAIN = 0.02  # in log density, which is 0.2 posterior sds; the mode only centres the nodes
 
 
@@ -104,7 +105,8 @@ class GaussianRows:
 
     def resolves(self, misfit: float) -> bool:
         """Say whether a sum of squared residuals is more than rounding."""
-        return self.root is not None or misfit >= _RESOLVED * self.squares
+        least = _RESOLVED if self.structure.readings is None else _RESOLVED_BY_FILTER
+        return self.root is not None or misfit >= least * self.squares
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -239,7 +241,7 @@ class GaussianEvidence(HyperparameterDensity):
         if not self.learns_dispersion or self.rows.resolves(misfit):
             return []
         group_sds = [np.abs(root).max() for root in self.group_roots(mode.point[None])]
-        if max(group_sds, default=0.0) < 1e-3 * self.unit:
+        if max(group_sds, default=0.0) < 1e-3 * self.unit or not self.layout.plain_groups:
             return [FITTED_EXACTLY]
         text = (
             "The groups differ by about a million times the noise or more, which leaves too few "

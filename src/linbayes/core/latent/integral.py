@@ -18,6 +18,7 @@ from linbayes.common.arrays import (
     Indices,
     Matrix,
     Vector,
+    dense,
     log_softmax,
     log_sum_exp,
     runs,
@@ -49,6 +50,7 @@ from linbayes.errors import listing
 # These two numbers of nodes are primes, as a lattice rule needs.
 _SURVEY = 1021  # where nodes are cheap and the groups' hyperparameters want intervals of their own
 _ALONG_SERIES = 251  # where they are not, but a series has the only two that are in doubt
+_FEWEST_TO_STRETCH = 8  # nodes within the budget, with which a trend's may go past it to that many
 _DRAFT_NODES = 21  # for each free axis, at most
 _FEW_EFFECTIVE = 0.1  # a share of the nodes, below which their effective number is too small
 _ALWAYS_FREE = 1e-5  # a standard error below which not even the dispersion gets nodes
@@ -96,7 +98,7 @@ class _Sample:
         n_free, nodes = self.proposal.n_free, self.nodes
         wanted = max(round(min(8 + 5 * n_free, FEW_COMPONENTS) * math.sqrt(share)), n_free + 4)
         most = min(wanted, max(self.problem.strategy.most_kept_nodes, n_free + 2))
-        coordinates = nodes.points.copy()
+        coordinates = _in_own_units(self.problem, nodes.points)
         theta = self.problem.theta(coordinates)  # a view
         theta[:] = self.problem.prior.for_thinning(theta)
         kept, weights = thinned(coordinates, nodes.weights, self.problem.is_sd, most)
@@ -121,8 +123,21 @@ def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
         known = _ALWAYS_FREE
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= problem.strategy.copula_from:
-        return CopulaProposal.of(problem.log_density_about_first, mode, problem.is_sd)
+        basis = dense(np.linalg.inv(_in_own_units(problem, np.eye(len(mode.point))).T))
+        return CopulaProposal.of(problem.log_density_about_first, mode, problem.is_sd, basis)
     return proposal
+
+
+def _in_own_units(problem: HyperparameterDensity, points: Matrix) -> Matrix:
+    """Return a copy of some points in which, if there is a series, no sd is a ratio to σ.
+
+    A series can take the noise's place. Then σ has a long tail towards 0, along which all those
+    ratios grow and the forecasts hardly change.
+    """
+    coordinates = points.copy()
+    if problem.layout.paths:
+        problem.theta(coordinates)[:] = problem.log_scales(points)
+    return coordinates
 
 
 def _around(problem: HyperparameterDensity, mode: Mode, part: int) -> _Sample:
@@ -142,6 +157,8 @@ def _around(problem: HyperparameterDensity, mode: Mode, part: int) -> _Sample:
 def _adapted(problem: HyperparameterDensity, mode: Mode, proposal: Proposal) -> _Sample:
     """Sample around a mode, refitting the proposal to the weighted nodes up to three times."""
     size = _first_size(problem, proposal)
+    if isinstance(proposal, CopulaProposal):  # which is never adapted
+        size = max(size, _last_size(problem, proposal))
     rounds_left = 3 if proposal.n_free else 0
     while True:
         sample = _sampled(problem, mode, proposal, size)
@@ -193,6 +210,11 @@ def _last_size(problem: HyperparameterDensity, proposal: Proposal) -> int:
         return 0
     if _surveys(problem, proposal):
         return _SURVEY
+    if problem.layout.paths and isinstance(proposal, CopulaProposal):
+        # The width of a far forecast comes from the tails of several sds, so it needs many nodes.
+        if problem.most_nodes > _ALONG_SERIES:
+            return _SURVEY
+        return _ALONG_SERIES if problem.most_nodes >= _FEWEST_TO_STRETCH else 0
     has_curved_tail = bool(problem.layout.paths) and proposal.n_free == 2
     return _ALONG_SERIES if has_curved_tail and problem.most_nodes >= _ALONG_SERIES else 0
 
@@ -281,7 +303,7 @@ def reported_scales(
     if not first.groups:
         return dispersions[None], {}
     roots_by_batch, values = [], []
-    for batch in runs(nodes.points, CELLS // len(first.dense.precision)):
+    for batch in runs(nodes.points, CELLS // max(len(first.dense.precision), 1)):
         roots_by_batch.append(problem.group_roots(batch))
         series = series_in(problem.roots(batch)) if first.layout.paths else {}
         values.append(scale_values(first.layout, roots_by_batch[-1], series))

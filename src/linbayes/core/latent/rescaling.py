@@ -47,7 +47,7 @@ def log_density_about_first(
     """
     roots, dispersions = problem.roots(points), problem.dispersions(points)
     ratios = roots.columns.values / roots.columns.values[0]
-    is_near = ((ratios != 1).mean(axis=1) < _FEW) & (dispersions == dispersions[0])
+    is_near = ((ratios != 1).sum(axis=1) < _FEW * ratios.shape[1]) & (dispersions == dispersions[0])
     for group in roots.groups:
         is_near &= (group.parameters == group.parameters[0]).reshape(len(points), -1).all(axis=1)
     if problem.cheap or not is_near[1:].any():

@@ -9,7 +9,11 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.common.arrays import Array
+from linbayes.common.arrays import EPS, Array
+
+_LARGE_PRODUCT = (
+    256  # multiplications in one level's, from which BLAS beats a loop along the levels
+)
 
 
 def times(blocks: Array, vectors: Array) -> Array:
@@ -24,7 +28,12 @@ def transposed_times(blocks: Array, vectors: Array) -> Array:
 
 def product(left: Array, right: Array) -> Array:
     """Multiply two blocks at each level."""
-    return left * right if left.shape[2] == 1 else np.einsum("njal,nail->njil", left, right)
+    if left.shape[2] == 1:
+        return left * right
+    if left.shape[1] * left.shape[2] * right.shape[2] < _LARGE_PRODUCT:
+        return np.einsum("njal,nail->njil", left, right)
+    first, second = (np.ascontiguousarray(np.moveaxis(part, 3, 1)) for part in (left, right))
+    return np.moveaxis(first @ second, 1, 3)
 
 
 def transposed(blocks: Array) -> Array:
@@ -62,9 +71,25 @@ def inverse_factors(precision: Array) -> Array:
 def square_roots(covariances: Array) -> Array:
     """Return a root with orthogonal columns of each level's covariance, which may be singular."""
     if covariances.shape[1] == 1:
-        return np.sqrt(covariances)
+        return np.sqrt(np.maximum(covariances, 0.0))
     values, axes = np.linalg.eigh(np.moveaxis(covariances, 3, 1))
     return np.moveaxis(axes * np.sqrt(np.maximum(values, 0.0))[..., None, :], 1, 3)
+
+
+def roots_and_inverses(
+    covariances: Array, least: float = 16 * EPS, sds: Array | None = None
+) -> tuple[Array, Array]:
+    """Return a root of each block and its pseudo-inverse, since a scale may be zero.
+
+    Variances count as 0 under `least`, once the variables are divided by their sds or by `sds`.
+    """
+    if sds is None:
+        sds = np.sqrt(np.maximum(np.einsum("niil->nil", covariances), 0.0))
+    sds = np.where(sds > 0, sds, 1.0)
+    axes = square_roots(covariances / sds[:, :, None] / sds[:, None])  # with orthogonal columns
+    variances = (axes**2).sum(axis=1, keepdims=True)
+    inverse = transposed(axes / np.where(variances > least, variances, np.inf))
+    return sds[:, :, None] * axes, inverse / sds[:, None]
 
 
 def lagged(values: Array) -> Array:
@@ -100,14 +125,21 @@ def backwards(steps: Array, inputs: Array) -> Array:
 def carried_covariances(steps: Array, added: Array) -> Array:
     """Return the covariances of x in `forwards`, for independent inputs of covariances `added`.
 
-    They follow P[i] = steps[i] P[i - 1] steps[i]ᵀ + added[i], which is linear in P.
+    They follow P[i] = steps[i] P[i - 1] steps[i]ᵀ + added[i].
     """
-    size, n = steps.shape[2:]
-    kronecker = steps[:, :, None, :, None] * steps[:, None, :, None, :]
-    flattened = forwards(
-        kronecker.reshape(-1, size**2, size**2, n), added.reshape(-1, size**2, 1, n)
+    n = added.shape[3]
+    if added.shape[1] == 1 or n <= 1:
+        return forwards(steps**2, added)
+    odd, even = steps[..., 1::2], slice(0, n - 1, 2)
+    at_odd = carried_covariances(
+        product(odd, steps[..., even]),
+        congruent(transposed(odd), added[..., even]) + added[..., 1::2],
     )
-    return flattened.reshape(-1, size, size, n)
+    states = np.empty((*at_odd.shape[:3], n))
+    states[..., 0], states[..., 1::2] = added[..., 0], at_odd
+    onward = congruent(transposed(steps[..., 2::2]), at_odd[..., : (n - 1) // 2])
+    states[..., 2::2] = onward + added[..., 2::2]
+    return states
 
 
 def _damping(covariances: Array, information: Array) -> Array:

@@ -8,6 +8,7 @@ Arrays have the nodes, or draws, first and the points last.
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -35,22 +36,36 @@ class Forecast:
     nodes: Indices | None = None  # the node of each answer, unless there is one for each
 
     def take(self, nodes: Indices) -> Forecast:
-        """Return the forecast at these nodes, which may repeat."""
+        """Return the forecast for effects that are at these nodes, which may repeat."""
         distinct, places = np.unique(nodes, return_inverse=True)
         parameters = tuple(by_node[distinct] for by_node in self.parameters)
         return replace(self, parameters=parameters, nodes=places)
 
-    def _at_nodes(self, by_node: Array, axis: int = 0) -> Array:
-        return by_node if self.nodes is None else by_node.take(self.nodes, axis)
-
     def _bridges(self, chosen: Indices | slice) -> Bridges:
-        weights, roots = self.process.bridges(self.parameters, self.new, chosen)
-        return Bridges(self._at_nodes(weights, axis=1), self._at_nodes(roots))
+        return self.process.bridges(self.parameters, self.new, chosen)
 
     @cached_property
     def _chain(self) -> Chain:
-        steps, roots, order = self.process.chain(self.parameters, self.new)
-        return Chain(self._at_nodes(steps), self._at_nodes(roots), order)
+        return self.process.chain(self.parameters, self.new)
+
+    def _by_node(self, work: Callable[[slice, Array], Array], effects: Array) -> Array:
+        """Apply a linear map of the states to some effects, each at its own node.
+
+        `work` takes the nodes and the states. All that share a node go to it as one matrix.
+        """
+        states = self._by_state(effects)
+        if self.nodes is None:
+            return _by_term(work(slice(None), states))
+        nodes, results = np.broadcast_to(self.nodes, len(states)), np.empty(states.shape)
+        for node in range(len(self.parameters[0])):
+            chosen = states[nodes == node].swapaxes(0, 1)
+            matrix = chosen.reshape(1, len(chosen), -1, chosen.shape[3])
+            moved = work(slice(node, node + 1), matrix)
+            results[nodes == node] = moved.reshape(chosen.shape).swapaxes(0, 1)
+        return _by_term(results)
+
+    def _multiplied(self, blocks: Array, effects: Array) -> Array:
+        return self._by_node(lambda nodes, states: product(blocks[nodes], states), effects)
 
     def _by_state(self, effects: Array) -> Array:
         """Reshape (any, terms, points) to (any, states, classes, points)."""
@@ -75,14 +90,14 @@ class Forecast:
     def means(self, known: Array) -> Array:
         """Return the new points' means, given seen effects of shape (nodes, terms, levels)."""
         sides = zip(self._bridges(slice(None)).weights, self.new.neighbours, strict=True)
-        before, after = (product(w, self._by_state(known[:, :, levels])) for w, levels in sides)
-        return _by_term(before + after)
+        before, after = (self._multiplied(w, known[:, :, levels]) for w, levels in sides)
+        return before + after
 
     def onto_known(self, weights: Array, n_levels: int) -> Array:
         """Apply the transpose of `means` at one node, to weights of shape (sums, terms, points)."""
         sides = zip(self._bridges(slice(None)).weights, self.new.neighbours, strict=True)
         before, after = (
-            by_level(levels, n_levels, _by_term(product(transposed(w), self._by_state(weights))))
+            by_level(levels, n_levels, self._multiplied(transposed(w), weights))
             for w, levels in sides
         )
         return before + after
@@ -90,14 +105,14 @@ class Forecast:
     def deviations(self, z: Array) -> Array:
         """Return the new points' deviations from their `means`, given independent innovations z."""
         steps, roots, order = self._chain
-        in_order = forwards(steps, product(roots, self._by_state(z)))
-        return _by_term(in_order)[..., np.argsort(order)]
+        in_order = self._by_node(lambda at, part: forwards(steps[at], product(roots[at], part)), z)
+        return in_order[..., np.argsort(order)]
 
     def transposed_deviations(self, weights: Array) -> Array:
         """Apply the transpose of `deviations`."""
         steps, roots, order = self._chain
-        gathered = backwards(steps, self._by_state(weights[..., order]))
-        return _by_term(product(transposed(roots), gathered))
+        gathered = self._by_node(lambda at, part: backwards(steps[at], part), weights[..., order])
+        return self._multiplied(transposed(roots), gathered)
 
 
 def _by_term(states: Array) -> Array:

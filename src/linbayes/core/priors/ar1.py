@@ -97,6 +97,7 @@ class Autoregression(Process):
     """The AR(1) process. It has one state, which is added to the linear predictor."""
 
     name = "ar1"
+    is_scatter = True
     sentences = ("A series' correlation is that of two times one step apart.",)
 
     @property

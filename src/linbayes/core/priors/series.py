@@ -10,6 +10,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import ClassVar, NamedTuple, Self
 
 import numpy as np
@@ -61,16 +62,20 @@ class Process(ABC):
 
     A subclass is a frozen dataclass too. Its fields, which are numbers, are the further arguments
     of its function in a formula. It refuses bad ones in `__post_init__`, with an `InputError`.
+    Three fields are special. A `period` is written in the time's units, and arrives in steps.
+    `harmonics` is written as k. `steps_a_year` is never written, and is set where times are dates.
     """
 
     name: ClassVar[str]  # of that function, and in model files
     mimics_noise: ClassVar[bool] = True  # see `GroupKind`
+    # Whether it is scatter, which a mean over the rows averages out, and not part of that mean.
+    is_scatter: ClassVar[bool] = False
     sentences: ClassVar[tuple[str, ...]] = ()  # for a summary, on how to read its hyperparameters
 
     @property
     @abstractmethod
     def states(self) -> Mapping[str, float]:
-        """The name of each state, and its coefficient in the linear predictor."""
+        """The name of each state, and its coefficient in the linear predictor. The first's is 1."""
 
     @abstractmethod
     def prior(self, grouping: Grouping, columns: GroupColumns) -> GroupPrior: ...
@@ -120,6 +125,29 @@ class SeriesRoot(StateSpaceRoot, ABC):
     process: Process
     dynamics: Parameters
     gaps: Vector  # back from each level, and infinite where a series starts
+
+    @cached_property
+    def distinct_gaps(self) -> tuple[Vector, Indices]:
+        """The distinct gaps, and which of them each level has."""
+        return np.unique(self.gaps, return_inverse=True)
+
+    @cached_property
+    def _one_of_each_gap(self) -> Self:
+        gaps = self.distinct_gaps[0]
+        return replace(self, n_levels=len(gaps), gaps=gaps)
+
+    @cached_property
+    def by_gap(self) -> tuple[Array, Array]:
+        """T and Q at each distinct gap, in the shape (nodes, gaps, terms, terms)."""
+        root = self._one_of_each_gap
+        return np.moveaxis(root.transition_matrices, 3, 1), np.moveaxis(root.innovation_roots, 3, 1)
+
+    def gradient_by_gap(self, excess: Array, with_earlier: Array) -> Array:
+        """Return the gradient from the sums by gap of E[u uᵀ] - I, and of E[u x[t - 1]ᵀ]."""
+        squares = excess + np.eye(excess.shape[2])
+        return self._one_of_each_gap.gradient_from_moments(
+            np.moveaxis(squares, 1, 3), np.moveaxis(with_earlier, 1, 3)
+        )
 
     def take(self, nodes: Indices) -> Self:
         dynamics = tuple(by_node[nodes] for by_node in self.dynamics)

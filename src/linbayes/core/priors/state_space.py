@@ -19,8 +19,8 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one
 from linbayes.core.integration.several import lower_roots
-from linbayes.core.linalg.chains import lagged, led, product, transposed
-from linbayes.core.linalg.stacks import by_level
+from linbayes.core.linalg.chains import lagged, led
+from linbayes.core.linalg.shared_blocks import Recurrence, SharedBlocks, by_kind
 from linbayes.core.priors.groups import GroupColumns, GroupPrior, Parameters, Reported
 from linbayes.core.priors.hyperparameters import Transformed
 from linbayes.core.priors.series import (
@@ -219,44 +219,55 @@ class MatrixRoot(SeriesRoot):
     process: StateSpace
 
     @cached_property
-    def _distinct_gaps(self) -> tuple[Vector, Indices]:
-        """The distinct gaps, and which of them each level has."""
-        return np.unique(self.gaps, return_inverse=True)
-
-    @cached_property
-    def _by_gap(self) -> tuple[Array, Array]:
+    def by_gap(self) -> tuple[Array, Array]:
         """T and a Cholesky factor Q of V, for all the terms: (nodes, gaps, terms, terms)."""
-        steps, noise = self.process.moves(self.dynamics, self._distinct_gaps[0])
-        classes = np.eye(self.values.shape[1] // steps.shape[2])
-        roots = self.values[:, None] @ np.kron(classes, lower_roots(noise))
-        return np.asarray(np.kron(classes, steps), np.float64), roots
+        steps, noise = self.process.moves(self.dynamics, self.distinct_gaps[0])
+        roots = lower_roots(noise)
+        if (n_classes := self.values.shape[1] // steps.shape[2]) > 1:
+            steps, roots = (
+                np.kron(np.eye(n_classes), part).astype(float) for part in (steps, roots)
+            )
+        return steps, self.values[:, None] @ roots
 
     @property
     def parameters(self) -> Array:
-        steps, roots = self._by_gap
+        steps, roots = self.by_gap
         return np.stack([steps, roots @ roots.swapaxes(2, 3)], axis=1)
 
     def _by_level(self, by_gap: Array) -> Array:
-        return _levels_last(by_gap).take(self._distinct_gaps[1], axis=3)
+        return _levels_last(by_gap).take(self.distinct_gaps[1], axis=3)
 
     @cached_property
     def transition_matrices(self) -> Array:
-        return self._by_level(self._by_gap[0])
+        return self._by_level(self.by_gap[0])
 
     @cached_property
     def innovation_roots(self) -> Array:
-        return self._by_level(self._by_gap[1])
+        return self._by_level(self.by_gap[1])
+
+    def _shared(self, by_gap: Array) -> SharedBlocks:
+        return SharedBlocks(by_gap, self.distinct_gaps[1])
+
+    @cached_property
+    def _recurrence(self) -> Recurrence:
+        return Recurrence.of(self._shared(self.by_gap[0]))
+
+    def _states(self, u: Array) -> Array:
+        return self._recurrence.forwards(self._shared(self.by_gap[1]).times(u))
+
+    def _transposed_states(self, weights: Array) -> Array:
+        return self._shared(self.by_gap[1]).transposed_times(self._recurrence.backwards(weights))
 
     def gradient_from_moments(self, squares: Array, with_earlier: Array) -> Array:
-        """Return Q⁻ᵀ Σ E[u x[t - 1]ᵀ] for T, and Q⁻ᵀ Σ (E[u uᵀ] - I) Q⁻¹ / 2 for V, by gap."""
-        gaps, gap_of = self._distinct_gaps
+        gaps, gap_of = self.distinct_gaps
         excess = squares - np.eye(squares.shape[1])[:, :, None]
-        products, excess = (
-            np.moveaxis(by_level(gap_of, len(gaps), moments), 3, 1)
-            for moments in (with_earlier, excess)
-        )
-        inverses = _inverses(self._by_gap[1])
-        in_steps = inverses.swapaxes(2, 3) @ products
+        sums = (by_kind(gap_of, len(gaps), np.moveaxis(m, 3, 1)) for m in (excess, with_earlier))
+        return self.gradient_by_gap(*sums)
+
+    def gradient_by_gap(self, excess: Array, with_earlier: Array) -> Array:
+        """Return Q⁻ᵀ Σ E[u x[t - 1]ᵀ] for T, and Q⁻ᵀ Σ (E[u uᵀ] - I) Q⁻¹ / 2 for V, by gap."""
+        inverses = _inverses(self.by_gap[1])
+        in_steps = inverses.swapaxes(2, 3) @ with_earlier
         in_noise = inverses.swapaxes(2, 3) @ excess @ inverses / 2
         return np.stack([in_steps, in_noise], axis=1)
 
@@ -265,11 +276,11 @@ class MatrixRoot(SeriesRoot):
 
         With A = Q⁻¹ dT and x = L u, it is A x[t - 1] + Lᵀ(Aᵀu at t + 1) + Q⁻¹ dV Q⁻ᵀ u.
         """
-        inverses = _inverses(self._by_gap[1])
-        of_steps = self._by_level(inverses @ changes[:, 0])
-        of_noise = self._by_level(inverses @ changes[:, 1] @ inverses.swapaxes(2, 3))
+        inverses = _inverses(self.by_gap[1])
+        of_steps = self._shared(inverses @ changes[:, 0])
+        of_noise = self._shared(inverses @ changes[:, 1] @ inverses.swapaxes(2, 3))
         innovations = u.reshape(1, -1, 1, self.n_levels)
-        moves = product(of_steps, lagged(self._states(innovations)))
-        moves += self._transposed_states(led(product(transposed(of_steps), innovations)))
-        moves += product(of_noise, innovations)
+        moves = of_steps.times(lagged(self._states(innovations)))
+        moves += self._transposed_states(led(of_steps.transposed_times(innovations)))
+        moves += of_noise.times(innovations)
         return moves.reshape(len(changes), *u.shape[1:])

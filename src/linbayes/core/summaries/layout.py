@@ -97,6 +97,7 @@ class Grouping:
     timeline: Timeline | None = None
     process: str = ""
     options: Mapping[str, float] = field(default_factory=dict)
+    points: str = ""  # its columns of times and series. With the same, a row has the same level.
 
     @property
     def n_levels(self) -> int:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -13,12 +13,20 @@ from linbayes.core.summaries.months import MEAN_MONTH, MonthlyDates
 
 _NEARLY_WHOLE = 0.1  # of a step, which allows for summer time and for rounded fractions of a year
 
+_ROUNDING = 1e-6  # of a step. Hours are counted in days, so equal gaps differ by rounding.
+
 Points = NDArray[np.complex128]
 """A series' number and a time, as one complex number: NumPy sorts those by their first part."""
 
 
 def as_points(series: Indices, times: Vector) -> Points:
     return np.asarray(series + 1j * times)
+
+
+def in_whole_steps(steps: Array) -> Array:
+    """Return numbers of steps, with those that only rounding keeps from being whole made so."""
+    whole = np.maximum(np.rint(steps), 1.0)
+    return np.where(np.isclose(steps, whole, rtol=_ROUNDING, atol=0.0), whole, steps)
 
 
 def gaps_between(points: Points) -> Vector:
@@ -66,7 +74,7 @@ class Timeline:
     @cached_property
     def gaps(self) -> Vector:
         """The steps from each point back to the last, which are infinite where a series starts."""
-        return gaps_between(self._evened(self.points)) / self.step
+        return in_whole_steps(gaps_between(self._evened(self.points)) / self.step)
 
     @cached_property
     def has_whole_steps(self) -> bool:
@@ -145,12 +153,13 @@ class Neighbours:
     levels: Indices  # (2, rows)
     weights: Array  # (2, nodes, terms, rows), and 0 for the other rows
     starts: Indices | None  # of each term's columns in the arranged rows, if the series has any
+    block: int = 0  # otherwise, its place among the eliminated groupings
 
     def __getitem__(self, rows: slice | Indices | Mask) -> Neighbours:
-        return Neighbours(self.levels[:, rows], self.weights[..., rows], self.starts)
+        return replace(self, levels=self.levels[:, rows], weights=self.weights[..., rows])
 
     def of_terms(self, kept: Mask) -> Neighbours:
-        return Neighbours(self.levels, self.weights * kept[:, None], self.starts)
+        return replace(self, weights=self.weights * kept[:, None])
 
     @property
     def columns(self) -> Indices:

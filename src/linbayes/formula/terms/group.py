@@ -121,6 +121,11 @@ class GroupTerm:
         return False
 
     @property
+    def is_scatter(self) -> bool:
+        """Whether its levels stand for a population, which questions may average over."""
+        return True
+
+    @property
     def name(self) -> str:
         return self.levels.node.name
 

@@ -6,19 +6,21 @@ The function f is any that `core.priors.registry` lists. Its node holds that nam
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from functools import cached_property
 
 import numpy as np
 
 from linbayes.common.arrays import Indices, Mask
 from linbayes.common.columns import Chunk
-from linbayes.core.priors.registry import PROCESSES
+from linbayes.core.priors.series import Process
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import Grouping, labelled
 from linbayes.core.summaries.timeline import NewPoints, Points, Timeline, as_points
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
 from linbayes.formula.terms.group import ABSENT, GroupTerm, Levels
+from linbayes.formula.terms.processes import process_for
 from linbayes.formula.terms.term import Entries, Point, Term
 
 
@@ -49,6 +51,13 @@ class Times(Levels):
     @property
     def timeline(self) -> Timeline:
         return self.learned.timelines[self.node.text]
+
+    @cached_property
+    def process(self) -> Process:
+        """Its process, with the arguments in steps of its timeline."""
+        time = self.node.children[0].bare
+        is_date = time.is_column and self.learned.kinds[time.value] == "date"
+        return process_for(self.node, self.timeline.step, is_date=is_date)
 
     def points(self, chunk: Chunk) -> tuple[Points, tuple[str, ...]]:
         """Return each row's point, and the labels of new series, numbered on from the known."""
@@ -114,9 +123,15 @@ class Times(Levels):
 class SeriesTerm(GroupTerm):
     """This is a series in one formula. A level's effects are the states of its process."""
 
+    levels: Times
+
     @property
     def is_series(self) -> bool:
         return True
+
+    @property
+    def is_scatter(self) -> bool:
+        return self.levels.process.is_scatter
 
     @property
     def name(self) -> str:
@@ -126,8 +141,7 @@ class SeriesTerm(GroupTerm):
     @cached_property
     def _states(self) -> Mapping[str, float]:
         """The name of each state of the process, and its weight in the linear predictor."""
-        node = self.levels.node
-        return PROCESSES[node.value](**node.options).states
+        return self.levels.process.states
 
     @cached_property
     def grouping(self) -> Grouping:
@@ -143,7 +157,8 @@ class SeriesTerm(GroupTerm):
             labels=(label,) * n_states,
             timeline=self.levels.timeline,
             process=self.levels.node.value,
-            options=self.levels.node.options,
+            options=asdict(self.levels.process),
+            points=" | ".join(column.bare.text for column in self.levels.node.children),
         )
 
     def rows(self, chunk: Chunk, by_factor: Mapping[Term, Entries]) -> LevelRows:

@@ -15,6 +15,7 @@ from linbayes.core.inference.residual_tests import (
     bends,
     serial_correlation,
 )
+from linbayes.core.priors.registry import process_of
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.io.tables import Table
@@ -86,15 +87,15 @@ def _counts_steps(values: Vector, series: Indices) -> bool:
 
 
 def _columns(exam: Examination) -> dict[str, Vector]:
-    """Return the numeric columns that could be a time, and that no series already follows."""
+    """Return the numeric columns that could be a time. Those of seasons are."""
     design = exam.design
-    followed = {
-        name for group in design.groups if group.is_series for name in group.levels.node.columns()
-    }
+    series = [group.levels.node for group in design.groups if group.is_series]
+    followed = {name for node in series for name in node.columns()}
     parts = (part for node in design.factors for part in node.walk() if part.is_calendar)
     dated = {name for part in parts for name in part.columns()}
     no_numbers = design.kinds.keys() - (set(design.measured) & design.moving) - dated
     skipped = followed | no_numbers | exam.unused.keys()  # the last are ids of groups
+    skipped -= {name for node in series for name in node.children[0].columns()}
     numeric = ((n, v) for n, v in exam.rows.columns.items() if isinstance(v, np.ndarray))
     # Only the columns that a fit adds for its own use have names that start with a space.
     named = ((n, v) for n, v in numeric if n not in skipped and not n.startswith(" "))
@@ -123,6 +124,7 @@ def _evidence(
         # Each fitted degree of freedom can leave neighbours less alike, by up to 2 / n.
         smooths = exam.state.fit.statistics(exam.state.layout)[0].get("edf", {})
         spent = exam.state.layout.n_plain + sum(smooths.values())
+        spent += sum(len(season.levels) * len(season.terms) for season in exam.state.layout.paths)
         by_fitting = 2 * spent / len(np.unique(codes[known] + 1j * times))
         score *= max(1 + by_fitting / correlation, 0.0)
     within, bar = (f" within each {series}", f" | {series}") if series else ("", "")
@@ -140,7 +142,9 @@ def _evidence(
 
 def serial(exam: Examination, dates: set[str]) -> Finding | None:
     """Test the residuals' lag-one autocorrelation along each likely time, in each likely series."""
-    if exam.state.row_design.cluster or exam.state.layout.paths:
+    # A season leaves neighbours as alike as it found them. Other series follow them.
+    is_followed = any(process_of(series).mimics_noise for series in exam.state.layout.paths)
+    if exam.state.row_design.cluster or is_followed:
         return None
     columns = _columns(exam)
     evidence, names, series_of = [], [], {}

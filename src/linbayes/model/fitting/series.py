@@ -65,8 +65,8 @@ def lone_times(design: Design) -> Iterator[Notice]:
             named = listing((quoted(term.levels[at]) for at in alone), most=6)
             text = (
                 f"In {term.node.text}, {counted(len(alone), 'level')} of {term.series.node.name} "
-                f"{'has' if len(alone) == 1 else 'have'} only one time, which says nothing of the "
-                f"correlation: {named}."
+                f"{'has' if len(alone) == 1 else 'have'} only one time, which says nothing of "
+                f"how a series moves: {named}."
             )
             yield Notice("data", text)
 

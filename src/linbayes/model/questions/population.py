@@ -60,6 +60,7 @@ class GroupRule:
         """Keep the effects of a grouping whose columns are all asked about.
 
         A series keeps them if its time is asked about. Without `population`, every grouping does.
+        A trend or a season always does.
         """
         nodes = (g.levels.node.children[0] if g.is_series else g.levels.node for g in design.groups)
         columns = (
@@ -67,7 +68,8 @@ class GroupRule:
             for node in nodes
         )
         keeps_effects = tuple(not population or needed <= set(asked) for needed in columns)
-        return GroupRule(design, settings, keeps_effects)
+        pairs = zip(keeps_effects, design.groups, strict=True)
+        return GroupRule(design, settings, tuple(keeps or not g.is_scatter for keeps, g in pairs))
 
     def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
         """Return the rows under each setting, or once if no setting touches this grouping."""

@@ -42,7 +42,9 @@ class StructureRecord(Record):
     The `eliminated_groupings`, innermost first, are nested and are held level by level.
     `outer_levels` gives the level of the next that each of their levels lies in. The dense block
     has the design's columns, and then the effects of each other grouping, term by term. With a
-    `crossing`, the eliminated groupings are not nested.
+    `crossing`, the eliminated groupings are not nested. With `loadings`, they are series on the
+    same points, whose states have those coefficients in the linear predictor. The levels'
+    cross-products are then of that sum alone, for each class.
     """
 
     holds = Structure
@@ -56,6 +58,7 @@ class StructureRecord(Record):
     outer_levels: tuple[Integers, ...]
     sparse: bool
     crossing: CrossingRecord | None = None
+    loadings: tuple[tuple[float, ...], ...] = ()
 
 
 class SparseMatrixRecord(Record):

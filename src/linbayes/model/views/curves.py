@@ -148,6 +148,7 @@ def _population_differs(request: Request) -> bool:
     return any(
         group.is_series or 3 * group.grouping.n_levels > state.fit.n_rows
         for group in state.design.groups
+        if group.is_scatter
     )
 
 

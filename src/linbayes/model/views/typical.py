@@ -70,12 +70,21 @@ class TypicalRows:
 
     def averaged_groupings(self, varied: Collection[str]) -> list[bool]:
         """Say for each grouping whether these columns leave its level open."""
-        return [bool(_held(group.levels.node, varied)) for group in self.design.groups]
+        return [
+            bool(_held(group.levels.node, {*varied, *(() if group.is_scatter else self._timed)}))
+            for group in self.design.groups
+        ]
+
+    @property
+    def _timed(self) -> set[str]:
+        """The columns of trends and seasons, which are held at a typical value like any other."""
+        nodes = (group.levels.node for group in self.design.groups if not group.is_scatter)
+        return {name for node in nodes for name in node.columns()} & self.sample.keys()
 
     def held_values(self, varied: Collection[str], fixed: Sample | None = None) -> str:
         """List the other predictors, as in "age = 54, sex = f". They are typical unless `fixed`."""
         fixed = fixed or {}
-        skipped = self.design.dispensable - fixed.keys() | set(varied)
+        skipped = self.design.dispensable - self._timed - fixed.keys() | set(varied)
         held = {name for node in self.design.factors for name in _held(node, varied)}
         names = [name for name in self.design.predictors if name in held - skipped]
         texts = []

@@ -14,7 +14,9 @@ from linbayes.core.factors.cholesky.factor import CholeskyFactor
 from linbayes.core.factors.cholesky.level_blocks import inverse_cholesky
 from linbayes.core.factors.cholesky.level_matching import log_precision, lost_directions
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.dense_block import flattening
+from linbayes.core.factors.dense_block import dense_choleskys, flattening
+from linbayes.core.factors.kalman.factor import KalmanFactor
+from linbayes.core.factors.kalman.stack import SeriesStack
 from linbayes.core.factors.prior import ArrangedPrior
 from linbayes.core.factors.protocol import Factor
 from linbayes.core.factors.structure import Structure, indicator
@@ -80,7 +82,10 @@ class CrossProducts:
         if (levels := self.level_blocks) is None:
             return Coefficients(dense_block)
         # Each innermost level gets its own effects, and then those of the levels that it lies in.
-        *inner_first, reaching = vector.level_blocks
+        readings = structure.readings
+        *inner_first, reaching = (
+            [readings.of(vector.level_blocks)] if readings else vector.level_blocks
+        )
         for effects, outer in zip(inner_first[::-1], structure.outer_levels[::-1], strict=True):
             reaching = np.concatenate([effects, reaching.take(outer, axis=2)], axis=1)
         sums = np.einsum("njkl,nkl->njl", levels.within, reaching)
@@ -90,7 +95,18 @@ class CrossProducts:
 
     def factor(self, structure: Structure, roots: Roots) -> Factor:
         prior = structure.prior(roots)
+        if (series := self._stack(structure, prior)) is not None:
+            return KalmanFactor(
+                prior, dense_choleskys(prior, series.schur(self.dense_block)), series
+            )
         return CholeskyFactor.of(prior, *self._eliminated(structure, prior))
+
+    def _stack(self, structure: Structure, prior: ArrangedPrior) -> SeriesStack | None:
+        """Return the stack of series whose readings its levels' products are of, if they are."""
+        levels, readings = self.level_blocks, structure.readings
+        if levels is None or readings is None:
+            return None
+        return SeriesStack.of(prior.eliminated_roots, readings, levels.within, levels.coupling)
 
     def _eliminated(self, structure: Structure, prior: ArrangedPrior) -> tuple[Elimination, Array]:
         """Eliminate the levels, and return the dense block's Schur complement too."""
@@ -187,7 +203,9 @@ class CrossProducts:
         self, structure: Structure, roots: Roots, mean: Coefficients
     ) -> tuple[CrossProducts, Coefficients] | None:
         prior = structure.prior(roots)
-        if (flattened := flattening(prior, self._eliminated(structure, prior)[1], mean)) is None:
+        series = self._stack(structure, prior)
+        schur = series.schur(self.dense_block) if series else self._eliminated(structure, prior)[1]
+        if (flattened := flattening(prior, schur, mean)) is None:
             return None
         added, gradient = flattened
         return CrossProducts(self.dense_block + added, self.level_blocks), gradient
@@ -220,6 +238,8 @@ class CrossProducts:
 
 def _by_grouping(sums: Array, structure: Structure) -> tuple[Array, ...]:
     """Split sums by innermost level among the eliminated groupings, each by its own levels."""
+    if structure.readings is not None:
+        return structure.readings.spread(sums)
     by_grouping = []
     for depth, grouping in enumerate(structure.eliminated):
         if depth:

@@ -17,6 +17,7 @@ from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
 from linbayes.core.factors.cholesky.state_blocks import StateBlocks
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.linalg.chains import product, times, transposed, transposed_times
+from linbayes.core.linalg.span_stack import SpanStack
 from linbayes.core.linalg.stacks import Stack, by_level
 from linbayes.core.priors.roots import LevelRoot, StateSpaceRoot
 
@@ -84,6 +85,9 @@ class LevelTree:
         This is a selected inverse, found from the outermost grouping inwards. `dense_root` is a
         root of the dense block's covariance.
         """
+        first, *outer = self.blocks
+        if isinstance(first, StateBlocks) and isinstance(first.to_dense, SpanStack) and not outer:
+            return [first.tracked_by_span(dense_root)]
         outermost_first: list[Array] = []
         loadings, local = None, None  # the outer effects' loadings on ξ, and covariance given ξ
         for depth in reversed(range(len(self.blocks))):

@@ -26,6 +26,7 @@ from linbayes.core.factors.dense_block import DenseBlockGaussians
 from linbayes.core.factors.kept_levels import KeptLevels
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.structure import Structure
+from linbayes.core.linalg.span_stack import SpanStack
 from linbayes.core.linalg.stacks import SparseStack, by_level
 from linbayes.core.summaries.blocks import Block
 
@@ -100,6 +101,8 @@ class BlockGaussians(DenseBlockGaussians):
         n_nodes, width, _ = self.root.shape
         effects = sum(block.root[0, 0].size for block in self.tree.blocks)
         links = [type(block.to_dense) for block in self.tree.blocks]
+        if links == [SpanStack]:
+            return bool(x.shape[0] >= width and 4 * x.nnz < width * x.shape[0])
         fits = (
             links in ([], [SparseStack])
             and n_nodes * width * (width + effects) <= 2 * _MOST_CARRIED
@@ -108,18 +111,24 @@ class BlockGaussians(DenseBlockGaussians):
 
     @cached_property
     def _covariances(self) -> tuple[Array, Array, Array]:
-        """The dense block's covariance C, BᵀC, and each level's block of BᵀCB, where B is
-        `to_dense`.
+        """The dense block's covariance C, BᵀC, and each level's block of BᵀCB.
+
+        B is the marginal `to_dense`. Where that is held by span, its carried vectors stand for it
+        in the second.
         """
         covariance = self.root @ self.root.swapaxes(1, 2)
         if not self.tree.blocks:
             return covariance, np.zeros(0), np.zeros(0)
         (block,) = self.tree.blocks
+        to_dense = block.marginal.to_dense
+        if isinstance(to_dense, SpanStack):
+            mixed = to_dense.carried_times(covariance)
+            return covariance, mixed, to_dense.level_products(covariance, mixed)
         n_nodes, n_terms, _, n_levels = block.root.shape
-        mixed = block.to_dense.transposed_times(covariance).reshape(n_nodes, n_terms, n_levels, -1)
+        mixed = to_dense.transposed_times(covariance).reshape(n_nodes, n_terms, n_levels, -1)
         passed = np.zeros((n_nodes, n_terms, n_terms, n_levels))
         for node in range(n_nodes):
-            entries = block.to_dense[node].tocoo()
+            entries = to_dense[node].tocoo()
             terms, levels = np.divmod(entries.col, n_levels)
             products = mixed[node][:, levels, entries.row] * entries.data
             passed[node] = by_level(
@@ -128,17 +137,22 @@ class BlockGaussians(DenseBlockGaussians):
         return covariance, mixed, passed
 
     def _sparse_variances(self, rows: Block) -> Matrix:
-        """Return xᵀCx + aᵀ(I + BᵀCB)a - 2aᵀBᵀCx, where a is a row's loading on its level's z."""
+        """Return xᵀCx + aᵀBᵀCBa - 2aᵀBᵀCx, for a row's loading a on its level's z, and the rest."""
         covariance, mixed, passed = self._covariances
         places, values = padded_entries(rows.x)
         pairs = places[:, :, None] * covariance.shape[1] + places[:, None]
         gathered = covariance.reshape(len(covariance), -1).take(pairs, axis=1)
         variances = np.einsum("nrj,rj->nr", np.einsum("nrjk,rk->nrj", gathered, values), values)
-        for _, codes, loadings in level_loadings(self.tree, rows).carried:
-            with_dense = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
+        carried, independent = level_loadings(self.tree, rows)
+        for _, codes, loadings in carried:
+            if isinstance(spans := self.tree.blocks[0].marginal.to_dense, SpanStack):
+                with_dense = spans.row_products(covariance, mixed, codes, places, values)
+            else:
+                with_dense = np.einsum("ntrj,rj->ntr", mixed[:, :, codes[:, None], places], values)
             through_dense = np.einsum("ntsr,nsr->ntr", passed.take(codes, axis=3), loadings)
-            variances += (loadings * (loadings + through_dense - 2 * with_dense)).sum(axis=1)
-        return np.maximum(variances, 0.0)
+            variances += (loadings * (through_dense - 2 * with_dense)).sum(axis=1)
+        squares = (np.einsum("ntr,ntr->nr", part, part) for part in independent.values())
+        return np.maximum(variances + sum(squares, 0.0), 0.0)
 
     def _variances(self, rows: Block) -> Matrix:
         shared, independent = self.loadings(rows, slice(None))

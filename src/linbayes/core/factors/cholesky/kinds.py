@@ -150,7 +150,7 @@ def _largest_chain(nesting: Collection[tuple[int, int]], sizes: list[int]) -> tu
 
 
 def lack_of_room(structure: Structure, layout: Layout) -> InputError | None:
-    """Return the refusal of a factor that is too large. A series fills in a sparse coupling."""
+    """Return the refusal of a factor that is too large. Some fill in a sparse coupling."""
     width, innermost = structure.width, structure.innermost
     if width > MOST_DENSE_COEFFICIENTS:
         return InputError(
@@ -158,7 +158,8 @@ def lack_of_room(structure: Structure, layout: Layout) -> InputError | None:
             f"limit is {MOST_DENSE_COEFFICIENTS:,}. Use fewer levels, smooths or varying slopes."
         )
     is_series = innermost is not None and layout.groups[innermost].timeline is not None
-    is_filled = is_series or not structure.sparse or structure.crossing is not None
+    is_filled = is_series and (len(structure.eliminated) > 1 or bool(structure.loadings))
+    is_filled = is_filled or not structure.sparse or structure.crossing is not None
     n_effects = structure.n_innermost_effects + structure.n_crossed
     if is_filled and width * n_effects > MOST_COUPLING:
         return InputError(

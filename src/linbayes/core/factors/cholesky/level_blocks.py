@@ -18,6 +18,7 @@ from linbayes.core.linalg.chains import (
     transposed,
     transposed_times,
 )
+from linbayes.core.linalg.span_stack import SpanStack
 from linbayes.core.linalg.stacks import Stack
 from linbayes.core.priors.roots import LevelRoot
 
@@ -41,7 +42,7 @@ class LevelBlocks:
     """
 
     root: Array  # (nodes, terms, terms, levels)
-    to_dense: Stack  # (nodes, width of the dense block, terms x levels)
+    to_dense: Stack | SpanStack  # (nodes, width of the dense block, terms x levels)
     to_outer: Array  # (nodes, outer terms, terms, levels)
 
     @staticmethod
@@ -57,9 +58,14 @@ class LevelBlocks:
         to_dense = coupling.mixed(np.concatenate([root, np.zeros_like(to_outer)], axis=1))
         return LevelBlocks(root, to_dense, to_outer), inverse
 
+    @property
+    def outer_regression(self) -> Array:
+        """How the effects fall as the outer ones rise: (nodes, terms, outer terms, levels)."""
+        return product(self.root, transposed(self.to_outer))
+
     def passed_on(self, coupling: Stack, outer_levels: Indices) -> Stack:
         """Return what elimination leaves of the outer terms' coupling, summed by outer level."""
-        taken = product(self.root, transposed(self.to_outer))
+        taken = self.outer_regression
         kept = np.broadcast_to(
             identity(taken.shape[2]), (len(taken), taken.shape[2], *taken.shape[2:])
         )

@@ -9,23 +9,26 @@ from typing import Self
 
 import numpy as np
 
-from linbayes.common.arrays import EPS, Array, Indices, Vector
+from linbayes.common.arrays import Array, Indices, Vector
 from linbayes.core.factors.cholesky.level_blocks import LevelBlocks, Reading, inverse_cholesky
 from linbayes.core.linalg.chains import (
     backwards,
     carried_covariances,
+    congruent,
     forwards,
     identity,
     lagged,
     later_information,
     led,
     product,
+    roots_and_inverses,
     square_roots,
     times,
     transposed,
     transposed_times,
 )
-from linbayes.core.linalg.stacks import DenseStack, Stack, by_level
+from linbayes.core.linalg.span_stack import SpanStack
+from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack
 from linbayes.core.priors.roots import LevelRoot, StateSpaceRoot
 
 
@@ -61,14 +64,17 @@ class StateBlocks(LevelBlocks):
         def whitened(sums: Array) -> Array:
             return transposed(product(transposed(root), backwards(steps, transposed(sums))))
 
-        to_dense = _as_stack(whitened(_by_term(coupling, within.shape[1])[:, :, :size]))
+        to_dense: Stack | SpanStack
+        if isinstance(coupling, SparseStack):
+            spans = SpanStack.of(coupling, size, within.shape[3])
+            to_dense = spans.backwards(steps).multiplied(transposed(root))
+        else:
+            to_dense = _as_stack(whitened(_by_term(coupling, within.shape[1])[:, :, :size]))
         return StateBlocks(root, to_dense, whitened(within[:, size:, :size]), steps, gains), inverse
 
-    def passed_on(self, coupling: Stack, outer_levels: Indices) -> Stack:
-        n_outer, size = self.to_outer.shape[1:3]
-        taken = product(_by_term(self.to_dense, size), transposed(self.to_outer))
-        left = _by_term(coupling, size + n_outer)[:, :, size:] - taken
-        return _as_stack(by_level(outer_levels, int(outer_levels.max()) + 1, left))
+    @cached_property
+    def outer_regression(self) -> Array:
+        return self._effects(transposed(self.to_outer))
 
     def take(self, nodes: Indices) -> StateBlocks:
         return StateBlocks(
@@ -90,20 +96,20 @@ class StateBlocks(LevelBlocks):
 
     def _shortened(self, node: int, kept: Indices) -> tuple[Array, Array, Array, Array]:
         """Cut the chain after each kept level, and carry each run's inputs to its end."""
-        span = np.s_[node : node + 1, :, :, : kept[-1] + 1]
-        root, steps = self.root[span], self.steps[span]
-        starts_run = np.zeros(root.shape[3], dtype=bool)
-        starts_run[kept[:-1] + 1] = True
-        within = np.where(starts_run, 0.0, steps)
+        one = np.array([node])
+        root, steps = self.root[one], self.steps[one]
+        starts_run = np.zeros(root.shape[3] + 1, dtype=bool)
+        starts_run[kept + 1] = True
+        within = np.where(starts_run[:-1], 0.0, steps)
         added = carried_covariances(within, product(root, transposed(root)))[..., kept]
-        new_root, inverse = _roots_and_inverses(added)
+        new_root, inverse = roots_and_inverses(added)
 
-        def carried(loadings: Array) -> Array:
-            effects = forwards(within, product(root, transposed(loadings[span])))[..., kept]
-            return transposed(product(inverse, effects))
-
-        to_dense = carried(_by_term(self.to_dense, root.shape[1]))
-        to_outer = carried(self.to_outer) if self.to_outer.size else self.to_outer[span][..., kept]
+        size, n_levels = root.shape[2:]
+        columns = (n_levels * np.arange(size)[:, None] + kept).ravel()
+        carried = _run(within, root, self.to_dense.take(one)).of_columns(columns)
+        to_dense = product(_by_term(carried, size), transposed(inverse))
+        on_outer = forwards(within, product(root, transposed(self.to_outer[one])))[..., kept]
+        to_outer = transposed(product(inverse, on_outer))
         return new_root, to_dense, to_outer, forwards(within, steps - within)[..., kept]
 
     def widened(self, sigma: Vector) -> Self:
@@ -137,13 +143,30 @@ class StateBlocks(LevelBlocks):
             before = lagged(self._effects(z))
             return np.concatenate([z - product(transposed(self.gains), before), before], axis=1)
 
+        to_outer = transposed(of_both(transposed(self.to_outer)))
+        return of_both(shared.swapaxes(2, 3)).swapaxes(2, 3), to_outer, self._tracked_given
+
+    @property
+    def _tracked_given(self) -> Array:
+        """The covariance of those variables, given the dense block and the outer effects."""
         before = lagged(self._covariances)
         mixed = -product(before, self.gains)
         alone = identity(before.shape[1]) - product(transposed(self.gains), mixed)
         halves = [alone, transposed(mixed)], [mixed, before]
-        given = np.concatenate([np.concatenate(half, axis=2) for half in halves], axis=1)
-        to_outer = transposed(of_both(transposed(self.to_outer)))
-        return of_both(shared.swapaxes(2, 3)).swapaxes(2, 3), to_outer, given
+        return np.concatenate([np.concatenate(half, axis=2) for half in halves], axis=1)
+
+    def tracked_by_span(self, dense_root: Array) -> Array:
+        """Return their covariance in a lone series, without each level's loadings on the rest."""
+        z = self.to_dense
+        assert isinstance(z, SpanStack)
+        both = z.multiplied(self.root).forwards(self.steps, lag=True).beside(z)
+        covariance = dense_root @ dense_root.swapaxes(1, 2)
+        products = both.level_products(covariance, both.carried_times(covariance))
+        # These are of z and the effects before it. An innovation is z less the gains on those.
+        size = self.root.shape[1]
+        mixing = np.zeros_like(products) + identity(2 * size)
+        mixing[:, size:, :size] = -self.gains
+        return congruent(mixing, products) + self._tracked_given
 
     def evidence_gradient(
         self, prior: LevelRoot, inverse: Array, u: Array, covariances: Array
@@ -157,12 +180,9 @@ class StateBlocks(LevelBlocks):
 
     @cached_property
     def marginal(self) -> LevelBlocks:
-        to_dense, to_outer = (
-            transposed(self._effects(transposed(loadings)))
-            for loadings in (_by_term(self.to_dense, self.root.shape[1]), self.to_outer)
-        )
         whole = np.broadcast_to(identity(self.root.shape[1]), self.root.shape)
-        return LevelBlocks(whole, _as_stack(to_dense), to_outer)
+        to_dense = _run(self.steps, self.root, self.to_dense)
+        return LevelBlocks(whole, to_dense, transposed(self.outer_regression))
 
     def independent_loadings(
         self, readings: Sequence[Reading], carried: list[Array]
@@ -182,15 +202,12 @@ class StateBlocks(LevelBlocks):
         return loadings
 
 
-def _roots_and_inverses(covariances: Array) -> tuple[Array, Array]:
-    """Return a root of each block and its pseudo-inverse, since a scale may be zero."""
-    sds = np.sqrt(np.einsum("niil->nil", covariances))
-    sds = np.where(sds > 0, sds, 1.0)
-    correlations = covariances / sds[:, :, None] / sds[:, None]
-    axes = square_roots(correlations)  # whose columns are orthogonal
-    variances = (axes**2).sum(axis=1, keepdims=True)
-    inverse = transposed(axes / np.where(variances > 16 * EPS, variances, np.inf))
-    return sds[:, :, None] * axes, inverse / sds[:, None]
+def _run(steps: Array, root: Array, z: Stack | SpanStack) -> Stack | SpanStack:
+    """Run a chain for each row of a stack of its z."""
+    if isinstance(z, SpanStack):
+        return z.multiplied(root).forwards(steps)
+    by_term = transposed(_by_term(z, root.shape[1]))
+    return _as_stack(transposed(forwards(steps, product(root, by_term))))
 
 
 def _by_term(stack: Stack, n_terms: int) -> Array:
