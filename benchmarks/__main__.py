@@ -14,6 +14,7 @@ GROUPS = [
     "survival",
     "several",
     "series",
+    "forecasts",
     "impute",
     "next_steps",
     "tenfold",

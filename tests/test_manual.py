@@ -104,7 +104,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
             n_checked += run_and_check(code, namespace)
         elif language == "text" and page.name in SHOWS_OUTPUT:
             assert code in capsys.readouterr().out
-        elif language == "text" and page.parent.name == "gallery":
+        elif language == "text" and (page.parent.name == "gallery" or page.name == "forecasts.md"):
             same_but_for_draws(capsys.readouterr().out, code)
         else:
             lines = (shlex.split(line, comments=True) for line in code.splitlines())

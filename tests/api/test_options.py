@@ -29,7 +29,13 @@ def test_python_and_the_command_line_have_the_same_options(name):
 
 
 def test_every_command_about_a_model_is_a_declared_question():
-    assert commands.commands.keys() - QUESTIONS.keys() == {"fit", "compare", "demo"}
+    assert commands.commands.keys() - QUESTIONS.keys() == {
+        "fit",
+        "compare",
+        "demo",
+        "forecast",
+        "backtest",
+    }
 
 
 @pytest.mark.parametrize("name", QUESTIONS)

@@ -12,7 +12,7 @@ import polars as pl
 from linbayes.api.frames import answered
 from linbayes.api.options import Numbers, Path
 from linbayes.common import checks
-from linbayes.common.notices import announce
+from linbayes.common.notices import announce, kept_notices
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import cost_columns
 from linbayes.display.progress import is_watched, progress_bar
@@ -22,11 +22,12 @@ from linbayes.io.declared_options import ReadingOptions
 from linbayes.io.interop import Data, Frame, is_pandas
 from linbayes.io.open import open_table
 from linbayes.io.options import READING_OPTIONS, Reading
+from linbayes.io.paths import find_files, is_path
 from linbayes.io.tables import Table
 from linbayes.io.write import check_output
 from linbayes.model.forecasting import prediction, summary
 from linbayes.model.forecasting.fitted import FittedForecasts
-from linbayes.model.forecasting.histories import History, Key, Question, read_histories
+from linbayes.model.forecasting.histories import Question, read_histories
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.state import Forecasts, fit_histories
 
@@ -54,9 +55,9 @@ def _with_zones(answer: Frame, frame: pl.DataFrame) -> Frame:
     return answer.assign(**zoned)
 
 
-def _costs_in(table: Table, question: Question, loss: UnitLoss | None) -> Mapping[Key, History]:
-    """Read from the table of a fit any costs that are columns."""
-    return prediction.later_rows(question, table if loss and cost_columns(loss) else None, loss)
+def _of_costs(table: Table, loss: UnitLoss | None) -> Table | None:
+    """Return the table of a fit if it must be read again, for costs that are columns."""
+    return table if loss and cost_columns(loss) else None
 
 
 class Forecaster(FittedForecasts):
@@ -149,25 +150,32 @@ class Forecaster(FittedForecasts):
         `data` gives the regressors at those times, in place of the fit's own later rows, and any
         costs that are columns. Without the columns of `by`, its rows serve every series.
         """
-        question = self._forecasts.question
-        checks.known_options("predict", reading, ["data", *_OF_A_FORECAST, *READING_OPTIONS])
-        request = ForecastRequest.checked(
-            question, ahead, level=level, quantiles=quantiles, loss=loss, total=total, naive=naive
-        )
-        if data is None and reading:
-            raise InputError(f"Without data, {listing(reading)} can have no effect. Leave it out.")
-        table = None if data is None else _opened("predict", data, reading, ())
-        return self._answer(request, prediction.later_rows(question, table, loss), data)
+        options = {"level": level, "quantiles": quantiles, "loss": loss, "total": total}
+        return forecast_of(self, data, None, {"ahead": ahead, "naive": naive, **options, **reading})
 
-    def _answer(self, request: ForecastRequest, later: Mapping[Key, History], data: Data) -> Frame:
+    def report(self, path: Path, ahead: int, *, data: Data = None, **options: Any) -> None:
+        """Write one self-contained HTML page, with plots. The options are those of `predict`."""
+        check_output(path, [*self._inputs, *(find_files(data) if is_path(data) else ())])
+        forecast_of(self, data, path, {"ahead": ahead, **options})
+
+    def _answer(
+        self, request: ForecastRequest, table: Table | None, data: Data, page: Path | None
+    ) -> Frame:
+        """Forecast with any regressors and costs that the table has, and write any page."""
         forecasts, question = self._forecasts, self._forecasts.question
-        with progress_bar():
+        later = prediction.later_rows(question, table, request.loss)
+        with progress_bar(), kept_notices() as notices:
             jobs = prediction.jobs_of(forecasts, request, later)
             pieces = prediction.pieces_of(question, request, jobs, on_dask=self._on_dask)
+        announce(notices)
         frame = prediction.table_of(question, request, pieces)
-        return _with_zones(
-            answered(frame, data, fitted_on_pandas=forecasts.fitted_on_pandas), frame
-        )
+        if page is not None:
+            from linbayes.report.forecasts import write_forecasts
+
+            regressors = table if question.regressors else None
+            write_forecasts(self, request, frame, notices, regressors, page)
+        answer = answered(frame, data, fitted_on_pandas=forecasts.fitted_on_pandas)
+        return _with_zones(answer, frame)
 
     def summary(self) -> Summary:
         """Say what was chosen for each series, and what was left out."""
@@ -199,14 +207,37 @@ def load_forecaster(document: dict[str, Any], path: Path) -> Forecaster:
     return forecaster
 
 
+def _split(options: Mapping[str, Any], *groups: Sequence[str]) -> list[dict[str, Any]]:
+    """Return the options that are in each group of names, and then all the others."""
+    named = [{name: options[name] for name in names if name in options} for names in groups]
+    rest = {name: options[name] for name in options if not any(name in part for part in named)}
+    return [*named, rest]
+
+
+def forecast_of(
+    forecaster: Forecaster, data: Data, page: Path | None, options: Mapping[str, Any]
+) -> Frame:
+    """Do the work of `predict`, and write any page."""
+    asked, reading = _split(options, _OF_A_FORECAST)
+    checks.known_options("predict", reading, ["data", *_OF_A_FORECAST, *READING_OPTIONS])
+    request = ForecastRequest.checked(forecaster._forecasts.question, **asked)
+    if data is None and reading:
+        raise InputError(f"Without data, {listing(reading)} can have no effect. Leave it out.")
+    table = None if data is None else open_table(data, Reading(**reading))
+    return forecaster._answer(request, table, data, page)
+
+
 def fit_and_forecast(
-    data: Data, table: Table, question: Question, request: ForecastRequest
+    data: Data, response: str, page: Path | None, options: Mapping[str, Any]
 ) -> tuple[Forecaster, Frame]:
-    """Fit and forecast, once every option is known to be good."""
+    """Do the work of `forecast`, and write any page. Every option is checked before the fit."""
+    of_fit, asked, reading = _split(options, _OF_A_FIT, _OF_A_FORECAST)
+    table = _opened("forecast", data, reading, (*_OF_A_FIT, *_OF_A_FORECAST))
+    question = Question.of(table, response, *map(of_fit.get, _OF_A_FIT))
+    request = ForecastRequest.checked(question, **asked)
     forecaster = Forecaster.__new__(Forecaster)
     forecaster._fit(data, table, question)
-    later = _costs_in(table, forecaster._forecasts.question, request.loss)
-    return forecaster, forecaster._answer(request, later, data)
+    return forecaster, forecaster._answer(request, _of_costs(table, request.loss), data, page)
 
 
 def forecast(
@@ -253,12 +284,10 @@ def forecast(
     >>> forecast(data, "sold", time="year", ahead=2).columns
     ['year', 'mean', 'median', 'lower', 'upper']
     """
-    table = _opened("forecast", data, reading, (*_OF_A_FIT, *_OF_A_FORECAST))
-    question = Question.of(table, response, time, by, holidays)
-    request = ForecastRequest.checked(
-        question, ahead, level=level, quantiles=quantiles, loss=loss, total=total, naive=naive
-    )
-    forecaster, frame = fit_and_forecast(data, table, question, request)
+    of_fit = {"time": time, "by": by, "holidays": holidays}
+    asked = {"level": level, "quantiles": quantiles, "loss": loss, "total": total, "naive": naive}
+    options = {"ahead": ahead, **of_fit, **asked, **reading}
+    forecaster, frame = fit_and_forecast(data, response, None, options)
     if is_watched():
         print(summary.in_brief(forecaster._forecasts), file=sys.stderr)
     return frame
@@ -314,7 +343,7 @@ def backtest(
     )
     with progress_bar():
         question, histories = read_histories(data, table, question)
-        later = _costs_in(table, question, loss)
+        later = prediction.later_rows(question, _of_costs(table, loss), loss)
         rows = backtested(question, histories, origins, request, later, on_dask=table.remote)
     frame = rows.drop("unit") if detail else scores_by_horizon(rows, request)
     unwanted = () if naive else ("naive", "naive_mase", "naive_mae", "naive_cost")

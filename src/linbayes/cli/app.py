@@ -8,10 +8,10 @@ from typing import Any
 import click
 
 import linbayes as lb
-from linbayes.cli import next_steps, options, questions
+from linbayes.cli import forecasts, next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.options import given
-from linbayes.cli.output import plain_rows, protect, write_rows
+from linbayes.cli.output import load_model, plain_rows, protect, write_rows
 from linbayes.cli.threshold import threshold, what_it_rests_on
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
@@ -117,7 +117,7 @@ def fit(
 @options.of("predict")
 def predict(model_file: str, data: str, **rest: Any) -> None:
     """Predict each row as CSV and, with a loss, choose its action."""
-    write_rows(lb.load(model_file).predict, data, model_file, given(rest))
+    write_rows(load_model(model_file).predict, data, model_file, given(rest))
 
 
 @commands.command()
@@ -141,7 +141,7 @@ def update(
     **rest: Any,
 ) -> None:
     """Add new rows to a saved model."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     protect(output, data)
     with located(data, workers, scheduler) as rows:
         model = model.update(rows, **given(rest))
@@ -165,7 +165,7 @@ def evaluate(
     **rest: Any,
 ) -> None:
     """Score a model on rows whose response is known."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     with located(data, workers, scheduler) as rows:
         scores = model.evaluate(rows, **given(rest))
     if isinstance(scores.get("threshold"), lb.Threshold):
@@ -188,7 +188,7 @@ def validate(
     **rest: Any,
 ) -> None:
     """Score a model on DATA out of sample, by leave-one-out or in folds."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     with located(data, workers, scheduler) as rows:
         scores = model.validate(rows, **given(rest))
     _show_scores(scores, as_json)
@@ -202,7 +202,7 @@ def validate(
 def diagnose(model_file: str, data: str, as_json: bool, **rest: Any) -> None:
     """Say where DATA shows that a model is wrong, and what to change."""
     with progress_bar():
-        table = lb.load(model_file).diagnose(data, flags=not as_json, **given(rest))
+        table = load_model(model_file).diagnose(data, flags=not as_json, **given(rest))
     rows = table.sort("passed", maintain_order=True).to_dicts()
     if as_json:
         print_json(rows)
@@ -260,11 +260,18 @@ def compare(
 @options.as_json
 @options.of("summary")
 def summary(model_file: str, as_json: bool, level: float | None) -> None:
-    """Describe a saved model."""
-    _show_and_save(lb.load(model_file), level, as_json)
+    """Describe a saved model, or the series that forecast saved."""
+    if isinstance(saved := lb.load(model_file), lb.Model):
+        _show_and_save(saved, level, as_json)
+    elif level is not None:
+        raise InputError("A summary of series has no intervals, so --level can have no effect.")
+    elif as_json:
+        print_json(plain_rows(saved.choices()))
+    else:
+        click.echo(saved.summary())
 
 
-for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):
+for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS, *forecasts.COMMANDS):
     commands.add_command(question)
 
 
@@ -275,7 +282,7 @@ for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS):
 @options.of("report")
 def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     protect(output, data, model_file, rest["loss"])
     with progress_bar():
         model.report(data, output, flags=True, **given(rest))

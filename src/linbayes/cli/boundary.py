@@ -9,6 +9,7 @@ import click
 import linbayes as lb
 from linbayes.cli import options
 from linbayes.cli.console import Command, print_json
+from linbayes.cli.output import load_model
 from linbayes.errors import InputError, quoted, visible
 
 _ARRAYS = ("quadratic", "linear", "w", "x0", "roots")
@@ -38,7 +39,7 @@ def boundary(model_file: str, classes: Sequence[str], loss: str | None, as_json:
     """Show where two classes tie, or where a loss changes the action."""
     if len(classes) not in (0, 2):
         raise InputError("boundary takes two classes, or none if the model has only two.")
-    model = lb.load(model_file)
+    model = load_model(model_file)
     first, second = classes or (None, None)
     surface = model.boundary(first, second, loss)
     columns = [term for term in dict.fromkeys(model.coefficients()["term"]) if term != "Intercept"]

@@ -14,7 +14,7 @@ import linbayes as lb
 from linbayes.cli import options
 from linbayes.cli.console import tell
 from linbayes.cli.options import given
-from linbayes.cli.output import protect, show_table
+from linbayes.cli.output import load_model, protect, show_table
 from linbayes.cli.questions import by_column, known_levels, question
 from linbayes.errors import InputError
 
@@ -64,7 +64,7 @@ def _every_combination(lists: dict[str, Sequence[object]]) -> dict[str, Sequence
 @options.of("best")
 def best(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Rank options, from a file or as in flour=rye,wheat heat=150..200."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     show_table(model.best(_file_or_values(model, choices), **given(rest)), as_json)
 
 
@@ -74,7 +74,7 @@ def best(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) ->
 @options.of("suggest")
 def suggest(model_file: str, choices: Sequence[str], as_json: bool, **rest: Any) -> None:
     """Write a sheet of the rows to measure next, to fill in and give to update."""
-    model, typed = lb.load(model_file), given(rest)
+    model, typed = load_model(model_file), given(rest)
     table, output = _file_or_values(model, choices), typed.pop("output", "-")
     if output == "-":
         show_table(model.suggest(table, blanks=True, **typed), as_json)
@@ -101,7 +101,7 @@ def plan(
     **rest: Any,
 ) -> None:
     """Say what collecting copies of some rows would bring."""
-    model, sizes = lb.load(model_file), options.listed(copies)
+    model, sizes = load_model(model_file), options.listed(copies)
     planned = _file_or_values(model, rows)
     if not isinstance(planned, str):
         planned = _every_combination(planned)

@@ -11,7 +11,7 @@ from typing import Any
 import click
 
 import linbayes as lb
-from linbayes.api.options import QUESTIONS, Level, Times
+from linbayes.api.options import QUESTIONS, Level, Predict, Times
 from linbayes.common.flags import Flag, flags_of
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import SHARED, Option
@@ -132,7 +132,7 @@ def of(question: str) -> Decorator:
     records = QUESTIONS[question]
     takes_amounts = {"loss", "cuts"} <= flags_of(*records).keys()
     if takes_amounts:
-        return together(declared(*records), _UNIT_COSTS)
+        return together(declared(*records), unit_costs)
     return declared(*records)
 
 
@@ -155,7 +155,7 @@ model = together(
         [*SHARED, *(option for entry in registry.MODELS.values() for option in entry.options)]
     ),
 )
-_UNIT_COSTS = together(
+unit_costs = together(
     click.option(
         "--under", metavar="COST", help="The cost of each unit too few: a number or a column."
     ),
@@ -163,6 +163,7 @@ _UNIT_COSTS = together(
 )
 times = declared(Times)
 level = declared(Level)
+quantiles = _declared_flag("quantiles", flags_of(Predict)["quantiles"])
 as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 

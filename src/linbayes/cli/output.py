@@ -6,11 +6,20 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import linbayes as lb
 from linbayes.cli.console import print_json
 from linbayes.display.progress import progress_bar
+from linbayes.errors import InputError
 
 if TYPE_CHECKING:
     from linbayes.io.interop import Frame
+
+
+def load_model(path: str) -> lb.Model:
+    """Open a saved model, and refuse the file of a forecaster."""
+    if not isinstance(model := lb.load(path), lb.Model):
+        raise InputError(f"{path} holds fitted series. Use: linbayes forecast {path} --ahead N")
+    return model
 
 
 def protect(output: str | None, data: str, *others: str | None) -> None:

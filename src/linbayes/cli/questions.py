@@ -14,7 +14,7 @@ from linbayes.cli import options
 from linbayes.cli.boundary import boundary
 from linbayes.cli.console import Command, located
 from linbayes.cli.options import given
-from linbayes.cli.output import show_table, write_rows
+from linbayes.cli.output import load_model, show_table, write_rows
 from linbayes.errors import InputError, quoted
 
 
@@ -63,7 +63,7 @@ def _average(
     **rest: Any,
 ) -> None:
     """Run `means` or `effects`, whichever is named, and print its table."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     predictors = [name for name, column in model.columns.items() if column.is_predictor]
     if data in predictors and not os.path.exists(data):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
@@ -112,21 +112,21 @@ def contrast(model_file: str, weights: Sequence[str], as_json: bool, **rest: Any
             by_term[term.strip()] = float(weight)
     if len(by_term) < len(weights):
         raise InputError("contrast takes each term once, with its weight, as in a=1 b=-1.")
-    show_table(lb.load(model_file).contrast(by_term, **given(rest)), as_json)
+    show_table(load_model(model_file).contrast(by_term, **given(rest)), as_json)
 
 
 @question
 @options.as_json
 def covariance(model_file: str, as_json: bool) -> None:
     """List the covariance of the coefficients."""
-    show_table(lb.load(model_file).covariance(), as_json)
+    show_table(load_model(model_file).covariance(), as_json)
 
 
 @question
 @options.as_json
 def anova(model_file: str, as_json: bool) -> None:
     """Test each term of a classical model, by type II tests."""
-    show_table(lb.load(model_file).anova(), as_json)
+    show_table(load_model(model_file).anova(), as_json)
 
 
 @question
@@ -134,7 +134,7 @@ def anova(model_file: str, as_json: bool) -> None:
 @options.of("explain")
 def explain(model_file: str, data: str, **rest: Any) -> None:
     """Split each row's linear predictor into a baseline and a part for each term."""
-    write_rows(lb.load(model_file).explain, data, model_file, given(rest))
+    write_rows(load_model(model_file).explain, data, model_file, given(rest))
 
 
 @question
@@ -142,7 +142,7 @@ def explain(model_file: str, data: str, **rest: Any) -> None:
 @options.of("scales")
 def scales(model_file: str, as_json: bool, **rest: Any) -> None:
     """List the sds and correlations of a model's groups and series."""
-    show_table(lb.load(model_file).scales(**given(rest)), as_json)
+    show_table(load_model(model_file).scales(**given(rest)), as_json)
 
 
 @question
@@ -150,7 +150,7 @@ def scales(model_file: str, as_json: bool, **rest: Any) -> None:
 @options.of("groups")
 def groups(model_file: str, as_json: bool, **rest: Any) -> None:
     """List the effects of each level of a model's groups."""
-    show_table(lb.load(model_file).groups(**given(rest)), as_json)
+    show_table(load_model(model_file).groups(**given(rest)), as_json)
 
 
 COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups, boundary)

@@ -10,6 +10,7 @@ import linbayes as lb
 from linbayes.cli import options
 from linbayes.cli.console import Command, located, print_json, tell
 from linbayes.cli.options import given
+from linbayes.cli.output import load_model
 from linbayes.errors import counted
 
 
@@ -33,7 +34,7 @@ def threshold(
     **rest: Any,
 ) -> None:
     """Find the threshold that gives a recall or a precision on new rows, or that a loss implies."""
-    model = lb.load(model_file)
+    model = load_model(model_file)
     if data is None:
         cut = model.threshold(**given(rest))
     else:

@@ -8,6 +8,7 @@ data. Large data is thinned.
 from linbayes.plot.classes import densities, regions
 from linbayes.plot.curves import curve, errors
 from linbayes.plot.estimates import coefficients, comparison, path
+from linbayes.plot.forecasts import forecast
 from linbayes.plot.next_steps import best, plan
 from linbayes.plot.over_time import components
 from linbayes.plot.penalties import penalty
@@ -32,6 +33,7 @@ __all__ = [
     "effects",
     "errors",
     "explanation",
+    "forecast",
     "groups",
     "net_benefit",
     "path",

@@ -8,6 +8,7 @@ from linbayes.display.figure_text import label
 from linbayes.errors import InputError
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.components import Component, Components, components_of
+from linbayes.model.views.forecasts import FittedForecasts, parts_of_series
 from linbayes.plot.style import BLUE, GREY, axes, finish, font_family, mark_axis, named_ticks
 
 _PANEL_HEIGHT = 1.6  # inches
@@ -15,7 +16,7 @@ _MOST_MARKS = 24  # levels, past which they are joined in a line
 
 
 def components(
-    model: Fitted,
+    model: Fitted | FittedForecasts,
     time: str | None = None,
     *,
     series: object = None,
@@ -28,6 +29,7 @@ def components(
     of an average row, with every term of the time that doesn't repeat, such as ``s(day)``. The
     others are what they add to it. `time` is the column of times, if the formula leaves that open.
     Of a model with several series, `series` names the one to draw, by default the longest.
+    A `Forecaster` serves too, and then needs `series` if it has several.
 
     The panels take the place of `ax`. The top one is returned, and all are in its figure's `axes`.
 
@@ -41,6 +43,8 @@ def components(
     >>> [ax.get_title("left") for ax in top.figure.axes][1:]
     ['weekday(day)']
     """
+    if isinstance(model, FittedForecasts):
+        return draw_components(parts_of_series(model, time, series, level), ax)
     return draw_components(components_of(state_of(model), time, series, level), ax)
 
 

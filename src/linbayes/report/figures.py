@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import base64
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -23,7 +22,7 @@ from linbayes.model.views.components import components_of
 from linbayes.model.views.sample import Thinned, thinned
 from linbayes.plot.over_time import draw_components
 from linbayes.plot.scores import observed_against_fitted, stated_probabilities
-from linbayes.report.svg import as_svg
+from linbayes.report.svg import as_image
 
 Drawing = tuple[str, str, Callable[..., Axes]]
 """A title, a caption, and what draws on the axes that it is given as `ax`."""
@@ -136,7 +135,7 @@ def _over_time(state: State, level: float) -> list[Picture]:
 def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
     title, caption, draw = drawing
     try:
-        return [Picture(title, caption, _render(draw, height))]
+        return [Picture(title, caption, as_image(draw, _WIDTH, height))]
     except InputError:  # the plot doesn't suit this model, and says so itself
         return []
 
@@ -255,8 +254,3 @@ def _for_scores(
             partial(plot.thresholds, model, table, loss, priors=priors),
         ),
     ]
-
-
-def _render(draw: Callable[..., Axes], height: float) -> str:
-    image = as_svg(draw, _WIDTH, height).encode()
-    return "data:image/svg+xml;base64," + base64.b64encode(image).decode()

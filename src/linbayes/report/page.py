@@ -4,18 +4,13 @@ from __future__ import annotations
 
 import os
 import re
-from importlib.resources import files
 
-from jinja2 import Environment
-
-from linbayes import __version__
 from linbayes.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
 from linbayes.display.evaluation import Scores, class_shares, describe_evaluation
 from linbayes.display.summary import Table as DisplayTable
-from linbayes.errors import InputError, listing, visible
+from linbayes.errors import InputError, listing
 from linbayes.io.tables import Table
-from linbayes.io.write import replacing
 from linbayes.model.data.subsample import SampledTable
 from linbayes.model.diagnostics.diagnosis import findings_of, sampled
 from linbayes.model.diagnostics.findings import Finding
@@ -27,6 +22,7 @@ from linbayes.report.decision import decision
 from linbayes.report.effect_words import effect_sentences
 from linbayes.report.effects import largest_effects, with_a_time
 from linbayes.report.figures import pictures
+from linbayes.report.rendering import write_page
 from linbayes.report.scores import harder_scores, split_kinds, usual_scores
 
 _GLOSSARY = {
@@ -133,10 +129,9 @@ def write_report(
         .replace("_", " ")
         .replace("std error", "standard error")
     )
-    environment = Environment(autoescape=True, trim_blocks=True, lstrip_blocks=True)
-    environment.filters["visible"] = visible
-    template = environment.from_string((files("linbayes.report") / "page.html").read_text("utf-8"))
-    page = template.render(
+    write_page(
+        "page.html",
+        output,
         title=title,
         kind=summary.heading.removesuffix(f": {state.design.text}"),
         formula=state.design.text,
@@ -166,7 +161,4 @@ def write_report(
             and re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{word.casefold()}", words)
         },
         sample=_sample_sentence(table),
-        version=__version__,
     )
-    with replacing(output) as file:
-        file.write(page.encode())

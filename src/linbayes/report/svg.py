@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import base64
 import io
 import threading
 import warnings
@@ -27,3 +28,9 @@ def as_svg(draw: Callable[..., object], width: float, height: float) -> str:
         draw(ax=figure.add_subplot())
         figure.savefig(output, format="svg", metadata=_NO_METADATA, bbox_inches=figure.bbox_inches)
     return output.getvalue()
+
+
+def as_image(draw: Callable[..., object], width: float, height: float) -> str:
+    """Return that picture as the source of an image within a page."""
+    image = as_svg(draw, width, height).encode()
+    return "data:image/svg+xml;base64," + base64.b64encode(image).decode()

@@ -13,9 +13,9 @@ from linbayes.common.arrays import Numbers, Vector
 from linbayes.common.notices import Notice, announce, kept_notices
 from linbayes.core.decision.amounts import realised_cost
 from linbayes.errors import InputError
-from linbayes.io.interop import to_polars
+from linbayes.io.open import open_table
 from linbayes.io.options import Reading
-from linbayes.io.tables import FrameTable
+from linbayes.model.data.subsample import all_rows
 from linbayes.model.forecasting.histories import History, Key, Question
 from linbayes.model.forecasting.prediction import Job, jobs_of, pieces_of, table_of
 from linbayes.model.forecasting.request import ForecastRequest
@@ -41,13 +41,12 @@ def _counted_origins(series: Series, count: int, ahead: int) -> Vector:
 
 
 def _stated_origins(question: Question, origins: Sequence[object]) -> Vector:
-    frame = to_polars({"origins": list(origins)})
-    chunk = FrameTable(frame, Reading()).head({"origins": question.kinds[question.time]})
-    times = np.asarray(chunk.columns["origins"])
-    if not 0 < len(frame) <= _MOST_ORIGINS or np.isnan(times).any():
-        raise InputError(f"origins takes a number, or a list of 1 to {_MOST_ORIGINS:,} times.")
-    is_zoned = getattr(frame.dtypes[0], "time_zone", None) is not None
-    return np.unique(question.clock.from_table(times) if is_zoned else times)[::-1]
+    table = question.clock.reading(open_table({"origins": list(origins)}, Reading()), "origins")
+    chunks = table.chunks({"origins": question.kinds[question.time]})
+    times = np.asarray(all_rows(chunks, _MOST_ORIGINS, "origins").columns["origins"])
+    if np.isnan(times).any():
+        raise InputError("origins has a missing time. Leave it out.")
+    return np.unique(times)[::-1]
 
 
 def _origins(

@@ -9,6 +9,7 @@ from linbayes.core.forecasting import kalman
 from linbayes.core.forecasting.counts import filtered_counts
 from linbayes.core.forecasting.fitting import Rows, SeriesFit
 from linbayes.core.forecasting.outlook import Outlook
+from linbayes.core.forecasting.smoothing import smoothed
 from linbayes.core.forecasting.structure import Structure, System
 from linbayes.core.priors.season import Season
 
@@ -119,3 +120,18 @@ def test_the_filter_of_counts_agrees_with_importance_sampling(level):
     sd = np.sqrt(weights @ (eta[:, -1] - mean) ** 2)
     assert found.means[0] @ loading == pytest.approx(mean, abs=0.12 * sd)
     assert np.sqrt(loading @ found.covariance[0] @ loading) == pytest.approx(sd, rel=0.1)
+
+
+def test_the_smoothed_parts_add_up_to_the_kriged_rows():
+    times, rng = TIMES["gaps"], np.random.default_rng(5)
+    x, y = rng.normal(size=(len(times), 1)), rng.normal(size=len(times))
+    rows, variances = Rows(times, y, x, np.zeros(1, np.intp)), rng.uniform(0.2, 2, len(times))
+    parts, _ = smoothed(System(AMOUNTS, VALUES[None]), rows, variances, (0.0, 4.0), np.array([0.5]))
+    signal = kernel(times, VALUES) + 4.0 + 0.25 * x @ x.T
+    precision = np.linalg.inv(signal + np.diag(variances))
+    np.testing.assert_allclose(parts.means.sum(axis=1), signal @ precision @ y, atol=1e-9)
+    trend = kernel(times, np.where(np.isin(np.arange(13), [5, 7, 8, 10, 11]), 0, VALUES)) + 4.0
+    np.testing.assert_allclose(parts.means[:, 0], trend @ precision @ y, atol=1e-9)
+    np.testing.assert_allclose(
+        parts.sds[:, 0] ** 2, np.diag(trend - trend @ precision @ trend), 1e-8
+    )

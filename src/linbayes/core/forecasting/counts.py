@@ -14,9 +14,9 @@ import numpy as np
 from scipy.special import betaln
 
 from linbayes.common.arrays import Array, Matrix, Numbers, Vector
-from linbayes.core.forecasting.structure import System
+from linbayes.core.forecasting.structure import Structure, System
 
-_LEVEL_SD = 1.5  # at the start, about the log of the series' mean
+LEVEL_SD = 1.5  # at the start, about the log of the series' mean
 _NEWTON_STEPS = 2
 _LARGEST_LOG = 50.0
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
@@ -31,6 +31,12 @@ class Filtered(NamedTuple):
     updated: Array  # and after it
     means: Matrix
     covariance: Array
+
+
+def first_level(structure: Structure, y: Vector, offsets: Vector) -> float:
+    """Return the prior mean of the first level, which is the log of the rows' mean or odds."""
+    share_of_zeros = (len(y) - y.sum() + 0.5) / len(y) if structure.intermittent else 1.0
+    return float(np.log((y.sum() + 0.5) / np.exp(offsets).sum() / share_of_zeros))
 
 
 def _tilted(y: float, total: Numbers, mean: Vector, variance: Vector) -> tuple[Vector, ...]:
@@ -98,13 +104,12 @@ def filtered_counts(
     covariance[:, :n_states, :n_states] = system.start()
     diagonal = np.einsum("nii->ni", covariance)
     diagonal[:, n_states:] = sds**2
-    diagonal[:, 0] = _LEVEL_SD**2
-    means[:, 0] = np.log((y.sum() + 0.5) / np.exp(offsets).sum())
+    diagonal[:, 0] = LEVEL_SD**2
+    means[:, 0] = first_level(structure, y, offsets)
 
     size = system.values[:, 0] ** -2
     log_size = np.log(size)
     if structure.intermittent:
-        means[:, 0] -= np.log((len(y) - y.sum() + 0.5) / len(y))
         log_size = np.zeros(len(system))
     by_row = np.empty((5, len(y), len(system)))
     for row, (count, loading, gap) in enumerate(zip(y.tolist(), loadings, gap_of, strict=True)):

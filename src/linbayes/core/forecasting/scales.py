@@ -12,7 +12,7 @@ NAMES = ("plain", "square root", "log")
 PLAIN, ROOT, LOG = range(3)
 
 # Alone, the root forecast real series best, and the log worst, since it extrapolates growth.
-_LOG_PRIOR = np.array([0.0, 0.7, -0.5])
+_LOG_PRIOR = np.array([0.0, 0.7, -1.0])
 _LEAST, _LARGEST_LOG = 1e-300, 200.0
 
 

@@ -30,6 +30,9 @@ Response = Literal["amounts", "counts", "occurrences", "sizes"]
 
 _ONE_SERIES = Timeline(np.zeros(1, np.intp), np.zeros(1), 1.0)
 _MONTHS = 12  # in a year. At that step or a longer one, swings gained nothing on real series.
+# On the log scale, the limit of a trend's sds. Without it, one count after many zeros would pass
+# for the start of an explosion.
+_LARGEST_MOVE = 0.3
 _FARTHEST = 5.0  # prior sds, which keeps every covariance well enough conditioned to factor
 
 
@@ -148,7 +151,11 @@ class Structure:
         for number, part in enumerate(self.season_parts):
             place = part.hyperparameters
             values[:, place] *= np.where(is_sd[place], present[..., number, None], 1.0)
-        if not self.counts:
+        if self.counts:
+            of_trend = is_sd & (np.arange(len(is_sd)) < self.parts[0].hyperparameters.stop)
+            of_trend[0] = False
+            values[:, of_trend] /= np.hypot(1.0, values[:, of_trend] / _LARGEST_MOVE)
+        else:
             steps = [part.hyperparameters.start for part in self.parts[: 1 + self.has_swings]]
             values[:, is_sd] /= np.linalg.norm(values[:, [0, *steps]], axis=1, keepdims=True)
         return values

@@ -26,35 +26,42 @@ class Clock:
     unit: Literal["ms", "us", "ns"] | None = None  # if the table stores moments, and not days
     zone: str | None = None
     is_local: bool = False
+    offset: float = 0.0  # of the local clock at the last time, for a zone that has no name
 
     @staticmethod
-    def of(data: Data, table: Table, name: str, times: Vector) -> Clock:
-        """Find it from a column's type. Rows at one hour of the local day go by the local clock."""
-        if table.schema.kinds[name] != "date":
-            return Clock(dated=False)
+    def of(data: Data, table: Table, name: str, times: Vector, local: Vector) -> Clock:
+        """Find it for a column of dates, from its times in UTC and by their own clocks.
+
+        Rows that are all at one hour of the local day go by the local clock.
+        """
         dtype = table.frame.schema[name] if isinstance(table, FrameTable) else None
         if dtype in (pl.Duration, pl.Time):
             raise InputError(
                 f"{name} holds durations or times of day. Give dates with their times, or numbers."
             )
-        if not isinstance(dtype, pl.Datetime):
-            return Clock(dated=True)
-        clock = Clock(True, dtype.time_unit, dtype.time_zone or _pandas_zone(data, name))
-        hours = np.rint(clock.local(times[~np.isnan(times)]) % 1 * 24)
-        return replace(clock, is_local=clock.zone is not None and len(np.unique(hours)) == 1)
+        is_known = np.isfinite(times)
+        times, local, clock = times[is_known], local[is_known], Clock(dated=True)
+        if isinstance(dtype, pl.Datetime):
+            clock = Clock(True, dtype.time_unit, dtype.time_zone or _pandas_zone(data, name))
+        if (local == times).all() and clock.zone is None:
+            return clock
+        is_local = len(np.unique(np.rint(local % 1 * 24) % 24)) == 1
+        return replace(
+            clock, is_local=is_local, offset=float((local - times)[times.argsort()[-1:]].sum())
+        )
 
-    def local(self, times: Vector) -> Vector:
-        """Return the local clock's reading at times that are in UTC."""
-        if self.zone is None:
+    def for_calendar(self, times: Vector) -> Vector:
+        """Return the local clock's reading at some of its times."""
+        if self.is_local:
             return times
+        if self.zone is None:
+            return times + self.offset
         moments = _moments(times).dt.replace_time_zone("UTC").dt.convert_time_zone(self.zone)
         return days_of(moments.dt.replace_time_zone(None)).to_numpy()
 
-    def from_table(self, times: Vector) -> Vector:
-        return self.local(times) if self.is_local else times
-
-    def for_calendar(self, times: Vector) -> Vector:
-        return times if self.is_local else self.local(times)
+    def reading(self, table: Table, name: str) -> Table:
+        """Return the table as it must be read, for a column to be on this clock."""
+        return table.by_local_clocks({name: ""}) if self.is_local else table
 
     def column(self, name: str, times: Vector) -> pl.Series:
         """Return times as a column. They are whole numbers, or plain dates, if they all can be."""
@@ -80,7 +87,7 @@ class Clock:
         """Write one time for a message."""
         if not self.dated:
             return label_of(float(f"{time:.12g}"))
-        moment = np.datetime64(round(time * _MILLISECONDS), "ms")
+        moment = np.datetime64(round(self.for_calendar(np.array([time]))[0] * _MILLISECONDS), "ms")
         return str(np.datetime_as_string(moment, "auto")).replace("T", " ")
 
 
@@ -95,7 +102,4 @@ def _pandas_zone(data: Any, name: str) -> str | None:
         return None
     dtypes = {label_of(column): dtype for column, dtype in data.dtypes.items()}
     zone = getattr(dtypes.get(name, data.index.dtype), "tz", None)
-    if zone is None or "/" in str(zone) or str(zone) == "UTC":
-        return zone and str(zone)
-    hours = zone.utcoffset(None) and zone.utcoffset(None).total_seconds() / 3600
-    return f"Etc/GMT{-hours:+.0f}" if hours and hours % 1 == 0 else None
+    return str(zone) if "/" in str(zone) or str(zone) == "UTC" else None

@@ -137,7 +137,7 @@ class History:
     y: Vector
     others: Chunk  # the columns of the regressors, or of costs
 
-    def __getitem__(self, rows: Mask) -> History:
+    def __getitem__(self, rows: Mask | slice) -> History:
         return History(self.key, self.times[rows], self.y[rows], self.others.take(rows))
 
     def until(self, origin: float) -> History:
@@ -148,8 +148,13 @@ class History:
 def read_histories(data: Data, table: Table, question: Question) -> tuple[Question, list[History]]:
     """Return the question with its clock set, and each series in the order of their labels."""
     rows = all_rows(table.chunks(question.kinds), _MOST_ROWS, "A forecast")
-    times = np.asarray(rows.columns[question.time])
-    question = replace(question, clock=Clock.of(data, table, question.time, times))
+    if question.kinds[time := question.time] == "date":
+        chunks = table.by_local_clocks({time: ""}).chunks({time: "date"})
+        local = np.asarray(all_rows(chunks, _MOST_ROWS, "A forecast").columns[time])
+        clock = Clock.of(data, table, time, np.asarray(rows.columns[time]), local)
+        question = replace(question, clock=clock)
+        if clock.is_local:
+            rows = replace(rows, columns={**rows.columns, time: local})
     needed = [name for node in question.regressors for name in node.columns()]
     return question, _split(rows, question, needed, table.schema.orders)
 
@@ -160,7 +165,9 @@ def read_later(table: Table, question: Question, costs: Mapping[str, Kind]) -> d
     by = tuple(name for name in question.by if match_name(name, table.schema.kinds))
     kinds = {**costs, **question.kinds}
     kinds = {name: kinds[name] for name in (question.time, *by, *needed)}
-    rows = all_rows(table.chunks(kinds), _MOST_ROWS, "A forecast")
+    rows = all_rows(
+        question.clock.reading(table, question.time).chunks(kinds), _MOST_ROWS, "A forecast"
+    )
     places = [question.by.index(name) for name in by]
 
     def whole(key: Key) -> Key:
@@ -191,7 +198,7 @@ def _split(
         places = {label: place for place, label in enumerate(in_order)}
         labels.append(in_order)
         ranks.append(np.array([places[label] for label in values.labels])[values.codes])
-    times = question.clock.from_table(np.asarray(rows.columns[question.time]))
+    times = np.asarray(rows.columns[question.time])
     y = np.asarray(rows.columns.get(question.response, np.full(len(rows), np.nan)))
     order = np.lexsort([times, *ranks[::-1]])
     starts = np.flatnonzero(np.diff(np.array(ranks)[:, order]).any(axis=0)) + 1

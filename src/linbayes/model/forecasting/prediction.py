@@ -207,6 +207,16 @@ def _aligned(request: ForecastRequest, jobs: list[Job]) -> list[Job]:
     return aligned
 
 
+def job_of(
+    fitted: FittedSeries,
+    request: ForecastRequest,
+    later: Mapping[Key, History],
+    origin: float | None = None,
+) -> Job:
+    steps = fitted.series.later_steps(request.ahead, origin)
+    return Job(fitted, steps, _later_of(later, fitted.series))
+
+
 def jobs_of(
     forecasts: Forecasts,
     request: ForecastRequest,
@@ -222,9 +232,8 @@ def jobs_of(
             raise InputError(f"A total over series reaches at most {_MOST_DRAWN:,} steps ahead.")
     groups: dict[Key, list[Job]] = {}
     for fitted in forecasts.fitted:
-        series, key = fitted.series, fitted.series.history.key
-        steps = series.later_steps(request.ahead, origins[key] if origins else None)
-        job = Job(fitted, steps, _later_of(later, series))
+        key = fitted.series.history.key
+        job = job_of(fitted, request, later, origins[key] if origins else None)
         groups.setdefault(kept_key(question, request, key), []).append(job)
     return {key: _aligned(request, jobs) for key, jobs in groups.items()}
 

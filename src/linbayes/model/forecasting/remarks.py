@@ -47,7 +47,7 @@ def remarks_on(fitted: FittedSeries, history: History) -> Iterator[tuple[str, st
             latest = (
                 " That includes its latest row: if the level has changed, the next will show it."
             )
-        yield _OUTLIERS, f"they are at {listing(outlier_times(fitted), most=4)}.{latest}"
+        yield _OUTLIERS, f"that was at {listing(outlier_times(fitted), most=4)}.{latest}"
     has_response = ~np.isnan(history.y)
     if n_lost := int(has_response.sum() - series.is_known.sum()):
         lacking = [question.time, *(node.name for node in question.regressors)]

@@ -1,0 +1,63 @@
+"""The pictures of a forecaster show its own numbers, and the parts that the rows were made from."""
+
+import numpy as np
+import polars as pl
+import pytest
+from matplotlib.figure import Figure
+
+import linbayes as lb
+
+T = np.arange(210)
+DAYS = np.datetime64("2023-01-02") + T
+WEEK = 0.4 * np.array([-1, -1, 0, 0, 1, 2, -1])[T % 7]
+
+
+def subplot():
+    return Figure().add_subplot()
+
+
+def test_the_fan_is_the_forecast_and_an_outlier_does_not_flatten_it():
+    y = 50 + WEEK + np.random.default_rng(0).normal(size=210)
+    y[200] = 5000
+    with pytest.warns(lb.DataWarning, match="Outliers"):
+        fitted = lb.Forecaster({"t": DAYS, "y": y}, "y", time="t")
+    ax = lb.plot.forecast(fitted, 10, level=0.9, history=30, ax=subplot())
+    past, median, crosses = ax.lines
+    assert len(past.get_ydata()) == 30 and ax.get_ylim()[1] < 60
+    assert crosses.get_xdata() == DAYS[200]
+    for band, level in zip(ax.collections, (0.9, 0.8, 0.5), strict=True):
+        table = fitted.predict(10, level=level)
+        heights = np.unique(band.get_paths()[0].vertices[:, 1])
+        np.testing.assert_allclose(heights, np.sort([*table["lower"], *table["upper"]]))
+    np.testing.assert_allclose(median.get_ydata(), table["median"])
+
+
+@pytest.mark.parametrize("counts", [False, True])
+def test_the_parts_are_those_that_the_rows_were_made_from(counts):
+    rng = np.random.default_rng(1)
+    trend, x = 1 + T / 200, rng.normal(size=210)
+    eta = trend + WEEK + 0.3 * x
+    y = rng.poisson(np.exp(eta)) if counts else np.exp(eta + rng.normal(0, 0.1, 210))
+    fitted = lb.Forecaster({"t": DAYS, "y": y, "x": x}, "y ~ x", time="t")
+    panels = lb.plot.components(fitted, ax=subplot()).figure.axes
+    assert [ax.get_title("left").split("\n")[-1] for ax in panels] == ["Trend", "Season: week", "x"]
+    assert "log scale" in panels[0].get_title("left")
+    truths = trend + 0.3 * x.mean(), WEEK[-28:], 0.3 * (x - x.mean())
+    for ax, truth in zip(panels, truths, strict=True):
+        line, band = ax.lines[-1].get_ydata(), ax.collections[0].get_paths()[0].vertices[:, 1]
+        half = line - band[1 : 1 + len(line)]
+        assert np.mean(np.abs(line - truth) <= half) > 0.7
+        assert np.median(half) < (0.3 if counts else 0.08)
+
+
+def test_one_of_several_series_must_be_named():
+    rows = pl.DataFrame(
+        {"t": T % 105, "g": T // 105, "y": np.random.default_rng(2).normal(size=210)}
+    )
+    fitted = lb.Forecaster(rows, "y", time="t", by="g")
+    assert lb.plot.forecast(fitted, 1, series=1, ax=subplot()).get_title("left") == 'g "1"'
+    for draw in lb.plot.forecast, lb.plot.components:
+        with pytest.raises(lb.InputError, match=r"Name one series\. Choose from 0 or 1"):
+            draw(fitted)
+        with pytest.raises(lb.InputError, match='no series "7"'):
+            draw(fitted, series=7)
