@@ -15,6 +15,7 @@ from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.latent import ep
 from linbayes.core.latent.criterion import Constraint, Ml
+from linbayes.core.latent.drafts import is_draft
 from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.laplace_gradient import (
     RowDerivatives,
@@ -179,6 +180,8 @@ class Profile(FamilyEvidence):
         if len(outside) == len(self._profiled):
             return self._partial_gradient(points, solution, self._profiled)[0]
         gradient, of_adjusted = self._partial_gradient(points, solution, outside)
+        if is_draft():  # the rest is slight, and costs two more fits
+            return gradient
         assert isinstance(solution, ProfiledSolution)
         return gradient + self._through_profiled(points, solution, of_adjusted)
 

@@ -19,7 +19,7 @@ from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Ml
-from linbayes.core.latent.drafts import is_draft
+from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import conditionals_of
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import Maximum, clear_of_zero, find_maximum, highest_maximum
@@ -256,11 +256,13 @@ def _has_few_groups(problem: Profile) -> bool:
 
 def _restricted_maximum(maximum: Maximum[Profile], n_adjusted: int) -> Maximum[Profile]:
     """Maximise the likelihood that allows for so many plain coefficients being estimated."""
-    problem = maximum.likelihood
-    start = clear_of_zero(problem, maximum.mode.point)
+    problem, point = maximum.likelihood, maximum.mode.point
+    start = clear_of_zero(problem, point + resumed("restriction", np.zeros(len(point))))
     criterion = replace(problem.criterion, adjusted=n_adjusted)
     # Errors take the expected information, so this curvature only places the nodes of intervals.
-    return find_maximum(replace(problem, criterion=criterion), start, exact_curvature=False)
+    restricted = find_maximum(replace(problem, criterion=criterion), start, exact_curvature=False)
+    remember("restriction", replace(restricted.mode, point=restricted.mode.point - point))
+    return restricted
 
 
 def _with_variance_errors(maximum: Maximum[Profile]) -> ClassicalEstimate:
