@@ -80,7 +80,9 @@ class Chunk:
 
     def filter(self, wanted: Mask) -> Chunk:
         """Return the rows that the mask marks, without a copy if it marks them all."""
-        return self if wanted.all() else self.take(np.flatnonzero(wanted))
+        return (
+            self if np.count_nonzero(wanted) == len(wanted) else self.take(np.flatnonzero(wanted))
+        )
 
     def pieces(self, most_rows: int) -> Iterator[Chunk]:
         """Split the rows into the fewest runs of at most `most_rows`, of about equal length."""

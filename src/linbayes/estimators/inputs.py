@@ -10,6 +10,7 @@ from functools import lru_cache, partial
 from typing import Any, TypeAlias
 
 import numpy as np
+import polars as pl
 from numpy.typing import NDArray
 from scipy import sparse
 from sklearn.base import BaseEstimator
@@ -21,7 +22,10 @@ from linbayes.common.arrays import Array, Indices, Rows, Vector, is_sparse
 from linbayes.core.summaries.blocks import Block, Source, array_source, weighted_block
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing, quoted
+from linbayes.io.interop import is_pandas
 from linbayes.parallel.dask import DaskParts, import_dask, is_dask, task
+
+_SHORT_FRAME = 1000  # rows
 
 Labels = NDArray[Any]
 Input: TypeAlias = Any
@@ -70,12 +74,28 @@ def _as_array(frame: Input) -> Input:
     return (frame.astype(np.float64) if nullable else frame).to_dask_array(lengths=True)
 
 
+def _short_frame_of_numbers(estimator: BaseEstimator, X: Input) -> Rows | None:
+    """Return the array of a short frame that has just the estimator's columns, all of numbers.
+
+    For so few rows, scikit-learn's validation takes several times as long as a prediction.
+    """
+    names = getattr(estimator, "feature_names_in_", None)
+    if names is None or not (is_pandas(X) or isinstance(X, pl.DataFrame)):
+        return None
+    if not 0 < len(X) <= _SHORT_FRAME or list(X.columns) != names.tolist():
+        return None
+    x = X.to_numpy()
+    return x if x.dtype.kind in "fiub" else None
+
+
 def checked_x(estimator: BaseEstimator, X: Input, *, reset: bool) -> Rows:
     """Return X as an array of its own number type, which is sparse or lazy if X is.
 
     With `reset`, the estimator notes X's columns, and otherwise they must match its own. Whether X
     is finite is not checked here, as that shows later at no cost.
     """
+    if not reset and (x := _short_frame_of_numbers(estimator, X)) is not None:
+        return x
     X = with_decimals_as_floats(X)
     if is_dask(X):
         names = getattr(X, "columns", None)

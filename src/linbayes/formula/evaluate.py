@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from functools import reduce
 from itertools import repeat
@@ -84,10 +85,10 @@ def term_values(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vect
 
 def numbers(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
     """Evaluate an expression as one number for each row, and refuse any that is not finite."""
-    with np.errstate(all="ignore"):
+    with nullcontext() if node.op == "column" else np.errstate(all="ignore"):
         values = _values(node, chunk, extents)
     assert not isinstance(values, Categories)
-    return values if np.ndim(values) else np.full(len(chunk), values)
+    return values if values.ndim else np.full(len(chunk), values)
 
 
 def numbers_where(wanted: Mask, node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vector:
@@ -259,7 +260,7 @@ def _with_nulls(node: Node, chunk: Chunk, extents: Mapping[str, Extent]) -> Vect
 def require_finite(node: Node, values: Array, chunk: Chunk) -> None:
     """Raise an `InputError` that names the first row whose value is infinite or undefined."""
     finite = np.isfinite(values)
-    if finite.all() or not len(chunk):
+    if np.count_nonzero(finite) == finite.size or not len(chunk):
         return
     at = int(np.argmin(finite.all(axis=1) if finite.ndim == 2 else finite))
     if node.op == "column":
@@ -304,7 +305,7 @@ def _equals_text(side: Node, text: str, chunk: Chunk, extents: Mapping[str, Exte
 def label_places(labels: Sequence[str], places: Mapping[str, int]) -> Indices:
     """Return each label's place among the known levels, or -1 if it is not one of them."""
     codes = np.fromiter(map(places.get, labels, repeat(-1)), np.intp, len(labels))
-    unknown = np.flatnonzero(codes < 0)
+    (unknown,) = (codes < 0).nonzero()
     if unknown.size and all(as_number(level) is not None for level in places):
         by_value = {as_number(level): at for level, at in places.items()}
         # 7 finds "007", so long as no two levels are the same number.

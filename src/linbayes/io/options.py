@@ -78,7 +78,8 @@ class Reading:
         ):
             raise InputError('separator must be one character, such as ";", or "tab".')
         try:
-            "".encode(codecs.lookup(self.encoding or "utf-8").name)
+            if self.encoding:
+                "".encode(codecs.lookup(self.encoding).name)
         except LookupError as error:
             raise InputError(f"There is no encoding called {quoted(self.encoding)}.") from error
 

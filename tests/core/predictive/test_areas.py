@@ -47,3 +47,17 @@ def test_expected_shortfalls_are_the_areas_under_the_models_own_curve(model, rou
     of_reference = 1.5e-3 if rounded else 1e-4  # its own error, which is largest at jumps
     expected = area(1, amount, few.last)[is_known]
     close(above[is_known], expected, 2e-3 if n_rows < 100 else 2e-4, of_reference)
+
+
+@pytest.mark.parametrize("n_rows", [40, 3000])
+def test_a_cox_medians_interval_is_where_the_ends_of_survivals_first_pass_a_half(n_rows):
+    data = with_bounds(table(n_rows))
+    state = lb.fit("Surv(u, e) ~ a + b", data, "cox")._state
+    (chunk,) = state.table(data[:8]).chunks(state.design.predictors)
+    times = data.filter("e")["u"].sort().to_numpy()
+    (few,) = state.fit.predictives(state.design.encode(chunk))
+    (many,) = state.fit.predictives(state.design.encode(chunk.take(np.tile(range(8), len(times)))))
+    at = np.repeat(times, 8)
+    is_past = many._log_hazard_interval(0 * at, at, 0.9).reshape(2, -1, 8) >= np.log(np.log(2))
+    first = np.where(is_past.any(axis=1), times[is_past.argmax(axis=1)], np.nan)
+    close(few.mean_interval(0.9), first[::-1])

@@ -208,12 +208,12 @@ class UnivariateFamily(OnePredictor):
         All arguments are of one length. A `sharp` function is a density, which may lie far out.
         """
         sharpness = variance * np.maximum(self.information(mean), self.link.bending)
-        tiers = np.digitize(sharpness, [1e-3, 0.02, _GENTLE])
-        tiers[sharp & (sharpness > 1e-12)] = 3
+        tiers = np.digitize(sharpness, [1e-4, 1e-3, 0.02, _GENTLE])
+        tiers[sharp & (sharpness > 1e-12)] = 4
         sd = np.sqrt(variance)
-        for tier, n_nodes in enumerate((3, 5, 9, 56)):
+        for tier, n_nodes in enumerate((2, 3, 5, 9, 56)):
             for rows in runs(np.flatnonzero(tiers == tier), _AT_ONCE // n_nodes):
-                if tier < 3:
+                if tier < 4:
                     nodes, weights = hermite(n_nodes)
                     yield rows, nodes[:, None] * sd[rows], np.log(weights[:, None])
                     continue

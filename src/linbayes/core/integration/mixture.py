@@ -35,6 +35,10 @@ _NEARLY_ALIKE = 0.01  # below this, a series for the quantiles is worth trying
 _POOL_EDGES = np.array([0, 0.01, 0.06, 0.2, 0.4, 0.6, 0.8, 0.92, 0.97, 0.992, 0.999, 1])
 
 
+def _is_normal(dof: Numbers) -> bool:
+    return dof == math.inf if isinstance(dof, float) else bool(np.isinf(dof).all())
+
+
 @overload
 def t_quantile(probability: float, dof: float) -> float: ...
 @overload
@@ -43,7 +47,7 @@ def t_quantile(probability: float, dof: Array) -> Array: ...
 def t_quantile(probability: Array | list[float], dof: Numbers) -> Array: ...
 def t_quantile(probability: Numbers | list[float], dof: Numbers) -> Numbers:
     """Return quantiles of the standard t distribution."""
-    return special.ndtri(probability) if np.isinf(dof).all() else special.stdtrit(dof, probability)
+    return special.ndtri(probability) if _is_normal(dof) else special.stdtrit(dof, probability)
 
 
 def t_variance(dof: float) -> float:
@@ -60,7 +64,7 @@ def t_cdf(z: Array, dof: Numbers) -> Array:
             gap = 4 / (length * (length + np.abs(z)))
         tail = gap * gap * (3 - gap) / 4
         return np.where(z < 0, tail, 1 - tail)
-    cdf: Array = special.ndtr(z) if np.isinf(dof).all() else special.stdtr(dof, z)
+    cdf: Array = special.ndtr(z) if _is_normal(dof) else special.stdtr(dof, z)
     return cdf
 
 
@@ -69,7 +73,7 @@ def t_shortfall(z: Array, dof: Numbers) -> Array:
 
     With distribution function F and density f, it is z F(z) + f(z) (dof + z²) / (dof - 1).
     """
-    if np.isinf(dof).all():
+    if _is_normal(dof):
         return z * special.ndtr(z) + np.exp(-(z**2) / 2) / math.sqrt(math.tau)
     logs = -special.betaln(dof / 2, 0.5) - (dof - 1) / 2 * np.log1p(z**2 / dof)
     return z * t_cdf(z, dof) + np.exp(logs) * np.sqrt(dof) / np.where(dof > 1, dof - 1, np.nan)
@@ -237,7 +241,7 @@ class Mixture:
         scale, means, excesses, unlikeness = self._against_one_component()
         lower, upper = -critical * scale, critical * scale
         unsolved: Mask = (unlikeness > _ALIKE) & (scale > 0)
-        if np.isinf(self.dof).all() and (near := unsolved & (unlikeness < _NEARLY_ALIKE)).any():
+        if _is_normal(self.dof) and (near := unsolved & (unlikeness < _NEARLY_ALIKE)).any():
             tried = slice(None) if near.all() else near  # a slice copies nothing
             with np.errstate(all="ignore"):
                 ends, converged = moved_quantiles(
@@ -246,7 +250,7 @@ class Mixture:
             unsolved[tried] = ~converged
             guesses = [lower[tried], upper[tried]]
             lower[tried], upper[tried] = np.where(converged, ends * scale[tried], guesses)
-        if len(rows := np.flatnonzero(unsolved)):
+        if len(rows := unsolved.nonzero()[0]):
             offsets, scales = self.offsets[rows], np.sqrt(self.squares[rows])
             # The upper end is the lower end of the mirror image.
             lower[rows], mirrored = self._lower_quantile(

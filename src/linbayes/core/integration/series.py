@@ -77,15 +77,15 @@ def _gram_charlier(
 def _roots_near_zero(taylor: Array) -> Matrix:
     """Return the roots that three steps of Newton's method reach from 0.
 
-    The polynomials' coefficients are on the first axis, lowest first.
+    The polynomials' coefficients are on the first axis, lowest first, and there are eight.
     """
     derivative = taylor[1:] * np.arange(1.0, len(taylor))[:, None, None]
     roots: Matrix = -taylor[0] / taylor[1]
     powers = np.ones_like(taylor)
     for _ in range(2):
         powers[1] = roots
-        for order in range(2, len(taylor)):
-            np.multiply(powers[order - 1], roots, out=powers[order])
+        for known in 2, 4:  # each step doubles the powers that are known
+            np.multiply(powers[:known], powers[known - 1] * roots, out=powers[known : 2 * known])
         value = np.einsum("kqr,kqr->qr", taylor, powers)
         roots -= value / np.einsum("kqr,kqr->qr", derivative, powers[:-1])
     return roots

@@ -15,6 +15,7 @@ from linbayes.core.integration.rules import hermite
 _TIGHT, _NARROW = 0.25, 1.5
 _FEW, _SOME, _MANY = hermite(7), hermite(16), hermite(32)
 _ENOUGH = [(_TIGHT, 7), (0.5, 10), (0.9, 18), (_NARROW, 32)]  # nodes for 1e-9, up to each sd
+_WIDEST = np.array([sd for sd, _ in _ENOUGH])
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
@@ -47,14 +48,14 @@ def log_mean_sigmoid_alone(mean: Vector, variance: Vector) -> Vector:
     far, sd = mean < -variance / 2, np.sqrt(variance)
     centre = np.where(far, -mean - variance, mean)
     logs = np.empty(len(mean))
-    limits, counts = zip(*_ENOUGH, strict=True)
-    tiers = np.searchsorted(limits, sd)
-    for tier in np.flatnonzero(np.bincount(tiers)):
-        rows = np.flatnonzero(tiers == tier)
-        if tier == len(limits):
+    tiers = _WIDEST.searchsorted(sd)
+    (present,) = np.bincount(tiers).nonzero()
+    for tier in present:
+        rows = slice(None) if len(present) == 1 else np.flatnonzero(tiers == tier)
+        if tier == len(_WIDEST):
             logs[rows] = _over_logistic(centre[rows], sd[rows])[0]
             continue
-        nodes, weights = hermite(counts[tier])
+        nodes, weights = hermite(_ENOUGH[tier][1])
         values = np.multiply.outer(-nodes, sd[rows])
         values -= centre[rows]
         np.exp(values, out=values)

@@ -23,6 +23,8 @@ from linbayes.core.predictive.hazards import (
 )
 
 _MOST_PEAKS = 64  # in a stratum, since each costs an interval for every row
+_STEPS_BEFORE_BISECTION = 6
+_MOST_KEPT = 16  # levels, whose peaks a baseline remembers
 _SHARP_CHANGE = 0.3  # in the log of the total risk, from one event time to the next
 
 
@@ -63,6 +65,8 @@ class StepBaseline:
         For H from time 0, those are where the error changes by more than log H rises. For H from a
         later time, they are wherever the total risk of the rows at risk changes sharply.
         """
+        if (z, from_start) in self._peaks:
+            return self._peaks[z, from_start]
         if from_start:
             errors = np.sqrt(self.variances) / self.hazards
             may_fall = PEAK_MARGIN * z * np.abs(np.diff(errors)) > np.diff(np.log(self.hazards))
@@ -71,7 +75,15 @@ class StepBaseline:
                 self.hazards, prepend=0.0
             )
             may_fall = np.abs(np.diff(np.log(inverse_risks))) > _SHARP_CHANGE
-        return self.times[_thinned(np.flatnonzero(may_fall))]
+        peaks = self.times[_thinned(np.flatnonzero(may_fall))]
+        if len(self._peaks) < _MOST_KEPT:
+            self._peaks[z, from_start] = peaks
+        return peaks
+
+    @cached_property
+    def _peaks(self) -> dict[tuple[float, bool], Vector]:
+        """The `peaks` found so far. They take a pass over all the times, however few the rows."""
+        return {}
 
     @cached_property
     def stepped(self) -> SteppedHazard:
@@ -168,17 +180,28 @@ class CoxPredictive(HazardPredictive):
         return median_at(UPPER), median_at(LOWER)
 
     def _first_crossing(self, miss: RisingFunction) -> Vector:
-        """Return the first event time at which a function reaches 0, by bisection, or else NaN."""
+        """Return the first event time at which a function reaches 0, or else NaN.
+
+        The function is about log H less its value at the median. So the search starts at the
+        median, and steps in log H₀ by what is missed. Bisection is its safeguard.
+        """
         crossings = np.full(len(self.eta), np.nan)
         for stratum, rows in by_stratum(self.strata):
-            times = np.append(self.baselines[stratum].times, np.nan)
-            low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times) - 1)
+            times, hazards = self.baselines[stratum].times, self.baselines[stratum].hazards
+            low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times))
+            wanted, attempt = capped_exp(LOG_HAZARD_AT_MEDIAN - self.eta[rows]), 0
             while len(active := np.flatnonzero(low < high)):
-                middle = (low[active] + high[active]) // 2
-                reached = miss(times[middle], rows[active]) >= 0
-                high[active[reached]] = middle[reached]
-                low[active[~reached]] = middle[~reached] + 1
-            crossings[rows] = times[low]
+                tried = (low[active] + high[active]) // 2
+                if (attempt := attempt + 1) <= _STEPS_BEFORE_BISECTION:
+                    tried = np.searchsorted(hazards, wanted[active])
+                    tried = np.minimum(np.maximum(tried, low[active]), high[active] - 1)
+                missed = miss(times[tried], rows[active])
+                reached = missed >= 0
+                high[active[reached]] = tried[reached]
+                low[active[~reached]] = tried[~reached] + 1
+                wanted[active] = hazards[tried] * capped_exp(-missed)
+            is_found = low < len(times)
+            crossings[rows[is_found]] = times[low[is_found]]
         return crossings
 
     def quantile(self, probability: Values) -> Vector:
@@ -186,11 +209,12 @@ class CoxPredictive(HazardPredictive):
         with np.errstate(divide="ignore"):
             # The baseline must reach this. A step that misses it only by rounding counts.
             needed = -np.log1p(-probability) * capped_exp(-self.eta) * (1 - 1e-12)
-        quantiles = np.empty(len(needed))
+        quantiles = np.full(len(needed), np.nan)
         for stratum, rows in by_stratum(self.strata):
             baseline = self.baselines[stratum]
             places = np.searchsorted(baseline.hazards, needed[rows])
-            quantiles[rows] = np.append(baseline.times, np.nan)[places]
+            is_found = places < len(baseline.times)
+            quantiles[rows[is_found]] = baseline.times[places[is_found]]
         return quantiles
 
     def log_density(self, y: Vector) -> Vector:

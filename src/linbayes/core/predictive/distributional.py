@@ -71,7 +71,7 @@ class JointPredictive:
 
     def _family_at(self, variables: Array) -> CompoundFamily:
         """Return the family at the log dispersion that is the last of these variables."""
-        return self.family.at(np.exp(np.clip(variables[-1], -600.0, 600.0)))
+        return self.family.at(np.exp(np.minimum(np.maximum(variables[-1], -600.0), 600.0)))
 
     def _on_grid(self, predictors: RowGaussians) -> tuple[Vector, Array, Matrix]:
         """Put all the variables but η on a Gauss-Hermite grid, whose points become components.
@@ -116,9 +116,10 @@ class JointPredictive:
         base = self._family_at(variables).univariate(variables)
         averages = np.empty(len(variances))
         for pairs, offsets, log_weights in base.rules(focus, variables[0], variances, sharp=logs):
-            at_nodes = np.repeat(variables[:, None, pairs], len(offsets), axis=1)
-            at_nodes[0] += offsets
-            values = function(self._family_at(variables[:, pairs]), at_nodes[:-1], positions[pairs])
+            of_pairs = variables.take(pairs, axis=1)
+            at_nodes = np.empty((len(variables) - 1, *offsets.shape))
+            at_nodes[0], at_nodes[1:] = of_pairs[0] + offsets, of_pairs[1:-1, None]
+            values = function(self._family_at(of_pairs), at_nodes, positions[pairs])
             if logs:
                 averages[pairs] = log_sum_exp((values + log_weights).T)
             else:

@@ -28,6 +28,7 @@ from linbayes.model.state import State
 
 _MATTERS = 0.12  # the least autocorrelation that matters
 _MOST_SERIES = 6  # columns to try as the labels of the series
+_FIRST_LOOK = 1000  # rows, in which most columns already show that they are in no order
 
 
 def times_among(exam: Examination, dates: set[str]) -> list[str]:
@@ -73,15 +74,20 @@ def _series(exam: Examination) -> dict[str, Indices]:
 
 def _runs_one_way(values: Vector, series: Indices) -> bool:
     """Say whether the values only rise, or only fall, down the rows of every series."""
-    order = np.argsort(series, kind="stable")
-    steps = np.diff(values[order])[np.diff(series[order]) == 0]
-    return bool(steps.any() and ((steps >= 0).all() or (steps <= 0).all()))
+    for rows in slice(_FIRST_LOOK), slice(None):
+        order = np.argsort(series[rows], kind="stable")
+        steps = np.diff(values[order])[np.diff(series[order]) == 0]
+        if not ((steps >= 0).all() or (steps <= 0).all()):
+            return False
+    return bool(steps.any())
 
 
 def _counts_steps(values: Vector, series: Indices) -> bool:
     """Say whether these are whole numbers with few gaps, none repeated within a series."""
+    if (values != np.floor(values)).any():
+        return False
     size = len(np.unique(values))
-    if (values % 1).any() or np.ptp(values) > 1.2 * size:
+    if np.ptp(values) > 1.2 * size or len(values) > size * (np.ptp(series) + 1):
         return False
     return len(np.unique(series + 1j * values)) == len(values)
 
@@ -105,7 +111,7 @@ def _columns(exam: Examination) -> dict[str, Vector]:
 def _may_be_time(exam: Examination, name: str, known: Mask, times: Vector, series: Indices) -> bool:
     """Say whether a column that is not named as a time behaves as one. An id never does."""
     if name not in exam.design.measured:
-        is_one_to_a_row = len(np.unique(times)) == len(times) and not (times % 1).any()
+        is_one_to_a_row = (times == np.floor(times)).all() and len(np.unique(times)) == len(times)
         if is_one_to_a_row or is_named_as_id(name):
             return False
     in_order = _runs_one_way(times, series) or _counts_steps(times, series)

@@ -33,8 +33,8 @@ class Outside:
 
     @staticmethod
     def of(state: State, rows: Chunk) -> Outside:
-        new = state.design.new_groups(state.design.new_levels(rows))
-        return replace(Outside.far(state, rows), new=new)
+        far, new = Outside.far(state, rows), state.design.new_levels(rows)
+        return replace(far, new=state.design.new_groups(new)) if new else far
 
     @staticmethod
     def far(state: State, rows: Chunk) -> Outside:
@@ -52,6 +52,8 @@ class Outside:
                 excess = np.fmax(excess, training_range.excess(values))
                 columns |= {name}
                 far |= (values < low) | (values > high)
+        if not columns:
+            return Outside(len(rows))
         return Outside(len(rows), int(far.sum()), excess.max(initial=0.0), columns)
 
     def merge(self, other: Outside) -> Outside:
@@ -69,6 +71,8 @@ class Outside:
 
     def _far(self, state: State) -> list[Notice]:
         """Warn of far rows, unless so many new rows would reach that far into a tail by chance."""
+        if not self.n_far:
+            return []
         ratio = self.n_rows / (state.fit.n_rows + 1)
         smoothed = state.design.smoothed
         by_chance = _CHANCE * ratio * (math.sqrt(len(state.training_ranges)) + 2 * len(smoothed))
