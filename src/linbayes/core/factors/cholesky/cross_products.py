@@ -25,6 +25,8 @@ from linbayes.core.linalg.stacks import SparseStack, Stack, by_level, stack_of
 from linbayes.core.priors.roots import Roots
 from linbayes.core.summaries.blocks import LevelRows
 
+_WIDE = 200  # columns, past which a change of them is quicker as a sparse matrix
+
 
 @dataclass(frozen=True)
 class LevelProducts:
@@ -155,7 +157,7 @@ class CrossProducts:
         rows = np.concatenate([*places, np.arange(1, old.n_columns)])
         columns = np.append(np.arange(old.width), np.zeros(old.n_columns - 1, np.intp))
         values = np.append(np.ones(old.width), gaps)
-        if new.sparse:
+        if new.sparse or new.width > _WIDE:
             from scipy.sparse import csr_array
 
             change = csr_array((values, (rows, columns)), shape=(new.width, old.width))
