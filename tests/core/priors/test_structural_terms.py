@@ -12,9 +12,11 @@ from scipy.special import ndtri, softmax
 from scipy.stats import binom, qmc
 
 import linbayes as lb
+from linbayes.core.linalg.span_stack import SpanStack
 from linbayes.core.methods import multilevel
 from linbayes.core.posterior.hyperparameters import scale_values
 from linbayes.model.fitted import state_of
+from linbayes.model.imputation.missing_values import groupings_and_paths
 from tests.core.priors.test_state_space import drifting_kernel, ends_of_mixture, kriged
 from tests.support import close, quick_and_long, same_tables
 
@@ -343,3 +345,38 @@ def test_a_season_alone_is_checked_for_serial_correlation():
 
     assert "ar1(t)" in check(TRUTH)["remedy"]
     assert check((0, 0, 1, 0, *TRUTH[4:]))["passed"]
+
+
+def test_many_groups_beside_a_trend_give_the_dense_mixture():
+    rng = np.random.default_rng(0)
+    rows = simulated(np.arange(150), truth=(*TRUTH[:4], 0, 0, 1))
+    h = np.append(rng.permutation(150) % 64, [3, 3, 5, 7, 9, 9, 11])
+    data = rows.with_columns(h=h[:150], y=pl.col("y") - pl.col("x") + rng.normal(size=64)[h[:150]])
+    new = NEW.with_columns(h=h[150:], t=2 * pl.col("t"))
+    model = lb.fit("y ~ trend(t) + (1 | h)", data)
+    state = state_of(model)
+    posterior = state.fit.posterior
+    assert isinstance(posterior.gaussians.tree.blocks[0].to_dense, SpanStack)
+    values = scale_values(state.layout, posterior.group_roots, posterior.nodes.series)
+    both, by_node = pl.concat([data["g", "t"], new["g", "t"]]), []
+    for sigma, *of_trend, sd in zip(np.sqrt(posterior.dispersions), *values, strict=True):
+        kernel = drifting_kernel(both, *of_trend) + sd**2 * np.equal.outer(h, h)
+        _, mean, covariance = kriged(kernel, sigma, np.ones((157, 1)), data["y"].to_numpy())
+        by_node.append([mean, np.sqrt(covariance.diagonal())])
+    by_row = np.transpose(by_node, (2, 1, 0))
+    ends = [ends_of_mixture(posterior.weights, *row) for row in by_row]
+    close(model.predict(new)["lower", "upper"], ends, 0, 1e-5)
+
+
+def test_a_column_with_holes_follows_a_trend_and_its_season_as_one_path():
+    data = simulated(np.arange(30))
+    design = state_of(lb.fit("y ~ x + trend(t) + season(t, 3)", data)).design
+    assert list(groupings_and_paths(design)[1]) == ["trend(t)"]
+
+
+def test_the_noise_may_have_a_season():
+    times = np.arange(160)
+    sds = np.exp(np.cos(np.pi * times / 2))
+    data = {"t": times, "y": sds * np.random.default_rng(0).normal(size=160)}
+    table = lb.fit("y ~ 1", data, noise="~ season(t, 4, k=1)").predict({"t": [160, 161, 162]})
+    close(table["std"], sds[:3], 0.25)

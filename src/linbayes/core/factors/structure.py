@@ -71,6 +71,7 @@ class Structure:
     crossing: Crossing | None = field(default=None, compare=False)
     # And this where they are a stack of series on the same points: each one's states' loadings.
     loadings: tuple[tuple[float, ...], ...] = ()
+    n_uneven: int = 0  # the runs of gaps that need matrices of their own, as its times are uneven
 
     @staticmethod
     def eliminating(
@@ -153,7 +154,8 @@ class Structure:
         n_terms, n_levels = self.eliminated_shape
         if self.readings is not None:
             n_states = self.readings.matrix.shape[1]
-            return self.width**2 + n_terms * n_levels * (self.width + 2 * n_states)
+            of_levels = n_terms * n_levels * (self.width + 2 * n_states)
+            return self.width**2 + of_levels + 3 * self.n_uneven * n_states**2
         if self.crossing:
             n_effects = n_terms * n_levels + self.n_crossed
             return max(n_effects * (self.width + _ITERATIVE_VECTORS), _LEAST_ITERATIVE_CELLS)

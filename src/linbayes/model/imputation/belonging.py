@@ -16,6 +16,7 @@ from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.timeline import Timeline, as_points, gaps_between
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
+from linbayes.formula.expressions import Node
 from linbayes.formula.terms.series import series_node
 
 _COINCIDENCE = 1e-3  # the greatest chance that a column which is no trait looks like one
@@ -41,6 +42,7 @@ class Belonging:
         """
         groupings, paths, times, of_group_terms = [], [], [], []
         labels: dict[int, tuple[str, ...]] = {}  # by the identity of a grouping or path
+        followed: set[tuple[Node, ...]] = set()  # a trend and its seasons are one path
         for node in design.factors:
             grouping = node if node.is_grouping else None
             if node.is_series:
@@ -52,7 +54,8 @@ class Belonging:
                 labels[id(groupings[-1])] = tuple(grouping.columns())
             if node.is_grouping and any(node == term.grouping for term in design.formula.varying):
                 of_group_terms.append(codes)
-            if node.is_series:
+            if node.is_series and node.children not in followed:
+                followed.add(node.children)
                 time = evaluate.numbers(node.children[0], rows, design.extents)
                 paths += _path(codes, time)
                 if codes.any():

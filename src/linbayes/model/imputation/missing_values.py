@@ -210,7 +210,9 @@ def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
 def groupings_and_paths(design: Design) -> tuple[dict[str, Levels], dict[str, Times]]:
     """Return a design's groupings and its series' times, by text. Series are a grouping too."""
     every = [group.levels for group in design.groups]
-    paths = {term.node.text: term for term in every if isinstance(term, Times)}
+    # A trend and its seasons are one path, for which the first of them stands.
+    by_points = {term.node.children: term for term in every[::-1] if isinstance(term, Times)}
+    paths = {term.node.text: term for term in every if by_points.get(term.node.children) is term}
     plain = (term.series if isinstance(term, Times) else term for term in every)
     return {term.node.text: term for term in plain if term is not None}, paths
 

@@ -44,7 +44,7 @@ class StructureRecord(Record):
     has the design's columns, and then the effects of each other grouping, term by term. With a
     `crossing`, the eliminated groupings are not nested. With `loadings`, they are series on the
     same points, whose states have those coefficients in the linear predictor. The levels'
-    cross-products are then of that sum alone, for each class.
+    cross-products are then of that sum alone, for each class, and `n_uneven` is a measure of cost.
     """
 
     holds = Structure
@@ -59,6 +59,7 @@ class StructureRecord(Record):
     sparse: bool
     crossing: CrossingRecord | None = None
     loadings: tuple[tuple[float, ...], ...] = ()
+    n_uneven: int = 0
 
 
 class SparseMatrixRecord(Record):

@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from dataclasses import replace
 
+import numpy as np
+
 from linbayes.common.arrays import Matrix
 from linbayes.core.factors.cholesky.cross_products import CrossProducts
 from linbayes.core.factors.cholesky.kinds import EliminationKind, lack_of_room
+from linbayes.core.factors.kalman.filter import SPAN
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.protocol import ConstantProducts, PairWeights
 from linbayes.core.factors.structure import Structure
+from linbayes.core.linalg.shared_blocks import Pairs
 from linbayes.core.priors.registry import process_of
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.timeline import Timeline
 
 # Elimination holds a square of the states at each level, which for so few costs little. It alone
 # keeps a nested grouping out of the dense block, and a sparse coupling sparse.
 _FEW_STATES = 3
 _MOST_BESIDE = 500  # coefficients in the dense block, which cost as much as squares of more states
+_EVEN_SPANS = 12  # of each of six lengths: one that starts a series, and one that doesn't
 
 
 class KalmanKind(EliminationKind):
@@ -55,7 +61,7 @@ class KalmanKind(EliminationKind):
         structure = Structure.eliminating(layout, sparse, stack, loadings=loadings)
         if (refusal := lack_of_room(structure, layout)) is not None:
             raise refusal
-        return structure
+        return replace(structure, n_uneven=_n_uneven(layout.groups[stack[0]].timeline))
 
     def information(
         self, structure: Structure, rows: Block, weights: Matrix | None
@@ -82,6 +88,18 @@ _ELIMINATION = EliminationKind()
 
 def _n_effects(layout: Layout, groupings: tuple[int, ...]) -> int:
     return sum(layout.groups[g].n_levels * len(layout.groups[g].terms) for g in groupings)
+
+
+def _n_uneven(timeline: Timeline | None) -> int:
+    """Count the distinct spans of every length that the filter builds, past those of even times."""
+    if timeline is None:
+        return 0
+    distinct, kinds = np.unique(timeline.gaps, return_inverse=True)
+    count, length = len(distinct), 1
+    while length < SPAN and len(kinds) > 1:
+        pairs = Pairs.of(kinds[:-1:2], kinds[1::2])
+        count, kinds, length = count + len(pairs.firsts), pairs.kinds, 2 * length
+    return max(count - _EVEN_SPANS, 0)
 
 
 def _read(structure: Structure, rows: Block) -> Block:
