@@ -297,6 +297,14 @@ def test_a_wrong_term_is_refused(term, message):
         lb.fit(f"y ~ {term}", data)
 
 
+def test_a_long_season_beside_larger_series_is_refused_with_a_remedy():
+    g, t = np.indices((5, 600)).reshape(2, -1)
+    with pytest.raises(
+        lb.InputError, match=r"7,200 coefficients in season\(t, 12\).*never changes"
+    ):
+        lb.fit("y ~ trend(t | g) + season(t, 12)", {"g": g, "t": t, "y": np.sin(t + g)})
+
+
 @pytest.mark.parametrize("noise", [1e-1, 1e-3])
 def test_a_line_and_a_pattern_with_hardly_any_noise_go_on(noise):
     times = np.arange(150)

@@ -16,7 +16,7 @@ from linbayes.core.factors.structure import Structure, indicator
 from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level, stack_of
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
-from linbayes.errors import InputError
+from linbayes.errors import InputError, listing
 
 MOST_DENSE_COEFFICIENTS = 6000  # whose square takes 288 MB a copy
 MOST_COUPLING = 2**26  # numbers that join the dense block to the levels: 512 MB
@@ -152,6 +152,15 @@ def _largest_chain(nesting: Collection[tuple[int, int]], sizes: list[int]) -> tu
 def lack_of_room(structure: Structure, layout: Layout) -> InputError | None:
     """Return the refusal of a factor that is too large. Some fill in a sparse coupling."""
     width, innermost = structure.width, structure.innermost
+    others = (layout.groups[grouping] for grouping in structure.dense_places)
+    sizes = {other.name: other.n_levels * len(other.terms) for other in others if other.process}
+    if sum(sizes.values()) > MOST_DENSE_COEFFICIENTS:
+        return InputError(
+            "Only series with the same time and the same levels are solved together, in one "
+            f"formula. That leaves {sum(sizes.values()):,} coefficients in {listing(sizes)}, and "
+            f"the limit is {MOST_DENSE_COEFFICIENTS:,}. Give every series term the same levels, or "
+            "use a season that never changes, such as s(t, period=12) or weekday(day)."
+        )
     if width > MOST_DENSE_COEFFICIENTS:
         return InputError(
             f"Apart from its largest grouping, this model has {width:,} coefficients, and the "
