@@ -82,6 +82,8 @@ def test_the_table_has_the_next_steps_of_each_series():
         ("28D", 30, "4 weeks"),
         ("MS", 30, "month"),
         ("ME", 30, "month"),
+        ("BME", 30, "month"),
+        ("BMS", 30, "month"),
         ("QE", 12, "quarter"),
         ("YS", 9, "year"),
     ],
@@ -212,6 +214,27 @@ def test_counts_are_whole_and_never_negative():
     assert means == pytest.approx({g: np.mean(kinds[g]) for g in means}, rel=0.6)
     with pytest.warns(lb.DataWarning, match="Outliers .* 2013-05-01"):
         assert forecast(changed(rows.filter(g="rare"), 40, 500))["upper"].max() <= 2
+
+
+def test_a_response_of_yes_or_no_is_never_more_than_one():
+    happened = np.random.default_rng(0).random(90) < 0.4
+    table = forecast({"t": days(90), "y": happened}, level=0.999)
+    assert (table["upper"] == 1).all() and table["mean"].is_between(0.2, 0.55).all()
+
+
+def test_intermittent_amounts_have_their_zeros_and_their_sizes(tmp_path):
+    rng = np.random.default_rng(0)
+    y = (rng.random(240) < 0.3) * rng.gamma(20, 0.3, 240)
+    fitted = lb.Forecaster({"t": months(240), "y": y}, "y", time="t")
+    table = fitted.predict(3, quantiles=[0.85], loss=LOSS)
+    assert (table["median"] == 0).all() and fitted.choices()["scale"][0] == "intermittent"
+    np.testing.assert_allclose(table["q_0.85"], np.quantile(y, 0.85), rtol=0.2)
+    cost = np.maximum(4 * (y - table["action"][0]), table["action"][0] - y).mean()
+    assert table["risk"][0] == pytest.approx(cost, rel=0.15)
+    total = fitted.predict(1, total=True, quantiles=[0.85], loss=LOSS)
+    np.testing.assert_allclose(total["q_0.85", "risk"], table["q_0.85", "risk"][:1], rtol=0.03)
+    fitted.save(tmp_path / "f.json")
+    assert_frame_equal(lb.load(tmp_path / "f.json").predict(3), fitted.predict(3), check_exact=True)
 
 
 def with_price(counts):

@@ -7,8 +7,10 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import numpy as np
+from numpy.typing import NDArray
 
 from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.core.summaries.months import MEAN_MONTH, MonthlyDates, first_days, months_of
@@ -30,6 +32,10 @@ class Schedule:
     dated: bool
     on_grid: bool = True  # whether every time is a whole number of steps from the first
     month_day: float | None = None  # days from the start of a month, where the step is in months
+    roll: Literal["forward", "backward"] | None = (
+        None  # from a weekend, where the step is in months
+    )
+    is_whole: bool = False  # whether times that are off any grid are whole numbers all the same
     cycle: int = 1
     skipped: tuple[int, ...] = ()  # the places in the cycle that have no rows, such as weekends
 
@@ -46,8 +52,8 @@ class Schedule:
                 schedule = Schedule(float(times[0]), step, dated)._with_skips(times)
                 if rough == usual or schedule.skipped or (is_filled and usual < 4 * step):
                     return schedule
-        step = round(usual * _MILLISECONDS) / _MILLISECONDS if dated else usual
-        return Schedule(float(times[0]), float(step or usual), dated, on_grid=False)
+        step = float(gaps[np.abs(gaps / usual - 1) < 0.5].mean())
+        return Schedule(float(times[0]), step, dated, on_grid=False, is_whole=not (times % 1).any())
 
     @property
     def days(self) -> float:
@@ -72,8 +78,11 @@ class Schedule:
     def times(self, positions: Vector) -> Vector:
         times = self.origin + self.step * positions
         if self.month_day is None:
-            return times
-        return MonthlyDates(self.month_day).days_in(times.astype(np.intp))
+            return np.rint(times) if self.is_whole else times
+        days = MonthlyDates(self.month_day).days_in(times.astype(np.intp))
+        if self.roll is None:
+            return days
+        return np.busday_offset(_dates(days), 0, self.roll).astype(np.float64) + days % 1
 
     def after(self, last: float, ahead: int) -> Vector:
         """Return the next positions after the last one, without those that it skips."""
@@ -108,6 +117,10 @@ class Schedule:
         return self
 
 
+def _dates(days: Vector) -> NDArray[np.datetime64]:
+    return np.floor(days).astype(np.int64).astype("datetime64[D]")
+
+
 def _places(mask: Mask) -> tuple[int, ...]:
     return tuple(np.flatnonzero(mask).tolist())
 
@@ -137,15 +150,17 @@ def _monthly(days: Vector) -> Schedule | None:
     """Return the schedule of dates that fall at about one moment of their months, if they do."""
     months = months_of(days)
     gaps, offsets = np.diff(months), days - first_days(months)
-    if (dates := MonthlyDates.of(days)) is None:
-        is_in_weeks = len(set(np.diff(days).tolist())) == 1
-        if is_in_weeks or not gaps.all() or np.ptp(offsets) > _LOOSE_MONTH:
-            return None
-        is_at_end = (first_days(months + 1) - days).max() <= _LOOSE_MONTH
-        dates = MonthlyDates(
-            30 + offsets[-1] % 1 if is_at_end else np.sort(offsets)[len(days) // 2]
-        )
-    elif (first_days(months + 1) - days).max() <= 1:
-        dates = MonthlyDates(30 + dates.offset % 1)
-    step = float(np.gcd.reduce(gaps))
-    return Schedule(float(months[0]), step, True, month_day=float(dates.offset))
+    to_end = (first_days(months + 1) - days).max()
+    if not gaps.all():
+        return None
+    schedule = Schedule(float(months[0]), float(np.gcd.reduce(gaps)), dated=True)
+    if (dates := MonthlyDates.of(days)) is not None:
+        return replace(schedule, month_day=30 + dates.offset % 1 if to_end <= 1 else dates.offset)
+    if not np.ptp(np.diff(days)) or np.ptp(offsets) > _LOOSE_MONTH:  # as every four weeks would be
+        return None
+    usual = float(np.sort(offsets)[len(days) // 2])
+    is_at_end = to_end <= _LOOSE_MONTH
+    schedule = replace(schedule, month_day=30 + usual % 1 if is_at_end else usual)
+    if not np.is_busday(_dates(days)).all():
+        return schedule
+    return replace(schedule, roll="backward" if is_at_end or offsets.min() < usual else "forward")

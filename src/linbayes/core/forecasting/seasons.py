@@ -103,7 +103,8 @@ def _is_intermittent(y: Vector) -> bool:
     sizes = y[~is_zero]
     # Poisson counts that are 0 half of the time have a mean of 1.4 when they are not.
     is_lumpy = np.median(sizes) >= _SMALL_COUNT / 2 or (is_zero.mean() > 0.5 and sizes.mean() >= 2)
-    return bool(is_often and (is_lumpy or not are_counts(y)))
+    is_yes_or_no = sizes.max() == 1 and len(sizes) * y.mean() > 5  # or some would be 2
+    return bool(is_often and (is_lumpy or is_yes_or_no or not are_counts(y)))
 
 
 def _are_small_counts(y: Vector) -> bool:

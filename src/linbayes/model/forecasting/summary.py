@@ -31,7 +31,10 @@ def step_name(schedule: Schedule) -> str:
         name = _MONTHS.get(int(schedule.step), counted(schedule.step, "month"))
     else:
         counts = {unit: schedule.step / days for unit, days in _UNITS.items()}
-        whole = (unit for unit, count in counts.items() if math.isclose(count, round(count)))
+        counts = counts if schedule.on_grid else {unit: round(n, 1) for unit, n in counts.items()}
+        whole = (
+            unit for unit, count in counts.items() if count and math.isclose(count, round(count))
+        )
         unit = next(whole, "day" if schedule.step > 1 else "second")
         name = counted(counts[unit], unit).removeprefix("1 ")
     if schedule.skipped:
