@@ -2,6 +2,7 @@
 
 import datetime as dt
 import json
+import warnings
 
 import numpy as np
 import pandas as pd
@@ -10,6 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import linbayes as lb
+from linbayes.model.forecasting import state
 from linbayes.parallel import processes
 
 pytestmark = pytest.mark.filterwarnings("error::linbayes.DataWarning")
@@ -150,7 +152,7 @@ def test_units_origins_and_row_order_change_nothing(rows):
     same(forecast(moved)[NUMBERS] + 1e6, forecast(numbered), 1e-6)
 
 
-def test_other_series_sources_and_workers_change_nothing(tmp_path, monkeypatch):
+def test_other_series_sources_and_workers_change_nothing(tmp_path):
     rows = shops((60, 41, 75))
     plain = forecast(rows, by="shop")
     same(forecast(rows.filter(shop="b")), plain.filter(shop="b"))
@@ -163,7 +165,7 @@ def test_other_series_sources_and_workers_change_nothing(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_processes_give_the_same_forecasts(monkeypatch):
     plain = forecast(shops(), by="shop")
-    monkeypatch.setattr("linbayes.model.forecasting.state._SHARING", 1)
+    monkeypatch.setattr(state, "_SHARING", 1)
     monkeypatch.setattr(processes, "_WORTH_PROCESSES", 0.0)
     monkeypatch.setattr(processes, "thread_count", lambda: 2)
     same(forecast(shops(), by="shop"), plain)
@@ -237,6 +239,25 @@ def test_intermittent_amounts_have_their_zeros_and_their_sizes(tmp_path):
     assert_frame_equal(lb.load(tmp_path / "f.json").predict(3), fitted.predict(3), check_exact=True)
 
 
+@pytest.mark.parametrize("places", [[7], [3, 40]])
+@pytest.mark.parametrize("size", [40, 0.25, 1e18])
+def test_one_or_two_lumps_among_zeros_keep_their_mean(places, size):
+    rows = changed(monthly().with_columns(y=0.0), places, size)
+    mean = forecast(rows, total=True)["mean"].item() / 6
+    assert 0.7 < mean / rows["y"].mean() < 2
+
+
+def test_a_filter_that_fails_costs_only_its_own_series(monkeypatch):
+    def failing(problems, fit=state.fit_series):
+        if any(len(rows.y) == 41 for _, rows in problems):
+            raise np.linalg.LinAlgError
+        return fit(problems)
+
+    monkeypatch.setattr(state, "fit_series", failing)
+    with pytest.warns(lb.DataWarning, match='For shop "b", its values or times span'):
+        assert set(forecast(shops((60, 41, 50)), by="shop")["shop"]) == {"a", "c"}
+
+
 def with_price(counts):
     rng = np.random.default_rng(1)
     price, deal = rng.uniform(2, 4, 306), rng.choice(["none", "half"], 306, p=[0.8, 0.2])
@@ -282,6 +303,42 @@ def test_a_saved_forecaster_says_the_same_and_an_edited_one_is_refused(tmp_path)
     path.write_text(json.dumps(content))
     with pytest.raises(lb.InputError, match="edited or damaged"):
         lb.load(path)
+
+
+def weekly_with_holidays():
+    weeks = pl.date_range(dt.date(2021, 1, 3), dt.date(2022, 3, 6), "1w", eager=True)
+    return pl.DataFrame({"t": weeks, "y": np.random.default_rng(0).normal(size=len(weeks))})
+
+
+@pytest.mark.parametrize(
+    ("rows", "options", "formula"),
+    [
+        (changed(monthly(), 30, 9e3), {}, 'y ~ trend(t) + season(t, "year")'),
+        (monthly().with_columns(t=2 * pl.int_range(60)), {}, "y ~ trend(t) + season(t, 24.0)"),
+        (
+            with_price(False)[0][200:],
+            {"response": "y ~ log(price) + deal"},
+            "log(y) ~ trend(t) + ar1(t) + log(price) + deal",
+        ),
+        (
+            weekly_with_holidays(),
+            {"holidays": "US"},
+            'y ~ trend(t) + ar1(t) + holiday(t, "US", before=0, after=0, span=-7)',
+        ),
+    ],
+)
+def test_a_series_as_a_model_forecasts_much_the_same_and_says_so(rows, options, formula):
+    with warnings.catch_warnings(action="ignore", category=lb.DataWarning):
+        fitted = lb.Forecaster(rows, **{"response": "y"} | options, time="t")
+        model, table = fitted["y"], fitted.predict(6)
+        units = {"units": "original"} if formula.startswith("log") else {}
+        own = model.predict(table.select("t").join(rows, "t", "left"), **units)
+    assert model.formula == formula and "close but not equal" in " ".join(model.summary().split())
+    width = table["upper"] - table["lower"]
+    assert ((own["mean"] - table["mean"]).abs() < 0.1 * width).all()
+    np.testing.assert_allclose(own["upper"] - own["lower"], width, rtol=0.35)
+    with pytest.raises(KeyError, match='no series "z"'):
+        fitted["z"]
 
 
 def test_costs_may_be_columns():

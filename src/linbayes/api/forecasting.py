@@ -10,6 +10,7 @@ from typing import Any, Unpack
 import polars as pl
 
 from linbayes.api.frames import answered
+from linbayes.api.model import Model
 from linbayes.api.options import Numbers, Path
 from linbayes.common import checks
 from linbayes.common.notices import announce, kept_notices
@@ -26,7 +27,7 @@ from linbayes.io.paths import find_files, is_path
 from linbayes.io.tables import Table
 from linbayes.io.write import check_output
 from linbayes.model.forecasting import prediction, summary
-from linbayes.model.forecasting.fitted import FittedForecasts
+from linbayes.model.forecasting.fitted import FittedForecasts, series_named
 from linbayes.model.forecasting.histories import Question, read_histories
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.state import Forecasts, fit_histories
@@ -176,6 +177,21 @@ class Forecaster(FittedForecasts):
             write_forecasts(self, request, frame, notices, regressors, page)
         answer = answered(frame, data, fitted_on_pandas=forecasts.fitted_on_pandas)
         return _with_zones(answer, frame)
+
+    def __getitem__(self, name: Hashable) -> Model:
+        """Fit one series as an ordinary `Model`, to plot or diagnose.
+
+        `name` is its value of `by`, a tuple of those, or for a lone series the response. The model
+        has the same terms on one scale, so its forecasts are close to these but not equal.
+        """
+        from linbayes.api.fitting import fit
+        from linbayes.model.fitted import state_of
+        from linbayes.model.forecasting.as_model import recipe_of
+
+        formula, rows, kind, notice = recipe_of(series_named(self._forecasts, name))
+        state, on_pandas = state_of(fit(formula, rows, kind)), self._forecasts.fitted_on_pandas
+        state = replace(state, notices=(*state.notices, notice), fitted_on_pandas=on_pandas)
+        return Model(state, inputs=self._inputs)
 
     def summary(self) -> Summary:
         """Say what was chosen for each series, and what was left out."""

@@ -40,12 +40,18 @@ class Rows:
     x: Matrix
     kinds: Indices  # of the columns of x, as `regression` numbers them
 
-    def __getitem__(self, rows: Mask | slice) -> Rows:
+    def __getitem__(self, rows: Mask | Indices) -> Rows:
         return Rows(self.steps[rows], self.y[rows], self.x[rows], self.kinds)
 
     def in_two_parts(self) -> tuple[Rows, Rows]:
-        """Return whether each row has any amount, and the rows that have."""
-        return replace(self, y=(self.y > 0).astype(np.float64)), self[self.y > 0]
+        """Return whether each row has any amount, and the rows that have.
+
+        A lone amount is given twice, a step apart, so that it is a series that never changes.
+        """
+        sizes = self[self.y > 0]
+        if len(sizes.y) == 1:
+            sizes = replace(sizes[np.zeros(2, np.intp)], steps=sizes.steps - [1, 0])
+        return replace(self, y=(self.y > 0).astype(np.float64)), sizes
 
 
 @dataclass(frozen=True)

@@ -25,7 +25,7 @@ _LONGEST_SOUGHT, _LONGEST_BESIDE_DATES = 400, 62  # steps
 _SURE, _LIKELY = 5.0, 3.5
 _SMALL_COUNT = 10  # above this median, the root of a count is as good as Gaussian
 _SOME_ZEROS, MANY_ZEROS = 0.05, 0.25  # as shares of the rows
-_LEAST_SIZES = 3  # that an intermittent series needs
+_VAST_COUNT = 1e6  # which no series of small counts has
 _USUAL_YEARS = (4, 12, 52)  # periods of plain numbers that are taken for a year
 
 
@@ -96,7 +96,7 @@ def _is_intermittent(y: Vector) -> bool:
     One run of zeros that is not long is left to be judged as a strike.
     """
     is_zero = y == 0
-    if np.count_nonzero(y) < _LEAST_SIZES:
+    if is_zero.all():
         return False
     n_runs = np.count_nonzero(np.diff(is_zero, prepend=False) & is_zero)
     is_often = is_zero.mean() >= (_SOME_ZEROS if n_runs > 3 else MANY_ZEROS)
@@ -109,7 +109,7 @@ def _is_intermittent(y: Vector) -> bool:
 
 def _are_small_counts(y: Vector) -> bool:
     """Say whether they are small or often 0, and scatter at least half as much as Poisson's."""
-    if np.median(y) >= _SMALL_COUNT and np.mean(y == 0) < MANY_ZEROS:
+    if y.max() > _VAST_COUNT or (np.median(y) >= _SMALL_COUNT and np.mean(y == 0) < MANY_ZEROS):
         return False
     return bool(np.mean(np.diff(y) ** 2) >= y.mean() or np.mean(y == 0) > 0.5)
 

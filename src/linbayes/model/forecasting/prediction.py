@@ -23,7 +23,7 @@ from linbayes.io.tables import Table
 from linbayes.model.forecasting.histories import History, Key, Question, read_later
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.series import FittedSeries, Series
-from linbayes.model.forecasting.state import Forecasts, failure_notices, in_batches
+from linbayes.model.forecasting.state import UNSOLVED, Forecasts, failure_notices, in_batches
 from linbayes.model.predicting.costs import kinds_of_costs, unit_costs
 from linbayes.parallel.processes import spread
 
@@ -130,6 +130,8 @@ def _of_batch(request: ForecastRequest, jobs: list[Job]) -> list[Piece | _Draws 
             results.append(_of_series(request, job))
         except InputError as error:
             results.append(str(error))
+        except np.linalg.LinAlgError:
+            results.append(UNSOLVED)
     return results
 
 

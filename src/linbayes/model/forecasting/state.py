@@ -22,6 +22,8 @@ from linbayes.parallel.processes import spread
 
 T = TypeVar("T")
 
+UNSOLVED = "its values or times span too many orders of magnitude. Look for a typing error."
+
 _SHARING, _ROWS_IN_A_BATCH = 50, 4000  # series that share a filter, and the rows of others
 
 
@@ -77,7 +79,12 @@ def _fitted(
         else:
             laid_out.append(series)
             problems.append((structure_of(series.schedule, rows.steps, rows.y), rows))
-    fits = iter(fit_series(problems))
+    try:
+        fits = iter(fit_series(problems))
+    except np.linalg.LinAlgError:  # which must cost only the series that caused it
+        if len(histories) == 1:
+            return [(UNSOLVED, {})]
+        return [result for history in histories for result in _fitted(question, [history])]
     results = [one if isinstance(one, str) else FittedSeries(one, next(fits)) for one in laid_out]
     return [
         (one, {} if isinstance(one, str) else dict(remarks_on(one, history)))

@@ -1,0 +1,90 @@
+"""One fitted series as the formula, rows and family of an ordinary model."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+import numpy as np
+import polars as pl
+
+from linbayes.common.columns import Categories, Column, Kind
+from linbayes.common.notices import Notice
+from linbayes.core.forecasting.scales import LOG, PLAIN, ROOT
+from linbayes.core.forecasting.seasons import CALENDAR, are_counts
+from linbayes.core.priors.season import Season
+from linbayes.formula.expressions import column_node
+from linbayes.model.forecasting.series import FittedSeries
+from linbayes.model.forecasting.summary import seasons_of
+
+_FUNCTIONS = {PLAIN: "{}", ROOT: "sqrt({})", LOG: "log({})"}
+_NARROW = 1.5  # a ratio of high values to low ones, within which the scales hardly differ
+
+
+class Recipe(NamedTuple):
+    """The arguments of `fit`, and what its summary must say of the result."""
+
+    formula: str
+    rows: pl.DataFrame
+    model: str
+    notice: Notice
+
+
+def _scale(fitted: FittedSeries, y: pl.Series) -> int:
+    """Return the main scale, unless the plain one is about as good: its answers need no undoing."""
+    low, high = np.quantile(y, [0.05, 0.95])
+    return PLAIN if high < _NARROW * low else fitted.fit.main_scale
+
+
+def _terms(fitted: FittedSeries) -> list[str]:
+    series, question = fitted.series, fitted.series.question
+    time = column_node(question.time).text
+    terms = [f"trend({time})", *[f"ar1({time})"] * fitted.fit.structure.has_swings]
+    for name, season in seasons_of(fitted).items():
+        period = f'"{name}"' if name in CALENDAR else repr(season.period * series.schedule.step)
+        is_usual = len(season.orders) == len(Season(season.period).orders)
+        terms.append(f"season({time}, {period}{'' if is_usual else f', k={season.harmonics}'})")
+    terms += [regressor.node.text for regressor in series.regressors if regressor.spread]
+    if (holidays := series.holiday_columns) is not None:
+        weekly = f", before=0, after=0, span={holidays.span}" if holidays.span != 1 else ""
+        terms.append(f'holiday({time}, "{holidays.calendar.place}"{weekly})')
+    return terms
+
+
+def _column(name: str, values: Column, kind: Kind) -> pl.Series:
+    if isinstance(values, Categories):
+        return pl.Series(name, [*values.labels, None], pl.String).gather(
+            values.codes % (len(values.labels) + 1)
+        )
+    column = pl.Series(name, values, nan_to_null=True)
+    if kind == "date":
+        return (column * 86_400e3).round().cast(pl.Int64).cast(pl.Datetime("ms"))
+    return column.cast(pl.Boolean) if kind == "boolean" else column
+
+
+def recipe_of(fitted: FittedSeries) -> Recipe:
+    """Return the model that is nearest to a series' own, on the rows that that was fitted to."""
+    series, question = fitted.series, fitted.series.question
+    kept = series.fitted_rows[fitted.fit.kept(len(series.fitted_rows.y))]
+    y = pl.Series(question.response, kept.y)
+    others = (
+        _column(name, values, question.kinds[name])
+        for name, values in kept.others.columns.items()
+        if name != question.time
+    )
+    rows = pl.DataFrame([question.clock.column(question.time, kept.times), y, *others])
+    response, model = column_node(question.response).text, "bayes-linear"
+    if fitted.fit.structure.intermittent and set(kept.y.tolist()) == {0, 1}:
+        model = "bayes-logistic"
+    elif fitted.fit.structure.counts:
+        model = "bayes-negbin" if are_counts(kept.y) else "bayes-tweedie"
+    else:
+        response = _FUNCTIONS[_scale(fitted, y)].format(response)
+    text = (
+        f"This model has the terms of the forecast for {question.name(series.history.key)}, on one "
+        "scale and with one size of noise. The forecaster averages over scales, and weighs recent "
+        "noise more. So their forecasts are close but not equal, and their intervals differ most "
+        "in a short series."
+    )
+    if n_left_out := len(series.known.y) - len(kept.y):
+        text += f" Its outliers and closed times are left out: {n_left_out:,} of the rows."
+    return Recipe(f"{response} ~ {' + '.join(_terms(fitted))}", rows, model, Notice("data", text))
