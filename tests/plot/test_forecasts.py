@@ -61,3 +61,14 @@ def test_one_of_several_series_must_be_named():
             draw(fitted)
         with pytest.raises(lb.InputError, match='no series "7"'):
             draw(fitted, series=7)
+
+
+def test_future_regressors_are_read_with_the_options_given(tmp_path):
+    x = np.random.default_rng(3).normal(size=60)
+    fitted = lb.Forecaster({"t": T[:60], "x": x, "y": 2 * x + WEEK[:60]}, "y ~ x", time="t")
+    (path := tmp_path / "headless.csv").write_text("60,1\n61,-2\n")
+    ax = lb.plot.forecast(fitted, 2, data=path, names=["t", "x"], ax=subplot())
+    expected = fitted.predict(2, data={"t": [60, 61], "x": [1, -2]})["median"]
+    np.testing.assert_allclose(ax.lines[1].get_ydata(), expected)
+    with pytest.raises(lb.InputError, match="Without data, names can have no effect"):
+        lb.plot.forecast(fitted, 2, names=["t", "x"])

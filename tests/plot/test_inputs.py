@@ -29,7 +29,7 @@ def drawn(ax):
     return np.vstack(arrays)
 
 
-@pytest.mark.parametrize("name", WITH_DATA)
+@pytest.mark.parametrize("name", [name for name in WITH_DATA if name != "forecast"])
 def test_a_file_is_read_with_the_options_given(name, tmp_path):
     formula, kind = next(
         (fit for fit, names in FITS.items() if name in names), ("y ~ a + b", "ols")

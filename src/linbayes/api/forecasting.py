@@ -18,10 +18,9 @@ from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import cost_columns
 from linbayes.display.progress import is_watched, progress_bar
 from linbayes.display.summary import Summary
-from linbayes.errors import InputError, listing
 from linbayes.io.declared_options import ReadingOptions
 from linbayes.io.interop import Data, Frame, is_pandas
-from linbayes.io.open import open_table
+from linbayes.io.open import open_table, optional_table
 from linbayes.io.options import READING_OPTIONS, Reading
 from linbayes.io.paths import find_files, is_path
 from linbayes.io.tables import Table
@@ -237,10 +236,7 @@ def forecast_of(
     asked, reading = _split(options, _OF_A_FORECAST)
     checks.known_options("predict", reading, ["data", *_OF_A_FORECAST, *READING_OPTIONS])
     request = ForecastRequest.checked(forecaster._forecasts.question, **asked)
-    if data is None and reading:
-        raise InputError(f"Without data, {listing(reading)} can have no effect. Leave it out.")
-    table = None if data is None else open_table(data, Reading(**reading))
-    return forecaster._answer(request, table, data, page)
+    return forecaster._answer(request, optional_table(data, reading), data, page)
 
 
 def fit_and_forecast(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -47,6 +48,15 @@ def open_table(data: Data, reading: Reading) -> Table:
             f"For data of this kind, {listing(idle)} can have no effect. Leave it out."
         )
     return table
+
+
+def optional_table(data: Data, options: Mapping[str, Any]) -> Table | None:
+    """Open data with these options of reading or, if there is none, refuse them."""
+    if data is not None:
+        return open_table(data, Reading(**options))
+    if given := [name for name, value in options.items() if value is not None]:
+        raise InputError(f"Without data, {listing(given)} can have no effect. Leave it out.")
+    return None
 
 
 def _open(data: Data, reading: Reading) -> Table:

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from linbayes.display.figure_text import label, percent
+from linbayes.io.declared_options import ReadingOptions
 from linbayes.io.interop import Data
+from linbayes.io.open import optional_table
 from linbayes.model.views.forecasts import FittedForecasts, fan_of
+from linbayes.plot.inputs import takes_reading_options
 from linbayes.plot.style import BLUE, ORANGE, axes, finish, mark_axis
 
 _INK = "#222222"
 _SHADES = (0.15, 0.3, 0.45)  # from the widest band inwards
 
 
+@takes_reading_options
 def forecast(
     forecaster: FittedForecasts,
     ahead: int | None = None,
@@ -25,6 +29,7 @@ def forecast(
     level: float = 0.95,
     history: int | None = None,
     ax: Axes | None = None,
+    **reading: Unpack[ReadingOptions],
 ) -> Axes:
     """Draw the latest rows of a `Forecaster`'s series, and then its median within a fan.
 
@@ -39,7 +44,8 @@ def forecast(
     >>> forecast(lb.Forecaster(data, "sold", time="year"), 3).get_ylabel()
     'sold'
     """
-    fan, ax = fan_of(forecaster, ahead, series, data, level, history), axes(ax)
+    table = optional_table(data, reading)
+    fan, ax = fan_of(forecaster, ahead, series, table, level, history), axes(ax)
     usual = np.where(fan.is_outlier, np.nan, fan.y)
     ax.plot(fan.times, usual, color=_INK, linewidth=0.9, marker=".", markersize=2, label="Past")
     is_one_step = len(fan.later) == 1

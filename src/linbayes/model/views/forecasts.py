@@ -13,9 +13,7 @@ from linbayes.core.forecasting.regression import REGRESSOR
 from linbayes.core.forecasting.smoothing import parts_of
 from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
-from linbayes.io.interop import Data
-from linbayes.io.open import open_table
-from linbayes.io.options import Reading
+from linbayes.io.tables import Table
 from linbayes.model.forecasting import prediction
 from linbayes.model.forecasting.fitted import FittedForecasts as FittedForecasts
 from linbayes.model.forecasting.fitted import forecasts_of, series_named
@@ -73,7 +71,12 @@ def _usual_horizon(fitted: FittedSeries) -> int:
 
 
 def fan_of(
-    forecaster: object, ahead: int | None, name: object, data: Data, level: float, history: object
+    forecaster: object,
+    ahead: int | None,
+    name: object,
+    table: Table | None,
+    level: float,
+    history: object,
 ) -> Fan:
     """Return the forecast of the series with this name, after `history` of its rows."""
     fitted = series_named(forecasts_of(forecaster), name)
@@ -83,7 +86,6 @@ def fan_of(
     ends = [(1 + sign * each) / 2 for each in levels for sign in (-1, 1)]
     ahead = _usual_horizon(fitted) if ahead is None else ahead
     request = ForecastRequest.checked(question, ahead, quantiles=ends)
-    table = None if data is None else open_table(data, Reading())
     later = prediction.later_rows(question, table, None)
     jobs = {series.history.key: [prediction.job_of(fitted, request, later)]}
     (piece,) = prediction.pieces_of(question, request, jobs, on_dask=False)
