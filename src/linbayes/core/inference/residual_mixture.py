@@ -22,7 +22,7 @@ from linbayes.core.families.zeros import ExtraZeros
 from linbayes.core.inference.influence import typical_dispersion
 from linbayes.core.inference.score_sums import Units
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.predictive.row_effects import Kernel, Narrowing, RowEffects
+from linbayes.core.predictive.row_effects import Kernel, Narrowing, RowEffects, model_means
 from linbayes.parallel.parts import Parts
 
 _CELL_WIDTH = 0.5  # in each linear predictor, and in the log of a precision
@@ -43,8 +43,8 @@ class ResidualBins:
     """Bins of rows that are alike in their linear predictors, precision and residual."""
 
     keys: Matrix  # (cells, coordinates): the whole numbers that identify each cell
-    # By cell, the sums of the weight, and of it times each of: y > 0, log y, the mean, the log
-    # precision and each η.
+    # By cell, the sums of the weight, and of it times each of: y > 0, log y, the log precision
+    # and each η.
     sums: Matrix
 
     @staticmethod
@@ -75,7 +75,7 @@ def _cells(predictor: Predictor, step: float, units: Units) -> ResidualBins:
     keys = np.column_stack(
         [size_class, residuals / step, log_precisions / _CELL_WIDTH, eta.T / _CELL_WIDTH]
     )
-    values = np.column_stack([np.ones(len(y)), y > 0, log_y, kernel.means, log_precisions, eta.T])
+    values = np.column_stack([np.ones(len(y)), y > 0, log_y, log_precisions, eta.T])
     # The odd offset keeps round values, such as a predictor of 0, away from the cells' edges.
     return ResidualBins.gathered(
         np.floor(keys + 0.382), values * (units.copies * units.power)[:, None]
@@ -98,8 +98,11 @@ class _CellMeans:
         sums = cells.sums
         if isinstance(family, ExtraZeros) and family.hurdle:  # its zeros say nothing of the rest
             sums = sums[sums[:, 1] > 0]
-        positive, log_y, means, log_precisions, *eta = (sums[:, 1:] / sums[:, :1]).T
+        positive, log_y, log_precisions, *eta = (sums[:, 1:] / sums[:, :1]).T
         y = np.where(positive > 0, np.exp(log_y), 0.0)
+        # They are taken at the cell's own η. An average of its rows' means would be 1% higher, and
+        # the factors would have to make that up.
+        means = model_means(family, np.array(eta))
         return _CellMeans(sums[:, 0], y, means, np.exp(log_precisions), np.array(eta))
 
     def narrowings(self) -> list[Narrowing]:

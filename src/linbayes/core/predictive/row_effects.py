@@ -14,8 +14,9 @@ from typing import cast
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.special import expit
 
-from linbayes.common.arrays import Array, Vector
+from linbayes.common.arrays import Array, Vector, capped_exp
 from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
@@ -41,7 +42,6 @@ class Kernel:
     family: CompoundFamily
     eta: Array  # the kernel's predictors, on the first axis, before any factor
     precisions: Values  # what each row divides the kernel's dispersion by
-    means: Array  # the rows' means under the fitted model
 
     @staticmethod
     def of(family: Family, eta: Array, precisions: Values) -> Kernel:
@@ -62,7 +62,7 @@ class Kernel:
             return Kernel._with_hurdle(compound, eta, precisions, means, variances)
         if isinstance(compound, DistributionalFamily) and type(compound.base) is Poisson:
             compound = DistributionalFamily(NegativeBinomial())
-        return Kernel(compound, eta, precisions, means)
+        return Kernel(compound, eta, precisions)
 
     @staticmethod
     def _with_hurdle(
@@ -84,9 +84,14 @@ class Kernel:
             base_means = np.maximum(means / above_zero, 1e-300)
             precisions = 1 / np.maximum((1 + variances / means**2) * above_zero - 1, 1e-12)
         predictors = np.array([np.log(base_means), log_zero - np.log(above_zero)])
-        return Kernel(
-            ExtraZeros(DistributionalFamily(base), hurdle=True), predictors, precisions, means
-        )
+        return Kernel(ExtraZeros(DistributionalFamily(base), hurdle=True), predictors, precisions)
+
+
+def model_means(kernel: CompoundFamily, eta: Array) -> Array:
+    """Return the fitted model's means, given the family and the predictors of its `Kernel`."""
+    if kernel.response.whole and isinstance(kernel, ExtraZeros):
+        return np.asarray((1 + capped_exp(eta[0])) * expit(-eta[1]))
+    return kernel.mean(eta)
 
 
 def _kernel_moments(
