@@ -8,6 +8,7 @@ from importlib.resources import files
 from typing import Any
 
 import numpy as np
+import pandas as pd
 import polars as pl
 
 import linbayes as lb
@@ -44,6 +45,7 @@ ASKED_OF = [
     ("bayes-poisson", "m ~ s(a) + (1 | h)"),
     ("bayes-ordinal", "r ~ a + b + g"),
 ]
+FRAMES: dict[str, Callable[[Any], Any]] = {"a dict": dict, "pandas": pd.DataFrame}
 LARGE_ESTIMATORS = {
     "LinearRegression": response,
     "Lasso": response,
@@ -73,6 +75,11 @@ def _prediction(model: str, formula: str, n_rows: int, **options: float) -> Work
     return partial(lb.fit(formula, _table(), model).predict, _table(30_000)[:n_rows], **options)
 
 
+def _one_row(model: str, formula: str, kind: str) -> Work:
+    row = _table()[:1].select("a", "b", "g", "h").to_dict(as_series=False)
+    return partial(lb.fit(formula, _table(), model).predict, FRAMES[kind](row))
+
+
 def _effect(model: str, formula: str) -> Work:
     return partial(lb.fit(formula, _table(), model).effects, "a", _table())
 
@@ -99,6 +106,8 @@ def _all_work() -> dict[str, Callable[[], Work]]:
         work[f"small: {shown}"] = partial(_small_fit, model, formula, options)
     for model, formula in ASKED_OF:
         work[f"question: {model}, one row"] = partial(_prediction, model, formula, 1)
+        for kind in FRAMES:
+            work[f"question: {model}, one row, {kind}"] = partial(_one_row, model, formula, kind)
         work[f"question: {model}, 3,000 intervals"] = partial(
             _prediction, model, formula, 3000, level=0.95
         )

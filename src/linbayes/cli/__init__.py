@@ -30,7 +30,7 @@ def main() -> None:
     """Run the command line as the whole of this process."""
     # A short run is mostly imports, whose objects are never garbage. Sparing the collector from
     # going over them, while they load and again at exit, shortens the run.
-    gc.set_threshold(200_000)
+    gc.set_threshold(1_000_000)
     sys.meta_path.insert(0, _OnFirstUse)
     own_streams()
     try:

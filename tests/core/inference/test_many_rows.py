@@ -158,6 +158,13 @@ def test_a_sampled_remainder_is_that_of_all(monkeypatch, formula, model, options
     assert largest_gap(quick, fitted.effects(column, data, **asked)) < 0.04
 
 
+def test_a_sampled_slope_is_the_same_in_blocks_of_any_size(monkeypatch):
+    fitted = lb.fit("k ~ a + b", rows(), "bayes-logistic")
+    whole = fitted.effects("a", rows())
+    monkeypatch.setattr("linbayes.formula.design._BLOCK_CELLS", 8000)
+    same_tables(fitted.effects("a", rows()), whole, 1e-8)
+
+
 def test_the_small_grid_gives_the_probabilities_of_the_whole_one():
     formula = "vz ~ a + b + g + (1 | site)"
     state = lb.fit(formula, rows(), "bayes-gamma", hurdle="~ b", errors="classical")._state
@@ -170,6 +177,22 @@ def test_the_small_grid_gives_the_probabilities_of_the_whole_one():
         close(ends, whole.quantile(probability), 2e-4)
         close(quick.cdf_and_sf(ends), whole.cdf_and_sf(ends), 1e-3)
         close(quick.partial_expectations(ends)[0], whole.partial_expectations(ends)[0], 1e-4)
+
+
+@pytest.mark.parametrize(
+    ("model", "options"),
+    [("bayes-gamma", {}), ("bayes-gamma", {"hurdle": "~ 1"}), ("bayes-poisson", {"zeros": "~ 1"})],
+)
+def test_rows_that_deny_their_family_are_drawn_about_the_models_mean(model, options):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=4000)
+    y = np.exp(3 + 0.7 * x + 0.5 * rng.standard_t(8, 4000))
+    y = rng.poisson(y) if "zeros" in options else y
+    data = pl.DataFrame({"x": x, "y": y * (rng.random(4000) > 0.2 * bool(options))})
+    fitted = lb.fit("y ~ x", data, model, **options)
+    assert fitted._state.fit.is_widened
+    draws = fitted.sample(400, 0, data=data, responses=True)
+    assert draws["response"].mean() == pytest.approx(draws["mean"].mean(), rel=0.004)
 
 
 def test_a_total_that_is_far_from_gaussian_is_simulated_row_by_row(monkeypatch):

@@ -61,3 +61,15 @@ def test_a_cox_medians_interval_is_where_the_ends_of_survivals_first_pass_a_half
     is_past = many._log_hazard_interval(0 * at, at, 0.9).reshape(2, -1, 8) >= np.log(np.log(2))
     first = np.where(is_past.any(axis=1), times[is_past.argmax(axis=1)], np.nan)
     close(few.mean_interval(0.9), first[::-1])
+
+
+@pytest.mark.parametrize("n_rows", [40, 600])
+def test_survivals_interval_ends_at_a_half_at_the_ends_of_the_medians(n_rows):
+    data = with_bounds(table(n_rows))
+    state = lb.fit("Surv(u, e) ~ s(a) + (1 | h)", data, "bayes-hazard")._state
+    (chunk,) = state.table(data[:20]).chunks(state.design.predictors)
+    (predictive,) = state.fit.predictives(state.design.encode(chunk))
+    for side, times in zip((1, 0), predictive.mean_interval(0.9), strict=True):
+        ends = predictive._log_hazard_interval(np.zeros(20), np.nan_to_num(times, nan=1.0), 0.9)
+        assert np.isfinite(times).sum() > 5
+        close(ends[side][np.isfinite(times)], np.log(np.log(2)), 1e-6)

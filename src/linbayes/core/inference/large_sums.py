@@ -20,7 +20,7 @@ from linbayes.core.summaries.blocks import Block
 RowNumbers = Callable[[Simulation, Block, np.random.Generator], tuple[Matrix, Matrix]]
 """A function that gives the rows' means and simulated responses, by row and draw."""
 
-_TRIAL_WORK = 2e6  # rows × draws of the short simulation
+_TRIAL_WORK = 3e6  # rows × draws of the short simulation
 _TRIAL_DRAWS = 24, 256  # its fewest and its most
 _STEP = 1e-4  # of forward differences in a linear predictor
 # Within the limits below, a 95% interval's ends are right to about 0.02 sd.

@@ -38,16 +38,18 @@ class Bending:
         sizes, keys, moves = [], np.zeros(len(weight)), []
         for versions in settings:
             rows = versions[0].rows
-            eta = predictor.eta(rows)
+            # A slope's step depends on the other rows, and drops out of the mean of its two sides.
+            etas = np.array([predictor.eta(part.rows) for part in versions])
+            eta = etas.mean(axis=0)
             rates = np.ones(len(rows))  # of the row's term in its predictors, roughly
             if len(versions) > 1:
-                slopes = sum(predictor.eta(part.rows) * part.weight for part in versions)
-                rates = np.abs(slopes).max(axis=0) / weight
+                rates = np.abs(etas[0] - etas[1]).max(axis=0) * np.abs(versions[0].weight) / weight
             if mean.grows_exponentially:
                 rates = rates * capped_exp(eta[0])
             squares, move = np.empty(len(rows)), np.zeros((len(eta), _TRIALS))
             for span in rows.spans(width=_TRIALS):
-                moved: Array = predictor.times(rows.piece(span), draws)
+                sides = [predictor.times(part.rows.piece(span), draws) for part in versions]
+                moved: Array = sides[0] if len(sides) == 1 else (sides[0] + sides[1]) / 2
                 squares[span] = np.einsum("prd,prd->r", moved, moved) / move.size
                 move += (weight * rates)[span] @ moved
             sizes.append(rates * squares / 2)

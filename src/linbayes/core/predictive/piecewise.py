@@ -19,6 +19,7 @@ from functools import cache, cached_property
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import ndtr, ndtri
 
 from linbayes.common.arrays import (
     Array,
@@ -322,14 +323,32 @@ class PiecewisePredictive(HazardPredictive):
         mean_slope = 1 + (variances - mean_variance) / 2 - baseline_slope
         return np.asarray(can_fall & (z * np.abs(variance_slope) > sd * mean_slope))
 
+    def _moments_between(self, start: Vector, stop: Vector, rows: Indices) -> tuple[Matrix, Matrix]:
+        """Return the mean and variance of log H between two readings, by the quicker route."""
+        if start.any():
+            return self._moments(start, stop, rows)[:2]
+        return self._moments_from_zero(stop, rows)
+
+    def _ends_about_median(self, start: Vector, stop: Vector, z: float, rows: Indices) -> Matrix:
+        """Return about the `_pointwise_interval` at ± z, and exactly so at the median's log H.
+
+        They are the ends of the Gaussian that gives the same probability of passing that value,
+        and they need no search.
+        """
+        means, variances = self._moments_between(start, stop, rows)
+        weights, gaps = self.eta_mixture.weights, means - LOG_HAZARD_AT_MEDIAN
+        gap = weights @ gaps
+        sd = np.sqrt(weights @ (variances + (gaps - gap) ** 2))
+        side = np.copysign(1.0, -gap)  # of the smaller tail, which has the digits
+        tail = weights @ ndtr(side * gaps / np.sqrt(variances + 1e-300))
+        gap = np.where(tail > 1e-250, side * sd * ndtri(np.maximum(tail, 1e-250)), gap)
+        return np.array([gap - z * sd, gap + z * sd]) + LOG_HAZARD_AT_MEDIAN
+
     def _pointwise_interval(
         self, start: Vector, stop: Vector, level: float, rows: Indices
     ) -> Matrix:
         """Return the credible interval for log H between two readings, with shape (2, rows)."""
-        if start.any():
-            means, variances, _ = self._moments(start, stop, rows)
-        else:
-            means, variances = self._moments_from_zero(stop, rows)
+        means, variances = self._moments_between(start, stop, rows)
         weights = self.eta_mixture.weights
         centre = weights @ means
         mixture = Mixture(weights, (means - centre).T, variances.T, np.inf)
@@ -338,11 +357,11 @@ class PiecewisePredictive(HazardPredictive):
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the median's interval. The upper end of the hazard's gives its lower end."""
         start = self._start(since)
-        peaks = self._peaks(start, level)
+        peaks, z = self._peaks(start, level), float(ndtri((1 + level) / 2))
 
         def median_at(end: int) -> Vector:
             def miss(reading: Vector, rows: Indices) -> Vector:
-                ends = self._pointwise_interval(start[rows], reading, level, rows)
+                ends = self._ends_about_median(start[rows], reading, z, rows)
                 return peaks.held(ends, reading, rows)[end] - LOG_HAZARD_AT_MEDIAN
 
             return self._first_crossing(miss, start, np.full(len(start), LOG_HAZARD_AT_MEDIAN))

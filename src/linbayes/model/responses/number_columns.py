@@ -30,7 +30,7 @@ def number_columns(request: Request, rows: Chunk, block: Block) -> tuple[Columns
     costs, since = request.unit_costs(rows), request.times_lasted(rows)
     # Intervals take many short array steps. On short tiles, threads only wait for each other.
     width = request.state.fit.width
-    cells = 2 * TILE_CELLS if width > _WIDE else TILE_CELLS
+    cells = TILE_CELLS * min(-(-width // _WIDE), 8)
     work = partial(_summarise_tile, request, costs, None if since is None else np.nan_to_num(since))
     values = map_rows(work, block, width=width, cells=cells)
     if since is not None:
