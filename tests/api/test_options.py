@@ -35,6 +35,7 @@ def test_every_command_about_a_model_is_a_declared_question():
         "demo",
         "forecast",
         "backtest",
+        "export",  # which has the options of to_sql and to_python
     }
 
 

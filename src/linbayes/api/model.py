@@ -14,6 +14,7 @@ import polars as pl
 
 from linbayes.api import options as declared
 from linbayes.api.declared import question
+from linbayes.api.exports import Exports
 from linbayes.api.options import Path
 from linbayes.api.questions import Questions
 from linbayes.common import checks
@@ -72,7 +73,7 @@ class Column(NamedTuple):
     is_predictor: bool
 
 
-class Model(Questions):
+class Model(Questions, Exports):
     """A fitted formula, which never changes. Get one from `fit` or `load`.
 
     Methods that take `data` also take the reading options of `fit`. A call that is given a

@@ -322,6 +322,17 @@ class Plan(Aim, total=False):
     ]
 
 
+class Export(Units, total=False):
+    """The options of `scorer`, `to_sql` and `to_python`."""
+
+    outcome: Annotated[
+        Hashable, Flag("The class or the response to score, where there are several.")
+    ]
+    link: Annotated[
+        bool, Flag("Give the linear predictor, such as the log odds, and no mean.", bool, False)
+    ]
+
+
 QUESTIONS: dict[str, tuple[type, ...]] = {
     "predict": (Output, Batches, Predict),
     "explain": (Output, Batches, Explain),
@@ -346,5 +357,8 @@ QUESTIONS: dict[str, tuple[type, ...]] = {
     "check": (ReadingOptions,),
     "sample": (ReadingOptions,),
     "to_arviz": (ReadingOptions,),
+    "scorer": (Export,),
+    "to_sql": (Export,),
+    "to_python": (Export,),
 }
 """The options of each method of `Model`. Its command, where it has one, takes the same."""

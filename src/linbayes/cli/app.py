@@ -10,6 +10,7 @@ import click
 import linbayes as lb
 from linbayes.cli import forecasts, next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
+from linbayes.cli.export import export
 from linbayes.cli.options import given
 from linbayes.cli.output import load_model, plain_rows, protect, write_rows
 from linbayes.cli.threshold import threshold, what_it_rests_on
@@ -271,7 +272,7 @@ def summary(model_file: str, as_json: bool, level: float | None) -> None:
         click.echo(saved.summary())
 
 
-for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS, *forecasts.COMMANDS):
+for question in (threshold, *questions.COMMANDS, *next_steps.COMMANDS, export, *forecasts.COMMANDS):
     commands.add_command(question)
 
 

@@ -67,7 +67,8 @@ def local_clocks(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> dict[str, 
 
 def check_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> Iterator[str]:
     """Refuse a date that would be misread, and yield a warning for a number that may be one."""
-    for node in nodes:
+    # The name of a column that "." brought in need not be one that a formula could spell.
+    for node in (node for node in nodes if not node.is_column):
         reads_dates = "date" in map(kinds.get, node.columns())
         arithmetic = (
             token.value if token.kind in ("number", "-", "/") else " "

@@ -90,7 +90,7 @@ class SmoothRank:
     quantiles: tuple[float, ...]
 
     @cached_property
-    def _steps(self) -> tuple[Vector, Vector]:
+    def steps(self) -> tuple[Vector, Vector]:
         """The steps' centres and widths. Rows at one value need no knots, so ties count once."""
         values = np.unique(self.quantiles)
         gaps = np.diff(values)
@@ -103,11 +103,11 @@ class SmoothRank:
 
     def _unscaled_rank(self, x: Vector) -> Vector:
         """Return Σ arctan((x - centre) / width), summed over the steps."""
-        centres, widths = self._steps
+        centres, widths = self.steps
         return np.arctan((x[:, None] - centres) / widths).sum(axis=1)
 
     @cached_property
-    def _ends(self) -> Vector:
+    def ends(self) -> Vector:
         """The unscaled rank at the two ends of the range."""
         return self._unscaled_rank(np.array([self.quantiles[0], self.quantiles[-1]]))
 
@@ -116,14 +116,14 @@ class SmoothRank:
 
     def slope(self, x: Vector) -> Vector:
         """Return the map's derivative, which is constant beyond each end of the range."""
-        centres, widths = self._steps
+        centres, widths = self.steps
         densities = 1 / (widths * (1 + ((self._clipped(x)[:, None] - centres) / widths) ** 2))
-        return densities.sum(axis=1) / np.ptp(self._ends)
+        return densities.sum(axis=1) / np.ptp(self.ends)
 
     def __call__(self, x: Vector) -> Vector:
         """Return the smooth rank of each value, which is outside 0 to 1 beyond the range."""
         within = self._clipped(x)
-        rank = (self._unscaled_rank(within) - self._ends[0]) / np.ptp(self._ends)
+        rank = (self._unscaled_rank(within) - self.ends[0]) / np.ptp(self.ends)
         beyond = np.flatnonzero(x != within)
         rank[beyond] += self.slope(x[beyond]) * (x - within)[beyond]
         return rank

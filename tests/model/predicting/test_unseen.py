@@ -5,12 +5,10 @@ from itertools import product
 import numpy as np
 import polars as pl
 import pytest
-from click.testing import CliRunner
 from scipy import stats
 
 import linbayes as lb
-from linbayes.cli.app import commands
-from tests.support import close
+from tests.support import close, run
 
 NEW = pl.DataFrame({"x": [0.5] * 4, "g": ["a", "new", None, "new"], "h": ["u", "u", "u", "new"]})
 
@@ -89,6 +87,6 @@ def test_the_command_line_has_it(data, tmp_path):
     model.save(tmp_path / "m.json")
     NEW.write_csv(tmp_path / "new.csv")
     paths = [str(tmp_path / name) for name in ("m.json", "new.csv")]
-    result = CliRunner().invoke(commands, ["predict", *paths, "--unseen", "average"])
+    result = run("predict", *paths, "--unseen", "average")
     expected = model.predict(NEW, unseen="average")["mean"].drop_nulls()
     close(pl.read_csv(result.stdout.encode())["mean"].drop_nulls(), expected)

@@ -15,7 +15,7 @@ from linbayes.core.linalg.stacks import by_level
 _BINS_IN_AN_SD = 32
 _FARTHEST = 60.0  # sds, beyond which residuals share the outermost bins
 _N_BINS = int(2 * _FARTHEST * _BINS_IN_AN_SD) + 1
-_SDS = np.linspace(0.0, 4.0, 801) ** 2  # of the noise, at which its factor is tabulated
+TABULATED_SDS = np.linspace(0.0, 4.0, 801) ** 2  # of the noise, at which its factor is tabulated
 # Critical z scores, which Gaussian residuals pass about one time in 300 each, from 50 rows up.
 _CRITICAL = 2.9
 _CRITICAL_KURTOSIS = 5.0  # higher, since the sample kurtosis has a long upper tail
@@ -72,12 +72,12 @@ class ResidualDistribution:
 
     @cached_property
     def _log_factors(self) -> Vector:
-        """The table that `log_factor` interpolates, with an entry for each of `_SDS`."""
-        return log_sum_exp(np.outer(_SDS, self.values) + np.log(self.shares))
+        """The table that `log_factor` interpolates, with an entry for each of `TABULATED_SDS`."""
+        return log_sum_exp(np.outer(TABULATED_SDS, self.values) + np.log(self.shares))
 
     def log_factor(self, sd: Values) -> Array:
         """Return the log of the mean of exp(sd × residual), which is sd² / 2 for Gaussian ones."""
-        return np.asarray(np.interp(sd, _SDS, self._log_factors))
+        return np.asarray(np.interp(sd, TABULATED_SDS, self._log_factors))
 
     def relative_variance(self, sd: Values) -> Array:
         """Return the variance of exp(sd × residual), over the square of its mean."""

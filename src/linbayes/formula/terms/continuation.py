@@ -13,18 +13,19 @@ from dataclasses import dataclass
 import numpy as np
 from scipy.linalg import block_diag
 
-from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.formula.terms.term import Entries
 
 N_POINTS = 1201  # at which a curve is read, evenly along its knots
 N_UNKNOWN = 4  # the columns for the fine part
+UNLEARNED_ENDS = [1 / 3, 1.0] * 2  # each end's stretch, and its fine part's size in units of τ
 _HORIZON = N_POINTS // 10  # of a trial forecast
 _ORIGINS = range(2 * N_POINTS // 3, N_POINTS - _HORIZON // 2, 13)
 # The trials flatter a short stretch, as the curve at their start was fitted to later rows too.
 _LONGER_IS_WORTH = 1.25  # times the least error
 # The prior makes a fitted cycle regular, so the trials can't show how the real one may change.
 _CYCLE_DOUBT = 0.5  # of its size
-_DRIFT = 4.0  # how many times the fine part's size a trend may stray by, over a whole range
+DRIFT = 4.0  # how many times the fine part's size a trend may stray by, over a whole range
 
 
 @dataclass(frozen=True)
@@ -99,23 +100,27 @@ class Continuation:
             choices += [stretch, float(np.hypot(error, doubt))]
         return choices
 
-    def entries(self, splines: Entries, x: Vector, past: Vector, choices: list[float]) -> Entries:
-        """Blend the splines into the trend. `past` counts the intervals beyond the nearer end."""
-        k = self.splines.shape[1]
-        n_stretches = len(self.stretches)
-        end = (x > 0.5).astype(np.intp)  # 0 for the lower end, and 1 for the upper
-        distance = np.maximum(np.maximum(-x, x - 1), 0)
+    def places(self, choices: list[float]) -> tuple[Indices, Indices, Vector]:
+        """Return, by end, the first column of its trend and of its fine part, and its size."""
+        k, ends = self.splines.shape[1], np.arange(2)
         stretches, sizes = np.reshape(choices, (2, 2)).T
         chosen = np.abs(stretches[:, None] - self.stretches).argmin(axis=1)
+        trends = k + (4 if self.cycles else 2) * (ends * len(self.stretches) + chosen)
+        return trends, k + self.n_columns - N_UNKNOWN + 2 * ends, sizes
+
+    def entries(self, splines: Entries, x: Vector, past: Vector, choices: list[float]) -> Entries:
+        """Blend the splines into the trend. `past` counts the intervals beyond the nearer end."""
+        trends, unknowns, sizes = self.places(choices)
+        end = (x > 0.5).astype(np.intp)  # 0 for the lower end, and 1 for the upper
+        distance = np.maximum(np.maximum(-x, x - 1), 0)
         trend_weight = -np.expm1(-((2 * past) ** 2))
-        fine_sd = trend_weight * sizes[end] * np.hypot(1, _DRIFT * distance)
+        fine_sd = trend_weight * sizes[end] * np.hypot(1, DRIFT * distance)
         # The rows that an update adds just past an end say nothing of the fine part further out.
         turn = np.pi / 2 * np.clip(past - 1, 0, 1)
         shapes = self._shapes(distance)
         values = [trend_weight[:, None] * shapes, fine_sd * np.cos(turn), fine_sd * np.sin(turn)]
-        first = k + shapes.shape[1] * (end * n_stretches + chosen[end])
-        trend = first[:, None] + np.arange(shapes.shape[1])
-        unknown = k + self.n_columns - N_UNKNOWN + 2 * end
+        trend = trends[end, None] + np.arange(shapes.shape[1])
+        unknown = unknowns[end]
         return Entries(
             np.column_stack([splines.values * (1 - trend_weight)[:, None], *values]),
             np.column_stack([splines.places, trend, unknown, unknown + 1]),

@@ -1,0 +1,1 @@
+"""One small tree of arithmetic on a row, and the SQL and Python that are written from it."""

@@ -1,0 +1,1 @@
+"""A formula's expressions and terms, as trees of arithmetic on one row."""
