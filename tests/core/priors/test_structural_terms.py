@@ -15,6 +15,9 @@ import linbayes as lb
 from linbayes.core.linalg.span_stack import SpanStack
 from linbayes.core.methods import multilevel
 from linbayes.core.posterior.hyperparameters import scale_values
+from linbayes.core.priors.season import Season
+from linbayes.core.priors.trend import Trend
+from linbayes.core.summaries.timeline import Timeline
 from linbayes.model.fitted import state_of
 from linbayes.model.imputation.missing_values import groupings_and_paths
 from tests.core.priors.test_state_space import drifting_kernel, ends_of_mixture, kriged
@@ -201,14 +204,18 @@ def test_those_of_counts_cover():
 
 
 def check_coverage(model, n_fits):
-    """Each series has its own hyperparameters, within a factor of about 3 of `TRUTH`."""
+    """Each series draws the proportions of its scales from the terms' priors, so 90% means 90%."""
     rng, hits = np.random.default_rng(0), []
+    timeline = Timeline(np.zeros(72, np.intp), np.arange(72.0), 1.0)
+    priors = [*Trend().hyperparameters(timeline), *Season(12).hyperparameters(timeline)]
     for seed in range(n_fits):
-        truth = np.multiply(TRUTH, np.exp(0.6 * rng.normal(size=7)))
-        truth[-1] = TRUTH[-1]
-        rows = simulated(np.arange(96), seed, truth=truth, noise=0.5 * (model == "bayes-linear"))
+        truth = [p.median * rng.lognormal(0, p.log_sd) * (0.5 if p.is_sd else 1) for p in priors]
+        rows = simulated(
+            np.arange(96), seed, truth=truth, noise=0.5 if model == "bayes-linear" else 1e-3
+        )
         if model == "bayes-poisson":
-            rows = rows.with_columns(y=rng.poisson(np.exp(4 + rows["y"].to_numpy() / 10)))
+            eta = (rows["y"] - rows["y"][:72].mean()) / rows["y"][:72].std() / 2
+            rows = rows.with_columns(y=rng.poisson(np.exp(4 + eta.to_numpy())))
         fitted, later = lb.fit(MONTHLY, rows[:72], model), rows[72:]
         actual = np.array([later["y"][0], later["y"][-1], later["y"].sum()])
         by_level = []
