@@ -59,6 +59,7 @@ KINDS |= {
 KINDS |= {
     "groups": ("y ~ a + g + (1 | h)", "bayes-linear", {}),
     "smooth": ("y ~ s(a) + g", "reml", {}),
+    "monotone": ("c ~ s(a, shape='increasing') + g + (1 | h)", "bayes-logistic", {}),
     "series": ("y ~ a + g + ar1(t)", "bayes-linear", {}),
     "calendar": ("y ~ a + g + month(date) + holiday(date, 'US', before=0, after=0)", "reml", {}),
     "seasons": ("m ~ a + trend(t) + season(t, 4)", "bayes-poisson", {}),
@@ -72,7 +73,7 @@ KINDS |= {
 QUICK_KINDS = [
     *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
     *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
-    "calendar",
+    *["calendar", "monotone"],
 ]
 
 

@@ -87,6 +87,8 @@ STRUCTURED = [
     Case("reml", structure="s(t, k=5)"),
     Case("bayes-poisson", structure="(1 | h)"),
     Case("bayes-logistic", structure="s(t, k=5)"),
+    Case("bayes-logistic", structure="s(t, k=5, shape='increasing')"),
+    Case("bayes-linear", structure="s(t, k=6, shape='increasing')"),
     Case("bayes-linear", noise="~ t"),
     Case("bayes-linear", structure="ar1(day | h)"),
     Case("bayes-linear", structure="trend(day) + season(day, 4)"),
@@ -160,11 +162,13 @@ def test_units_and_offsets_do_not_matter(case, units):
     for_a, for_b, for_y = UNITS[units]
     if case.model in ("ridge", "lasso"):  # a penalty has units, but no origin
         for_a, for_b, for_y = ((0, 1, change[2]) for change in (for_a, for_b, for_y))
+    # To turn t round is to ask for the other shape.
+    for_t = (for_a[0], abs(for_a[1]), for_a[2]) if "shape" in str(case) else for_a
     new_y, unit = rescaled("y", for_y)
     changed = DATA.with_columns(
         rescaled("a", for_a)[0],
         rescaled("b", for_b)[0],
-        rescaled("t", for_a)[0],
+        rescaled("t", for_t)[0],
         new_y,
         pl.col("v", "vz", "u", "least", "most") * unit,
         (pl.col("lo", "hi") + for_y[2]) * unit,

@@ -84,6 +84,7 @@ SAVED = (
         "imputing": ("y ~ a + log(v) + g + (1 | h)", "bayes-linear", {"impute": True}),
         "imputing-reml": ("y ~ a + g + (1 | h)", "reml", {"impute": True}),
         "imputing-classes": ("c ~ a + b", "qda", {"impute": True}),
+        "monotone": ("y ~ s(a, k=5, shape='increasing') + (1 | h)", "bayes-linear", {}),
         "uneven": ("y ~ a + (1 | h)", "reml", {"noise": "~ b"}),
     }
 )
@@ -149,7 +150,7 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     for path in GOLDEN.glob("[23]/*"):
         file = json.loads(gzip.decompress(path.read_bytes()))["file"]
         text += json.dumps(migrations.migrate(file["version"], file["model"]))
-    unreleased = {"crossed_products"}  # no released format has these
+    unreleased = {"crossed_products", "monotone"}  # no released format has these
     assert len(kinds) > 8
     assert {kind for kind in kinds if f'"kind": "{kind}"' not in text} == unreleased
 

@@ -227,6 +227,11 @@ class DenseBlockGaussians:
         plain = self.root[:, :count]
         return replace(self, root=self.root - self.root @ np.linalg.pinv(plain, 1e-10) @ plain)
 
+    def given_sums(self, weights: Matrix) -> Self:
+        loadings = weights @ self.root[:, : weights.shape[1]]
+        span = np.linalg.qr(loadings.swapaxes(1, 2))[0]
+        return replace(self, root=self.root - self.root @ span @ span.swapaxes(1, 2))
+
     def plain_widened(self, factor: float) -> Self:
         return replace(self, root=self.root * factor)
 

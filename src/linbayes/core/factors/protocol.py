@@ -322,6 +322,9 @@ class Gaussians(Protocol):
     def given_plain(self, count: int) -> Gaussians:
         """Return the Gaussians conditional on the first plain coefficients being at their mean."""
 
+    def given_sums(self, weights: Matrix) -> Gaussians:
+        """Return the same for weighted sums of them, with a row of `weights` for each sum."""
+
     def widened(self, sigma: Vector) -> Gaussians:
         """Multiply every sd by each node's σ."""
 

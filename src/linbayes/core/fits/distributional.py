@@ -8,7 +8,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Matrix, Vector, capped_exp
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp
 from linbayes.core.families.composed import composed
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.joint import CompoundFamily
@@ -21,12 +21,15 @@ from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.outcome import joint_terms
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.tables import PART_TITLES, predictor_table
+from linbayes.core.integration.curve_mixture import CurveMixture, binned
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.integration.several import RowGaussians
 from linbayes.core.integration.widening import widening
+from linbayes.core.posterior.monotone import MonotoneMixture
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.distributional import JointPredictive
 from linbayes.core.predictive.gaussian import MOST_VARIANCE, TAILS, heteroscedastic_predictive
+from linbayes.core.predictive.lifetimes import MeanByCurve
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, map_rows, one_response
 from linbayes.core.summaries.layout import Layout, labelled
@@ -76,7 +79,10 @@ class Distributional(Numbers):
             return [_gaussian_predictive(fit, rows)]
         if fit.classical:
             return [_classical_predictive(fit, rows)]
-        predictors = _with_dispersion(fit, rows, fit.joint.of_rows(rows)[0])
+        by_node = fit.joint.of_rows(rows)[0]
+        if isinstance(fit.posterior, MonotoneMixture):
+            return [_predictive_by_curve(fit, rows, by_node)]
+        predictors = _with_dispersion(fit, rows, by_node)
         family, sizes = cast(CompoundFamily, fit.whole_family), _rule_sizes(fit)
         return [JointPredictive(family, predictors, sizes, is_well_known=fit.n > _FEW_ROWS)]
 
@@ -163,6 +169,8 @@ def _gaussian_moments(fit: RegressionFit, rows: Block) -> tuple[Vector, Mixture,
     means, log_sds = predictors.means.T
     eta = means @ weights
     errors = Mixture(weights, means - eta[:, None], predictors.covariances[..., 0, 0].T, math.inf)
+    if isinstance(fit.posterior, MonotoneMixture):
+        errors = CurveMixture(**vars(errors), pools=fit.posterior.pools)
     dispersions = capped_exp(2 * log_sds) / np.reshape(fit.row_precisions(rows), (-1, 1))
     return eta, errors, dispersions, np.tensordot(weights, predictors.covariances, 1)
 
@@ -200,8 +208,24 @@ def _classical_predictive(fit: RegressionFit, rows: Block) -> JointPredictive:
     )
 
 
+def _predictive_by_curve(fit: RegressionFit, rows: Block, by_curve: RowGaussians) -> Predictive:
+    """Return the distribution under monotone curves, which one Gaussian would not keep monotone.
+
+    The mean is over every curve. Quantiles would be slow to find so, and take the curves in bins.
+    """
+    family, sizes = cast(CompoundFamily, fit.whole_family), _rule_sizes(fit)
+    variables = _with_dispersion(fit, rows, by_curve, pools=np.arange(len(by_curve.weights)))
+    unpooled = JointPredictive(family, variables, (*sizes[:-1], 1))  # each has one dispersion
+    bins = binned(variables, fit.joint.pools, coarsely=not fit.of_times)
+    return MeanByCurve(JointPredictive(family, bins, sizes), unpooled)
+
+
 def _with_dispersion(
-    fit: RegressionFit, rows: Block, predictors: RowGaussians, dispersion_root: Vector | None = None
+    fit: RegressionFit,
+    rows: Block,
+    predictors: RowGaussians,
+    dispersion_root: Vector | None = None,
+    pools: Indices | None = None,
 ) -> RowGaussians:
     """Append the log dispersion to each row's predictors, and pool nodes that are alike.
 
@@ -218,7 +242,8 @@ def _with_dispersion(
         with_predictors = fit.joint.covariances_with(rows, dispersion_root, size)
         covariances[0, :, -1, :-1] = covariances[0, :, :-1, -1] = with_predictors
         covariances[..., -1, -1] = dispersion_root @ dispersion_root
-    pooled = RowGaussians(predictors.weights, means, covariances).merged(fit.joint.pools)
+    pools = fit.joint.pools if pools is None else pools
+    pooled = RowGaussians(predictors.weights, means, covariances).merged(pools)
     pooled.means[..., -1] -= np.log(fit.row_precisions(rows))
     return pooled
 

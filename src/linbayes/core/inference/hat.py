@@ -12,6 +12,7 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, runs
 from linbayes.core.families.univariate import UnivariateFamily
+from linbayes.core.integration.curve_mixture import CurveMixture
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
@@ -52,5 +53,7 @@ def _variances(predictor: Predictor, errors: Mixture) -> Vector:
     dispersions = predictor.require_posterior().dispersions
     if predictor.family.link.linear and dispersions.all():
         typical = cast(UnivariateFamily, predictor.family).dispersion
-        return np.nan_to_num(errors.squares @ (errors.weights * typical / dispersions))
+        # The variance of a monotone curve lies between the components, each of which is one curve.
+        squares = errors.squares + isinstance(errors, CurveMixture) * errors.offsets**2
+        return np.nan_to_num(squares @ (errors.weights * typical / dispersions))
     return np.nan_to_num((errors.squares + errors.offsets**2) @ errors.weights)

@@ -19,12 +19,14 @@ from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.classical import is_maximum_likelihood, satterthwaite_of
+from linbayes.core.posterior.monotone import MonotoneMixture
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_sums
 from linbayes.errors import InputError
 
 _SCORES = np.linspace(-4, 4, 33)  # the normal scores at which exact quantiles are found
 _Z = float(ndtri(0.975))
+_EXPANSION_ERROR = 0.05  # in sds: about the most by which a draw of an average is off
 
 
 @dataclass(frozen=True)
@@ -46,6 +48,8 @@ class Quantity:
     drawn: Drawn | None = None
     changes: Matrix | None = None  # as each estimated variance moves by its standard error
     aligned: bool = False  # those are the moves that the coefficients' errors include
+    # It is an effect along a monotone curve, so at every draw it has one sign or is zero.
+    one_signed: bool = False
 
     @staticmethod
     def of(totals: Totals, mean: MeanResponse, scale: Link = IDENTITY) -> Quantity:
@@ -110,6 +114,7 @@ class Quantity:
         centre = scale(self.value)
         errors = self.error_distribution(predictor)
         gradient = self.gradient / self._slope[:, None]
+        values = None
         if self.drawn is None:
             is_t = predictor.classical and len(errors.weights) == 1
             error = np.sqrt(errors.squares[:, 0]) if is_t else errors.std()
@@ -122,6 +127,15 @@ class Quantity:
             lower, upper = _quantiles(values, ndtri((1 + level) / 2) * np.array([-1, 1]))
             below = above = ndtr(-np.array([_score_of_zero(draws) for draws in values]))
             estimate, error = self._centre_and_error(predictor, values, self.drawn.heavy_tailed)
+        if self.one_signed:
+            signed = self._on_one_side(
+                predictor, estimate, np.array([lower, upper]), errors, values
+            )
+            # The chance of a middle class may go either way.
+            is_outer = np.isin(np.arange(len(centre)), [0, len(centre) - 1])
+            estimate, lower, upper, above = np.where(
+                is_outer, signed, (estimate, lower, upper, above)
+            )
         table = {
             "estimate": np.where(predictor.undetermined(gradient), np.nan, estimate),
             "std_error": error,
@@ -134,6 +148,36 @@ class Quantity:
         if np.isfinite(errors.dof).any() or satterthwaite_of(predictor.posterior) is not None:
             table["df"] = np.where(np.isnan(error), np.nan, errors.dof)
         return table
+
+    def _on_one_side(
+        self,
+        predictor: Predictor,
+        estimate: Vector,
+        ends: Matrix,
+        errors: Mixture,
+        values: Matrix | None,
+    ) -> tuple[Vector, Vector, Vector, Vector]:
+        """Return the estimate, the ends and the chance to be positive, with no effect made exact.
+
+        Where a drawn curve is flat, rounding and the expansions leave the effect a little either
+        side of zero. That counts half towards the chance, as it favours neither sign.
+        """
+        posterior = predictor.posterior
+        assert isinstance(posterior, MonotoneMixture)
+        centre = self.scale(self.value)
+        rounding = posterior.resolution(predictor.split(self.gradient)[0]) / self._slope
+        slack = np.maximum(
+            rounding, 0.0 if values is None else _EXPANSION_ERROR * values.std(axis=1)
+        )
+        sign = np.sign(centre) * (np.abs(centre) > rounding)
+        lower, upper = np.where(sign * ends > slack, ends, 0.0)
+        if values is None:
+            away = errors.weights @ (sign * (centre + errors.offsets.T) > slack)
+        else:
+            away = (sign * values.T > slack).mean(axis=0)
+        no_effect = self.scale.inverse(0 * centre)
+        estimate = np.where(sign * (estimate - no_effect) > 0, estimate, no_effect)
+        return estimate, lower, upper, np.clip((1 + sign * away) / 2, 0.0, 1.0)
 
     def _centre_and_error(
         self, predictor: Predictor, values: Matrix, heavy_tailed: bool

@@ -7,7 +7,7 @@ again when it is first needed.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Protocol
 
 import numpy as np
@@ -128,14 +128,11 @@ class StoredFactors:
 
     stored: Gaussians
     group_roots: tuple[Array, ...]
+    series: dict[int, SeriesRoot] = field(default_factory=dict)
 
     @property
     def mean(self) -> Coefficients:
         return self.stored.mean
-
-    @property
-    def series(self) -> dict[int, SeriesRoot]:
-        return {}
 
     def gaussians(self, structure: Structure) -> Gaussians:
         return self.stored

@@ -107,6 +107,20 @@ class MedianOfMean(_Forwarding):
 
 
 @dataclass(frozen=True)
+class MeanByCurve(_Forwarding):
+    """A prediction that pools a posterior's monotone curves, except for its mean."""
+
+    unpooled: Predictive
+
+    @property
+    def mean(self) -> Vector:
+        return self.unpooled.mean
+
+    def mean_interval(self, level: float) -> tuple[Vector, Vector]:
+        return self.unpooled.mean_interval(level)
+
+
+@dataclass(frozen=True)
 class MeanAtEstimates(_Forwarding):
     """A classical prediction that is averaged over the hyperparameters, except for its mean."""
 

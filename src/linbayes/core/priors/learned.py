@@ -29,6 +29,7 @@ from linbayes.core.priors.registry import kind_of
 from linbayes.core.priors.roots import ColumnRoot, Roots
 from linbayes.core.priors.scale import HierarchicalPrior
 from linbayes.core.priors.stated import Prior
+from linbayes.core.priors.ties import with_ties
 from linbayes.core.summaries.layout import Layout, SmoothColumns, labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.moments import Moments
@@ -144,6 +145,7 @@ class DensePrior(HierarchicalPrior):
         basis = block_diag(self.basis, *(smooth.root for smooth in layout.smooths))
         basis = np.pad(basis, ((0, layout.n_slopes + 1 - len(basis)), (0, 0)))
         mean = np.pad(self.mean, (0, len(basis) - len(self.mean)))
+        basis, mean = with_ties(layout, basis), with_ties(layout, mean)
         basis[0] += gap @ basis[1:]
         mean[0] += gap @ mean[1:]
         owners = [owner for smooth in layout.smooths for owner in _owners(smooth)]

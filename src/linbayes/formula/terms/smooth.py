@@ -13,6 +13,7 @@ from linbayes.common import checks
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.summaries.layout import SmoothColumns
+from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
@@ -33,6 +34,8 @@ _SLOW_BENDS, _SLOW_BENDS_BESIDE_CYCLE = 7, 16
 _CYCLE_SD = 60.0  # of that cycle's amplitude, in units of τ
 _STRETCHES = (1 / 17, 1 / 7, 1 / 3, 2 / 3)  # of the knots, over which an end's trend may be taken
 _UNLEARNED_END = [1 / 3, 1.0]  # that stretch, and the fine part's size in units of τ
+_DIRECTIONS = {"increasing": 1, "decreasing": -1}
+_CHORD, _SHORTEST_CHORD = 0.1, 3  # a share of the knots, and a number of them
 # The four B-splines that cover an interval, by the power of the position within it.
 _CUBICS = np.array([[1, -3, 3, -1], [4, 0, -6, 3], [1, 3, 3, -3], [0, 0, 0, 1]]) / 6
 
@@ -42,10 +45,11 @@ class Smooth(Term):
 
     This is the P-spline of Eilers and Marx, with the penalty as a Gaussian prior of scale τ. A
     "bend" is an eigenvector of that penalty. With `by` there is a curve for each level, and with
-    `period` the curve is cyclic.
+    `period` the curve is cyclic. A `shape` leaves the columns and the prior as they are, and is
+    imposed on the posterior.
     """
 
-    arguments = ("k", "by", "period")
+    arguments = ("k", "by", "period", "shape")
     basis = indexed = True
     most_splines = MOST_KNOTS
 
@@ -55,6 +59,10 @@ class Smooth(Term):
         whole(options["k"], "k, the number of B-splines,", MOST_KNOTS, 4)
         if "period" in options:
             checks.number("period", options["period"], strict=True)
+        if "shape" in options:
+            checks.choice("shape", options["shape"], tuple(_DIRECTIONS))
+            if "period" in options:
+                raise InputError("a curve that repeats can't keep a shape. Drop period or shape.")
         return options
 
     @staticmethod
@@ -76,6 +84,11 @@ class Smooth(Term):
     @property
     def period(self) -> float | None:
         return self.node.options.get("period")
+
+    @property
+    def direction(self) -> int:
+        """1 if it may only rise, -1 if it may only fall, and otherwise 0."""
+        return _DIRECTIONS.get(self.node.options.get("shape", ""), 0)
 
     @property
     def extent(self) -> Extent:
@@ -115,7 +128,7 @@ class Smooth(Term):
     @property
     def _stretches(self) -> tuple[float, ...]:
         """The shares of the knots that an end's trend may span. Only a grown smooth has any."""
-        is_continued = self._grown_size and not self.period
+        is_continued = self._grown_size and not (self.period or self.direction)
         return self.node.options.get("stretches", _STRETCHES) if is_continued else ()
 
     @cached_property
@@ -260,8 +273,25 @@ class Smooth(Term):
             entries = self.continuation.entries(
                 entries, self._within_range(x), past * (self.k - 3), choices
             )
+        elif self.direction and self._grown_size and (share != share.clip(0, 1)).any():
+            entries = _along_chords(share, self.k)
         values, places, _ = entries
         return Entries(values, (places.T + self.n_columns * levels).T if self.by else places)
+
+
+def _along_chords(share: Vector, k: int) -> Entries:
+    """Return B-splines that go on beyond each end with the mean slope of their last stretch.
+
+    On fine knots a tangent follows the last wiggle. A chord doesn't, and it keeps a curve monotone.
+    """
+    within = share.clip(0, 1)
+    values, places, _ = b_splines(within, k, cyclic=False)
+    length = max(round(_CHORD * (k - 3)), _SHORTEST_CHORD)
+    chords = np.abs(share - within) * (k - 3) / length
+    is_upper = share > 0.5
+    values[np.arange(len(share)), np.where(is_upper, 2, 1)] += chords  # the B-spline at that end
+    inner = np.where(is_upper, places[:, 2] - length, places[:, 1] + length)
+    return Entries(np.column_stack([values, -chords]), np.column_stack([places, inner]))
 
 
 def b_splines(share: Vector, k: int, *, cyclic: bool) -> Entries:

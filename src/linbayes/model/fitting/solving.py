@@ -13,11 +13,13 @@ from linbayes.core.inference.check import CHECK_DRAWS, PosteriorCheck
 from linbayes.core.methods.method import Method, checkable
 from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.fitting.events import with_finer_baseline
 from linbayes.model.fitting.growth import can_grow, fit_growing
+from linbayes.model.fitting.shapes import Shapes, require_shapes_hold
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.imputation.shapes import mostly_empty
@@ -53,11 +55,13 @@ class SolvedDesign:
     notices: tuple[Notice, ...] = ()  # besides the fit's own
     census: Census | None = None
     check: PosteriorCheck | None = None
+    unshaped: Fit | None = None  # the fit before any smooth was given its shape
 
 
 def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | None) -> SolvedDesign:
     """Fit the rows or, with an imputer, pool the fits to many completed tables."""
     design, method = problem.design, problem.method
+    require_shapes_hold(design, method, spec)
     if not problem.has_rows:
         from linbayes.core.methods.prior_alone import prior_alone
 
@@ -102,8 +106,9 @@ class _Solver:
         if (finer := self._with_finer_baseline(design, rows, fit)) is not None:
             design = finer
             fit, average = run(design)
+        shapes, flat = self._flattened(design, rows, self._finished(fit, design, rows))
         return SolvedDesign(
-            design, self._finished(fit, design, rows), average, notices=tuple(notices)
+            design, shapes.imposed(flat), average, notices=tuple(notices), unshaped=fit
         )
 
     def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:
@@ -118,8 +123,13 @@ class _Solver:
             design, _, notices = fit_growing(design, method, rows, run, MOST_COLUMNS)
 
         def pool(design: Design) -> SolvedDesign:
+            shapes = Shapes.of(design)
+            if shapes.curves:
+                first = self._finished(self._run(design, rows)[0], design, rows)
+                shapes = self._flattened(design, rows, first)[0]
+
             def fit_completed(completed: UsableRows) -> tuple[Fit, Average | None]:
-                fit, average = self._run(design, completed)
+                fit, average = self._run(design, completed, shapes.layout)
                 return self._finished(fit, design, completed), average
 
             if self.problem.only_predicts:
@@ -128,7 +138,11 @@ class _Solver:
             else:
                 imputed = imputer.fitted(design, method, fit_completed)
             return SolvedDesign(
-                design, imputed.fit, imputed.average, imputed.imputation, tuple(notices)
+                design,
+                shapes.imposed(imputed.fit),
+                imputed.average,
+                imputed.imputation,
+                tuple(notices),
             )
 
         solution = pool(design)
@@ -142,12 +156,26 @@ class _Solver:
         check = checkable(method).check(fit, source, CHECK_DRAWS, 0)
         return replace(check, log_evidence=check.log_evidence + self.trials.log_orderings)
 
-    def _run(self, design: Design, rows: UsableRows) -> tuple[Fit, Average | None]:
-        """Encode the rows and run the method once. Return its fit, and the average row."""
+    def _flattened(self, design: Design, rows: UsableRows, fit: Fit) -> tuple[Shapes, Fit]:
+        """Fit again with each monotone smooth tied flat where the rows plainly contradict it."""
+
+        def refit(layout: Layout) -> Fit:
+            return self._finished(self._run(design, rows, layout)[0], design, rows)
+
+        return Shapes.of(design).flattened(fit, refit)
+
+    def _run(
+        self, design: Design, rows: UsableRows, layout: Layout | None = None
+    ) -> tuple[Fit, Average | None]:
+        """Encode the rows and run the method once. Return its fit, and the average row.
+
+        A `layout` stands in for the design's, where the prior is to differ.
+        """
         spec, problem, method = self.spec, self.problem, self.problem.method
         keeps_blocks = spec.loo or spec.check or (problem.is_first_fit and method.rereads())
 
         def run(source: Source) -> Fit:
+            source = source if layout is None else replace(source, layout=layout)
             blocks = source.kept() if keeps_blocks else source
             fit: Fit = method.run(blocks, problem.previous, loo=spec.loo)
             return fit

@@ -66,7 +66,8 @@ class Update:
         earlier, census = self.earlier, solution.census
         assert census is not None
         require_unseen(earlier, rows, census.trace)
-        require_fine_enough(solution.design, earlier.method, rows, solution.fit)
+        free_fit = solution.unshaped or solution.fit  # a shape's misfit is no lack of knots
+        require_fine_enough(solution.design, earlier.method, rows, free_fit)
         drift = self._checked_drift(solution, rows)
         announce([*solution.notices, *solution.fit.notices])
         n_beyond = earlier.batches.n_beyond + self.beyond.n_rows

@@ -22,6 +22,7 @@ from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
+from linbayes.model.questions.monotone import before_projection, is_flat
 from linbayes.model.state import State
 
 
@@ -134,6 +135,9 @@ def p_value_of_smooths(state: State, column: str) -> float | None:
         column in term.node.columns() for term in state.design.smooths
     ):
         return None
+    if is_flat(state, column):
+        return 1.0
+    state = before_projection(state)  # the test is of a Gaussian
     (predictor,) = linear(state.fit).predictors()
     p_values = [test.p_value for _, test in _smooth_tests(state, predictor, column)]
     return min(min(p_values) * len(p_values), 1.0) if np.isfinite(p_values).all() else None

@@ -25,6 +25,7 @@ from linbayes.io.tables import Table
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import MOST_CELLS, Averaging, Cell
 from linbayes.model.questions.coefficients import joined, outcomes
+from linbayes.model.questions.monotone import keeps_direction
 from linbayes.model.questions.settings import MOST_SETTINGS, FocalVariable, Setting
 from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
@@ -294,6 +295,8 @@ def effects(
             _Answer(cell, [Quantity.of(cell.totals[0], cell.mean)], cell.predicted)
             for cell in asked.cells([()], slope_of=variable.name)
         )
+        if keeps_direction(state, variable.name, at_every_value=True):
+            slopes = (_one_signed(slope) for slope in slopes)
         return asked.table({"contrast": ["slope"]}, slopes)
     values = asked.combinations()
     if len(set(values)) < max(len(values), 2):
@@ -303,9 +306,16 @@ def effects(
     if len(compared) > MOST_CELLS:
         raise InputError(f"That is more than {MOST_CELLS:,} pairs. Choose some levels with at.")
     answers = (_compared(cell, compared, ratio) for cell in asked.cells(values, ratio=ratio))
+    if not others and keeps_direction(state, variable.name, at_every_value=False):
+        answers = (_one_signed(answer) for answer in answers)
     labels, sign = [", ".join(combination) for combination in values], "/" if ratio else "-"
     keys = {"contrast": [f"{labels[b]} {sign} {labels[a]}" for a, b in compared]}
     return asked.table(keys, answers, len(values) if pairs else 0)
+
+
+def _one_signed(answer: _Answer) -> _Answer:
+    """Mark the effects of a column whose curve is monotone."""
+    return replace(answer, quantities=[replace(q, one_signed=True) for q in answer.quantities])
 
 
 def _having(column: str, chunk: Chunk) -> Chunk | None:

@@ -11,6 +11,7 @@ from linbayes.core.posterior.gaussian_mixture import GaussianMixture, Stretch
 from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.levels import LevelCovariance
+from linbayes.core.posterior.monotone import Curves, MonotoneMixture
 from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.priors.roots import Roots
 from linbayes.model.storage.factors import (
@@ -243,4 +244,30 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     integrated: MixtureRecord | None = None
 
 
-Posterior = SharedBasisRecord | LowRankRecord | MixtureRecord | AtEstimateRecord
+class MonotoneRecord(Record, tag_field="kind", tag="monotone"):
+    """A posterior with a component for each of many drawn monotone curves.
+
+    Each row of `rises` is a weighted sum of the centred coefficients that is never negative, and
+    the prior holds the last `n_tied` at zero. A curve's rises are their mean under `free` plus its
+    row of `moves`. Given those, the coefficients follow that curve's `component` of `free`, whose
+    weight its curves share.
+    """
+
+    holds = MonotoneMixture
+    attributes = {"component": "node_of"}
+
+    free: MixtureRecord
+    rises: Floats
+    n_tied: int
+    moves: Floats
+    component: Integers
+
+    @classmethod
+    def of(cls, posterior: MonotoneMixture) -> Self:
+        return cls.copy_of(posterior.nodes)
+
+    def value(self) -> MonotoneMixture:
+        return MonotoneMixture.of(Curves(**self.arguments()))
+
+
+Posterior = SharedBasisRecord | LowRankRecord | MixtureRecord | AtEstimateRecord | MonotoneRecord

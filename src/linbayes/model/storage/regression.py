@@ -7,6 +7,8 @@ from linbayes.core.fits.fit import VarianceTest
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
 from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.gaussian_mixture import GaussianMixture
+from linbayes.core.posterior.monotone import Curves
 from linbayes.core.predictive.row_effects import Narrowing, RowEffects
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.model.storage.fits import FitRecord
@@ -191,7 +193,13 @@ class RegressionRecord(FitRecord, tag="regression", kw_only=True):
 
 def _with_information(fit: RegressionFit, information: Any) -> RegressionFit:
     """Give this information to a fit's posterior, unless its components have their own roots."""
-    nodes = fit.posterior.nodes
+    return fit.with_posterior(_informed(fit.posterior, information))
+
+
+def _informed(posterior: GaussianMixture, information: Any) -> GaussianMixture:
+    nodes = posterior.nodes
+    if isinstance(nodes, Curves):
+        return replace(posterior, nodes=replace(nodes, free=_informed(nodes.free, information)))
     if not isinstance(nodes, Conditionals):
-        return fit
-    return fit.with_posterior(replace(fit.posterior, nodes=replace(nodes, information=information)))
+        return posterior
+    return replace(posterior, nodes=replace(nodes, information=information))
