@@ -19,6 +19,7 @@ GROUPS = [
     "next_steps",
     "tenfold",
     "prediction",
+    "scorer",
     "nuts",
     "growth",
     "questions",

@@ -16,7 +16,7 @@ import linbayes as lb
 from tests.support import ROOT, run
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-SHOWS_OUTPUT = ("tutorial.md", "README.md", "README.zh.md")
+SHOWS_OUTPUT = ("tutorial.md", "shipping.md", "README.md", "README.zh.md")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 CODE = re.compile(r"^```(python|sh|text)\n(.*?)^```", re.M | re.S)
 

@@ -24,7 +24,7 @@ def test_python_and_the_command_line_have_the_same_options(name):
     parameters = inspect.signature(getattr(lb.Model, name)).parameters.values()
     in_python = {p.name for p in parameters if p.default is not p.empty} - {"data", "a", "b"}
     flags = {p.name for p in commands.commands[name].params if p.param_type_name == "option"}
-    flags -= OF_THE_TERMINAL | OF_ONE_COMMAND.get(name, set())
+    flags -= {"data"} | OF_THE_TERMINAL | OF_ONE_COMMAND.get(name, set())
     assert flags == in_python - {"batches", "blanks", "flags"}
 
 

@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Unpack
+from collections.abc import Callable, Mapping
+from typing import Any, Unpack
 
 from linbayes.api import options as declared
 from linbayes.api.declared import question
 from linbayes.model.fitted import Fitted
-
-if TYPE_CHECKING:
-    from linbayes.export.python import Scorer
 
 
 class Exports(Fitted):
     """A model's mean or probability for one row, as SQL or as Python."""
 
     @question
-    def scorer(self, **options: Unpack[declared.Export]) -> Scorer:
+    def scorer(
+        self, **options: Unpack[declared.Export]
+    ) -> Callable[[Mapping[str, Any]], float | None]:
         """Return a quick function from one row, as a dict, to its mean or its event's probability.
 
         That is what `predict` gives, but for the coefficients' own uncertainty. A new or empty

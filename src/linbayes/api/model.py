@@ -308,12 +308,14 @@ class Model(Questions, Exports):
         loss_most_probable, loss_best_constant, best_constant_action and actions. With `priors`,
         both the probabilities and the rows are reweighted to those class frequencies. `cuts`,
         `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
+        Counts and amounts add deviance, gini, actual_to_expected and its table by rate, lift.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
         """
         from linbayes.model.scoring import evaluation
         from linbayes.workflows import thresholds
 
         request, table = self._scored(data, {**options, "loss": loss})
+        request = replace(request, lift=True)
         target = options["precision"], options["recall"], options["confidence"]
         if any(value is not None for value in target):
             if request.threshold is not None or loss is not None:
@@ -347,7 +349,7 @@ class Model(Questions, Exports):
 
         request, table = self._scored(data, options)
         folds, by, seed = options["folds"], options["by"], options["seed"]
-        return validate(request, table, folds, by, seed, after=options["after"])
+        return validate(replace(request, lift=True), table, folds, by, seed, after=options["after"])
 
     @question
     def diagnose(self, data: Data, **options: Unpack[declared.Diagnose]) -> Frame:

@@ -284,6 +284,18 @@ class Aim(Horizon, ReadingOptions, total=False):
             metavar="COLUMN",
         ),
     ]
+    value: Annotated[
+        str | None,
+        Flag(
+            'What the goal is about, as arithmetic of the columns and the mean response: "(price - '
+            '40) * sales". With it, the default goal is "max".',
+            metavar="EXPRESSION",
+        ),
+    ]
+    data: Annotated[
+        "Data",
+        Flag("Rows to average over, for the columns that the options don't set.", metavar="FILE"),
+    ]
 
 
 class Best(Level, Aim, total=False):

@@ -24,17 +24,22 @@ if TYPE_CHECKING:
     from linbayes.model.decisions.goal import Choice
 
 
-def _if_table(options: Data) -> Data:
-    """Return None for a mapping of lists and ranges, which says nothing of a kind of frame."""
-    return None if isinstance(options, Mapping) else options
+def _if_table(options: Data, aim: Mapping[str, Any]) -> Data:
+    """Return the call's table. A mapping of lists and ranges says nothing of a kind of frame."""
+    return aim["data"] if isinstance(options, Mapping) else options
 
 
-def _choice(state: State, options: Mapping[str, Any]) -> Choice:
-    """Return the choice among options that a call's goal, cost and horizon describe."""
+def _choice(state: State, options: Data, aim: Mapping[str, Any]) -> Choice:
+    """Return the choice among options that a call's goal, cost, horizon and value describe."""
     from linbayes.model.decisions.goal import Choice
 
-    aim = (options[name] for name in ("goal", "cost", "time", "within"))
-    return Choice.of(state, Reading.split(options)[0], *aim)
+    reading, value, data = Reading.split(aim)[0], aim["value"], aim["data"]
+    table = None
+    if data is not None:  # of a file and a frame, the file is what the options for reading are for
+        table = state.table(data, reading if is_path(data) or not is_path(options) else Reading())
+        reading = reading if is_path(options) else Reading()
+    goal = "max" if aim["goal"] is None and value is not None else aim["goal"]
+    return Choice.of(state, reading, goal, aim["cost"], aim["time"], aim["within"], value, table)
 
 
 class Questions(Fitted):
@@ -142,7 +147,8 @@ class Questions(Fitted):
         range. Groups stand for their population, unless the options name them.
 
         `options` is a table, or a mapping that gives each column a list of values or a ``(low,
-        high)`` range, and stands for every combination. The default goal is "max".
+        high)`` range, and stands for every combination. The default goal is "max". With `value`
+        or `data`, the estimate is of that value, averaged over those rows.
 
         Examples
         --------
@@ -154,8 +160,8 @@ class Questions(Fitted):
         from linbayes.model.decisions import advice
 
         goal = "max" if aim["goal"] is None else aim["goal"]
-        choice = _choice(self._state, {**aim, "goal": goal})
-        return self._answered(advice.best(choice, options, aim["level"]), _if_table(options))
+        choice = _choice(self._state, options, {**aim, "goal": goal})
+        return self._answered(advice.best(choice, options, aim["level"]), _if_table(options, aim))
 
     @question
     def suggest(self, options: Data, n: int = 1, **aim: Unpack[declared.Suggest]) -> Frame | None:
@@ -176,13 +182,13 @@ class Questions(Fitted):
 
         state, output = self._state, aim["output"]
         if output is not None:
-            option_files = find_files(options) if is_path(options) else []
-            check_output(output, [*self._inputs, *option_files])
+            paths = (table for table in (options, aim["data"]) if is_path(table))
+            check_output(output, [*self._inputs, *(f for path in paths for f in find_files(path))])
             advice.require_no_results(state, output)
-        rows = advice.suggest(_choice(self._state, aim), options, n)
+        rows = advice.suggest(_choice(self._state, options, aim), options, n)
         if output is None:
             frame = advice.as_sheet(state, rows) if aim["blanks"] else rows
-            return self._answered(frame, _if_table(options))
+            return self._answered(frame, _if_table(options, aim))
         write_table(iter([advice.as_sheet(state, rows)]), output)
         return None
 
@@ -203,5 +209,6 @@ class Questions(Fitted):
         """
         from linbayes.model.decisions import advice
 
-        table = advice.plan(_choice(self._state, aim), rows, copies, aim["term"], aim["options"])
-        return self._table(table, _if_table(rows))
+        choice = _choice(self._state, rows, aim)
+        table = advice.plan(choice, rows, copies, aim["term"], aim["options"])
+        return self._table(table, _if_table(rows, aim))

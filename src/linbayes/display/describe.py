@@ -56,6 +56,8 @@ LABELS = {
     "mae": "Mean absolute error",
     "log_score": "Log score (higher is better)",
     "coverage": "Interval coverage",
+    "gini": "Gini coefficient",
+    "actual_to_expected": "Actual over expected",
     "accuracy": "Accuracy",
     "log_loss": "Log loss",
     "brier": "Brier score",

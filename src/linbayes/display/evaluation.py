@@ -11,6 +11,7 @@ from linbayes.errors import counted, listing, quoted
 
 # A classifier's precision has a table of its own, and is not the beta family's.
 _SCORE_LABELS = {key: label for key, label in LABELS.items() if key != "precision"}
+_SCORE_LABELS["deviance"] = "Mean deviance"
 
 
 class Scores(dict[str, Any]):
@@ -100,8 +101,9 @@ def describe_evaluation(scores: Mapping[str, Any]) -> Summary:
         }
         tables.append(Table.of_facts("Realised loss for each row, on average", losses))
         tables.append(_cross_table("Actions taken", scores["actions"]))
-    if bins := scores.get("calibration"):
-        tables.append(Table("Calibration", {key: [row[key] for row in bins] for key in bins[0]}))
+    for name, title in ("calibration", "Calibration"), ("lift", "By predicted rate, lowest first"):
+        if bins := scores.get(name):
+            tables.append(Table(title, {key: [row[key] for row in bins] for key in bins[0]}))
     return Summary("Validation" if "folds" in scores else "Evaluation", [_opening(scores)], tables)
 
 

@@ -248,7 +248,8 @@ def _fits_to_rank(
         n_rows = sum(tally.n_rows for tally in held_out.by_fit)
         if len(sums) <= DEALT_FOLDS or held_out.request.response.has_pairs(sums, n_rows):
             return held_out.by_fit
-    larger = replace(held_out, by_fit=[], warnings=[])
+    request = replace(held_out.request, only_ranks=True)
+    larger = replace(held_out, request=request, by_fit=[], warnings=[])
     if by is not None:
         _in_folds_by(larger, by, DEALT_FOLDS, seed)
     elif _has_missing_values(held_out.rows):

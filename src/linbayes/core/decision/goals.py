@@ -12,6 +12,7 @@ from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_s
 
 # The shifts of an option's centre, in sds, at which a value that is not linear is tabulated.
 _SHIFTS = np.linspace(-6, 6, 97)
+CURVE_POINTS = np.linspace(-8, 8, 161)
 # A quadrature rule for a standard normal. Its nodes are evenly spaced, and not Gauss-Hermite's,
 # because the distance from a target has a corner.
 _NODES = np.linspace(-4.6, 4.6, 40)
@@ -43,14 +44,16 @@ class Prospects:
     cost: Vector  # (options,)
     goal: Goal
     inverse: Callable[[Array], Array] | None  # the inverse link, or None for the identity
+    # In place of that, each option's own function of its index, as its values at `CURVE_POINTS`.
+    curves: Matrix | None = None
 
     def __len__(self) -> int:
         return len(self.centre)
 
     def take(self, chosen: Indices) -> Prospects:
-        return replace(
-            self, centre=self.centre[chosen], loadings=self.loadings[chosen], cost=self.cost[chosen]
-        )
+        curves = None if self.curves is None else self.curves[chosen]
+        centre, loadings, cost = self.centre[chosen], self.loadings[chosen], self.cost[chosen]
+        return replace(self, centre=centre, loadings=loadings, cost=cost, curves=curves)
 
     @cached_property
     def variances(self) -> Vector:
@@ -64,6 +67,8 @@ class Prospects:
         """
         moved = self.centre[:, None] + shifts
         means = moved if self.inverse is None else self.inverse(moved)
+        if self.curves is not None:
+            means = _interpolated(self.curves, moved, CURVE_POINTS)
         return self.goal.value(means) - self.cost[:, None]
 
     def outlook(self, learned: Vector) -> Callable[[Matrix], Matrix]:
@@ -73,7 +78,7 @@ class Prospects:
         averages `values` over the variance that remains. It maps (options, shifts) to the same
         shape, by linear interpolation in a table.
         """
-        if self.inverse is None and self.goal.target is None:
+        if self.inverse is None and self.curves is None and self.goal.target is None:
             return self.values  # a linear value is its own average
         remaining_sds = np.sqrt(np.maximum(self.variances - learned, 0.0))[:, None]
         # Where nothing is learned the table spans the present sd, so that it still gives slopes.
@@ -81,14 +86,13 @@ class Prospects:
         table = np.zeros((len(self), len(_SHIFTS)))
         for node, weight in zip(_NODES, _WEIGHTS, strict=True):
             table += weight * self.values(shift_sds * _SHIFTS + remaining_sds * node)
-        row_starts = np.arange(len(self))[:, None] * len(_SHIFTS)  # in the flattened table
-        rises = np.diff(table, append=0.0)
+        return lambda shifts: _interpolated(table, shifts / shift_sds, _SHIFTS)
 
-        def interpolate(shifts: Matrix) -> Matrix:
-            steps = (shifts / shift_sds - _SHIFTS[0]) / (_SHIFTS[1] - _SHIFTS[0])
-            below = np.clip(steps, 0, len(_SHIFTS) - 2).astype(np.intp)
-            steps -= below
-            below += row_starts
-            return table.take(below) + rises.take(below) * steps
 
-        return interpolate
+def _interpolated(table: Matrix, x: Matrix, points: Vector) -> Matrix:
+    """Interpolate each row of a table, which is at evenly spaced points, at that row of x."""
+    steps = (x - points[0]) / (points[1] - points[0])
+    below = np.clip(steps, 0, len(points) - 2).astype(np.intp)
+    steps -= below
+    below += np.arange(len(table))[:, None] * len(points)  # in the flattened table
+    return table.take(below) + np.diff(table, append=0.0).take(below) * steps

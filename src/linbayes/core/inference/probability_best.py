@@ -5,8 +5,9 @@ An option is a row of predictors. An offset is a draw of the coefficients less t
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import astuple
+from functools import partial
 
 import numpy as np
 
@@ -30,6 +31,10 @@ _DRAWS_FOR_ENDS = 2**15  # the most that the ends of an interval are taken from
 _TAIL = 1e-3  # the share of the draws that is winsorised
 
 
+Moved = Callable[[Matrix, VarianceComponents], Matrix]
+"""It gives a number for each option, at each column of offsets and these variance components."""
+
+
 def offset_draws(
     mean: MeanResponse, n: int, rng: np.random.Generator
 ) -> tuple[Matrix, VarianceComponents]:
@@ -51,17 +56,17 @@ def eta_errors(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
         yield predictor.error_distribution(predictor.gradient_of(piece, selector))
 
 
-def winsorised(mean: MeanResponse, means: Matrix) -> Matrix:
+def winsorised(mean: MeanResponse, means: Matrix, *, are_means: bool = True) -> Matrix:
     """Winsorise draws of the means, (options, draws), under a link whose mean can be infinite.
 
     The exponential of a heavy tail has no mean. So a draw whose largest mean passes the 99.9th
     percentile of those is scaled down to it, all options alike, which keeps their order. The draws
-    are changed in place.
+    are changed in place. Values that are made from means may have either sign.
     """
     if not mean.link.mean_can_diverge:
         return means
-    floor = mean.link.inverse(np.array(-np.inf))
-    tops = means.max(axis=0) - floor
+    floor = mean.link.inverse(np.array(-np.inf)) if are_means else 0.0
+    tops = means.max(axis=0) - floor if are_means else np.abs(means).max(axis=0)
     limit = np.quantile(tops, 1 - _TAIL)
     far = np.flatnonzero(tops > limit)
     means[:, far] = (means[:, far] - floor) * (limit / tops[far]) + floor
@@ -69,23 +74,29 @@ def winsorised(mean: MeanResponse, means: Matrix) -> Matrix:
 
 
 def _drawn_means(
-    mean: MeanResponse, part: WeightedRows, n: int, fixed: VarianceComponents | None
+    mean: MeanResponse, moved: Moved, n_options: int, n: int, fixed: VarianceComponents | None
 ) -> tuple[Matrix, Vector]:
     """Return draws of the options' means, (options, n), and the average of the drawn offsets.
 
     The variance components that enter the means are `fixed`, or else drawn too.
     """
     rng = np.random.default_rng(0)
-    n_options, n_coefficients = len(part.rows), len(mean.predictor.mean)
+    n_coefficients = len(mean.predictor.mean)
     means = np.empty((n_options, n))
     offset_sum = np.zeros(n_coefficients + mean.n_further)
     for batch in runs(np.arange(n), max(_BATCH_CELLS // max(n_options, n_coefficients // 4), 16)):
         offsets, components = offset_draws(mean, len(batch), rng)
         if fixed is not None:
             components = fixed
-        means[:, batch[0] : batch[-1] + 1] = mean.moved(part, offsets, components)
+        means[:, batch[0] : batch[-1] + 1] = moved(offsets, components)
         offset_sum += offsets.sum(axis=1)
     return means, offset_sum / n
+
+
+def _quantiles(draws: Matrix, level: float) -> Matrix:
+    tails = [(1 - level) / 2, (1 + level) / 2]
+    by_option = runs(draws[:, :_DRAWS_FOR_ENDS], _BATCH_CELLS // _DRAWS_FOR_ENDS)
+    return np.hstack([quantiles_over_points(run, tails, "linear") for run in by_option])
 
 
 def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: float) -> Matrix:
@@ -99,9 +110,7 @@ def _intervals(mean: MeanResponse, part: WeightedRows, means: Matrix, level: flo
         ends = np.hstack([eta.interval(level, np.zeros(len(eta.squares))) for eta in errors])
         return mean.link.inverse(mean.predictor.eta(part.rows)[0] + ends)
     if not mean.predictor.classical:
-        tails = [(1 - level) / 2, (1 + level) / 2]
-        by_option = runs(means[:, :_DRAWS_FOR_ENDS], _BATCH_CELLS // _DRAWS_FOR_ENDS)
-        return np.hstack([quantiles_over_points(run, tails, "linear") for run in by_option])
+        return _quantiles(means, level)
     by_run = []
     for run in runs(np.arange(len(means)), 2**22 // len(mean.predictor.mean)):
         of_options = (astuple(mean.summed([part.take(option)])) for option in run[:, None])
@@ -120,24 +129,48 @@ def compare_options(
     less its cost. `p_best` is P(fᵢ is the largest), with ties shared equally, and `regret` is E[max
     f - fᵢ].
     """
-    mean, predictor = mean.for_rows(part.rows), mean.predictor
-    typical = typical_components(predictor)
-    work = len(part.rows) * mean.effort + 2 * len(predictor.mean)
+    mean = mean.for_rows(part.rows)
+    ends = partial(_intervals, mean, part, level=level)
+    return _compared(mean, partial(mean.moved, part), mean.effort, ends, goal, cost, are_means=True)
+
+
+def compare_values(
+    mean: MeanResponse, moved: Moved, effort: int, goal: Goal, cost: Vector, level: float
+) -> Columns:
+    """Do the same for values that are made from means, at the `effort` of so many for an option."""
+    ends = partial(_quantiles, level=level)
+    return _compared(mean, moved, effort, ends, goal, cost, are_means=False)
+
+
+def _compared(
+    mean: MeanResponse,
+    moved: Moved,
+    effort: int,
+    ends: Callable[[Matrix], Matrix],
+    goal: Goal,
+    cost: Vector,
+    *,
+    are_means: bool,
+) -> Columns:
+    """Compare the options by joint draws. `ends` turns those into their intervals."""
+    predictor, is_linear = mean.predictor, mean.link.linear and are_means
+    typical, drawn = typical_components(predictor), partial(_drawn_means, mean, moved, len(cost))
+    work = len(cost) * effort + 2 * len(predictor.mean)
     n = int(np.clip(_CELLS // work, _FEWEST_DRAWS // min(mean.effort, 4), _MOST_DRAWS))
     # Where the variance components' own tail would make every mean infinite, the options are
     # compared at typical ones. Only the intervals and the estimates, as medians, then draw them.
     heavy = mean.typical is not None and mean.link.mean_can_diverge and not predictor.classical
-    means, mean_offset = _drawn_means(mean, part, n, typical if heavy else None)
-    full_draws = _drawn_means(mean, part, min(n, _DRAWS_FOR_ENDS), None)[0] if heavy else means
-    lower, upper = _intervals(mean, part, full_draws, level)
-    central, at_mean_offset = mean.moved(part, np.outer(mean_offset, [0.0, 1.0]), typical).T
+    means, mean_offset = drawn(n, typical if heavy else None)
+    full_draws = drawn(min(n, _DRAWS_FOR_ENDS), None)[0] if heavy else means
+    lower, upper = ends(full_draws)
+    central, at_mean_offset = moved(np.outer(mean_offset, [0.0, 1.0]), typical).T
     medians = np.array([np.median(draws) for draws in full_draws]) if heavy else None
     del full_draws  # as large as the draws, of which two copies are enough
-    means = winsorised(mean, means)
+    means = winsorised(mean, means, are_means=are_means)
     # The offsets don't average exactly 0, which would decide between options that nearly tie. So
     # their effect is taken out, as a control variate.
     sampling_error = at_mean_offset - central
-    if predictor.classical or mean.link.linear:
+    if predictor.classical or is_linear:
         estimate = central
     elif medians is not None:
         estimate = medians

@@ -22,7 +22,7 @@ from linbayes.common.arrays import (
     or_one,
     row_squares,
 )
-from linbayes.core.decision.goals import Goal, Prospects
+from linbayes.core.decision.goals import CURVE_POINTS, Goal, Prospects
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.inference.averages import MeanResponse, WeightedRows, estimate_and_moves
@@ -38,6 +38,7 @@ from linbayes.errors import InputError
 
 MOST_CELLS = 5e7  # in any one array of loadings: 400 MB
 _STEP = 1e-3  # of differences along ξ
+_SMALL = 0.5  # the same for a value, which may have a corner or a jump. It is in `CURVE_POINTS`.
 
 
 def typical_components(predictor: Predictor) -> VarianceComponents:
@@ -137,6 +138,29 @@ class WhitenedParameters:
             centre, loadings = self._linearised(mean, part, link)
         shared = loadings[:, self.spans[0]]
         return Prospects(centre, shared, cost, goal, None if link.linear else link.inverse)
+
+    def prospects_of_values(
+        self, moved: Callable[..., Matrix], goal: Goal, cost: Vector
+    ) -> Prospects:
+        """Return options whose values are each a curve along their own gradient in ξ.
+
+        `moved` takes offsets, components and perhaps a range of options. What a value's curvature
+        across that direction adds on average is a constant, which central differences give.
+        """
+        root, components = self.root[:, self.spans[0]], self.components
+        values = moved(np.hstack([0 * root[:, :1], _SMALL * root, -_SMALL * root]), components)
+        at_estimate, (up, down) = values[:, 0], np.split(values[:, 1:], 2, axis=1)
+        directions = (up - down) / or_one(np.sqrt(row_squares(up - down)))[:, None]
+        curves = np.vstack(
+            [
+                moved(np.outer(root @ direction, CURVE_POINTS), components, range(at, at + 1))
+                for at, direction in enumerate(directions)
+            ]
+        )
+        along = curves[:, np.isclose(np.abs(CURVE_POINTS), _SMALL)].mean(axis=1) - at_estimate
+        in_all = ((up + down) / 2 - at_estimate[:, None]).sum(axis=1)
+        curves += (in_all - along)[:, None] / _SMALL**2
+        return Prospects(np.zeros(len(cost)), directions, cost, goal, None, curves)
 
     def _eta_loadings(self, rows: Block) -> Array:
         """Return the loadings of the linear predictors: shape (predictors, rows, ξ)."""

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import islice
 
 import numpy as np
@@ -20,7 +21,7 @@ from linbayes.core.decision.goals import Prospects
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse
 from linbayes.core.inference.lifetimes import Horizon
-from linbayes.core.inference.probability_best import compare_options
+from linbayes.core.inference.probability_best import compare_options, compare_values
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.core.inference.whitened_parameters import WhitenedParameters, touched
 from linbayes.core.priors.stated import term_place
@@ -31,9 +32,12 @@ from linbayes.model.data.subsample import in_own_order
 from linbayes.model.decisions import optimise
 from linbayes.model.decisions.candidates import Listed, listed
 from linbayes.model.decisions.goal import Choice, ReferenceGrid, named_groups
+from linbayes.model.decisions.valuation import ONE_ROW, Population
+from linbayes.model.decisions.valued_options import ValuedOptions
 from linbayes.model.state import State
 
 _MOST_SUGGESTED, _MOST_SIZES = 500, 200
+_PAIRS = 2**16  # of a row that might be measured and a row of the data that completes it
 _ANSWERS = ("estimate", "lower", "upper", "p_best", "regret", "gain", "outside", "on_edge")
 
 
@@ -75,9 +79,15 @@ def best(choice: Choice, given: Data, level: float) -> pl.DataFrame:
     if choice.goal is None:
         raise InputError('best needs a goal: "max", "min" or a number to aim for.')
     options, space = choice.options(given)
-    rows, grid = options.rows, ReferenceGrid.of(choice, options.rows)
-    grid.require_determined(rows)
-    answers = compare_options(grid.mean, grid.part(rows), choice.goal, options.cost, level)
+    rows, grouped = options.rows, choice.in_every_group(options.rows)
+    grid, aim = ReferenceGrid.of(choice, grouped), (choice.goal, options.cost, level)
+    if (averager := grid.averager(rows)) is None:
+        grid.require_determined(rows)
+        answers = compare_options(grid.mean, grid.part(rows), *aim)
+    else:
+        valued = ValuedOptions.of(averager, rows)
+        grid.require_determined(valued.rows)
+        answers = compare_values(grid.mean, valued.moved, valued.effort, *aim)
     order, outside = np.argsort(answers["regret"], kind="stable"), choice.outside(rows)
     answers["outside"] = _any(outside, len(rows))
     notices = _far(outside, order[:1], "The best option lies")
@@ -90,7 +100,7 @@ def best(choice: Choice, given: Data, level: float) -> pl.DataFrame:
                 "may lie beyond it."
             )
             notices.append(Notice("data", text))
-    grid.announce(rows, notices)
+    grid.announce(grouped, notices)
     return _beside(options, order, {name: column[order] for name, column in answers.items()})
 
 
@@ -106,11 +116,14 @@ class _Study:
     unknowns: WhitenedParameters
     rows: Listed
     options: Listed | None
+    # Each of `rows` stands for a new row in one of these, which have the columns that it lacked.
+    completing: Population
 
     @staticmethod
     def of(choice: Choice, rows: Listed, options: Listed | None) -> _Study:
         """Sort the unknowns that these rows and options depend on into the three sets."""
-        valued = None if options is None else options.rows
+        valued = None if options is None else choice.in_every_group(options.rows)
+        rows, completing = _completed(choice, rows)
         grid = ReferenceGrid.of(choice, valued, rows.rows)
         predictor, state = grid.mean.predictor, choice.state
         if state.fit.known_errors and state.weights not in rows.rows.columns:
@@ -128,7 +141,7 @@ class _Study:
         n_rows = max(len(rows), len(options or ()))
         censored = state.fit if state.design.censored and not state.method.has_baseline else None
         unknowns = WhitenedParameters.of(grid.mean, sets, n_rows, censored=censored)
-        return _Study(grid, unknowns, rows, options)
+        return _Study(grid, unknowns, rows, options, completing)
 
     @property
     def _watched(self) -> float | None:
@@ -167,18 +180,34 @@ class _Study:
             )
         loadings = learning.without_own(loadings[:, :, : of_row.start], loadings[:, :, of_row])
         loadings = loadings if together else loadings * counts
+        if (size := len(self.completing)) > 1:  # the information is averaged over those rows
+            by_row = loadings.reshape(-1, size, *loadings.shape[1:])
+            by_row = by_row * np.sqrt(self.completing.shares)[:, None, None]
+            stacked = by_row.reshape(len(by_row), -1, loadings.shape[2])
+            loadings = np.asarray(np.linalg.qr(stacked, mode="r"))
         return loadings[:, :, shared], loadings[:, :, of_copy]
+
+    @cached_property
+    def _valued(self) -> ValuedOptions | None:
+        assert self.options is not None
+        averager = self.grid.averager(self.options.rows)
+        return None if averager is None else ValuedOptions.of(averager, self.options.rows)
 
     def prospects(self) -> Prospects:
         options, goal = self.options, self.grid.choice.goal
         assert options is not None and goal is not None
+        if self._valued is not None:
+            return self.unknowns.prospects_of_values(self._valued.moved, goal, options.cost)
         return self.unknowns.prospects(self.grid.part(options.rows), goal, options.cost)
 
     def scores(self) -> Matrix:
         """Return loadings whose squares add up to the options' mean variance of η."""
         assert self.options is not None
-        rows = self.grid.part(self.options.rows).rows
-        return self.unknowns.of_scores(rows, self._lasting) / np.sqrt(len(rows))
+        n_options = len(self.options)
+        sample = self.grid.choice.population(self.options.rows).thinned(_PAIRS // n_options)
+        rows = self.grid.part(sample.beside(self.options.rows)).rows
+        shares = np.tile(sample.shares, n_options) / n_options
+        return self.unknowns.of_scores(rows, self._lasting) * np.sqrt(shares)[:, None]
 
     def announce(self, more: list[Notice]) -> None:
         """Give the study's notices, and say what is assumed of groups or weights that rows lack."""
@@ -195,7 +224,24 @@ class _Study:
             more = [*more, Notice("data", text)]
         if request.state.weights not in self.rows.rows.columns:
             more = [*more, *request.assumed_weight()]
-        self.grid.announce(self.options.rows if self.options else None, more)
+        valued = self.grid.choice.in_every_group(self.options.rows) if self.options else None
+        self.grid.announce(valued, more)
+
+
+def _completed(choice: Choice, new: Listed) -> tuple[Listed, Population]:
+    """Repeat new rows in some rows of the data, if they lack a predictor that it has."""
+    valuation, predictors = choice.valuation, choice.state.design.predictors
+    if valuation is None or not any(map(valuation.supplies, predictors - new.rows.columns.keys())):
+        return new, ONE_ROW
+    # A run's own columns need not give the value, which is of the options alone.
+    of_model = replace(choice, valuation=replace(valuation, text=None), populations={})
+    is_an_option = valuation.text is None or bool(new.frame.width)
+    population = (choice if is_an_option else of_model).population(new.rows)
+    sample = population.thinned(max(_PAIRS // len(new), 16))
+    repeated = np.repeat(np.arange(len(new)), len(sample))
+    clusters = None if new.clusters is None else new.clusters[repeated]
+    rows, counts, cost = sample.beside(new.rows), new.counts[repeated], new.cost[repeated]
+    return Listed(new.frame, rows, counts, cost, clusters), sample
 
 
 def _new_places(grid: ReferenceGrid, rows: Chunk) -> tuple[Mask, Mask]:
@@ -274,7 +320,9 @@ def plan(choice: Choice, rows: Data, copies: object, term: str | None, given: Da
             "plan needs a term to measure, or options to choose among. A goal is for options."
         )
     place = None if term is None else term_place(term, state.layout, "plan")
-    planned = listed(choice.request, as_one_row(rows), choice.reading, shown=False)
+    planned = listed(
+        choice.request, as_one_row(rows), choice.reading, None, choice.valuation, shown=False
+    )
     options = None if given is None else choice.options(given)[0]
     study = _Study.of(choice, planned, options)
     shared, of_copy = (

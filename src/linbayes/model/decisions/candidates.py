@@ -23,6 +23,7 @@ from linbayes.io.options import Reading
 from linbayes.model.data.complete_rows import label_kind
 from linbayes.model.data.subsample import all_rows
 from linbayes.model.decisions.spacing import spacing
+from linbayes.model.decisions.valuation import Valuation
 from linbayes.model.predicting import costs
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.averaging import counting
@@ -48,23 +49,33 @@ class Listed:
 
 
 def listed(
-    request: Request, data: Data, reading: Reading, cost: str | None = None, *, shown: bool = True
+    request: Request,
+    data: Data,
+    reading: Reading,
+    cost: str | None = None,
+    valuation: Valuation | None = None,
+    *,
+    shown: bool = True,
 ) -> Listed:
     """Read options, which are `shown` and must be complete, or the rows of a plan.
 
-    Of those, the incomplete ones are left out.
+    Of those, the incomplete ones are left out. Either may lack what the valuation's rows supply.
     """
     state, table = request.state, request.state.table(data, reading)
     kinds = request.present(state.design.predictors, table)
-    if absent := [name for name in kinds if not match_name(name, table.schema.kinds)]:
+    lacking = [name for name in kinds if not match_name(name, table.schema.kinds)]
+    kinds = {name: kind for name, kind in kinds.items() if name not in lacking}
+    if absent := [name for name in lacking if not (valuation and valuation.supplies(name))]:
         raise InputError(
             f"The {'options' if shown else 'rows'} lack {listing(absent)}. Every predictor needs "
-            f"a value. {suggestion(absent[0], table.schema.kinds)}"
+            f"a value, there or in the rows of data=. {suggestion(absent[0], table.schema.kinds)}"
         )
     counts, counted_by = counting(request, table)
     kinds |= counted_by
     if cost is not None:
         kinds |= costs.cost_kinds([cost], state.design, table, owner="The goal")
+    if valuation is not None and shown:
+        kinds |= valuation.kinds(table)
     if weights := request.weights_in(table):
         kinds[weights] = "number"
     cluster = None if shown else state.row_design.cluster
@@ -193,7 +204,10 @@ class Space:
 
 
 def space_of(request: Request, options: Data, cost: str | None) -> Space | None:
-    """Return the space that lists and ranges by column describe, or None for a table."""
+    """Return the space that lists and ranges by column describe, or None for a table.
+
+    `cost` is the text of any expressions that may read further columns.
+    """
     if not isinstance(options, Mapping):
         return None
     require_polars()

@@ -63,6 +63,8 @@ class Request:
     since: str | None = None  # the column of times that the rows have already lasted
     worth: tuple[str, ...] = ()  # the predictors whose measurement is to be valued
     unseen: str | None = None  # what a row gets if a category's level is new: "null" or "average"
+    lift: bool = False  # counts and amounts are scored by deviance, Gini and their totals too
+    only_ranks: bool = False  # no score is wanted but those that compare rows
     row_factors: Vector | None = None  # by class: they bring the rows being scored to the priors
 
     @staticmethod

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
 import numpy as np
@@ -16,7 +18,7 @@ from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.amounts import Ranges, UnitLoss, best_amount, number_list, realised_cost
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.response import Response
-from linbayes.core.families.univariate import OnePredictor
+from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.predictive.protocol import Predictive
@@ -34,6 +36,7 @@ from linbayes.model.responses.options import Options, loss_over, require_times
 from linbayes.model.state import State
 
 if TYPE_CHECKING:
+    from linbayes.core.decision.lift import Lift
     from linbayes.core.decision.scores import ClassScores, Report
     from linbayes.core.inference.residual_tests import Residuals
     from linbayes.core.inference.simulation import Simulation
@@ -234,11 +237,25 @@ class ErrorSums(NamedTuple):
     errors: Matrix  # from `score_sums`, for each response
     costs: dict[str, float]  # of choosing an amount, by the name of the score
     ranges: ClassScores | None  # of the ranges between cuts, as if they were classes
+    lift: Lift | None = None
 
     def merge(self, other: ErrorSums) -> ErrorSums:
         ranges = self.ranges.merge(other.ranges) if self.ranges and other.ranges else None
         costs = {name: cost + other.costs[name] for name, cost in self.costs.items()}
-        return ErrorSums(self.weight + other.weight, self.errors + other.errors, costs, ranges)
+        lift = self.lift.merge(other.lift) if self.lift and other.lift else None
+        errors = self.errors + other.errors
+        return ErrorSums(self.weight + other.weight, errors, costs, ranges, lift)
+
+
+def _ranked_by_rate(by_fit: Sequence[Lift]) -> Report:
+    """Return the Gini coefficient within fits, and the table of actual against expected."""
+    from linbayes.core.decision.lift import Lift, gini
+
+    if not by_fit:
+        return {"gini": None, "lift": []}
+    bands = reduce(Lift.merge, by_fit).bands()
+    table = [{name: plain(value) for name, value in band.items()} for band in bands]
+    return {"gini": plain(gini(by_fit)), "lift": table}
 
 
 class Numbers(Numeric[ErrorSums]):
@@ -287,8 +304,30 @@ class Numbers(Numeric[ErrorSums]):
             )
             true_ranges = request.ranges.of_values(y[:, 0])
             ranges = ClassScores.of(log_proba, true_ranges, counts, request.cost_table(rows))
-        weight, errors = score_sums(predictives, y, counts, request.level or 0.95)
-        return ErrorSums(weight, errors, costs, ranges)
+        weight, errors = 0.0, np.zeros((0, 0))
+        if not request.only_ranks:  # as intervals and densities cost the most
+            weight, errors = score_sums(predictives, y, counts, request.level or 0.95)
+        lift = self._lift(block, y[:, 0], predictives[0].mean) if self._has_lift(request) else None
+        return ErrorSums(weight, errors, costs, ranges, lift)
+
+    def _has_lift(self, request: Request) -> bool:
+        """Say whether the scores that insurers use were asked for, of a count or an amount."""
+        is_amount = self.support.low == 0 and self.support.high == math.inf
+        return request.lift and (is_amount or request.shift is not None)
+
+    def _lift(self, block: Block, y: Vector, mean: Vector) -> Lift:
+        """Summarise rows by their predicted rates. A weight of any kind counts as exposure."""
+        from linbayes.core.decision.lift import Lift, unit_deviances
+
+        family = None
+        if not self.design.further.keys() & {"zeros", "hurdle"}:
+            whole = linear(self.state.fit).predictors()[0].family
+            family = cast(
+                UnivariateFamily, whole.base if isinstance(whole, CompoundFamily) else whole
+            )
+        ones = np.ones(len(y))
+        offset = 0 * ones if block.offset is None else block.offset
+        return Lift.of(y, mean, unit_deviances(family, y, mean), block.weighted(ones), offset)
 
     def _unlogged(self, rows: Chunk) -> Matrix:
         """Read y from its column and not from log(y), so that a value on a cut stays on it."""
@@ -302,21 +341,27 @@ class Numbers(Numeric[ErrorSums]):
         scores["level"] = request.level
         if sums.ranges is not None:
             scores |= sums.ranges.report(request.classes, request.loss, request.level or 0.95)
+        if sums.lift is not None:
+            scores |= {name: plain(value) for name, value in sums.lift.figures().items()}
+            scores |= _ranked_by_rate([sums.lift])
         return scores | {name: plain(cost / sums.weight) for name, cost in sums.costs.items()}
 
     def is_ranked(self, request: Request) -> bool:
-        return request.ranges is not None
+        return request.ranges is not None or self._has_lift(request)
 
     def has_pairs(self, by_fit: Sequence[ErrorSums], n_rows: int) -> bool:
-        return has_mixed_folds([sums.ranges for sums in by_fit if sums.ranges])
+        if ranges := [sums.ranges for sums in by_fit if sums.ranges]:
+            return has_mixed_folds(ranges)
+        return super().has_pairs(by_fit, n_rows)
 
     def ranking_scores(
         self, request: Request, by_fit: Sequence[ErrorSums], total: ErrorSums
     ) -> Report:
+        scores = _ranked_by_rate([sums.lift for sums in by_fit if sums.lift]) if total.lift else {}
         if total.ranges is None:
-            return {}
+            return scores
         ranges = [sums.ranges for sums in by_fit if sums.ranges]
-        return class_ranking_scores(ranges, total.ranges, request.level or 0.95)
+        return scores | class_ranking_scores(ranges, total.ranges, request.level or 0.95)
 
     def spans_under(self, forecast: list[Predictive], block: Block, which: int) -> Matrix:
         y = block.y[:, which]

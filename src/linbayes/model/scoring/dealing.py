@@ -187,8 +187,9 @@ def _first(chunk: Chunk) -> int:
 
 def _decks(design: Design, chunk: Chunk) -> Indices:
     """Return each row's deck: its class, or whether it is exact and not censored."""
-    bounds = design.bounds(chunk)
-    return design.response(chunk) if bounds is None else is_exact(bounds).astype(np.intp)
+    if (bounds := design.bounds(chunk)) is not None:
+        return is_exact(bounds).astype(np.intp)
+    return design.response(chunk) if design.classes else np.zeros(len(chunk), np.intp)
 
 
 def _cards(row_design: RowDesign, chunk: Chunk) -> Vector:
