@@ -110,6 +110,17 @@ def test_every_term_gives_the_mean_of_predict(right):
     close(scores(model, rows), model.predict(rows, unseen="null")["mean"], 1e-9, 1e-9)
 
 
+def test_a_monotone_smooth_stays_so_beyond_its_range():
+    data = DATA.with_columns(stairs=(3 * pl.col("x")).floor() + pl.col("z") / 30)
+    rows = pl.DataFrame({"x": np.linspace(-4, 4, 81)})
+    grown, plain = (fitted(f'{y} ~ s(x, shape="increasing")', data=data) for y in ("stairs", "y"))
+    assert state_of(grown).design.basis_sizes
+    for model in grown, plain:
+        answers = scores(model, rows)
+        close(answers, model.predict(rows)["mean"], 1e-9, 1e-9)
+        assert np.diff(answers).min() > -1e-9
+
+
 def test_a_grown_smooth_goes_on_along_its_trend():
     model = fitted("wavy ~ s(x)")
     assert state_of(model).design.smooths[0].continuation is not None

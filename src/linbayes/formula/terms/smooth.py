@@ -19,7 +19,7 @@ from linbayes.formula.evaluate import Extent
 from linbayes.formula.expressions import Node
 from linbayes.formula.knots import SmoothRank
 from linbayes.formula.terms.category import Category
-from linbayes.formula.terms.continuation import N_POINTS, Continuation
+from linbayes.formula.terms.continuation import N_POINTS, UNLEARNED_ENDS, Continuation
 from linbayes.formula.terms.term import Entries, Term, numbers_as_entries, whole
 
 MOST_KNOTS = 320
@@ -33,7 +33,6 @@ _GROWN_BEND = 3.0
 _SLOW_BENDS, _SLOW_BENDS_BESIDE_CYCLE = 7, 16
 _CYCLE_SD = 60.0  # of that cycle's amplitude, in units of τ
 _STRETCHES = (1 / 17, 1 / 7, 1 / 3, 2 / 3)  # of the knots, over which an end's trend may be taken
-_UNLEARNED_END = [1 / 3, 1.0]  # that stretch, and the fine part's size in units of τ
 _DIRECTIONS = {"increasing": 1, "decreasing": -1}
 _CHORD, _SHORTEST_CHORD = 0.1, 3  # a share of the knots, and a number of them
 # The four B-splines that cover an interval, by the power of the position within it.
@@ -269,7 +268,7 @@ class Smooth(Term):
         share = self.share(x)
         entries = b_splines(share, self.k, cyclic=bool(self.period))
         if self.continuation is not None and (past := np.abs(share - share.clip(0, 1))).any():
-            choices = self.learned.continuations.get(self.node.text, 2 * _UNLEARNED_END)
+            choices = self.learned.continuations.get(self.node.text, UNLEARNED_ENDS)
             entries = self.continuation.entries(
                 entries, self._within_range(x), past * (self.k - 3), choices
             )
