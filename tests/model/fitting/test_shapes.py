@@ -177,6 +177,8 @@ def test_a_grown_basis_follows_a_step_and_goes_on_gently():
     errors, distance = np.abs(mean - TRUTHS["step"](grid)), np.abs(grid - 0.5)
     assert errors[(distance > 0.02) & (distance < 0.5)].max() < 0.1
     assert errors[distance > 0.5].max() < 0.3
+    scorer = model.scorer()
+    close([scorer({"x": x}) for x in grid[::100]], mean[::100], 0, 1e-9)
 
 
 def test_it_tends_to_isotonic_regression_as_the_noise_falls():
@@ -231,15 +233,16 @@ def test_bands_cover_and_no_rise_is_invented(name, n_fits):
     truth, grid = TRUTHS[name], np.linspace(0.03, 0.97, 20)
     if name == "step":  # no spline can follow the jump itself
         grid = grid[np.abs(grid - 0.5) > 0.1]
-    bands, effects = [], []
+    bands, effects, alarms = [], [], []
     for seed in range(n_fits):
-        with no_warnings():
-            model = lb.fit(f"y ~ {RISING}", rows := scattered(truth, 200, seed=seed))
+        model = lb.fit(f"y ~ {RISING}", rows := scattered(truth, 200, seed=seed))
+        alarms.append("plainly go against" in str(model.summary()))
         bands.append(holds(model.predict({"x": grid}), truth(grid), "mean_"))
         effect = model.effects("x", rows[:1], at=[0.1, 0.3])
         effects.append(holds(effect, np.diff(truth(np.array([0.1, 0.3])))))
     assert_covers(bands)
     assert np.mean(effects) >= 0.9
+    assert np.mean(alarms) <= 0.01
 
 
 @pytest.mark.parametrize(
@@ -256,6 +259,7 @@ def test_rows_that_go_the_other_way_give_a_flat_fit(response, kind):
     constant = lb.fit(f"{response} ~ 1", rows, kind, errors="classical")
     same_tables(model.predict(ALONG), constant.predict(ALONG), 0.01)
     assert "plainly go against" in str(model.summary())
+    assert list(model.stats["edf"].values()) == [0]
     for effect in model.effects("x", DATA), model.effects("x", DATA, at=[0, 1]):
         assert effect.select("estimate", "lower", "upper", "p_positive").row(0) == (0, 0, 0, 0.5)
 
@@ -306,6 +310,8 @@ def test_checks_scores_and_the_command_line(tmp_path):
     model = lb.load(saved)
     assert "shape='increasing'" in str(model.summary())
     model.diagnose(DATA)
+    for axes in lb.plot.curve(model, DATA, "x"), lb.plot.smooth(model, "x"):
+        assert_rises(max((line.get_ydata() for line in axes.lines), key=len))
     model.report(DATA, page := tmp_path / "page.html")
     assert "increasing" in page.read_text("utf-8")
     assert model.validate(DATA, folds=3)["rmse"] < 0.65

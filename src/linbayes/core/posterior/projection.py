@@ -56,6 +56,14 @@ def unsmoothed_root(free: GaussianMixture, layout: Layout, names: Collection[str
     return np.asarray(gaussians.plain_root(free.structure.n_columns)[0])
 
 
+def root_of_rises(free: GaussianMixture, rises: Matrix) -> Matrix:
+    """Return a square root of the rises' covariance under the whole free mixture."""
+    sds = np.sqrt(free.weights)
+    within = (rises @ free.plain_roots).swapaxes(1, 2) * sds[:, None, None]
+    between = free.offsets.plain(rises.shape[1]) @ rises.T * sds[:, None]
+    return triangularise(*within, between).T
+
+
 def _standard_factor(loadings: Matrix) -> tuple[Vector, Matrix]:
     """Return the sds of some rises, and the Cholesky factor of their correlations."""
     sds = or_one(np.sqrt(row_squares(loadings)))

@@ -20,7 +20,13 @@ from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
-from linbayes.core.posterior.projection import misfits, nearest_rises, projected, unsmoothed_root
+from linbayes.core.posterior.projection import (
+    misfits,
+    nearest_rises,
+    projected,
+    root_of_rises,
+    unsmoothed_root,
+)
 from linbayes.core.priors.ties import TiedColumns
 from linbayes.core.summaries.layout import Layout, SmoothColumns
 from linbayes.errors import InputError, listing
@@ -32,7 +38,7 @@ from linbayes.model.spec import Spec
 _MOST_RISES = 1500  # each drawn curve costs up to their cube
 _MOST_REFITS = 5
 # The chi-square of a stretch that the rows plainly contradict, and the z of a fall that is named.
-# A truth that is flat passes either in under one fit of a thousand.
+# A truth that is flat passes both in a few fits of a thousand.
 _PLAIN_MISFIT, _PLAIN_FALL = 13.0, 3.5
 _FURTHER_MISFIT = 6.0  # for which a stretch that is already flat is made longer
 _RINGING = 0.2  # of a step: the most that a free smooth dips beside it
@@ -213,7 +219,7 @@ class Shapes:
         mean = rises @ fit.responses[0].centred
         if (mean >= 0).all():
             return None
-        loadings = rises @ fit.posterior.root(classical=False)
+        loadings = root_of_rises(fit.posterior, rises)
         parts = np.zeros(len(mean))
         parts[free] = misfits(mean[free], loadings[free])
         if parts.clip(0).sum() <= (_FURTHER_MISFIT if self.tied.any() else _PLAIN_MISFIT):
@@ -249,7 +255,10 @@ class Shapes:
         raw = regression.stacking.whole(self.design.layout).raw(centred, regression.centre)
         response = replace(response, centred=centred, coefficients=raw, posterior=posterior)
         notices = (*fit.notices, *self._notices(self._flat_in(regression, metric)))
-        return cast(Fit, replace(regression, responses=(response,), notices=notices))
+        assert regression.scales is not None
+        flat = {curve.name: 0.0 for curve in self.curves if self.tied[curve.places].all()}
+        scales = replace(regression.scales, edf=regression.scales.edf | flat)
+        return cast(Fit, replace(regression, responses=(response,), notices=notices, scales=scales))
 
     def _notices(self, is_flat: Mask) -> Iterator[Notice]:
         for curve in self.curves:
