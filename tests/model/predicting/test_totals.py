@@ -102,6 +102,19 @@ def test_what_has_no_total_is_refused(formula, asked, message):
         lb.fit(formula, DATA).predict(DATA, **asked)
 
 
+@pytest.mark.parametrize("n", [2000, 8000])
+def test_a_classical_total_over_many_groups_is_centred_on_its_mean(n):
+    rng, g = np.random.default_rng(0), np.arange(n) // 5
+    data = pl.DataFrame({"y": rng.poisson(np.exp(0.5 + rng.normal(0, 0.7, n // 5)[g])), "g": g})
+    total = lb.fit("y ~ 1 + (1 | g)", data, "poisson").predict(data, total=True).row(0, named=True)
+    # The rows' own total fixes the mean to its root, and the new rows' noise adds as much again.
+    for ends, variance in ((("lower", "upper"), 2), (("mean_lower", "mean_upper"), 1)):
+        sd = np.sqrt(variance * data["y"].sum())
+        assert [(total[end] - total["mean"]) / sd for end in ends] == pytest.approx(
+            [-1.96, 1.96], abs=0.3
+        )
+
+
 def test_the_command_line(tmp_path):
     DATA.write_csv(data := tmp_path / "rows.csv")
     (model := lb.fit("y ~ a + ar1(w)", DATA)).save(saved := tmp_path / "model.json")

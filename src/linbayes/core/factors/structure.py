@@ -143,6 +143,11 @@ class Structure:
         return sum(self.n_terms[grouping] for grouping in chain), self.eliminated_levels[0]
 
     @property
+    def estimates_variances(self) -> bool:
+        """Whether the rows' variances are estimates, which may be a few per cent off."""
+        return self.crossing is not None
+
+    @property
     def n_crossed(self) -> int:
         """The number of effects that are neither in that chain nor in the dense block."""
         crossed = self.eliminated[1:] if self.crossing else ()

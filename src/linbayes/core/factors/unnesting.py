@@ -1,4 +1,4 @@
-"""Taking groupings out of an eliminated chain, once further rows have broken their nesting.
+"""Rearranging a fit's sums, once further rows have broken its nesting or added many levels.
 
 The cross-products by innermost level hold all that is known of the outer groupings, so they give
 those groupings' rows and columns of the dense block exactly.
@@ -7,21 +7,56 @@ those groupings' rows and columns of the dense block exactly.
 from __future__ import annotations
 
 from dataclasses import replace
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 
 from linbayes.common.arrays import Indices, Rows
 from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
+from linbayes.core.factors.iterative.kind import IterativeKind
 from linbayes.core.factors.level_sums import LevelSums
+from linbayes.core.factors.protocol import Information
 from linbayes.core.factors.registry import structure_for
 from linbayes.core.factors.structure import Structure
-from linbayes.core.linalg.stacks import stack_of
+from linbayes.core.linalg.stacks import SparseStack, stack_of
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing
 
 
-def unnested(sums: LevelSums, layout: Layout) -> LevelSums:
+def rearranged(sums: LevelSums, layout: Layout) -> LevelSums:
+    """Return the same sums in a structure that suits the layout of all the rows."""
+    old, iterative = sums.structure, IterativeKind()
+    if old.kind != "elimination" or not iterative.suits(layout):
+        return _unnested(sums, layout)
+    assert isinstance(sums.cross, CrossProducts)
+    fresh = structure_for(layout, False, kind="iterative")
+    new = replace(fresh, n_columns=old.n_columns, n_levels=old.n_levels)
+    return replace(sums, structure=new, cross=_crossed(sums.cross, old, new))
+
+
+def _crossed(cross: CrossProducts, old: Structure, new: Structure) -> Information:
+    """Cut the products of all the coefficients into the parts that an iterative factor keeps."""
+    from linbayes.core.factors.iterative.products import CrossedProducts
+
+    every = replace(old, eliminated=(), outer_levels=())
+    assert cross.level_blocks is not None
+    change = _to_dense_block(old, every)
+    whole = change @ _whole(cross, cross.level_blocks) @ change.T
+    places = {grouping: np.r_[place] for grouping, place in every.dense_places.items()}
+    dense = np.concatenate([np.arange(old.n_columns), *(places[g] for g in new.dense_places)])
+    parts: list[CrossProducts] = []
+    for grouping in new.eliminated:
+        by_term = places[grouping].reshape(old.n_terms[grouping], -1)
+        within = np.array([[whole[a, b] for b in by_term] for a in by_term])
+        coupling = stack_of(whole[dense][:, places[grouping]], sparse=new.sparse)
+        own = whole[dense][:, dense].toarray() * (not parts)
+        parts.append(CrossProducts(own[None], LevelProducts(within[None], coupling)))
+    pairs = combinations(new.eliminated, 2)
+    links = (SparseStack((whole[places[a]][:, places[b]].sorted_indices(),)) for a, b in pairs)
+    return CrossedProducts(tuple(parts), tuple(links))
+
+
+def _unnested(sums: LevelSums, layout: Layout) -> LevelSums:
     """Return the same sums, with a chain of only the groupings that the layout still nests."""
     old = sums.structure
     if not old.outer_levels:
@@ -57,26 +92,32 @@ def _reached(structure: Structure, inner: int, outer: int) -> Indices:
     return levels
 
 
-def _moved_out(cross: CrossProducts, old: Structure, new: Structure) -> CrossProducts:
+def _to_dense_block(old: Structure, new: Structure) -> Rows:
     """Map the old dense columns, and each term at each innermost level, to the new dense ones."""
     from scipy.sparse import csr_array
 
-    n_terms, n_levels = old.eliminated_shape
     targets = [np.arange(old.n_columns)]
     targets += (np.r_[new.dense_places[grouping]] for grouping in old.dense_places)
-    kept: list[int] = []
-    terms = ((g, term) for g in old.eliminated for term in range(old.n_terms[g]))
-    for place, (grouping, term) in enumerate(terms):
+    for grouping, term in _eliminated_terms(old):
         if grouping in new.eliminated:
-            kept.append(place)
-            targets.append(np.full(n_levels, -1))
+            targets.append(np.full(old.n_innermost_levels, -1))
         else:
             start = new.dense_places[grouping].start + term * old.n_levels[grouping]
             targets.append(start + _reached(old, old.eliminated[0], grouping))
     target = np.concatenate(targets)
     moving = np.flatnonzero(target >= 0)
-    change = csr_array((np.ones(len(moving)), (target[moving], moving)), (new.width, len(target)))
+    return csr_array((np.ones(len(moving)), (target[moving], moving)), (new.width, len(target)))
 
+
+def _eliminated_terms(structure: Structure) -> list[tuple[int, int]]:
+    return [(g, term) for g in structure.eliminated for term in range(structure.n_terms[g])]
+
+
+def _moved_out(cross: CrossProducts, old: Structure, new: Structure) -> CrossProducts:
+    """Move the groupings that the new structure doesn't eliminate to its dense block."""
+    n_terms, n_levels = old.eliminated_shape
+    kept = [at for at, (g, _) in enumerate(_eliminated_terms(old)) if g in new.eliminated]
+    change = _to_dense_block(old, new)
     assert cross.level_blocks is not None
     rows = change @ _whole(cross, cross.level_blocks)
     columns = old.width + np.arange(n_terms * n_levels).reshape(n_terms, n_levels)[kept].ravel()

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 CHECK_DRAWS = 8000  # the default number of importance draws
 MOST_PARETO_K = 0.7  # the usual limit in Pareto-smoothed importance sampling (Vehtari and others)
+_MOST_EFFECTS = 500  # past which the weights degenerate even where each effect is nearly Gaussian
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,9 @@ class PosteriorCheck:
         The largest relative error in a coefficient's sd.
     reliable : bool
         Whether `pareto_k` is at most 0.7 and both errors are at most 0.2.
+    n_effects : int
+        The number of group effects that were drawn. With hundreds, `pareto_k` can be high
+        however good the approximation is for each.
     """
 
     pareto_k: float
@@ -35,9 +39,16 @@ class PosteriorCheck:
     mean_shift: float
     sd_error: float
     reliable: bool
+    n_effects: int = 0
 
     def __str__(self) -> str:
         """Say whether to trust the approximation, with the figures behind the verdict."""
+        if self.pareto_k > MOST_PARETO_K and self.n_effects > _MOST_EFFECTS:
+            return (
+                f"Importance sampling can't judge this fit: over {self.n_effects:,} group effects, "
+                f"even slight errors add up (Pareto k is {self.pareto_k:.2f}). That says nothing "
+                "against it. Check a fit to the rows of a hundred groups or so."
+            )
         if self.pareto_k > MOST_PARETO_K:
             return (
                 f"Don't trust the approximation: Pareto k is {self.pareto_k:.2f}, above "

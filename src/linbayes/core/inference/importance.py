@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -174,11 +175,13 @@ def check_integrated(
             log_proposal += factor.log_determinant / 2
             log_weights.append(log_joint - log_proposal - log_evidence)
             offsets.append(coefficients.plain(len(mean)) + prior.dense.mean - mean)
-    return _judged(
+    judged = _judged(
         np.concatenate(log_weights) + nodes.log_integral,
         np.concatenate(offsets),
         np.where(_is_pinned(prior, mean, sd), 0.0, sd),
     )
+    structure = problem.structure
+    return replace(judged, n_effects=int(np.dot(structure.n_levels, structure.n_terms)))
 
 
 def _is_pinned(prior: PredictorPrior, mean: Vector, sd: Vector) -> Mask:

@@ -36,6 +36,8 @@ from linbayes.core.summaries.precisions import packed
 # Past this leverage, or this length of a step in η, the approximations are no guide to a refit.
 _MOST_LEVERAGE = 0.7
 _MOST_STEP = 0.3
+# Where the rows' variances are estimates, past this their error is much of one less the leverage.
+_MOST_ESTIMATED_LEVERAGE = 0.9
 _SLIGHT = 0.02  # the leverage below which Laplace's site is as good as EP's
 
 
@@ -100,7 +102,10 @@ def _left_out_of_response(fit: RegressionFit, predictor: Predictor, rows: Block)
     removed = 1.0 if fit.precisions else removed_weight(rows.weight, False)
     if isinstance(fit.family, Gaussian):  # any model of its noise is held fixed
         eta, errors, dispersions = fit.outcome.gaussian_rows(fit, predictor, rows)
-        return _exactly(eta, errors, dispersions, rows, removed)
+        result = _exactly(eta, errors, dispersions, rows, removed)
+        if predictor.as_mixture is None or not predictor.as_mixture.structure.estimates_variances:
+            return result
+        return replace(result, unsafe=result.leverage > _MOST_ESTIMATED_LEVERAGE)
     if fit.classical or len(predictor.centred) > 1:
         return _by_one_step(fit, predictor, rows, removed)
     return _by_cavities(fit, predictor, rows, removed)

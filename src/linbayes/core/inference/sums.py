@@ -31,6 +31,7 @@ _MOST_DRAWS = 100_000
 _CELLS = 2**22  # the numbers that are held at once: 32 MB
 _FEW_ROWS = 3000  # up to which every row is simulated at every draw
 _LARGE_SUM_DRAWS = 20_000
+_N_PAIRS = 24  # of opposite draws, which measure how far draws overstate a sum
 _FAR_TAIL = 2e-4  # the share of the draws that come from hyperparameters which no row supports
 
 
@@ -93,6 +94,9 @@ def predictives_of_sums(
         numbers = partial(_numbers, shift, smearing)
         is_whole = shift is None and predictor.family.response.whole
         of_means, draws = np.sort(_simulated(predictor, numbers, rows, edges, shares))
+        if predictor.classical and not predictor.family.link.linear and shares is None:
+            excess = _excess_of_draws(predictor, numbers, rows, edges)[:, None]
+            of_means, draws = of_means / excess, draws / excess
         return [DrawnPredictive(means, np.rint(draws) if is_whole else draws, of_means)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
@@ -162,6 +166,35 @@ def _simulated(
 
     with threaded_pass():
         return np.concatenate(list(ordered_map(of_batch, range(-(-n // batch)))), axis=2)
+
+
+def _excess_of_draws(
+    predictor: Predictor, numbers: RowNumbers, rows: Block, edges: Indices
+) -> Vector:
+    """Return the factor by which a classical fit's draws overstate each sum.
+
+    They are centred on the estimates of η, so under a curved link each level's error raises its
+    mean. Over many levels those errors cancel in the sum, and that rise doesn't. It is measured by
+    opposite pairs of draws, so a sum whose rows all share one error has none under the log link.
+    New levels are left at 0, since their spread truly raises the mean.
+    """
+    rng = np.random.default_rng(0)
+    drawn = Simulation.of(predictor, _N_PAIRS, rng)
+    is_known = [np.ones(predictor.centred.size, dtype=bool)]
+    if (mixture := predictor.as_mixture) is not None:
+        for means, count in zip(predictor.level_means, mixture.structure.n_levels, strict=True):
+            is_known.append(np.tile(np.arange(means.shape[1]) < count, len(means)))
+    errors = drawn.offsets * np.concatenate(is_known)[:, None]
+    offsets = np.hstack([errors, -errors, np.zeros_like(errors[:, :1])])
+    components = drawn.components.median().take(np.zeros(offsets.shape[1], np.intp))
+    simulation = replace(drawn, offsets=offsets, components=components)
+    sum_of_row = np.repeat(np.arange(len(edges) - 1), np.diff(edges))
+    sums = np.zeros((1, len(edges) - 1, offsets.shape[1]))
+    for span in rows.spans(2**18, width=offsets.shape[1]):
+        _add_by_sum(sums, sum_of_row[span], numbers(simulation, rows.piece(span), rng)[0][None])
+    with np.errstate(divide="ignore", invalid="ignore"):
+        logs = np.log(sums[0, :, :-1]).mean(axis=1) - np.log(sums[0, :, -1])
+    return np.exp(np.where(np.isfinite(logs), logs, 0.0))
 
 
 def _add_by_sum(sums: Array, sum_of_row: Indices, values: Array) -> None:

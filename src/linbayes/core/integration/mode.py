@@ -25,7 +25,7 @@ _LEAST_CURVATURE = 1e-4  # a flatter direction is treated as having this much
 _LEVEL_RISE = 1e-6  # a long step that gains less than this is on a plateau
 _LEVEL_STEPS = 4  # so many such steps in a row end the search
 _NEGLIGIBLE_GAIN = 1e-4  # a search that runs out of steps has converged if it promises less
-_VALUE_ERROR = 0.01  # which an iterative factor's estimates may leave between nearby points
+_VALUE_ERROR = 0.05  # which an iterative factor's estimates may leave between nearby points
 _MOST_UNDEFINED = 15  # so many steps to where the function is undefined show that it rises there
 _MOST_UPDATES = 5  # of a costly curvature by BFGS, before it is computed afresh
 

@@ -17,6 +17,7 @@ from linbayes.core.latent.correction import closest_if_separated
 from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of
 from linbayes.core.latent.integral import Integrated, pools_of
+from linbayes.core.latent.ridges import may_trade_with_noise
 from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sampled import resampled
 from linbayes.core.latent.skew import with_skew
@@ -29,7 +30,10 @@ from linbayes.core.posterior.conditionals import Conditionals
 
 def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
     """Return the problem with the strategy that was followed in the end, and its posterior."""
-    problem, integrated = integrated_closely(problem, *highest_mode(problem))
+    density, mode = highest_mode(problem)
+    if problem.strategy.holds_sites and isinstance(density, FamilyEvidence):
+        problem = replace(problem, strategy=replace(problem.strategy, holds_sites=False))
+    problem, integrated = integrated_closely(problem, density, mode)
     if integrated.higher is not None:
         problem, integrated = integrated_closely(problem, *_climbed(problem, integrated.higher))
     strategy = problem.strategy
@@ -79,7 +83,11 @@ def _climbed(
     if not len(start):
         return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
     if problem.strategy.holds_sites:
-        return searched_by_holding(problem, start)
+        working, mode = searched_by_holding(problem, start)
+        if not may_trade_with_noise(problem, mode):
+            return working, mode
+        # Sites that are held at a few dispersions can't follow it so far.
+        problem, start = replace(problem, warm=working.sites.take(working.middle)), mode.point
     return problem.searched(start)
 
 

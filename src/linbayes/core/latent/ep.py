@@ -27,6 +27,9 @@ from linbayes.parallel.progress import report_step
 
 TOLERANCE = 1e-3  # for the last change in any row's η, in its sds; what it leaves is smaller still
 _MOST_GAIN = 50.0  # in log density over Laplace's, beyond what the best node gains
+# Of a row's precision that is its own site's. An estimate near 1 could leave the cavity improper,
+# and a site that strong hardly depends on its cavity.
+_MOST_ESTIMATED_SHARE = 0.9
 _MOST_PASSES = 200
 _UNMEASURED = 1e100  # the change in a first pass, which has nothing to compare with
 
@@ -99,6 +102,8 @@ def _sweep(
     sd = np.sqrt(variance)
     if rows.first in row_sites:
         precision, natural, old_mean, old_sd = row_sites[rows.first]
+        if designs.structure.estimates_variances:
+            variance = variance / np.maximum(variance * precision / _MOST_ESTIMATED_SHARE, 1.0)
         moved = (np.hypot(mean - old_mean, sd - old_sd) / or_one(old_sd)).max(axis=1)
     else:
         precision, natural = opening_sites(family, rows.y, mean, variance, power)

@@ -34,10 +34,12 @@ from linbayes.core.integration.lattice import (
     weighted_quantiles,
 )
 from linbayes.core.integration.mode import Mode
+from linbayes.core.integration.ridge import RidgeProposal
 from linbayes.core.integration.row_rules import FEW_COMPONENTS
 from linbayes.core.integration.thinning import thinned
 from linbayes.core.latent.drafts import current_drafts, is_draft
 from linbayes.core.latent.problem import CELLS, Evaluated, HyperparameterDensity, mimics_noise
+from linbayes.core.latent.ridges import along_any_ridge
 from linbayes.core.latent.sites import in_bases, without_bases
 from linbayes.core.latent.walks import other_modes
 from linbayes.core.posterior.conditionals import Conditionals
@@ -121,6 +123,8 @@ def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
     # With a formula for the noise, σ is its intercept, which needs an interval of its own.
     if problem.moves_coefficients or (problem.layout.noise and problem.learns_dispersion):
         known = _ALWAYS_FREE
+    if (ridge := along_any_ridge(problem, mode, known)) is not None:
+        return ridge
     proposal = Proposal.around(mode, problem.is_sd, known)
     if proposal.n_free >= problem.strategy.copula_from:
         basis = dense(np.linalg.inv(_in_own_units(problem, np.eye(len(mode.point))).T))
@@ -143,7 +147,7 @@ def _in_own_units(problem: HyperparameterDensity, points: Matrix) -> Matrix:
 def _around(problem: HyperparameterDensity, mode: Mode, part: int) -> _Sample:
     """Sample around the mode of one part. A draft takes up the last one's adapted proposal."""
     proposal, drafts = _first_proposal(problem, mode), current_drafts()
-    if drafts is None or isinstance(proposal, CopulaProposal):
+    if drafts is None or isinstance(proposal, CopulaProposal | RidgeProposal):
         return _adapted(problem, mode, proposal)
     key = type(problem.criterion), part, len(mode.point), proposal.n_free
     if (last := drafts.proposals.get(key)) is not None:

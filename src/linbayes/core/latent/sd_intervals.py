@@ -15,13 +15,14 @@ from scipy.special import chdtrc
 
 from linbayes.common.arrays import Vector
 from linbayes.core.factors.protocol import Factor
-from linbayes.core.integration.lattice import Nodes, Proposal
+from linbayes.core.integration.lattice import KNOWN, Nodes, Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Constraint, Reml
 from linbayes.core.latent.drafts import is_draft
 from linbayes.core.latent.integral import by_smooth, reported_scales, sampled_scales
 from linbayes.core.latent.maximum import TEST_GAIN, ZERO, MarginalLikelihood, greatest_value
 from linbayes.core.latent.problem import HyperparameterDensity
+from linbayes.core.latent.ridges import along_any_ridge
 from linbayes.core.latent.variance_errors import coordinates_of
 from linbayes.core.posterior.hyperparameters import Hyperparameters, scale_names
 from linbayes.core.summaries.layout import Layout
@@ -38,6 +39,7 @@ def likelihood_sample(problem: HyperparameterDensity, mode: Mode, row_sd: float 
     proposal = Proposal.around(mode, problem.is_sd)
     if not (proposal.n_free and problem.layout.groups):
         return replace(proposal, n_free=0).filled_in(Nodes(mode.point[None], np.ones(1), 0.0))
+    proposal = along_any_ridge(problem, mode, KNOWN) or proposal
     signs = np.where(problem.prior.is_sd, np.copysign(1.0, problem.theta(mode.point[None])[0]), 0.0)
     assert isinstance(problem.criterion, Reml)
     one_sided = replace(problem, criterion=replace(problem.criterion, orthant=signs))

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from linbayes.common.arrays import Indices
 from linbayes.common.notices import announce
 from linbayes.core.factors.level_sums import LevelSums
-from linbayes.core.factors.unnesting import unnested
+from linbayes.core.factors.unnesting import rearranged
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.drift import Drift, is_approximate, measure_step
 from linbayes.core.summaries.average import Average
@@ -58,7 +58,7 @@ class Update:
         design = with_nesting_kept(design, rows)
         previous = None  # a prior alone is not carried on: its first rows meet the prior itself
         if self.earlier.fit.n_rows:
-            previous = _rearranged(self.earlier.fit, design.layout, self._new_places(design))
+            previous = _for_more_rows(self.earlier.fit, design.layout, self._new_places(design))
         return Problem(design, self.earlier.method, previous=previous)
 
     def record(self, problem: Problem, solution: SolvedDesign, rows: UsableRows) -> State:
@@ -120,12 +120,12 @@ class Update:
         return ranges
 
 
-def _rearranged(earlier: Fit, layout: Layout, places: dict[int, Indices]) -> Fit:
+def _for_more_rows(earlier: Fit, layout: Layout, places: dict[int, Indices]) -> Fit:
     """Tell a fit's sums where their times stand among the new ones, and what is still nested."""
     if not layout.groups or (regression := linear(earlier)).sums is None:
         return earlier
-    sums, repeats = replace(unnested(regression.sums, layout), moved=places), regression.repeats
+    sums, repeats = replace(rearranged(regression.sums, layout), moved=places), regression.repeats
     if repeats is not None and isinstance(repeats.all_rows, LevelSums):
-        all_rows = replace(unnested(repeats.all_rows, layout), moved=places)
+        all_rows = replace(rearranged(repeats.all_rows, layout), moved=places)
         repeats = replace(repeats, all_rows=all_rows, distinct_rows=sums)
     return replace(regression, sums=sums, repeats=repeats)

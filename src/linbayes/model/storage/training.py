@@ -120,3 +120,4 @@ class PosteriorCheckRecord(Record):
     mean_shift: float
     sd_error: float
     reliable: bool
+    n_effects: int = 0

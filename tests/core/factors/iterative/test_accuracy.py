@@ -160,6 +160,30 @@ def test_every_level_and_row_agrees_with_the_exact_factor(name, sd, slopes):
     assert np.abs((found["gradients"] - exact["gradients"]) * sd / spreads).max() < 0.05
 
 
+def test_the_gradient_stays_right_as_a_correlation_nears_one():
+    design = Design("schools", 0.7, slopes=True)
+    *others, last = design.roots.blocks
+    design.roots = Roots((*others, replace(last, values=np.array([[[0.3, 0.0], [0.2, 1e-6]]]))))
+    exact, found = (
+        factor.evidence_gradients(step.move)[-1]
+        for _, factor, step in map(design.solved, ("elimination", "iterative"))
+    )
+    assert np.abs(found - exact).max() < 0.02 * np.abs(exact).max()
+
+
+@pytest.mark.parametrize("idle", [1, 2, 3])
+def test_the_gradient_vanishes_with_an_sd_as_it_should(idle):
+    design = Design("schools", 0.7)
+    blocks = list(design.roots.blocks)
+    blocks[idle] = replace(blocks[idle], values=np.full((1, 1, 1), 1e-4))
+    design.roots = Roots(tuple(blocks))
+    exact, found = (
+        factor.evidence_gradients(step.move)[idle]
+        for _, factor, step in map(design.solved, ("elimination", "iterative"))
+    )
+    np.testing.assert_allclose(found, exact, rtol=0.02)
+
+
 def test_an_idle_outer_groupings_likelihood_is_as_flat_as_it_should_be():
     """A parent's rows say far more than is left once its children can offset it."""
     design, curves = Design("departments", 0.7), []

@@ -1,5 +1,7 @@
 """Whole models with crossed groupings: the same answers as by elimination, and at any size."""
 
+from dataclasses import replace
+
 import dask.dataframe as dd
 import numpy as np
 import polars as pl
@@ -7,6 +9,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.core.factors.iterative import kind
+from linbayes.core.inference.leave_one_out import left_out
 from linbayes.core.latent.strategy import forced
 from tests.support import close
 
@@ -57,12 +60,12 @@ def factor_of(model):
     return model._state.fit.strategy.factor
 
 
-def assert_agree(found, exact):
-    """Estimates are within 0.05 sd, and the widths of their intervals within 5%."""
+def assert_agree(found, exact, most=0.05):
+    """Estimates are within `most` sds, and the widths of their intervals within 5%."""
     widths = (exact["upper"] - exact["lower"]).to_numpy()
     name = "estimate" if "estimate" in exact.columns else "median"
     name = name if name in exact.columns else "mean"
-    assert (np.abs((found[name] - exact[name]).to_numpy()) <= 0.05 * widths / 3.92).all()
+    assert (np.abs((found[name] - exact[name]).to_numpy()) <= most * widths / 3.92).all()
     np.testing.assert_allclose(found["upper"] - found["lower"], widths, rtol=0.05)
 
 
@@ -144,6 +147,50 @@ def test_the_source_and_order_of_the_rows_change_nothing(how, large):
         np.testing.assert_allclose(
             found["lower", "upper"], expected["lower", "upper"], atol=tolerance
         )
+
+
+@pytest.mark.parametrize("beside", ["", " + (1 + z | shelf)", " + (1 | shelf) + C(event)"])
+def test_an_update_that_brings_many_levels_changes_the_factor(beside):
+    data, formula = table(20_000, 3000, 1600), f"y ~ {CROSSED}{beside}"
+    is_early = pl.col("item").str.len_chars() <= 3
+    first = lb.fit(formula, data.filter(is_early), "reml")
+    updated, refitted = first.update(data.filter(~is_early)), lb.fit(formula, data, "reml")
+    assert (factor_of(first), factor_of(updated)) == ("elimination", "iterative")
+    close(updated.coefficients()["estimate"], refitted.coefficients()["estimate"], 2e-3)
+    assert_agree(updated.predict(data.head(50)), refitted.predict(data.head(50)))
+
+
+def test_leaving_out_a_row_that_all_but_fixes_its_levels_takes_a_refit():
+    data = table(1500, 500, 300).with_columns(y=pl.col("eta") + 0.03 * pl.col("z"))
+    with forced(factor="iterative"):
+        model = lb.fit(f"y ~ {CROSSED}", data, "reml")
+    state = model._state
+    (chunk,) = state.table(data).chunks(state.design.predictors)
+    rows = replace(state.design.encode(chunk), y=data["y"].to_numpy()[:, None])
+    result = left_out(state.fit, rows)
+    assert 0 < result.unsafe.sum() == (result.leverage > 0.9).sum()
+
+
+def test_large_counts_in_thin_levels_agree_with_the_exact_factor():
+    """Each row all but fixes its own η, so an estimate of its variance can leave it no cavity."""
+    data = table(1500, 560, 410)
+    data = data.with_columns(
+        y=np.random.default_rng(0).poisson(np.exp(3 + 2 * data["eta"].to_numpy()))
+    )
+    models = []
+    for factor in "elimination", "iterative":
+        with forced(factor=factor, most_nodes=1.0, cheap_factors=False, holds_sites=True):
+            models.append(lb.fit(f"y ~ {CROSSED}", data, "bayes-poisson", errors="classical"))
+    assert_agree(models[1].scales(), models[0].scales())
+    assert_agree(models[1].groups(), models[0].groups(), most=0.1)  # as the manual says of these
+
+
+def test_a_check_of_many_effects_says_that_it_cannot_judge():
+    data = table(4000, 1500, 1100)
+    verdict = str(
+        lb.fit(f"count ~ {CROSSED}", data, "bayes-poisson").check(data, draws=400, seed=0)
+    )
+    assert "can't judge this fit: over 2," in verdict
 
 
 def test_the_quicker_factor_is_chosen():

@@ -194,12 +194,21 @@ class CrossedLevels:
 
     @cached_property
     def summed_covariances(self) -> list[Matrix]:
-        """For each grouping, an unbiased estimate of the sum of its levels' covariances of u."""
-        constants, probes = self.others.constants, self.others.probes
-        n_probes = probes.z.shape[1]
-        left = np.hstack([constants.axes * (constants.variances - 1), probes.z / n_probes])
-        right = np.hstack([constants.axes, probes.correction])
-        left, right = np.hsplit(self.coordinates(np.hstack([left, right])), 2)
+        """For each grouping, an unbiased estimate of the sum of its levels' covariances of u.
+
+        With u = U z, that is the local part plus U (K⁻¹ - I) Uᵀ. Let V be U's part within the
+        clusters, and E = I - K. A level's block of V E Vᵀ is 0, so V's own term is V E K⁻¹E Vᵀ.
+        Each factor below then vanishes with the grouping's sd. The gradient divides by that sd, and
+        so would otherwise be all noise near 0.
+        """
+        others, (y, excess, _) = self.others, self.others.probes
+        own_y, own_excess, own_moved = (
+            np.pad(others.cluster_root @ z, ((self.n_innermost, 0), (0, 0)))
+            for z in (y, excess, y - others.times(y))
+        )
+        rest_y, rest_excess = self.coordinates(y) - own_y, self.coordinates(excess) - own_excess
+        left = np.hstack([own_excess, rest_excess])
+        right = np.hstack([own_moved + 2 * rest_y, rest_y])
         sums = []
         for local, span in zip(self.local_covariances, self.spans, strict=True):
             rest = left[span].reshape(len(local), -1) @ right[span].reshape(len(local), -1).T

@@ -57,14 +57,11 @@ class Spikes:
 
 
 class Probes(NamedTuple):
-    """Vectors whose outer products estimate K⁻¹ less the covariance of the `constants`.
+    """Columns y and x whose product x yᵀ is an unbiased estimate of K⁻¹."""
 
-    That is the mean of z correctionᵀ over the columns.
-    """
-
-    z: Matrix
-    correction: Matrix
-    log_determinants: Vector  # of K, as each probe estimates it
+    y: Matrix
+    excess: Matrix  # (I - K) x, so that its product with yᵀ estimates K⁻¹ - I
+    log_determinants: Vector  # of K, as each of the random columns estimates it
 
 
 def random_signs(size: int, count: int, seed: int = 0) -> Matrix:
@@ -80,6 +77,7 @@ class OtherLevels:
     links: Rows  # B
     prior_root: Rows  # L
     root: Rows  # G
+    cluster_root: Rows  # its part within the clusters, which is all of it if none has a parent
     log_preconditioner: float  # the log determinant of (G Gᵀ)⁻¹
     constant_z: Matrix  # for each term of each grouping, the z that moves all its levels alike
     n_probes: int
@@ -112,7 +110,14 @@ class OtherLevels:
         constant_z = root.T @ (ones + information @ ones)
         whole_root = root if to_u is None else multiplied(to_u, root)
         return OtherLevels(
-            among, links, prior_root, whole_root, log_determinant, constant_z, crossing.n_probes
+            among,
+            links,
+            prior_root,
+            whole_root,
+            root,
+            log_determinant,
+            constant_z,
+            crossing.n_probes,
         )
 
     @property
@@ -194,13 +199,21 @@ class OtherLevels:
 
         With M = J K J, the log determinant of K is trace(log M) - 2 log|J|. Most of log M is M - I,
         whose trace is known since K's diagonal is 1. So the probes estimate only what is left.
+        The constants' axes are probes too, and the random ones are taken across them.
         """
-        signs, constants = random_signs(self.size, self.n_probes), self.constants
-        krylov = self.iterated(signs, _PROBE_TOLERANCE)
-        remainder = krylov.quadratic_forms(lambda values: np.log(values) - values + 1)
-        known = (1 - 1 / constants.variances - np.log(constants.variances)).sum()
-        correction = constants.times_root(krylov.solution - signs)
-        return Probes(constants.times_root(signs), correction, known + remainder)
+        constants, n_exact = self.constants, len(self.constants.variances)
+        signs = random_signs(self.size, self.n_probes)
+        right = np.hstack([constants.axes, signs - constants.axes @ (constants.axes.T @ signs)])
+        krylov = self.iterated(right, _PROBE_TOLERANCE)
+        forms = krylov.quadratic_forms(lambda values: np.log(values) - values + 1)
+        known = (1 - 1 / constants.variances - np.log(constants.variances) + forms[:n_exact]).sum()
+        # K x is J⁻¹ times the right side less the residual, which needs no further product.
+        narrowed = Spikes(constants.axes, 1 / constants.variances)
+        excess = constants.times_root(krylov.solution) - narrowed.times_root(
+            right - krylov.residual
+        )
+        weights = np.append(np.ones(n_exact), np.full(self.n_probes, 1 / self.n_probes))
+        return Probes(constants.times_root(right) * weights, excess, known + forms[n_exact:])
 
     @property
     def log_determinant(self) -> float:
