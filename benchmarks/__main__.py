@@ -15,6 +15,7 @@ GROUPS = [
     "several",
     "series",
     "forecasts",
+    "search",
     "impute",
     "next_steps",
     "tenfold",

@@ -12,6 +12,7 @@ PYTHON_PACKAGES = [
     "scikit-learn",
     "glum",
     "gpboost",
+    "lightgbm",
     "pyfixest",
     "dask-ml",
     "numpyro",

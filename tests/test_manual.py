@@ -17,6 +17,7 @@ from tests.support import ROOT, run
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
 SHOWS_OUTPUT = ("tutorial.md", "shipping.md", "README.md", "README.zh.md")
+SHOWS_DRAWS = ("forecasts.md", "search.md")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
 CODE = re.compile(r"^```(python|sh|text)\n(.*?)^```", re.M | re.S)
 
@@ -104,7 +105,7 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
             n_checked += run_and_check(code, namespace)
         elif language == "text" and page.name in SHOWS_OUTPUT:
             assert code in capsys.readouterr().out
-        elif language == "text" and (page.parent.name == "gallery" or page.name == "forecasts.md"):
+        elif language == "text" and (page.parent.name == "gallery" or page.name in SHOWS_DRAWS):
             same_but_for_draws(capsys.readouterr().out, code)
         else:
             lines = (shlex.split(line, comments=True) for line in code.splitlines())

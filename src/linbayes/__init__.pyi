@@ -6,6 +6,7 @@ from .api.forecasting import backtest as backtest
 from .api.forecasting import forecast as forecast
 from .api.model import Model as Model
 from .api.model import load as load
+from .api.searching import search as search
 from .core.decision.amounts import UnitLoss as UnitLoss
 from .core.decision.loss import Loss as Loss
 from .core.decision.thresholds import Threshold as Threshold
@@ -37,6 +38,8 @@ from .estimators.families import GammaRegression as GammaRegression
 from .estimators.families import NegativeBinomialRegression as NegativeBinomialRegression
 from .estimators.families import PoissonRegression as PoissonRegression
 from .estimators.families import TweedieRegression as TweedieRegression
+from .estimators.formulas import FormulaClassifier as FormulaClassifier
+from .estimators.formulas import FormulaRegressor as FormulaRegressor
 from .estimators.gaussian import GaussianClassifier as GaussianClassifier
 from .estimators.logistic import BayesianLogisticRegression as BayesianLogisticRegression
 from .estimators.logistic import LogisticRegression as LogisticRegression

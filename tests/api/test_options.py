@@ -31,6 +31,7 @@ def test_python_and_the_command_line_have_the_same_options(name):
 def test_every_command_about_a_model_is_a_declared_question():
     assert commands.commands.keys() - QUESTIONS.keys() == {
         "fit",
+        "search",
         "compare",
         "demo",
         "forecast",

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -12,9 +13,11 @@ from linbayes.display.progress import progress_bar
 from linbayes.io.interop import Data, is_pandas
 from linbayes.io.open import open_table
 from linbayes.io.options import Reading
+from linbayes.io.tables import Table
 from linbayes.model.fitting.fit import fit_table
 from linbayes.model.fitting.no_rows import blank_table
 from linbayes.model.spec import Spec
+from linbayes.model.state import State
 
 
 def fit(
@@ -64,10 +67,16 @@ def fit(
     if data is None:
         data = blank_table(formula, options)
     reading, options = Reading.split(options)
-    spec = Spec.of(formula, model, weights, options)
+    return fitted_by(fit_table, Spec.of(formula, model, weights, options), data, reading)
+
+
+def fitted_by(
+    route: Callable[[Spec, Table], State], spec: Spec, data: Data, reading: Reading
+) -> Model:
+    """Open the data, fit it by some route, and give the warnings."""
     table = open_table(data, reading)
     with progress_bar(files=False):
-        state = fit_table(spec, table)
+        state = route(spec, table)
     if spec.loo:
         from linbayes.workflows.row_scores import with_refitted_leave_one_out
 

@@ -12,7 +12,8 @@ from linbayes.cli import forecasts, next_steps, options, questions
 from linbayes.cli.console import Command, located, plain_messages, print_json, tell
 from linbayes.cli.export import export
 from linbayes.cli.options import given
-from linbayes.cli.output import load_model, plain_rows, protect, write_rows
+from linbayes.cli.output import load_model, plain_rows, protect, show_and_save, write_rows
+from linbayes.cli.search import search
 from linbayes.cli.threshold import threshold, what_it_rests_on
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
@@ -43,36 +44,6 @@ def commands() -> None:
     Parquet files, a quoted pattern such as "2026-*.csv", or "-" for standard input.
     Start with: linbayes demo
     """
-
-
-def _show_and_save(
-    model: lb.Model, level: float | None, as_json: bool, output: str | None = None
-) -> None:
-    """Print a model's summary as text or JSON, and save the model if there is an `output`."""
-    at_level = given({"level": level})
-    # The summary is made first, so that a bad level leaves no file.
-    result = _description(model, at_level) if as_json else model.summary(**at_level)
-    if output is not None:
-        model.save(output)
-    if as_json:
-        print_json(result)
-    else:
-        click.echo(result)
-    if output is not None:
-        tell(f"Saved the model to {output}")
-
-
-def _description(model: lb.Model, at_level: dict[str, Any]) -> dict[str, object]:
-    """Return what --json prints of a model: its statistics, coefficients and any scales."""
-    description: dict[str, object] = {
-        "model": model.kind,
-        "formula": model.formula,
-        "stats": model.stats,
-        "coefficients": plain_rows(model.coefficients(**at_level)),
-    }
-    if "variance_share" in model.stats:
-        description["scales"] = plain_rows(model.scales(**at_level))
-    return description
 
 
 def _show_scores(scores: lb.Scores, as_json: bool) -> None:
@@ -109,7 +80,10 @@ def fit(
     protect(output, data)
     with located(data, workers, scheduler) as rows:
         model = lb.fit(formula, rows, **given(rest))
-    _show_and_save(model, level, as_json, output)
+    show_and_save(model, level, as_json, output)
+
+
+commands.add_command(search)
 
 
 @commands.command()
@@ -146,7 +120,7 @@ def update(
     protect(output, data)
     with located(data, workers, scheduler) as rows:
         model = model.update(rows, **given(rest))
-    _show_and_save(model, level, as_json, output)
+    show_and_save(model, level, as_json, output)
     if output is None:
         tell("The new model was not saved. Add -o to keep it.")
 
@@ -263,7 +237,7 @@ def compare(
 def summary(model_file: str, as_json: bool, level: float | None) -> None:
     """Describe a saved model, or the series that forecast saved."""
     if isinstance(saved := lb.load(model_file), lb.Model):
-        _show_and_save(saved, level, as_json)
+        show_and_save(saved, level, as_json)
     elif level is not None:
         raise InputError("A summary of series has no intervals, so --level can have no effect.")
     elif as_json:

@@ -6,8 +6,11 @@ import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
+import click
+
 import linbayes as lb
-from linbayes.cli.console import print_json
+from linbayes.cli.console import print_json, tell
+from linbayes.cli.options import given
 from linbayes.display.progress import progress_bar
 from linbayes.errors import InputError
 
@@ -66,3 +69,33 @@ def write_rows(
         else:
             protect(output, data, model_file)
             ask(data, output=output, **options)
+
+
+def show_and_save(
+    model: lb.Model, level: float | None, as_json: bool, output: str | None = None
+) -> None:
+    """Print a model's summary as text or JSON, and save the model if there is an `output`."""
+    at_level = given({"level": level})
+    # The summary is made first, so that a bad level leaves no file.
+    result = _description(model, at_level) if as_json else model.summary(**at_level)
+    if output is not None:
+        model.save(output)
+    if as_json:
+        print_json(result)
+    else:
+        click.echo(result)
+    if output is not None:
+        tell(f"Saved the model to {output}")
+
+
+def _description(model: lb.Model, at_level: dict[str, Any]) -> dict[str, object]:
+    """Return what --json prints of a model: its statistics, coefficients and any scales."""
+    description: dict[str, object] = {
+        "model": model.kind,
+        "formula": model.formula,
+        "stats": model.stats,
+        "coefficients": plain_rows(model.coefficients(**at_level)),
+    }
+    if "variance_share" in model.stats:
+        description["scales"] = plain_rows(model.scales(**at_level))
+    return description

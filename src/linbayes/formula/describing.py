@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import LEARNED, Node, column_node
+from linbayes.formula.terms.flex import Flex
 from linbayes.formula.terms.kinds import TERMS
 
 _UNIT_IN_NAME = re.compile(r"(?i)(?<![a-z])(second|minute|hour|day|week|month|year)s?(?![a-z])")
@@ -31,7 +32,20 @@ def joint_smooths(design: Design) -> list[JointSmooth]:
 def curved_columns(design: Design) -> list[str]:
     """List, once each, the columns or expressions that have a smooth curve of their own."""
     nodes = (term.node for term in design.smooths if term.node.op == "s")
-    return list(dict.fromkeys(node.children[0].name for node in nodes))
+    flexible = (term.node for term in flexible_curves(design) if term.node.options.get("k") != 1)
+    return list(dict.fromkeys(node.children[0].name for node in (*nodes, *flexible)))
+
+
+def flexible_curves(design: Design) -> list[Flex]:
+    """List the flex terms of one number that has over two values."""
+    terms = (design.factors[node] for node in design.formula.factors() if node.is_penalised)
+    return [term for term in terms if isinstance(term, Flex) and term.is_curve]
+
+
+def acting_together(design: Design) -> list[list[str]]:
+    """List the inputs of each flexible term that has several."""
+    nodes = (node for node in design.formula.factors() if node.is_flexible)
+    return [[child.name for child in node.children] for node in nodes if len(node.children) > 1]
 
 
 def written_column(design: Design, name: str) -> str:

@@ -16,6 +16,7 @@ from linbayes.common.labels import sorted_labels
 from linbayes.core.summaries.blocks import Block, Responses
 from linbayes.core.summaries.bounds import Bounds, midpoints
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
+from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError, quoted
 from linbayes.formula import dates, evaluate
@@ -95,6 +96,9 @@ class Design:
     continuations: dict[str, list[float]] = field(default_factory=dict)
     statuses: censoring.Statuses | None = None  # of `Surv`, unless its status is plainly 0 or 1
     calendars: dict[str, HolidayCalendar] = field(default_factory=dict)  # by holiday term
+    margins: dict[str, Margin] = field(default_factory=dict)  # by input of a flexible term
+    # By flex term of a number that was never empty: its last column's value where it is.
+    hole_sizes: dict[str, float] = field(default_factory=dict)
     # By two groupings that the rows nest, though the formula doesn't: each level's outer level.
     nesting: dict[str, dict[str, Indices]] = field(default_factory=dict, compare=False)
 
@@ -121,6 +125,7 @@ class Design:
                 basis_sizes=_of_formula(name, self.basis_sizes),
                 rough_smooths=_of_formula(name, self.rough_smooths),
                 continuations={},
+                hole_sizes={},
             )
             for name, right_side in self.further.items()
         }
@@ -226,6 +231,8 @@ class Design:
             rough_smooths=self.rough_smooths,
             continuations=self.continuations,
             calendars=self.calendars,
+            margins=self.margins,
+            hole_sizes=self.hole_sizes,
         )
         return {node: term_for(node, learned) for node in self.formula.factors()}
 

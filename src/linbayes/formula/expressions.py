@@ -15,7 +15,9 @@ LABELLERS = ("C", "strata")
 SMOOTHS = ("s", "s:", "te")
 SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process in time
 GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
-PENALISED = (*SMOOTHS, "holiday")  # the terms whose columns have a learned scale, and come last
+FLEXIBLE = ("flex", "fixed")  # they take columns of any kind, with their empty cells
+# The terms whose columns have a learned scale, and come last.
+PENALISED = (*SMOOTHS, "holiday", "flex")
 STANDARDISERS = ("center", "scale")
 LEARNED = (*STANDARDISERS, "median")  # the ops that take a number from the training rows
 
@@ -153,8 +155,13 @@ class Node:
 
     @property
     def is_penalised(self) -> bool:
-        """Whether it is a smooth or holidays, whose coefficients are not reported one by one."""
+        """Whether it has a learned scale, and coefficients that are not reported one by one."""
         return self.op in PENALISED
+
+    @property
+    def is_flexible(self) -> bool:
+        """Whether it is flex() or fixed(), which has a value for any row."""
+        return self.op in FLEXIBLE
 
     @property
     def is_holiday(self) -> bool:

@@ -18,6 +18,7 @@ from linbayes.formula.dates import as_days
 from linbayes.formula.expressions import (
     CENSORED,
     COMPARISONS,
+    FLEXIBLE,
     STANDARDISERS,
     Node,
     branch,
@@ -165,10 +166,16 @@ class FactorParser:
         while len(inputs) < kind.n_inputs:
             self.expect(",", f"a comma and a second column, as in {function}(x, z)")
             inputs.append(self.expression())
+        while len(inputs) < kind.most_inputs and self._input_follows():
+            self.expect(",", "a comma")
+            inputs.append(self.expression())
+        if len(inputs) == kind.most_inputs > kind.n_inputs and self._input_follows():
+            self.fail(f"{function}() takes at most {kind.most_inputs} columns.", token)
         has_repeats = len(set(inputs)) < len(inputs)
         has_constant = not all(node.columns() for node in inputs)
         if has_repeats or (len(inputs) > 1 and has_constant):
-            self.fail(f"{function}() takes two different columns.", token)
+            count = "two" if len(inputs) == 2 else "three"
+            self.fail(f"{function}() takes {count} different columns.", token)
         first = "two columns" if len(inputs) > 1 else "a column"
         options, texts = self.arguments(function, kind.arguments, first)
         self.expect(")", '")"')
@@ -177,6 +184,11 @@ class FactorParser:
             options = kind.checked(options)
         text = f"{function}({', '.join([*(argument.text for argument in inputs), *texts])})"
         return self.join(text, function, *inputs, *by, **options)
+
+    def _input_follows(self) -> bool:
+        """Say whether a comma comes next, and after it neither a named option nor a number."""
+        kinds = [token.kind for token in self.tokens[self.position : self.position + 3]]
+        return kinds[0] == "," and kinds[1] != "number" and kinds[1:] != ["name", "="]
 
     def arguments(
         self, function: str, names: Sequence[str], first: str
@@ -309,7 +321,7 @@ class FactorParser:
         if op in ("cbind", *CENSORED) and any(part.op == "median" for part in node.walk()):
             self.fail(f"within {op}(), fill() needs its value, as in fill(x, 0).")
         for child in children:
-            if child.bare.gives_labels and not _takes_labels(node, child):
+            if child.bare.gives_labels and not _takes_labels(node, child) and op not in FLEXIBLE:
                 self.fail(f"{child.bare.text} is a category, so it can't be used as a number.")
             if child.op in TERMS and child is not options.get("by"):
                 what = (

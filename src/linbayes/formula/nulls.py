@@ -25,7 +25,7 @@ def has_value(node: Node, chunk: Chunk) -> Mask:
         if (holes := chunk.columns.get(hole_name(node.value))) is not None:
             return np.asarray(holes) == 0
         return chunk.complete([node.value] if node.value in chunk.columns else [])
-    if not node.children or node.is_null_flag or node.fills_with_label:
+    if not node.children or node.is_null_flag or node.fills_with_label or node.is_flexible:
         return np.ones(len(chunk), dtype=bool)
     by_child = np.array([has_value(child, chunk) for child in node.children])
     return np.asarray(by_child.any(axis=0) if node.op in ACCEPTING_NULLS else by_child.all(axis=0))
@@ -33,7 +33,7 @@ def has_value(node: Node, chunk: Chunk) -> Mask:
 
 def needed_parts(node: Node) -> Iterator[Node]:
     """Yield the columns and the outermost calls that accept nulls, which must each have a value."""
-    if node.op == "column" or node.op in ACCEPTING_NULLS:
+    if node.op == "column" or node.op in ACCEPTING_NULLS or node.is_flexible:
         yield node
     else:
         for child in node.children:
@@ -78,7 +78,8 @@ class Nullable:
         """Find the columns that these expressions read only within calls that accept nulls."""
         parts = dict.fromkeys(part for node in nodes for part in needed_parts(node))
         calls = tuple(part for part in parts if part.op != "column")
-        within = Nullable(frozenset(name for call in calls for name in call.columns()), calls)
+        columns = frozenset(name for call in calls for name in call.columns())
+        within = Nullable(columns, tuple(call for call in calls if not call.is_flexible))
         return within.without(part.value for part in parts if part.op == "column")
 
     @staticmethod

@@ -41,6 +41,7 @@ _APART = {
     "s:": "",
     "te": "",
     "holiday": " For holidays that differ by level, fit the levels apart.",
+    "flex": " For two columns that act together, write flex(x, z).",
     "offset": "",
     "group": "",
     "strata": "",
@@ -186,6 +187,8 @@ class _Parser(FactorParser):
         apart: dict[str, list[Node]] = {op: [] for op in _APART}
         for term in map(_as_varying_slope, filter(None, terms.values())):
             node = next((factor for factor in term if factor.op in _APART), None)
+            if len(term) > 1 and any(factor.op == "fixed" for factor in term):
+                raise InputError("fixed() can't be in an interaction. Write fixed(x, z).")
             if node is None:
                 plain.setdefault(frozenset(term), term)
                 continue
@@ -231,7 +234,7 @@ class _Parser(FactorParser):
         intercept = self.intercept
         self.intercept, self.intercept_depth, self.typed = outer_state
         bar = self.take("|", "||") or self.unexpected('"|"')
-        if any(factor.op in _APART for term in terms for factor in term):
+        if any(factor.op in _APART or factor.is_flexible for term in terms for factor in term):
             self.fail("a smooth, an offset or another group can't vary by group.", start)
         if not terms and not intercept:
             self.fail("nothing is left to vary by group.", start)

@@ -39,6 +39,9 @@ def _uses(node: Node, use: _Use, stored: Mapping[str, Kind]) -> Iterator[tuple[s
     elif node.op in LABELLERS or node.is_grouping or node.fills_with_label:
         for child in node.children:
             yield from _uses(child.bare, "category", stored)
+    elif node.is_flexible:
+        for child in node.children:
+            yield from _uses(child, "as it is", stored)
     elif node.op == SERIES:
         yield from _uses(node.children[0], "number", stored)
     else:
@@ -106,5 +109,5 @@ def learned_parts(node: Node) -> Iterator[Node]:
     """Yield the parts of an expression that only rows can define: scalings, bases and groups."""
     for part in node.walk():
         places_bumps = part.op in ("gauss", "sigmoid") and "centres" not in part.options
-        if places_bumps or part.op in (*LEARNED, *PENALISED, *GROUPINGS):
+        if places_bumps or part.is_flexible or part.op in (*LEARNED, *PENALISED, *GROUPINGS):
             yield part

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, TypeAlias
 
@@ -20,7 +20,35 @@ Options: TypeAlias = Mapping[str, Any]
 """Options by name, with whatever values a user gave them."""
 
 _OF_EVERY_MODEL = (*(option.name for option in SHARED), "fit_intercept")
+_SHAPES = ("increasing", "decreasing")
 _CHOSEN_BY_AUTO = (*registry.AUTO.values(), "bayes-hazard", "bayes-ordinal")
+
+
+@dataclass(frozen=True)
+class Search:
+    """What a search was asked for. The formula that it finds is its specification's own."""
+
+    formula: str
+    focus: tuple[str, ...] = ()
+    shapes: Mapping[str, str] = field(default_factory=dict)
+    pairs: bool = True
+
+    @staticmethod
+    def of(formula: str, focus: object, shapes: object, pairs: object) -> Search:
+        """Gather the arguments of `search`, and refuse those that no table could make right."""
+        names = () if focus is None else [focus] if isinstance(focus, str) else focus
+        if not isinstance(names, Collection) or not all(isinstance(name, str) for name in names):
+            raise InputError('focus takes the names of columns, as in focus=["treatment"].')
+        by_column = {} if shapes is None else shapes
+        if not isinstance(by_column, Mapping) or not all(
+            isinstance(name, str) and shape in _SHAPES for name, shape in by_column.items()
+        ):
+            raise InputError(
+                'shapes gives "increasing" or "decreasing" by column, as in '
+                'shapes={"debt": "increasing"}.'
+            )
+        has_pairs = _switch({"pairs": pairs}, "pairs", default=True)
+        return Search(formula, tuple(names), dict(by_column), has_pairs)
 
 
 @dataclass(frozen=True)
@@ -41,6 +69,7 @@ class Spec:
     impute: bool = False
     loo: bool = False  # add the leave-one-out statistics
     check: bool = False  # test the posterior by importance sampling
+    search: Search | None = None  # that found the formula, and that a fold repeats
 
     @staticmethod
     def of(formula: str, model: str, weights: str | None, given: Options) -> Spec:

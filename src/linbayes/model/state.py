@@ -38,6 +38,16 @@ from linbayes.model.spec import Spec
 
 
 @dataclass(frozen=True)
+class Findings:
+    """What a search found beside its formula."""
+
+    expanded: str  # the formula that was searched, with the columns that any "." stood for
+    candidates: dict[str, Kind]  # the columns that it could have used
+    sds: dict[str, float]  # of each term's part of the linear predictor, largest first
+    left_out: dict[str, str]  # the reason, by column
+
+
+@dataclass(frozen=True)
 class State:
     """A specification, the design and the fit that it led to, and a record of the training rows."""
 
@@ -55,6 +65,7 @@ class State:
     imputation: Imputation | None = None
     batches: Batches = field(default_factory=Batches)
     retransformation: Retransformation | None = None  # where means come from logs
+    findings: Findings | None = None  # of the search, if there was one
     fitted_on_pandas: bool = False  # a call without data then answers in pandas too
 
     def table(self, data: object, reading: Reading | None = None) -> Table:

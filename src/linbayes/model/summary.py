@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import asdict
 from typing import Any
@@ -24,6 +25,8 @@ def statistics_of(state: State) -> dict[str, Any]:
         stats["event"] = state.classes[1]
     if state.check is not None:
         stats["check"] = {name: plain(value) for name, value in asdict(state.check).items()}
+    if state.findings is not None:
+        stats |= {"term_sd": dict(state.findings.sds), "left_out": dict(state.findings.left_out)}
     if (imputation := state.imputation) is not None:
         stats["n_imputed"] = dict(Counter(imputation.n_shared) + Counter(imputation.n_filled))
         if imputation.n_imputations:
@@ -43,12 +46,37 @@ def summary_of(state: State, level: float) -> Summary:
     if state.check:
         sentences.append(str(state.check))
     warnings = [*(notice.text for notice in state.notices), *of_fit.warnings]
+    tables = of_fit.tables
+    if state.findings is not None:
+        sentences.append(
+            f"A search of {counted(len(state.findings.candidates), 'column')} found this formula. "
+            "A term's sd is that of its part of the linear predictor, over the rows."
+        )
+        tables = [*_of_search(state), *(t for t in tables if "degrees of freedom" not in t.columns)]
     return Summary(
         of_fit.heading,
         sentences,
-        [*of_fit.tables, *_studies(state, level), *_imputed(state)],
+        [*tables, *_studies(state, level), *_imputed(state)],
         warnings,
     )
+
+
+def _of_search(state: State) -> list[Table]:
+    """Tabulate the terms that a search found by how much they matter, and what it left out."""
+    assert state.findings is not None
+    sds, left_out = state.findings.sds, state.findings.left_out
+    edf = state.fit.statistics(state.layout)[0].get("edf", {})
+    dofs = [edf.get(name, math.nan) for name in sds]
+    reasons = sorted(set(left_out.values()))
+    names = [[name for name in left_out if left_out[name] == reason] for reason in reasons]
+    tables = [
+        Table(
+            "Terms, by how much they matter",
+            {"term": list(sds), "sd": list(sds.values()), "degrees of freedom": dofs},
+        ),
+        Table("Left out", {"why": reasons, "columns": [listing(n, most=8) for n in names]}),
+    ]
+    return [table for table, rows in zip(tables, (sds, left_out), strict=True) if rows]
 
 
 def _imputed(state: State) -> list[Table]:

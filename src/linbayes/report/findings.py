@@ -12,7 +12,7 @@ from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.decision.scores import Report
 from linbayes.errors import counted, listing
-from linbayes.formula.describing import curved_columns, joint_smooths
+from linbayes.formula.describing import acting_together, curved_columns, joint_smooths
 from linbayes.model.data.subsample import SampledTable, concatenated
 from linbayes.model.predicting.denied_means import denial_of_mean
 from linbayes.model.predicting.request import Request
@@ -68,11 +68,18 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
     """Say what the model allows for beyond straight lines and independent rows."""
     design = state.design
     sentences = []
+    if (findings := state.findings) is not None:
+        n_tried, n_out = len(findings.candidates), len(findings.left_out)
+        sentences.append(f"A search tried {counted(n_tried, 'column')}, and left out {n_out}.")
     for x, z, is_surface in joint_smooths(design):
         if is_surface:
             sentences.append(f"It lets {x} and {z} act together, as a smooth surface.")
         else:
             sentences.append(f"It lets the slope of {z} change smoothly with {x}.")
+    if together := acting_together(design):
+        sentences.append(
+            f"It lets these columns act together: {'; '.join(map(listing, together))}."
+        )
     if exposures := sorted({name for node in design.formula.offsets for name in node.columns()}):
         sentences.append(f"It takes the effect of {listing(exposures)} as given, by an offset.")
     if cluster := state.row_design.cluster:

@@ -22,7 +22,7 @@ from linbayes.model.scoring.evaluation import cluster_kinds, evaluate
 from linbayes.model.scoring.refitting import drafts_if_costly
 from linbayes.model.scoring.training_rows import from_training
 from linbayes.model.state import State
-from linbayes.workflows.validation import validate
+from linbayes.workflows.validation import FOLDS_WITH_SEARCH, validate
 
 _FOLDS = 10
 _DATED = re.compile(r"(?i)year|date|年份?|日期")
@@ -55,6 +55,9 @@ def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
             folds = min(_FOLDS, state.fit.statistics(state.layout)[0]["n_clusters"])
             how = f"Each row was predicted by a fit that never saw its {state.row_design.cluster}."
             return _validated(request, table, folds, None, 0), how
+        if state.findings is not None:
+            scores = _validated(request, table, FOLDS_WITH_SEARCH, None, 0)
+            return scores, "Each row was predicted by a new search of the other four fifths."
         filled = bool(state.imputation and state.imputation.n_filled)
         if filled or math.isinf(n_fixed) or (n_fixed > 0.01 * state.fit.n and not sampled_only):
             scores = _validated(request, table, min(_FOLDS, math.ceil(state.fit.n)), None, 0)
@@ -125,9 +128,8 @@ def harder_scores(
         name, _ = label_kind(table, grouping, state.design.kinds, "by")
         values = table.rows.filter(table.rows.complete([name])).columns[name]
         n_levels = len(Categories.of(values, boolean=False).present())
-        score = partial(
-            _validated, request, table, "loo" if n_levels <= _FOLDS else _FOLDS, name, 0
-        )
+        most = _FOLDS if state.findings is None else FOLDS_WITH_SEARCH
+        score = partial(_validated, request, table, "loo" if n_levels <= most else most, name, 0)
         how = f"Each {name} was predicted by a fit that had none of its rows."
         tests.append(_attempted(f"For a new {name}", how, score, was_asked=by is not None))
     if time:

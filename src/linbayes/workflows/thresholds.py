@@ -28,9 +28,12 @@ def threshold(
     """Find the threshold for a target. Training rows are scored as if each were left out."""
     evaluation.require_two_classes(request)
     clusters = evaluation.cluster_kinds(request.state, table)
-    rows = evaluation.labelled_rows(request, table, clusters, holes=True, effective=True)
+    is_training = from_training(request.state, table)
+    rows = evaluation.labelled_rows(
+        request, table, clusters, holes=True, effective=True, to_search=is_training
+    )
     factors = evaluation.with_row_factors(request, rows).row_factors
-    if from_training(request.state, table):
+    if is_training:
         rows.keep()
         held_out = HeldOut(request, rows, _ranking, operator.add)
         leave_each_out(held_out)

@@ -25,7 +25,7 @@ from linbayes.model.predicting.request import Request
 from linbayes.model.scoring import evaluation
 from linbayes.model.scoring.dealing import FOLD, Clusters, Deck, RowCounts, by_subject, with_column
 from linbayes.model.scoring.held_out import DEALT_FOLDS, HeldOut, effective_tally
-from linbayes.model.scoring.refitting import refitted
+from linbayes.model.scoring.refitting import refitted, repeats_search
 from linbayes.model.state import State
 from linbayes.model.subjects.spans import as_subjects, count_subjects, has_spans
 
@@ -34,6 +34,7 @@ S = TypeVar("S")
 _MOST_FOLDS = 1000
 # These numbers of folds take the place of leave-one-out.
 _FOLDS_WITH_IMPUTATION, _FOLDS_IN_TIME = 10, 5
+FOLDS_WITH_SEARCH = 5
 
 
 def validate(
@@ -59,7 +60,7 @@ def validate(
         seed = int(np.random.default_rng().integers(2**32))
     seed = checks.whole_number("seed", seed, low=0)
     by, after, also = _splitting_columns(state, table, by, after)
-    rows = evaluation.labelled_rows(request, table, also, holes=True)
+    rows = evaluation.labelled_rows(request, table, also, holes=True, to_search=True)
     rows.keep()
     scored = rows
     if after is not None:
@@ -134,6 +135,11 @@ def _announced_total(held_out: HeldOut[evaluation.Tally]) -> evaluation.Tally:
 def leave_each_out(held_out: HeldOut[S], seed: int = 0, *, refits: bool = True) -> int | str:
     """Score each row by a fit without it. Return "loo", or the number of folds that stood in."""
     rows, state = held_out.rows, held_out.request.state
+    if repeats_search(state, rows):
+        count = _in_random_folds(held_out, FOLDS_WITH_SEARCH, seed, or_fewer=True)
+        text = f"Each fold repeats the search, so {count} folds take the place of leave-one-out."
+        announce([Notice("data", text)])
+        return count
     if _has_missing_values(rows):
         count = _in_random_folds(held_out, _FOLDS_WITH_IMPUTATION, seed, or_fewer=True)
         text = (
@@ -252,7 +258,7 @@ def _fits_to_rank(
     larger = replace(held_out, request=request, by_fit=[], warnings=[])
     if by is not None:
         _in_folds_by(larger, by, DEALT_FOLDS, seed)
-    elif _has_missing_values(held_out.rows):
+    elif _has_missing_values(held_out.rows) or held_out.request.state.findings:
         _in_random_folds(larger, DEALT_FOLDS, seed, or_fewer=True)
     else:
         larger.in_dealt_folds(seed)

@@ -15,6 +15,7 @@ from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.predictor import Precision, Predictor
+from linbayes.core.predictive.noise_shape import NoiseShape
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.core.summaries.layout import Layout
@@ -71,6 +72,16 @@ class Outcome(ABC):
             return len(fit.posterior.weights) * (len(fit.centre) + 8 * fit.n_predictors)
         n_nodes = (len(r.posterior.dispersions) for r in fit.responses if r.posterior)
         return max(len(fit.levels.shift if fit.levels else fit.centre), 32, *n_nodes)
+
+    @property
+    def noise_shape(self) -> NoiseShape | None:
+        """The shape of a Gaussian fit's noise, where its residuals give that."""
+        return None
+
+    @property
+    def sentences(self) -> list[str]:
+        """What a summary says of it, beyond what the method does."""
+        return []
 
     def row_precisions(self, fit: RegressionFit, rows: Block) -> Precision:
         """Return what each row divides the posterior's dispersion by."""

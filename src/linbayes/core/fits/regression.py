@@ -224,6 +224,7 @@ class RegressionFit(Fit):
             precision=self.row_precisions,
             median_of_mean=self.median_of_mean,
             row_effects=self.row_effects,
+            noise_shape=self.outcome.noise_shape,
         )
 
     def _typical_family(self, response: ResponseFit) -> Family:

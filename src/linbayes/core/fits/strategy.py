@@ -77,6 +77,7 @@ class Strategy:
 
     # The search for the hyperparameters, and the integral over them.
     free_noise_level: bool = False  # whether log σ is a coefficient, and so has no nodes
+    takes_mode: bool = False  # whether their mode stands for their whole posterior
     holds_sites: bool = False  # whether the sites at the mode serve for every node
     sharp_scale: float = 0.0  # a log sd's posterior sd, under which quadrature's sites are held too
     cheap_factors: bool = True  # whether a search may try a point for each coordinate at each step

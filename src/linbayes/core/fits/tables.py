@@ -121,10 +121,9 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
         tables[title] = _labelled_scales(fit, layout, level)
     if edf := stats.get("edf"):
         shrunk = dict.fromkeys(smooth.kind for smooth in fit.laid_out(layout).smooths)
-        has_holidays = "holidays" in shrunk
-        title = " and ".join(shrunk).capitalize() if has_holidays else "Smooths"
+        title = " and ".join(shrunk).capitalize() or "Smooths"
         tables[title] = {
-            "term" if has_holidays else "smooth": list(edf),
+            "smooth" if title == "Smooths" else "term": list(edf),
             "degrees of freedom": list(edf.values()),
         }
     titles = _GAUSSIAN_TITLES if isinstance(fit.family, Gaussian) else PART_TITLES

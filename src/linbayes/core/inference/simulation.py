@@ -66,6 +66,8 @@ class Simulation:
         if (effects := self.predictor.row_effects) is not None:
             precision = np.reshape(self.predictor.precision(rows), (-1, 1))
             drawn = effects.simulated(family, eta, precision, rng)
+        if (shape := self.predictor.noise_shape) is not None:
+            drawn = mean + np.sqrt(family.link_variance(eta[0])) * shape.drawn(mean.shape, rng)
         if shift is None:
             return mean, drawn
         return Log(shift).mean(mean, variance), Log(shift).inverse(drawn)

@@ -118,6 +118,8 @@ def _sampled(problem: HyperparameterDensity, mode: Mode, proposal: Proposal, siz
 
 def _first_proposal(problem: HyperparameterDensity, mode: Mode) -> Proposal:
     """Return the proposal that the curvature at the mode suggests, or the profiles around it."""
+    if problem.strategy.takes_mode:
+        return Proposal.around(mode, problem.is_sd, math.inf)
     # An sd that is known this well widens no interval by more than 0.4%.
     known = KNOWN if problem.most_nodes >= 3 else 2 * KNOWN
     # With a formula for the noise, σ is its intercept, which needs an interval of its own.

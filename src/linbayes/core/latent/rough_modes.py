@@ -29,7 +29,8 @@ def _smooths(prior: LearnedPrior) -> Iterator[tuple[list[int], list[int]]]:
     for coordinate in range(len(owners) - n_smooth, len(owners)):
         by_names[scale_names_of(owners[coordinate])].append(coordinate)
     for names, coordinates in by_names.items():
-        yield list(map(first.dense.scale_names.index, names)), coordinates
+        if first.dense.vanishing.isdisjoint(names):  # whose prior is rough already
+            yield list(map(first.dense.scale_names.index, names)), coordinates
 
 
 def _gains(mean: Vector, root: Matrix, n: float | None) -> Vector:

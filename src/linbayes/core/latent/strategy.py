@@ -74,6 +74,10 @@ _POOLED_CELLS = 8000  # of their different informations, which a model file must
 _REFITTED_ROWS = 2**19  # rows x nodes
 _QUADRATURE_ROWS = 2**23  # rows x nodes x points of the rule
 _FEWEST_REFITS, _MOST_REFITS = 3, 251
+# Flexible terms come in dozens, each with a scale. From this many rows their mode will do, as the
+# errors of so many scales average out, and σ is known to a few percent.
+_ROWS_FOR_MODE = 100
+_MOST_INTEGRATED = 4  # scales, where the rows are fewer
 # In this many dimensions, a t proposal about the mode misses the sds' long tails towards zero.
 _COPULA_FROM = 5
 # With this many rows the average information is as good as the observed one.
@@ -119,8 +123,14 @@ class Sizes:
     n_prior_hyperparameters: int = 0
     learns_dispersion: bool = False
     has_scales: bool = False  # whether it has groups, series or smooths
+    has_flexible_terms: bool = False
     free_noise_level: bool = False
     has_posterior_already: bool = False  # as in an update, which the mode alone can't continue
+
+    @property
+    def takes_mode(self) -> bool:
+        is_ample = self.weight >= _ROWS_FOR_MODE or self.n_prior_hyperparameters > _MOST_INTEGRATED
+        return self.has_flexible_terms and is_ample
 
     @property
     def n_hyperparameters(self) -> int:
@@ -179,7 +189,8 @@ def choose_strategy(family: Family | None, sizes: Sizes, asked: str = "auto") ->
         averages_others=n_others > _FEW_OTHERS * math.sqrt(sizes.weight),
         refinement=_refinement(family, sizes, approximation),
         importance_points=_importance_points(sizes),
-        holds_sites=refits and refitting > _MOST_REFITTING,
+        takes_mode=sizes.takes_mode,
+        holds_sites=refits and (sizes.takes_mode or refitting > _MOST_REFITTING),
         sharp_scale=_SHARP_SCALE,
         cheap_factors=cells * n_points <= _CHEAP_CELLS,
         stops_early=sizes.weight >= _ROWS_TO_STOP_EARLY,
@@ -206,14 +217,16 @@ def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, 
         return Approximation.MODE, Reason.TOO_WIDE
     if not isinstance(family, Tiltable):
         return Approximation.CORRECTED, Reason.NO_EP
-    if sizes.weight <= _MOST_EP_WEIGHT and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS:
+    # Shrunk so hard, a flexible term's many columns are few unknowns, and need no EP.
+    is_small = sizes.weight <= _MOST_EP_WEIGHT and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS
+    if is_small and not sizes.takes_mode:
         return Approximation.EP, Reason.SMALL_MODEL
     if family.response.whole and sizes.weight < _MOST_WEIGHT_WITH_FEW_FOR_EACH:
         structure = sizes.structure
         if structure and sizes.weight < _ROWS_FOR_EACH_EFFECT * structure.n_innermost_effects:
             return Approximation.EP, Reason.SMALL_GROUPS
         n_columns = sizes.n_coefficients if structure is None else structure.n_columns
-        if sizes.weight < _ROWS_FOR_EACH_COLUMN * n_columns:
+        if sizes.weight < _ROWS_FOR_EACH_COLUMN * n_columns and not sizes.takes_mode:
             return Approximation.EP, Reason.FEW_ROWS_FOR_EACH
     if sizes.weight > _MOST_EP_WEIGHT:
         return Approximation.CORRECTED, Reason.MANY_ROWS

@@ -119,6 +119,7 @@ class BayesLinear(LinearMethod):
             sentences.append("The noise is taken as known.")
         if self.noise:
             sentences.append(f"The log of the noise sd follows {self.noise}.")
+        sentences += fit.outcome.sentences
         return [*sentences, *super().describe(fit, layout), *strategy_sentences(fit.strategy)]
 
     def _prior_sentence(self, fit: RegressionFit, layout: Layout) -> str:

@@ -103,6 +103,7 @@ class LatentModel:
             n_prior_hyperparameters=len(learned.is_sd),
             learns_dispersion=family.dispersion_parameter is not None and not free_noise_level,
             has_scales=layout.has_scales,
+            has_flexible_terms=bool(prior.dense.vanishing),
             free_noise_level=free_noise_level,
         )
         can_be_swamped = can_interpolate(layout, moments.weight) and not family.response.whole

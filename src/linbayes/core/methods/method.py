@@ -15,6 +15,7 @@ from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
+from linbayes.core.priors.flexible import FLEX
 from linbayes.core.priors.registry import process_of
 from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
@@ -118,6 +119,8 @@ class Method(ABC, Generic[F]):
             what = "series" if layout.paths else "groups or smooths"
             if any(smooth.kind == "holidays" for smooth in layout.smooths):
                 what = "holidays, whose effects are shrunk"
+            if any(smooth.kind == FLEX for smooth in layout.smooths):
+                what = "flex terms, which are shrunk"
             raise InputError(f"The {self.name} model takes no {what}. Use {instead}.")
         self._require_errors(layout)
         if layout.strata and not self.has_baseline:
@@ -295,6 +298,7 @@ def scale_sentences(
     terms = {"groups": layout.plain_groups, "series": layout.paths}
     kinds = [kind for kind, present in terms.items() if present]
     kinds += dict.fromkeys(smooth.kind for smooth in layout.smooths)
+    how = "are learned from the rows" if FLEX in kinds else how
     sentences = [f"The scales of the {listing(kinds)} {how}."] if kinds else []
     of_series = (sentence for series in layout.paths for sentence in process_of(series).sentences)
     sentences += dict.fromkeys(of_series)

@@ -110,6 +110,7 @@ class GaussianModel:
             n_prior_hyperparameters=len(learned.is_sd),
             learns_dispersion=self.sigma is None,
             has_scales=self.layout.has_scales,
+            has_flexible_terms=bool(prior.dense.vanishing),
         )
         return GaussianEvidence(
             prior=learned,

@@ -22,6 +22,7 @@ from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled
 from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.layout import labelled
 from linbayes.core.summaries.level_sums import ColumnSummary
 from linbayes.core.summaries.stacking import Stacking, class_mixing
 
@@ -80,6 +81,11 @@ def _joined(stacking: Stacking, parts: Sequence[PlainPrior]) -> DensePrior:
         np.concatenate([part.dense.precision for part in parts])[order],
         tuple(owners[coordinate] for coordinate in order),
         min((part.dense.n_informative for part in with_slopes), default=0.0),
+        frozenset(
+            labelled(label, name)
+            for label, part in zip(labels, parts, strict=True)
+            for name in part.dense.vanishing
+        ),
     )
 
 

@@ -34,6 +34,7 @@ _REFINEMENTS = {
     Refinement.IMPORTANCE: "The rows are few, so importance sampling then mends it.",
 }
 _HELD = "To save time, the likelihood is approximated once, at the likeliest scales."
+_AT_MODE = "The scales are held at their posterior mode."
 _ITERATIVE = (
     "The crossed groupings are solved by conjugate gradients. Their levels' sds are estimates, "
     "which exact solves check to within 5%."
@@ -50,6 +51,8 @@ def strategy_sentences(strategy: Strategy | None) -> list[str]:
     if strategy is None:
         return []
     text = f"The posterior is given by {_WAYS[strategy.approximation]}{_REASONS[strategy.reason]}."
+    if strategy.takes_mode:
+        return [f"{text} {_AT_MODE}"]
     if strategy.refinement is not Refinement.NONE:
         return [f"{text} {_REFINEMENTS[strategy.refinement]}"]
     return [f"{text} {_HELD}" if strategy.holds_sites else text]

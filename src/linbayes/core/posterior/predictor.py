@@ -46,6 +46,7 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import NewPoints
 
 if TYPE_CHECKING:
+    from linbayes.core.predictive.noise_shape import NoiseShape
     from linbayes.core.predictive.row_effects import RowEffects
 
 Precision: TypeAlias = Vector | float
@@ -73,6 +74,7 @@ class Predictor:
     median_of_mean: bool = False  # report a mean's posterior median, as its tail is too long
     kept: KeptLevels | None = None  # the levels that the flat vector holds, if it lacks some
     row_effects: RowEffects | None = None  # of new rows, where the rows denied the family
+    noise_shape: NoiseShape | None = None  # likewise, of Gaussian noise
 
     @property
     def n_predictors(self) -> int:

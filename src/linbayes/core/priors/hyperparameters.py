@@ -8,11 +8,12 @@ from typing import ClassVar, Protocol
 
 import numpy as np
 
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Vector, capped_exp
 from linbayes.core.priors.scale import Hyperparameter, log_half_t
 
 # A likelihood may be greatest at a limit. A classical search stops this many prior sds out.
 _FARTHEST = 5.0
+_VANISHING = 0.15  # the shape of that gamma distribution, whose mean is 1
 
 
 class Transformed(Hyperparameter, Protocol):
@@ -42,6 +43,19 @@ class Sd:
 
     def free_value(self, theta: Vector) -> Vector:
         return self.scale * np.sinh(theta)
+
+
+@dataclass(frozen=True)
+class VanishingSd(Sd):
+    """The sd of a term that may well be idle. Its square is gamma, with much of its mass near 0.
+
+    This is the normal-gamma prior of Griffin and Brown (2010). At the mode of its log, a term that
+    the rows say nothing of keeps about 2 `_VANISHING` degrees of freedom.
+    """
+
+    def log_density(self, theta: Vector) -> Vector:
+        logs = 2 * theta + math.log(_VANISHING)
+        return _VANISHING * logs - capped_exp(logs) + math.log(2) - math.lgamma(_VANISHING)
 
 
 @dataclass(frozen=True)

@@ -23,8 +23,9 @@ from linbayes.core.priors.default import (
     require_digits,
     with_stated,
 )
+from linbayes.core.priors.flexible import FLEX
 from linbayes.core.priors.groups import GroupColumns, GroupPrior
-from linbayes.core.priors.hyperparameters import Sd
+from linbayes.core.priors.hyperparameters import Sd, VanishingSd
 from linbayes.core.priors.registry import kind_of
 from linbayes.core.priors.roots import ColumnRoot, Roots
 from linbayes.core.priors.scale import HierarchicalPrior
@@ -81,6 +82,7 @@ class DensePrior(HierarchicalPrior):
     precision: Vector  # of each coordinate: 1, or 0 where it is flat
     owners: tuple[Owner, ...]  # of each coordinate's sd
     n_informative: float = 0.0  # the rows that tell of a weak prior's slopes, where that is known
+    vanishing: frozenset[str] = frozenset()  # the learned sds of terms that may well be idle
 
     @cached_property
     def scale_names(self) -> list[str]:
@@ -88,7 +90,7 @@ class DensePrior(HierarchicalPrior):
 
     @cached_property
     def hyperparameters(self) -> list[Sd]:
-        return list(map(Sd, self.scale_names))
+        return [(VanishingSd if name in self.vanishing else Sd)(name) for name in self.scale_names]
 
     @cached_property
     def _scale_of(self) -> Indices:
@@ -150,7 +152,10 @@ class DensePrior(HierarchicalPrior):
         mean[0] += gap @ mean[1:]
         owners = [owner for smooth in layout.smooths for owner in _owners(smooth)]
         precision = np.append(self.precision, np.ones(len(owners)))
-        return DensePrior(mean, basis, precision, (*self.owners, *owners), self.n_informative)
+        vanishing = frozenset(smooth.scales[0] for smooth in layout.smooths if smooth.kind == FLEX)
+        return DensePrior(
+            mean, basis, precision, (*self.owners, *owners), self.n_informative, vanishing
+        )
 
 
 def _owners(smooth: SmoothColumns) -> list[Owner]:

@@ -6,6 +6,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.expressions import SERIES, Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category, Strata
+from linbayes.formula.terms.flex import Fixed, Flex
 from linbayes.formula.terms.group import Levels
 from linbayes.formula.terms.holiday import Holiday
 from linbayes.formula.terms.series import Times
@@ -24,6 +25,8 @@ TERMS: dict[str, type[Term]] = {
     "te": Surface,
     SERIES: Times,  # which the parser makes of any function in `core.priors.registry`
     "holiday": Holiday,
+    "flex": Flex,
+    "fixed": Fixed,
     "offset": Offset,
 }
 

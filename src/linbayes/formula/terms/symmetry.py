@@ -21,6 +21,7 @@ from linbayes.formula.terms.term import Term
 def with_own_priors(terms: Sequence[Factors], intercept: bool) -> list[Factors]:
     """Select the terms whose default prior is more than one sd for each of their columns."""
     plain = [term for term in terms if all(f.levels or not f.indexed for f in term)]  # no smooths
+    plain = [term for term in plain if not term[0].node.is_penalised]
     if not intercept and any(not numbers_of(term) for term in plain):
         return plain  # a category stands in for the intercept, so numbers are centred through it
     repeats = Counter(_sources(term) for term in plain if len(term) == 1)

@@ -12,6 +12,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk, Kind
 from linbayes.core.summaries.layout import SmoothColumns
+from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
@@ -39,6 +40,8 @@ class Learned:
     rough_smooths: Mapping[str, float] = field(default_factory=dict)  # see `Design`
     continuations: Mapping[str, list[float]] = field(default_factory=dict)  # likewise
     calendars: Mapping[str, HolidayCalendar] = field(default_factory=dict)  # by holiday term
+    margins: Mapping[str, Margin] = field(default_factory=dict)  # by input of a flexible term
+    hole_sizes: Mapping[str, float] = field(default_factory=dict)  # see `Design`
 
 
 class Entries(NamedTuple):
@@ -70,6 +73,7 @@ class Term:
 
     arguments: ClassVar[tuple[str, ...]] = ()  # those of its function, after the first
     n_inputs: ClassVar[int] = 1  # the expressions that come before those
+    most_inputs: ClassVar[int] = 1  # where it may take more than that
     basis: ClassVar[bool] = False  # its columns mean nothing one at a time
     whitened: ClassVar[bool] = False  # its default prior takes its columns together
     indexed: ClassVar[bool] = False  # a row fills only some of its columns

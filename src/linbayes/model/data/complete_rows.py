@@ -28,11 +28,12 @@ from linbayes.formula.nulls import Nullable
 from linbayes.formula.responses import censoring, trials
 from linbayes.io.tables import Table
 from linbayes.model.data.batches import RowsDigest
-from linbayes.parallel.parts import Parts, merge_all
+from linbayes.parallel.parts import LocalParts, Parts, merge_all
 
 T = TypeVar("T")
 
 _ChunkKey: TypeAlias = tuple[str, int]  # a chunk's file, and the number of its first row
+_MOST_CELLS_KEPT = 2**25  # 256 MB
 _LOWEST_ROWS = 100  # of a possible count, at which its intervals are looked at
 
 
@@ -263,6 +264,10 @@ class UsableRows:
     def pieces(self, design: Design, family: Family) -> Parts[Chunk]:
         """Return chunks of a size to encode, with trials split and the responses checked."""
         pieces = self.parts.split(partial(Chunk.pieces, most_rows=design.block_rows))
+        if design.margins and isinstance(pieces, LocalParts):
+            # Flexible terms make dozens of columns of each, which memory may not hold.
+            n_cells = self.census().n_read * design.layout.n_slopes
+            pieces = replace(pieces, in_memory=pieces.in_memory and n_cells <= _MOST_CELLS_KEPT)
         if design.has_trials or family.response.bounded:
             return pieces.map(partial(_with_valid_responses, design, family, self.weights))
         return pieces

@@ -64,6 +64,8 @@ def sampled(request: Request, table: Table, also: dict[str, Kind] | None = None)
     needed = request.present(state.labelled_kinds(request.weights_in(table)), table)
     kinds = unused_text(state, table) | request.cost_kinds(table) | needed | (also or {})
     kinds |= subject_kinds(state, table) | cluster_kinds(state, table)
+    candidates = state.findings.candidates if state.findings else {}  # for folds to search among
+    kinds = {name: candidates[name] for name in candidates if match_name(name, table.names)} | kinds
     orders = unused_orders(state, table)
     # No one asked for those columns, so one that can't be read is only passed over.
     for tried in orders, {name: kind for name, kind in orders.items() if kind == "date"}:

@@ -182,6 +182,8 @@ def heavy_tails(exam: Examination) -> Finding | None:
     """Test the residuals' kurtosis, once any clearly uneven noise has been divided out."""
     if not (exam.has_plain_noise and exam.family.log_concave):
         return None
+    if (fit := exam.state.fit.regression) and fit.outcome.noise_shape:
+        return None  # its noise has the residuals' own shape
     z = exam.studentised
     noise = _noise_evidence(exam)
     uneven = [

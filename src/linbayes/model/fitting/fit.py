@@ -11,6 +11,7 @@ differ only in where they start:
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Protocol
 
 from linbayes.formula.design import Design
@@ -18,6 +19,7 @@ from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import bind
 from linbayes.model.fitting.first_fit import open_rows
+from linbayes.model.fitting.margins import with_hole_sizes
 from linbayes.model.fitting.no_rows import PriorAlone, has_no_rows
 from linbayes.model.fitting.solving import Problem, SolvedDesign, solve
 from linbayes.model.spec import Spec
@@ -58,4 +60,6 @@ def fit(spec: Spec, rows: UsableRows, start: Start) -> State:
         rows = imputer.rows  # the design learns from a first filling of the holes
     problem = start.learn(rows)
     solution = solve(spec, problem, rows, imputer)
+    if problem.previous is None:
+        solution = replace(solution, design=with_hole_sizes(solution.design, solution.fit))
     return start.record(problem, solution, rows)

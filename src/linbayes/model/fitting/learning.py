@@ -22,6 +22,7 @@ from linbayes.model.fitting.binding import BoundFormula
 from linbayes.model.fitting.calendars import with_calendars
 from linbayes.model.fitting.events import require_events, with_baseline
 from linbayes.model.fitting.levels import Ordered, Ordering, TooManyClasses, baselines
+from linbayes.model.fitting.margins import with_margins
 from linbayes.model.fitting.nesting import with_nesting
 from linbayes.model.fitting.noiseless_levels import require_scatter
 from linbayes.model.fitting.origins import with_near_origins
@@ -54,7 +55,7 @@ def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> 
     """Learn all that a design needs before it can encode a row. `method` is None for "auto"."""
     design, warnings, n_rows = _surveyed_design(bound, rows)
     notices = [Notice("data", text) for text in warnings]
-    design = with_timelines(with_calendars(design, rows), rows)
+    design = with_timelines(with_calendars(with_margins(design, rows), rows), rows)
     notices += lone_times(design)
     design, of_aliases = without_aliased_groupings(design, rows.parts)
     design = with_nesting(design, rows)

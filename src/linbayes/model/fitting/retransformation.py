@@ -95,7 +95,8 @@ def _compared_columns(state: State) -> dict[str, Kind]:
 
 def _ranges(kinds: dict[str, Kind], census: Census) -> dict[str, Vector]:
     """Return for each number the edges of fine bins over its range."""
-    extents = {name: census.extents[name] for name in kinds if kinds[name] in ("number", "date")}
+    numbers = (name for name in kinds if kinds[name] in ("number", "date"))
+    extents = {name: census.extents[name] for name in numbers if name in census.extents}
     return {name: x.low + (x.high - x.low) * _GRID for name, x in extents.items()}
 
 
@@ -161,7 +162,7 @@ class _Survey:
         residuals = rows.residuals
         weight = None if (residuals.weight == 1).all() else residuals.weight
         bins = {
-            name: Bins.of(edges, np.asarray(rows.columns[name]), weight)
+            name: _bins(edges, np.asarray(rows.columns[name]), weight)
             for name, edges in ranges.items()
         }
         return _Survey(
@@ -178,6 +179,11 @@ class _Survey:
     @property
     def level_variance(self) -> float:
         return self.noise / float(self.distribution.weights.sum()) ** 2
+
+
+def _bins(edges: Vector, values: Vector, weight: Vector | None) -> Bins:
+    """Count the values. An empty cell, which a formula may cover, counts as the lowest."""
+    return Bins.of(edges, np.where(np.isnan(values), edges[0], values), weight)
 
 
 def _edges(bins: Bins, grid: Vector) -> Vector:
@@ -221,9 +227,10 @@ def _cells(
             members = (reached[:-1] & ~reached[1:]).astype(float)
             cells[name] = ColumnCells((), edges[name], summands @ members.T)
         else:
-            levels = Categories.of(values, boolean=kinds[name] == "boolean")
+            present = Chunk({name: values}, np.arange(summands.shape[1])).complete()
+            levels = Categories.of(values[present], boolean=kinds[name] == "boolean")
             order = sorted(np.unique(levels.codes), key=levels.labels.__getitem__)
-            sums = by_level(levels.codes, len(levels.labels), summands)[:, order]
+            sums = by_level(levels.codes, len(levels.labels), summands[:, present])[:, order]
             cells[name] = ColumnCells(
                 tuple(levels.labels[code] for code in order), np.zeros(0), sums
             )

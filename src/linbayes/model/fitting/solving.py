@@ -19,6 +19,7 @@ from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.fitting.events import with_finer_baseline
 from linbayes.model.fitting.growth import can_grow, fit_growing
+from linbayes.model.fitting.residual_noise import learned_noise, with_noise
 from linbayes.model.fitting.shapes import Shapes, require_shapes_hold
 from linbayes.model.fitting.small_weights import blaming_small_weights, with_small_weights_said
 from linbayes.model.imputation.missing_values import Imputation
@@ -192,12 +193,13 @@ class _Solver:
     def _finished(self, fit: Fit, design: Design, rows: UsableRows) -> Fit:
         """Give a fit the errors that its row design calls for, and count trials by their rows."""
         method = self.problem.method
+        noise = learned_noise(fit, self.problem.previous, method, design, rows)
         if self.problem.only_predicts:
-            return fit
+            return with_noise(fit, noise)
         if rows.row_design.sampled or method.sandwiched:
             from linbayes.model.fitting.robust import under_design
 
             fit = under_design(fit, method, design, rows)
         if not design.has_trials:
-            return fit
+            return with_noise(fit, noise)
         return fit.with_trials(self.trials.n_split, self.trials.log_orderings)

@@ -162,10 +162,10 @@ def _smooth_tests(
             most_dof = min(residual_dof, between.get(part.name, math.inf))
             yield part.name, smooth_test(predictor, curve, ranks[part.name], most_dof)
     for piece in design.coding.pieces if column is None else ():
-        if piece.owner[0].node.is_holiday:
+        if piece.owner[0].node.is_penalised and not piece.owner[0].node.is_smooth:
             for part in piece.owner[0].smooths(piece.start):
-                days = np.eye(design.layout.n_slopes)[part.columns]
-                yield part.name, smooth_test(predictor, days, ranks[part.name], residual_dof)
+                columns = np.eye(design.layout.n_slopes)[part.columns]
+                yield part.name, smooth_test(predictor, columns, ranks[part.name], residual_dof)
 
 
 def as_prior(state: State) -> Prior:

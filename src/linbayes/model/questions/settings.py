@@ -19,7 +19,7 @@ from linbayes.formula.calendar_variables import (
 )
 from linbayes.formula.dates import as_typed_days
 from linbayes.formula.design import Design
-from linbayes.formula.expressions import Node
+from linbayes.formula.expressions import Node, column_node
 from linbayes.model.state import State
 
 MOST_SETTINGS = 200
@@ -43,6 +43,7 @@ class FocalVariable:
             if part := calendar_variable(design, column):
                 holding = tuple(node for node in design.factors if part.node in node.walk())
                 return FocalVariable(part.name, part.kind, part.levels, holding, part)
+            _require_not_left_out(state, column)
             known = [*design.predictors, *calendar_variables(design)]
             hint = suggestion(str(column), known) if known else ""
             raise InputError(f"{quoted(column)} is not a predictor of this model. {hint}".strip())
@@ -53,6 +54,8 @@ class FocalVariable:
             inner = node.children if node.makes_category or node.is_grouping else (node,)
             if len(inner) == 1 and _has_own_labels(inner[0].bare, node):
                 levels = design.levels.get(node.text, levels)
+        if (margin := design.margins.get(column_node(name).text)) is not None:
+            levels = levels or margin.labels
         return FocalVariable(name, design.kinds[name], levels, nodes)
 
     @property
@@ -119,6 +122,17 @@ class FocalVariable:
         what = "the path of" if abrupt[0].is_series else "the jump at"
         text = f"The slope leaves out {what} {names}. For the whole, give two values in at."
         return [Notice("data", text)]
+
+
+def _require_not_left_out(state: State, column: object) -> None:
+    """Refuse a column that a search left out, whose effect is unknown and not 0."""
+    if state.findings is not None and isinstance(column, str):
+        for name in match_name(column, state.findings.left_out):
+            raise InputError(
+                f"The search left out {name} ({state.findings.left_out[name]}), so this model says "
+                "nothing of its effect, which need not be 0. To estimate it, search again with "
+                f"focus=[{quoted(name)}] (--focus)."
+            )
 
 
 def _is_abrupt(part: Node) -> bool:

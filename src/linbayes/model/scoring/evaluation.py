@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
-from linbayes.common.columns import Chunk, Kind, match_name
+from linbayes.common.columns import Chunk, Kind, match_name, resolve_name
 from linbayes.common.notices import announce
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import Report, prior_factors
@@ -43,11 +43,13 @@ def labelled_rows(
     *,
     holes: bool = False,
     effective: bool = False,
+    to_search: bool = False,
 ) -> UsableRows:
     """Return the rows that can be scored, weighted as in the fit if the table has that column.
 
     They must `also` have those columns. With `holes`, they may lack what the model can impute.
     With `effective`, sampling weights add up to the number of rows that intervals rest on.
+    With `to_search`, they have every column that a search chose among, for a fold to repeat it.
     """
     state, weights = request.state, request.weights_in(table)
     request.response.require_weights(weights)
@@ -55,12 +57,17 @@ def labelled_rows(
     required = {**(also or {}), **request.cost_kinds(table)}
     imputed = set(state.fillable) - required.keys() if holes else set()
     kinds = subject_kinds(state, table) | required | of_model
+    candidates = state.findings.candidates if to_search and state.findings else {}
+    for name in candidates:
+        resolve_name(name, table.schema.kinds, ", which each fold's search needs")
+    nullable = state.design.nullable
+    nullable = replace(nullable, columns=nullable.columns | (candidates.keys() - kinds.keys()))
     rows = UsableRows(
         table,
-        kinds,
+        candidates | kinds,
         state.row_design.within(kinds),
         optional=[name for name in state.design.predictors if name in imputed],
-        nullable=state.design.nullable.without(required),
+        nullable=nullable.without(required),
         effective=effective,
     )
     return joined(state.design, rows)

@@ -22,9 +22,12 @@ from linbayes.formula.learning import survey
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.events import with_baseline
 from linbayes.model.fitting.fit import fit
+from linbayes.model.fitting.margins import with_margins
 from linbayes.model.fitting.nesting import with_nesting
 from linbayes.model.fitting.series import with_timelines
 from linbayes.model.fitting.solving import Problem, SolvedDesign
+from linbayes.model.scoring.fold_table import FoldTable
+from linbayes.model.searching.search import search_table
 from linbayes.model.state import State
 
 _MANY_HYPERPARAMETERS = 3  # from which a whole fit takes hundreds of nodes
@@ -47,8 +50,18 @@ def refitted(state: State, rows: UsableRows, keeps: Keeps = Keeps.CHOICES) -> St
 
     Only a fold that learns its own levels may have holes, or lack some of the classes.
     """
+    if keeps is Keeps.CHOICES and repeats_search(state, rows):
+        assert state.findings is not None and state.spec.search is not None
+        search = replace(state.spec.search, formula=state.findings.expanded)
+        spec = replace(state.spec.without_checks(), model=state.name, search=search)
+        return search_table(spec, FoldTable(rows, state.findings.candidates))
     imputes = keeps is Keeps.CHOICES and state.imputation is not None
     return fit(replace(state.spec.without_checks(), impute=imputes), rows, Fold(state, keeps))
+
+
+def repeats_search(state: State, rows: UsableRows) -> bool:
+    """Say whether a model came from a search, all of whose candidates these rows have."""
+    return state.findings is not None and state.findings.candidates.keys() <= rows.kinds.keys()
 
 
 def drafts_if_costly(state: State) -> AbstractContextManager[None]:
@@ -86,10 +99,10 @@ class Fold:
         if self.keeps is Keeps.DESIGN:
             return Problem(with_nesting(design, rows), method, only_predicts=True)
         if self.keeps is Keeps.LEVELS:
-            design = with_nesting(_with_extents_of(design, rows), rows)
+            design = with_nesting(with_margins(_with_extents_of(design, rows), rows), rows)
             return Problem(design, method, only_predicts=True)
         design, method = _with_levels_of(design, method, rows)
-        design = with_timelines(replace(design, timelines={}), rows)
+        design = with_timelines(replace(with_margins(design, rows), timelines={}), rows)
         design = with_baseline(with_nesting(design, rows), method, rows)
         return Problem(design, method, refines_baseline=True, only_predicts=True)
 

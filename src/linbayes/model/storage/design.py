@@ -3,6 +3,7 @@
 from typing import Literal
 
 from linbayes.common.columns import Kind
+from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import Extent
@@ -70,6 +71,21 @@ class HolidayCalendarRecord(Record):
     working_weekends: tuple[int, ...]
 
 
+class MarginRecord(Record):
+    """What `flex` and `fixed` learned of one input: a number's knots, or a category's labels.
+
+    `shares` has the share of the rows at each knot, or at each label and then any other label, and
+    last the share that is empty. `positions` places the knots on the scale that curves bend on.
+    """
+
+    holds = Margin
+
+    shares: tuple[float, ...]
+    knots: tuple[float, ...] = ()
+    positions: tuple[float, ...] = ()
+    labels: tuple[str, ...] = ()
+
+
 class DesignRecord(Record):
     """The formula, and what it learned from the training rows.
 
@@ -84,6 +100,9 @@ class DesignRecord(Record):
     unless it is 0. Unless it has a period, a grown smooth's B-splines are followed by the columns
     that continue it. `continuations` gives the stretch of their trend and the size of its error,
     at the lower end and then at the upper.
+
+    A flex term of a number that was never empty has a last column, which is its entry in
+    `hole_sizes` in a row that lacks the number.
 
     `nesting` has the groupings that the rows nest, though the formula doesn't. Under the inner one
     and then the outer, it gives the outer level that each inner level lies in.
@@ -121,6 +140,8 @@ class DesignRecord(Record):
     continuations: dict[str, list[float]] = {}
     statuses: StatusesRecord | None = None
     calendars: dict[str, HolidayCalendarRecord] = {}
+    margins: dict[str, MarginRecord] = {}
+    hole_sizes: dict[str, float] = {}
     nesting: dict[str, dict[str, Integers]] = {}
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any, Self
 
+from linbayes.common.columns import Kind
 from linbayes.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.logistic import raw_coefficients
@@ -11,7 +12,7 @@ from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import plain
 from linbayes.formula.design import Design
-from linbayes.model.state import State
+from linbayes.model.state import Findings, State
 from linbayes.model.storage.densities import ClassDensitiesRecord
 from linbayes.model.storage.design import DesignRecord, ParsingRecord
 from linbayes.model.storage.fits import WarningRecord
@@ -28,6 +29,21 @@ from linbayes.model.storage.training import (
 )
 
 _FOR_READERS = ("family", "link", "estimates")  # loading doesn't use these keys
+
+
+class FindingsRecord(Record):
+    """What a search chose among, and what it found beside its formula.
+
+    `expanded` is the formula that was searched, with its columns written out. `sds` has the sd of
+    each term's part of the linear predictor, and `left_out` says why a candidate is in no term.
+    """
+
+    holds = Findings
+
+    expanded: str
+    candidates: dict[str, Kind]
+    sds: dict[str, float]
+    left_out: dict[str, str]
 
 
 class ModelRecord(Record, kw_only=True):
@@ -63,6 +79,7 @@ class ModelRecord(Record, kw_only=True):
     parsing: ParsingRecord
     fitted_on_pandas: bool = False
     imputation: ImputationRecord | None = None
+    findings: FindingsRecord | None = None
     fit: RegressionRecord | ClassDensitiesRecord
 
     @classmethod

@@ -9,7 +9,9 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.many_classes import ManyClasses
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.ordered_classes import OrderedClasses
+from linbayes.core.fits.residual_noise import ResidualNoise
 from linbayes.core.predictive.cox import StepBaseline
+from linbayes.core.predictive.noise_shape import NoiseShape
 from linbayes.core.summaries.clock import Clock
 from linbayes.model.storage.priors import NormalPriorRecord
 from linbayes.model.storage.records import Floats, Integers, Record
@@ -23,6 +25,35 @@ class NumbersRecord(OutcomeRecord, tag="numbers"):
     """A number whose family has one linear predictor."""
 
     holds = Numbers
+
+
+class NoiseShapeRecord(Record):
+    """A mixture of normals, with a mean of 0 and a variance of 1."""
+
+    holds = NoiseShape
+
+    weights: Floats
+    means: Floats
+    variances: Floats
+
+
+class ResidualNoiseRecord(OutcomeRecord, tag="residual_noise"):
+    """A Gaussian fit whose new rows have the noise of its left-out residuals.
+
+    A row has a log factor g: `log_sd` on [1, its columns less `centre`], plus `heights`
+    interpolated at its mean between `knots`, and held within `limits`. With f = exp(2 g), its noise
+    variance is the fit's times the larger of f + (f - 1) `mean_error` and f / 4.
+    """
+
+    holds = ResidualNoise
+
+    centre: Floats
+    log_sd: Floats
+    knots: Floats
+    heights: Floats
+    limits: Floats
+    mean_error: float
+    shape: NoiseShapeRecord
 
 
 class DistributionalRecord(OutcomeRecord, tag="distributional"):

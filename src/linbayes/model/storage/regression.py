@@ -21,6 +21,7 @@ from linbayes.model.storage.outcomes import (
     OrderedClassesRecord,
     OutcomeRecord,
     PiecewiseHazardRecord,
+    ResidualNoiseRecord,
     TwoClassesRecord,
 )
 from linbayes.model.storage.posteriors import HyperparametersRecord, NullSpaceRecord, Posterior
@@ -154,6 +155,7 @@ class RegressionRecord(FitRecord, tag="regression", kw_only=True):
     outcome: (
         NumbersRecord
         | SeparateNoiseRecord
+        | ResidualNoiseRecord
         | DistributionalRecord
         | TwoClassesRecord
         | ManyClassesRecord

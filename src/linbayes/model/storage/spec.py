@@ -2,14 +2,14 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 import msgspec
 
 from linbayes.common.labels import label_of
 from linbayes.common.row_design import ROW_OPTIONS
 from linbayes.core.methods import registry
-from linbayes.model.spec import Spec
+from linbayes.model.spec import Search, Spec
 from linbayes.model.storage.priors import NormalInverseGammaRecord, StatedPriorRecord
 from linbayes.model.storage.records import Record, Scalar, to_value
 
@@ -34,6 +34,17 @@ def option_values(saved: SavedOptions) -> dict[str, Any]:
     return options
 
 
+class SearchRecord(Record):
+    """The arguments of the `search` that found the formula."""
+
+    holds = Search
+
+    formula: str
+    focus: tuple[str, ...]
+    shapes: dict[str, Literal["increasing", "decreasing"]]
+    pairs: bool
+
+
 class SpecRecord(Record):
     """The arguments of `fit` as they were given, with levels and classes as labels.
 
@@ -55,6 +66,7 @@ class SpecRecord(Record):
     impute: bool
     loo: bool
     check: bool
+    search: SearchRecord | None = None
 
     @classmethod
     def of(cls, spec: Spec) -> Self:

@@ -23,6 +23,7 @@ class StrategyRecord(Record):
     refinement: Refinement | None = None
     importance_points: int | None = None
     free_noise_level: bool | None = None
+    takes_mode: bool | None = None
     holds_sites: bool | None = None
     sharp_scale: float | None = None
     cheap_factors: bool | None = None

@@ -146,7 +146,7 @@ def choose_axes(state: State, sample: Sample, named: list[str | None]) -> list[s
 def chosen_values(state: State, sample: Sample, name: str, most: int) -> Values:
     """Return a category's commonest levels in its own order, or three values of a number."""
     variable = FocalVariable.of(state, name)
-    distinct, counts = np.unique(sample[name], return_counts=True)
+    distinct, counts = np.unique(sample[name][sample[name] != ""], return_counts=True)
     if not variable.is_category and len(distinct) > 3:
         return np.unique(np.quantile(sample[name], [0.1, 0.5, 0.9], method="nearest"))
     commonest = distinct[np.sort(np.argsort(-counts, kind="stable")[:most])]

@@ -65,17 +65,21 @@ def _with_fallbacks(design: Design, rows: Chunk) -> Chunk:
     That is the value of fill(x) or coalesce(x, ...), if it is the only use of x. Otherwise it is
     the median, and a column of marks tells the formula that those cells are still empty.
     """
-    nullable = design.nullable
+    nullable, flexible = design.nullable, [node for node in design.factors if node.is_flexible]
     columns = dict(rows.columns)
     for name in nullable.columns & design.predictors.keys() & columns.keys():
-        call, *other_uses = (call for call in nullable.calls if name in call.columns())
+        call, *other_uses = (
+            call for call in (*nullable.calls, *flexible) if name in call.columns()
+        )
         column, present = columns[name], rows.complete([name])
         is_first = call.children[0].bare == column_node(name)
         if isinstance(column, Categories):
             for use in (call, *other_uses):
                 if use.fills_with_label and use.children[0].bare.is_column:
                     columns[name] = evaluate.categories(use, rows, design.extents, design.kinds)
-        elif is_first and not (other_uses or call.is_null_flag or call.gives_labels):
+        elif is_first and not (
+            other_uses or call.is_null_flag or call.gives_labels or call.is_flexible
+        ):
             columns[name] = evaluate.numbers(call, rows, design.extents)
             continue
         else:

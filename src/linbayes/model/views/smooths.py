@@ -7,12 +7,16 @@ from dataclasses import dataclass
 import numpy as np
 
 from linbayes.common import checks
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import resolve_name
 from linbayes.core.fits.fit import linear
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.formula.describing import flexible_curves
+from linbayes.formula.design import Design
+from linbayes.formula.terms.flex import Flex
 from linbayes.formula.terms.smooth import Smooth
+from linbayes.formula.terms.surface import Smoothing
 from linbayes.model.state import State
 from linbayes.model.views.axis import Axis, on_axis
 from linbayes.model.views.sample import MOST_CURVES, Values
@@ -41,13 +45,24 @@ class SmoothCurves:
     height_name: str
 
 
+def _columns(design: Design, term: Smoothing | Flex, grid: Vector, level: int) -> Matrix:
+    """Return design rows on a grid that hold only this term."""
+    if not isinstance(term, Flex):
+        return design.smooth_columns(term, grid, level)
+    (piece,) = (piece for piece in design.coding.pieces if piece.owner == (term,))
+    after = design.layout.n_slopes - piece.start - piece.size
+    return np.pad(term.functions.columns([grid]).T, ((0, 0), (piece.start, after)))
+
+
 def smooth_curves(state: State, x: str | None, level: float) -> SmoothCurves:
     """Return the smooth that `x` names, centred over its range. A varying slope isn't centred."""
     design = state.design
-    smooths = [term for term in design.smooths if not term.node.is_surface]
+    smooths: list[Smoothing | Flex] = [term for term in design.smooths if not term.node.is_surface]
+    smooths += flexible_curves(design)
     if not smooths:
         raise InputError(
-            "The formula has no smooth of one column, such as s(x). For te(), use plot.surface."
+            "The formula has no smooth of one column, such as s(x) or flex(x). For te(), use "
+            "plot.surface."
         )
     by_name = {
         name: term
@@ -63,7 +78,7 @@ def smooth_curves(state: State, x: str | None, level: float) -> SmoothCurves:
     level = checks.interval_level(level)
     curves = []
     for index, level_name in enumerate(level_names[:MOST_CURVES]):
-        columns = design.smooth_columns(term, grid, index)
+        columns = _columns(design, term, grid, index)
         if not node.is_varying_slope:
             columns = columns - columns.mean(axis=0)
         weights = predictor.padded(np.pad(columns, ((0, 0), (1, 0))))  # none on the intercept

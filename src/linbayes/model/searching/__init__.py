@@ -1,0 +1,1 @@
+"""Finding a formula from a raw table."""

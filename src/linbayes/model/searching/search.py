@@ -1,0 +1,80 @@
+"""The route from a specification that asks for a search to an ordinary fitted model."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+
+from linbayes.common.notices import Notice
+from linbayes.core.selection.confounding import predictors_of, stand_ins
+from linbayes.core.selection.responses import sizes_of
+from linbayes.core.selection.stepwise import Stepwise
+from linbayes.core.selection.working import WorkingModel
+from linbayes.errors import InputError, listing
+from linbayes.io.tables import Table
+from linbayes.model.fitting.fit import fit_table
+from linbayes.model.searching.candidates import Candidates
+from linbayes.model.searching.examples import Examples
+from linbayes.model.searching.findings import giveaways, ranked_terms, reasons_left_out
+from linbayes.model.searching.writing import Selection
+from linbayes.model.spec import Spec
+from linbayes.model.state import Findings, State
+from linbayes.parallel.threads import threaded_pass
+
+_STRICTER = 2.5  # in log evidence, for a column that is to say nothing of the mean
+
+
+def search_table(spec: Spec, table: Table) -> State:
+    """Find the formula that `spec.search` asks for, and fit it as `fit` would."""
+    examples, notices = _examples(spec, table)
+    candidates = examples.candidates
+    with threaded_pass():
+        selection = _selected(examples)
+        notices += [Notice("data", text) for text in giveaways(examples)]
+    state = fit_table(replace(spec, formula=selection.formula(examples)), table)
+    findings = Findings(
+        candidates.expanded,
+        candidates.kinds,
+        ranked_terms(state, examples),
+        reasons_left_out(examples, state.design),
+    )
+    return replace(state, findings=findings, notices=(*state.notices, *notices))
+
+
+def _examples(spec: Spec, table: Table) -> tuple[Examples, list[Notice]]:
+    """Read the rows. A column of numbers that turns out to hold words too is read as labels."""
+    candidates = Candidates.of(spec, table)
+    try:
+        return Examples.of(candidates), []
+    except InputError:
+        if not (mixed := candidates.unreadable()):
+            raise
+    text = (
+        f"There are words among the numbers of {listing(mixed)}, so each value is taken as a "
+        "label. If those words mean that a cell is empty, list them in missing (--missing)."
+    )
+    return Examples.of(Candidates.of(spec, table, mixed)), [Notice("data", text)]
+
+
+def _selected(examples: Examples) -> Selection:
+    """Adjust for whatever predicts a column in focus, and then search for the response's terms."""
+    variables, most = examples.variables, examples.most_columns
+    selection = Selection({}, {})
+    for number in examples.focus:
+        found = predictors_of(number, variables, examples.responses[0], most // 2, examples.pairs)
+        selection = selection.with_fixed({(number,): 1} | found, examples)
+    for response in examples.responses:
+        search = Stepwise(examples.working_model(response), variables, most, examples.pairs)
+        for term, size in selection.fixed.items():
+            search.hold(term, size)
+        selection = selection.with_shrunk({term.inputs: term.size for term in search.run()})
+    selection = selection.with_shrunk(stand_ins(variables, selection.used, examples.responses[0]))
+    if not examples.learns_noise:
+        return selection
+    # A column that only the noise follows must be in the formula, for the intervals to follow it.
+    model = search.model
+    spread = WorkingModel(sizes_of(model.standardised_residuals, model.response.copies))
+    optional = [replace(variable, is_kept=False) for variable in variables]
+    of_noise = Stepwise(spread, optional, most // 4, products=False, leniency=-_STRICTER).run()
+    return selection.with_shrunk(
+        {term.inputs: term.size for term in of_noise if term.inputs[0] not in selection.used}
+    )
