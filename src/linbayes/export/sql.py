@@ -38,6 +38,9 @@ class _Sql(NamedTuple):
         return self.text if self.precedence >= precedence else f"({self.text})"
 
 
+_ZERO = _Sql("0e0")
+
+
 def _number(value: float) -> str:
     """Write a number with an exponent, which makes it a float and never an integer or a decimal."""
     text = repr(float(value) + 0.0).removesuffix(".0")
@@ -119,6 +122,10 @@ class _Writer:
             return _Sql(templates[op].format(*(part.text for part in parts)))
         if op == "/" and (not arguments[1].is_constant or arguments[1].equals(0)):
             parts[1] = _Sql(f"NULLIF({parts[1].text}, 0)")
+        if op == "*" and parts[0] == _ZERO:  # as a polynomial is, in a branch where it is level
+            return _ZERO
+        if op == "+" and len(parts) == 2 and parts[0] == _ZERO:
+            return parts[1]
         level = _PRECEDENCE[op]
         texts = [parts[0].within(level), *(part.within(level + 1) for part in parts[1:])]
         space = "\n  " if len(parts) > 2 else " "

@@ -93,6 +93,9 @@ def linear_predictor(model, rows):
         "s(x) + s(skewed) + s(fill(holed), k=6)",
         "s(x, by=g, k=6) + s(z, period=2, k=5) + s(k, k=5):z",
         "te(x, skewed, k=5)",
+        "flex(x) + flex(log(skewed)) + flex(holed) + flex(h) + flex(flag) + flex(month(day))",
+        "fixed(x) + fixed(holed) + fixed(g) + flex(sqrt(holed + 9)) + flex(day)",
+        "flex(x, holed) + flex(z, h) + flex(k, g, flag) + fixed(skewed, seen)",
         'x + holiday(day, "US")',
         "x + (1 + z | site) + (0 + flag || g)",
         'x + (1 | site / fill(h, "none"):flag)',
@@ -128,6 +131,13 @@ def test_a_grown_smooth_goes_on_along_its_trend():
     past = DATA[:40].with_columns(x=2 + pl.col("x").abs() / 20)
     for each in model, model.update(past):
         close(scores(each, rows), each.predict(rows)["mean"], 1e-9, 1e-9)
+
+
+def test_a_searched_model_answers_every_row():
+    model = lb.search("y ~ x + z + holed + g + h + site + flag + day", DATA)
+    rows = NEW.with_columns(pl.col("g").replace("c", "new"))
+    close(scores(model, rows), model.predict(rows)["mean"].to_list(), 1e-9, 1e-9)
+    assert np.isfinite(scores(model, rows)).all()
 
 
 def test_nothing_lacks_an_export():

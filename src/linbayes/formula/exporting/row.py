@@ -157,7 +157,7 @@ class Row:
         """Return the condition that an expression is not empty, in a row that has those."""
         if node.is_column:
             return ALWAYS if node.value in self._required else self._has_cell(node.value)
-        if node.is_null_flag or node.fills_with_label:
+        if node.is_null_flag or node.fills_with_label or node.is_flexible:
             return ALWAYS
         joined = tree.any_of if node.op in ("fill", "coalesce") else tree.all_of
         return joined(map(self.has_value, node.children))
@@ -166,6 +166,10 @@ class Row:
         """Return the condition that every function that a row's value rests on is defined."""
         if node.is_null_flag:
             return ALWAYS
+        if node.is_flexible:
+            return tree.all_of(map(self._is_defined_or_empty, node.children))
+        if node.fills_with_label:
+            return self._is_defined_or_empty(node.children[0])
         if node.op in ("fill", "coalesce"):
             flag = tree.constant(1)
             for child in reversed(node.children):
@@ -177,6 +181,11 @@ class Row:
         if node.op in _DOMAINS:
             conditions.append(_DOMAINS[node.op](*map(self.number, node.children)))
         return tree.all_of(conditions)
+
+    def _is_defined_or_empty(self, node: Node) -> Expression:
+        if (is_defined := self.is_defined(node)) is ALWAYS:
+            return ALWAYS
+        return tree.any_of([is_defined, call("==", where(self.has_value(node), 1, 0), 0)])
 
     def _number(self, node: Node) -> Expression:
         node, extents = node.bare, self.design.extents

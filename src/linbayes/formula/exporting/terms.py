@@ -14,15 +14,18 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Vector
 from linbayes.core.linalg.bumps import place_bumps
+from linbayes.core.summaries.margin import Margin
 from linbayes.errors import InputError
 from linbayes.export import tree
 from linbayes.export.tree import Expression, call
 from linbayes.formula.exporting.parts import Axis, Part, weighing
 from linbayes.formula.exporting.row import Row, whole_days
 from linbayes.formula.exporting.splines import spline_axis
+from linbayes.formula.expressions import Node
 from linbayes.formula.terms.basis import Bumps, Polynomial
 from linbayes.formula.terms.category import Category, Strata
 from linbayes.formula.terms.coding import Coding
+from linbayes.formula.terms.flex import Fixed, Flex
 from linbayes.formula.terms.holiday import Holiday
 from linbayes.formula.terms.interaction import Piece
 from linbayes.formula.terms.smooth import Smooth
@@ -83,6 +86,27 @@ def _holiday(row: Row, term: Holiday) -> list[Axis]:
     return [Axis(term.width, [Part(weighing(by_slot[:, None]), index)])]
 
 
+def _margin(row: Row, node: Node, margin: Margin, extends: bool) -> Axis:
+    """Return one axis of a flexible term's table: a look-up, or a line between each two knots."""
+    slots = np.eye(len(margin.shares))
+    if margin.labels:
+        coded = row.coded(node, margin.labels)
+        return Axis(len(slots), [Part(lambda table: coded.by_slot(table)[:, None], coded.index)])
+    x, has_value, knots = row.number(node), row.has_value(node), margin.knots
+    index = tree.interval(x, knots, has_value)
+    at_knots, level = slots[:-1], np.zeros((1, len(slots)))
+    slopes = np.diff(at_knots, axis=0) / np.diff(knots)[:, None]
+    below, above = (slopes[:1], slopes[-1:]) if extends and len(slopes) else (level, level)
+    by_power = np.vstack([slots[:1], slots]), np.vstack([below, slopes, above, level])
+    distance = tree.where(has_value, x - tree.table([index], [knots[0], *knots, 0.0]), 0)
+    return Axis(len(slots), [Part(weighing(np.stack(by_power, axis=1)), index, distance)])
+
+
+def _flexible(row: Row, term: Flex) -> list[Axis]:
+    pairs = zip(term.node.children, term.margins, strict=True)
+    return [_margin(row, node, margin, term.extends) for node, margin in pairs]
+
+
 AXES: Mapping[type[Term], Callable[[Row, Any], list[Axis]]] = {
     Term: _number,
     Offset: _number,
@@ -94,6 +118,8 @@ AXES: Mapping[type[Term], Callable[[Row, Any], list[Axis]]] = {
     Surface: _product,
     VaryingSlope: _product,
     Holiday: _holiday,
+    Flex: _flexible,
+    Fixed: _flexible,
 }
 """The axes of each kind of term, with the one whose columns change fastest first."""
 
@@ -136,10 +162,13 @@ def linear_sum(row: Row, coding: Coding, slopes: Vector, centre: Vector) -> Iter
 
 def piece_value(row: Row, piece: Piece, slopes: Vector) -> Expression:
     """Return a piece's columns times these coefficients."""
-    by_factor = slopes.reshape(piece.widths, order="F")
-    baselines = [(int(factor in piece.reduced), 0) for factor in piece.factors]
     axes = [axis for factor in piece.factors for axis in axes_of(row, factor)]
-    by_axis = np.pad(by_factor, baselines).reshape([axis.width for axis in axes], order="F")
+    if isinstance(first := piece.factors[0], Flex):  # which stands alone, and tabulates itself
+        by_axis = first.table(slopes)
+    else:
+        baselines = [(int(factor in piece.reduced), 0) for factor in piece.factors]
+        by_factor = np.pad(slopes.reshape(piece.widths, order="F"), baselines)
+        by_axis = by_factor.reshape([axis.width for axis in axes], order="F")
     return tree.total(_product_of(parts, by_axis) for parts in product(*(a.parts for a in axes)))
 
 
