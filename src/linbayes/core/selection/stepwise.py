@@ -172,7 +172,9 @@ class Stepwise:
         used = {number for other in others for number in other}
         n_in = sum(len(other) == len(term) for other in others)
         if len(term) == 1:
-            n_out = n_in + 1 if term[0] in used else len(self.variables) - n_in
+            if term[0] in used:  # a column that acts with another seldom does nothing alone
+                return _LEAST_GAIN
+            n_out = len(self.variables) - n_in
             needed = max(math.log(n_out / (n_in + 1)), 0.0) + _FLATTERY - self.leniency
             return max(needed, _LEAST_GAIN)
         n_new = len(set(term) - used)
