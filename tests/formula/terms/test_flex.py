@@ -62,6 +62,12 @@ def test_a_row_that_lacks_a_column_is_as_uncertain_as_the_term_is_large():
     assert 0.93 < holds(model.predict(new.with_columns(x=np.nan)), new["y"]).mean() < 0.975
 
 
+def test_one_wild_row_does_not_set_the_effect_of_its_rare_level():
+    wild = DATA[:1].with_columns(g=pl.lit("rare"), y=pl.lit(20.0))
+    model = lb.fit(FORMULA, pl.concat([DATA, wild]))
+    assert abs(model.explain(wild)["flex(g)"][0]) < 0.1
+
+
 def test_a_term_is_its_table_and_levels_off():
     model = lb.fit("y ~ flex(z, idle) + flex(z)", DATA)
     state = model._state

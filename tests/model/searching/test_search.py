@@ -144,7 +144,7 @@ def test_units_order_names_and_sources_change_nothing(model, tmp_path):
 
 
 def test_a_count_of_two_is_the_row_twice():
-    data = DATA[:500].drop("id", "name").with_columns(n=1 + np.arange(500) % 2)
+    data = DATA[:500].drop("id", "name", "day", "shop").with_columns(n=1 + np.arange(500) % 2)
     weighted = lb.search("y ~ .", data, weights="n", weight_type="count")
     repeated = lb.search("y ~ .", pl.concat([data, data.filter(n=2)]).drop("n"))
     assert weighted.formula == repeated.formula
@@ -226,6 +226,24 @@ def test_words_among_numbers_make_labels():
     assert found.predict({"rain": ["0.1", "2.9", "trace", None, "7"]})["mean"].count() == 5
     assert found.validate(data, folds=3)["rmse"] < 1.2
     assert "flex(rain, k=1)" in lb.search("y ~ .", data, missing="trace").formula
+
+
+@pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+def test_columns_with_next_to_nothing_in_them_do_no_harm():
+    first = np.arange(400) == 0
+    data = DATA[:400].select(
+        "z",
+        "g",
+        "y",
+        once=pl.Series(first),
+        lone=pl.when(pl.Series(first)).then(1.5),
+        word=pl.when(pl.Series(first)).then(pl.lit("a")),
+        copy="z",
+        void=pl.lit(None, pl.Float64),
+    )
+    assert set(lb.search("y ~ . + void", data).columns) == {"y", "z", "g"}
+    written = lb.fit("y ~ flex(once, z) + flex(lone, word) + flex(void) + flex(once)", data)
+    assert written.predict(data)["mean"].is_finite().all()
 
 
 def test_written_terms_stay():

@@ -21,16 +21,20 @@ from linbayes.core.summaries.margin import Margin
 _WAVES = 6  # of the mean, that the log sd may follow
 _WIDEST = 50  # columns of a term that the log sd may follow
 _NEEDED = 2.0  # in log evidence, beside the log of the number of terms that are tried
-# A scale that was chosen to suit the residuals flatters their variance by about this over n. That
-# is twice what Akaike allows a fitted parameter, since its term was also chosen from among others.
+# Leaving a row out doesn't undo its part in choosing the terms and their scales. Each input of a
+# term flatters the variance by about this, over the residual degrees of freedom. That is twice what
+# Akaike allows a parameter, and gave new rows a mean squared z near 1 in public tables of 700 rows.
 _OPTIMISM = 4.0
 _MOST_LEVERAGE = 0.95
 
 
 def residual_noise(
-    fit: RegressionFit, layout: Layout, rows: Block, copies: Vector
+    fit: RegressionFit, layout: Layout, rows: Block, copies: Vector, n_inputs: int
 ) -> ResidualNoise | None:
-    """Return the noise of some of a fit's own rows, each of which stands for so many `copies`."""
+    """Return the noise of some of a fit's own rows, each of which stands for so many `copies`.
+
+    `n_inputs` counts those of all its terms that have a learned scale.
+    """
     posterior, eta = fit.posterior, fit.linear_predictor(rows, 0)
     noise = float(posterior.weights @ posterior.dispersions) / fit.weight_precisions(rows)
     leverage = np.minimum(posterior.of_rows(rows, fit.centre).std() ** 2 / noise, _MOST_LEVERAGE)
@@ -55,10 +59,12 @@ def residual_noise(
     knots = np.array(of_mean.margins[0].knots)
     logs = x @ slopes + np.interp(eta, knots, heights)
     z = z * np.exp(-logs)
-    optimism = _OPTIMISM * len(layout.smooths) / fit.n + 2 * (len(model.terms) - 1) / copies.sum()
+    typical = float(np.average(leverage, weights=copies))
+    optimism = (
+        _OPTIMISM * n_inputs / (fit.n * (1 - typical)) + 2 * (len(model.terms) - 1) / copies.sum()
+    )
     level = math.log(np.average(z**2, weights=copies) * (1 + optimism)) / 2
     residuals = ResidualDistribution.of(z / math.exp(level), copies)
-    typical = float(np.average(leverage, weights=copies))
     return ResidualNoise(
         fit.centre,
         np.append(level, slopes),

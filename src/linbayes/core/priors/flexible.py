@@ -115,14 +115,17 @@ def _coarse(margins: Sequence[Margin]) -> list[Margin]:
 def own_functions(margin: Margin) -> Matrix:
     """Return a margin's functions, with the one that marks its holes last if it has any."""
     functions = _contrasts(margin) if margin.labels else _waves(margin)
-    return np.vstack([functions, _marker(margin, -1)]) if margin.has_holes else functions
+    if margin.has_holes or not len(functions):  # a constant has that one alone, which is 0
+        return np.vstack([functions, _marker(margin, -1) * margin.has_holes])
+    return functions
 
 
 def _centred(margin: Margin, functions: Matrix) -> Matrix:
-    """Centre functions of the filled slots over those rows, and make them 0 for an empty cell."""
+    """Centre functions over the rows. They are 0 for a hole, and for a rare or a new level."""
     shares = np.array(margin.shares[:-1])
+    shares[list(margin.rare)] = 0.0
     means = functions @ shares / (shares.sum() or 1.0)
-    return np.pad(functions - means[:, None], ((0, 0), (0, 1)))
+    return np.pad((functions - means[:, None]) * (shares > 0), ((0, 0), (0, 1)))
 
 
 def _marker(margin: Margin, slot: int) -> Vector:
@@ -143,14 +146,12 @@ def _waves(margin: Margin) -> Matrix:
 
 
 def _contrasts(margin: Margin) -> Matrix:
-    """Return an indicator of each level that occurs. Two levels need only their difference."""
-    levels = np.flatnonzero(margin.shares[:-1])
+    """Return an indicator of each level that is not rare. Two need only their difference."""
+    levels = np.setdiff1d(np.flatnonzero(margin.shares[:-1]), margin.rare)
     indicators = np.eye(len(margin.shares) - 1)[levels]
     if len(levels) <= 2:
         indicators = np.diff(indicators, axis=0) * math.sqrt(0.5)
-    table = _centred(margin, indicators)
-    table[:, -2] *= margin.shares[-2] > 0  # a new level is like the average row
-    return table
+    return _centred(margin, indicators)
 
 
 def _line(margin: Margin) -> Matrix:

@@ -15,6 +15,10 @@ from linbayes.common.arrays import Indices, Matrix, Vector
 
 MOST_KNOTS = 65
 MOST_LEVELS = 1000
+_FEWEST_ROWS, _RARER = (
+    2.5,
+    20,
+)  # a rare label has under these rows, and so many times fewer than most
 _TIE = 1e-9  # a gap between two positions, or two shares, that only rounding makes
 
 
@@ -46,6 +50,7 @@ class Margin:
     knots: tuple[float, ...] = ()
     positions: tuple[float, ...] = ()  # of the knots, from 0 to 1, on the scale that curves bend on
     labels: tuple[str, ...] = ()
+    rare: tuple[int, ...] = ()  # the slots of labels with too few rows to tell from an outlier
 
     @staticmethod
     def of_numbers(values: Vector, weights: Vector) -> Margin:
@@ -73,9 +78,12 @@ class Margin:
         """Give a slot to each label that occurs, or to the `MOST_LEVELS` commonest of them."""
         commonest = np.argsort(-np.round(counts / (counts.max() or 1.0), 9), kind="stable")
         kept = np.sort(commonest[: max(min(MOST_LEVELS, np.count_nonzero(counts)), 1)])
+        is_rare = counts[kept] < min(_FEWEST_ROWS, counts[kept].mean() / _RARER)
         totals = np.r_[counts[kept], np.delete(counts, kept).sum(), n_empty]
         return Margin(
-            tuple((totals / totals.sum()).tolist()), labels=tuple(labels[k] for k in kept)
+            tuple((totals / totals.sum()).tolist()),
+            labels=tuple(labels[k] for k in kept),
+            rare=tuple(np.flatnonzero(is_rare).tolist()),
         )
 
     @property

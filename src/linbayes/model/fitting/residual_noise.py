@@ -42,7 +42,8 @@ def learned_noise(
     block = design.encode(sampled[0], rows.weights, labelled=True)
     copies = np.ones(len(block))
     copies = copies if rows.row_design.precisions else block.weighted(copies)
-    return residual_noise(regression, design.layout, block, copies)
+    n_inputs = sum(len(node.children) for node in design.formula.factors() if node.is_penalised)
+    return residual_noise(regression, design.layout, block, copies, n_inputs)
 
 
 def with_noise(fit: Fit, noise: Outcome | None) -> Fit:

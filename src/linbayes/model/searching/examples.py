@@ -33,7 +33,7 @@ from linbayes.parallel.parts import Parts
 _MOST_ROWS = 30_000  # that are searched. The final fit reads them all.
 # The columns are limited, and so is the work of the final fit: rows x columns², for each pass.
 _MOST_COLUMNS, _FEWEST_COLUMNS = 1000, 200
-_MOST_WORK, _PASSES = 4e11, 6
+_MOST_WORK, _PASSES = 4e11, 4
 _MOST_CLASSES = 8
 _LEVELS_HELD = 200  # of a written grouping, which stand for it in the search
 _FEWEST_FOR_ID = 20  # rows, with fewer of which any column may look like an identifier
@@ -70,7 +70,8 @@ class Examples:
         block = written.encode(sample, rows.weights, labelled=True)
         responses = list(_responses(block, design, method, rows))
 
-        search, nodes, variables, set_aside = candidates.search, [], [], {}
+        search, nodes, variables = candidates.search, [], []
+        set_aside: dict[str, str] = {}
         for term in candidates.terms:
             axis = cast(Axis, design.factors[term].parts()[0])
             name, values = axis.node.name, axis.values(sample)

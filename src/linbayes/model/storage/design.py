@@ -76,6 +76,7 @@ class MarginRecord(Record):
 
     `shares` has the share of the rows at each knot, or at each label and then any other label, and
     last the share that is empty. `positions` places the knots on the scale that curves bend on.
+    The labels at the places in `rare` get no effect of their own from `flex`.
     """
 
     holds = Margin
@@ -84,6 +85,7 @@ class MarginRecord(Record):
     knots: tuple[float, ...] = ()
     positions: tuple[float, ...] = ()
     labels: tuple[str, ...] = ()
+    rare: tuple[int, ...] = ()
 
 
 class DesignRecord(Record):
