@@ -77,7 +77,7 @@ _FEWEST_REFITS, _MOST_REFITS = 3, 251
 # Flexible terms come in dozens, each with a scale. From this many rows their mode will do, as the
 # errors of so many scales average out, and σ is known to a few percent.
 _ROWS_FOR_MODE = 100
-_MOST_INTEGRATED = 4  # scales, where the rows are fewer
+_MOST_INTEGRATED = 4  # scales, where the rows are fewer and there is a dispersion to learn
 # In this many dimensions, a t proposal about the mode misses the sds' long tails towards zero.
 _COPULA_FROM = 5
 # With this many rows the average information is as good as the observed one.
@@ -130,7 +130,7 @@ class Sizes:
     @property
     def takes_mode(self) -> bool:
         is_ample = self.weight >= _ROWS_FOR_MODE or self.n_prior_hyperparameters > _MOST_INTEGRATED
-        return self.has_flexible_terms and is_ample
+        return self.has_flexible_terms and (is_ample or not self.learns_dispersion)
 
     @property
     def n_hyperparameters(self) -> int:
@@ -219,7 +219,7 @@ def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, 
         return Approximation.CORRECTED, Reason.NO_EP
     # Shrunk so hard, a flexible term's many columns are few unknowns, and need no EP.
     is_small = sizes.weight <= _MOST_EP_WEIGHT and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS
-    if is_small and not sizes.takes_mode:
+    if is_small and not (sizes.takes_mode and sizes.weight >= _ROWS_FOR_MODE):
         return Approximation.EP, Reason.SMALL_MODEL
     if family.response.whole and sizes.weight < _MOST_WEIGHT_WITH_FEW_FOR_EACH:
         structure = sizes.structure
