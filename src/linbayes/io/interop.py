@@ -8,6 +8,7 @@ import threading
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
@@ -106,14 +107,9 @@ def is_pandas(data: object) -> bool:
 def to_polars(data: Any) -> pl.DataFrame:
     """Convert a frame, an Arrow table, a dict of columns or a list of records to polars."""
     if is_pandas(data := as_one_row(data)):
-        names = [label_of(name) for name in data.columns]
-        require_distinct(names)
-        return pl.DataFrame(
-            [
-                _from_pandas(name, values)
-                for name, (_, values) in zip(names, data.items(), strict=True)
-            ]
-        )
+        columns = [_from_pandas(label_of(name), values) for name, values in data.items()]
+        require_distinct([values.name for values in columns])
+        return pl.DataFrame(columns)
     is_records = isinstance(data, list) and all(isinstance(row, Mapping) for row in data)
     if not (
         isinstance(data, pl.DataFrame | Mapping)
@@ -201,12 +197,16 @@ def with_tidy_names(frame: pl.DataFrame) -> pl.DataFrame:
 def _from_pandas(name: str, values: pd.Series) -> pl.Series:
     """Convert one pandas column. Categories keep their order, and mixed types become text."""
     dtype = values.dtype
+    if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
+        array = values.to_numpy()
+        is_held = dtype.itemsize in (4, 8) or dtype.kind != "f"
+        return pl.Series(name, array if is_held else array.astype(np.float64))
     if dtype.name == "category":
         return in_order(name, dtype.categories, values.cat.codes.to_numpy().astype(np.int64))
     if dtype.name.startswith("period"):
         ordinals = pl.Series(values.array.asi8).set(pl.Series(values.isna().to_numpy()), None)
         return from_ordinals(ordinals, values.array.freqstr).alias(name)
-    if dtype.kind == "f" and not isinstance(dtype, np.dtype):
+    if dtype.kind == "f":
         return pl.Series(name, values.to_numpy(np.float64, na_value=np.nan))
     in_arrow = getattr(dtype, "pyarrow_dtype", None)
     if in_arrow is not None and (dtype.kind in "mM" or getattr(in_arrow, "ordered", False)):
@@ -215,12 +215,6 @@ def _from_pandas(name: str, values: pd.Series) -> pl.Series:
     if dtype.kind in "mM":
         values = values.dt.tz_convert(None) if getattr(dtype, "tz", None) else values
         return pl.Series(name, values.to_numpy(dtype=f"{dtype.kind}8[us]"))
-    if isinstance(dtype, np.dtype) and dtype.kind in "fiub":
-        array = values.to_numpy()
-        return pl.Series(
-            name,
-            array if dtype.itemsize in (4, 8) or dtype.kind != "f" else array.astype(np.float64),
-        )
     cells = _plain_cells(values.to_numpy(dtype=object, na_value=None))
     try:
         series = pl.Series(name, cells)
@@ -232,6 +226,14 @@ def _from_pandas(name: str, values: pd.Series) -> pl.Series:
     return pl.Series(
         name, [None if cell is None else label_of(cell) for cell in cells], dtype=pl.String
     )
+
+
+@lru_cache(maxsize=32)
+def _column_index(names: tuple[str, ...]) -> pd.Index:
+    """Return pandas' index of these names, which takes longer to make than a small frame does."""
+    import pandas as pd
+
+    return pd.Index(names)
 
 
 def to_pandas(
@@ -255,6 +257,9 @@ def to_pandas(
             return pd.array(values.to_list(), dtype="string")
         return values.to_numpy(writable=True)
 
-    return pd.DataFrame(
-        {values.name: column(values) for values in frame.get_columns()}, index=index
-    )
+    names = _column_index(tuple(frame.columns)).view()  # each frame may then rename its own
+    if set(map(type, frame.dtypes)) == {pl.Float64}:
+        return pd.DataFrame(frame.to_numpy(writable=True), index, names, copy=False)
+    converted = pd.DataFrame(dict(enumerate(map(column, frame.get_columns()))), index)
+    converted.columns = names
+    return converted

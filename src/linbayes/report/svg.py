@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 
 import matplotlib
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure
 
 _NO_METADATA = dict.fromkeys(["Date", "Creator", "Format", "Type"])
@@ -25,8 +26,10 @@ def as_svg(draw: Callable[..., object], width: float, height: float) -> str:
     with _drawing, settings, warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")
         figure = Figure((width, height), layout="constrained")
+        canvas = FigureCanvasSVG(figure)
         draw(ax=figure.add_subplot())
-        figure.savefig(output, format="svg", metadata=_NO_METADATA, bbox_inches=figure.bbox_inches)
+        # `savefig` would draw it all twice, the first time only for the layout.
+        canvas.print_svg(output, metadata=_NO_METADATA)  # type: ignore[no-untyped-call]
     return output.getvalue()
 
 

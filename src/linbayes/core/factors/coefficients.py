@@ -86,7 +86,10 @@ class Coefficients:
         """Return the linear predictors of arranged rows, without offsets: shape (nodes, rows)."""
         eta = self.dense_block @ rows.x.T
         for group, effects in zip(rows.groups, self.level_blocks, strict=True):
-            eta += (effects.take(group.codes, axis=2) * group.z.T).sum(axis=1)
+            for term, z in enumerate(group.z.T):
+                of_rows = effects[:, term].take(group.codes, axis=1)
+                of_rows *= z
+                eta += of_rows
         return np.asarray(eta)
 
     def eta_of_part(self, rows: Block, columns: slice | Indices) -> Matrix:

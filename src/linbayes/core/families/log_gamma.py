@@ -15,6 +15,7 @@ from linbayes.core.integration.interpolation import Table
 # Stirling's series is the sum of B(2n) / (2n (2n - 1) x ** (2n - 1)), for Bernoulli's numbers B.
 _STIRLING = {1: 1 / 12, 3: -1 / 360, 5: 1 / 1260, 7: -1 / 1680, 9: 1 / 1188, 11: -691 / 360360}
 _SERIES_FROM = 10  # from here up, those terms give log Γ to 1e-15
+_FEW_VALUES = 64  # up to which SciPy is quicker than the table
 _WIDEST_LOG = 40.0  # beyond it, the remainder is 0 on one side and a line on the other
 
 
@@ -60,6 +61,8 @@ def stirling_remainder(log_x: Jet) -> Jet:
 
 def polygammas(x: Array, count: int) -> list[Array]:
     """Return the first `count` derivatives of log Γ(x), up to three, sooner than SciPy does."""
+    if np.size(x) <= _FEW_VALUES:
+        return [digamma(x), *(sign * zeta(n, x) for n, sign in ((2, 1), (3, -2))[: count - 1])]
     logs = np.log(x)
     _, first, *others = _table().at(logs, 1 + count)
     derivatives = [logs + (first - 0.5) / x]

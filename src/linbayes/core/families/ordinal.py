@@ -24,6 +24,7 @@ from linbayes.core.summaries.blocks import Block
 LOWER_CUT, UPPER_CUT = "0|between", "between|1"
 _UNSEEN = 0.1  # rows that a declared class counts for, where it has none
 _LEAST_GAP = 1e-9  # between two cut points in log odds, below which a search is led back
+_CERTAIN = 100.0  # so far away, a cut point stands for the one that an end class lacks
 
 
 def log_between(lower: Jet, upper: Jet, has_lower: Mask, has_upper: Mask) -> Jet:
@@ -83,6 +84,15 @@ class Ordinal(JointFamily):
     ) -> Jet:
         lower, upper = (self.link.log_odds_jet(Jet.variable(eta[k], k, order)) for k in (0, 1))
         return log_between(lower, upper, y > 0, y < self.n_cuts)
+
+    def log_likelihood(self, y: Indices, eta: Array) -> Array:
+        """Take the log of each probability, which is quicker than the jet unless one is tiny."""
+        larger = np.where(y > 0, eta[0], _CERTAIN)
+        smaller = np.where(y < self.n_cuts, eta[1], -_CERTAIN)
+        chances = self.link.between(larger, smaller)
+        if not chances.min(initial=1.0) > _LEAST_GAP:
+            return super().log_likelihood(y, eta)
+        return np.log(chances)
 
     def with_unseen(self, probabilities: Array) -> Array:
         """Extend the probabilities of the classes that have rows, on the first axis, to all."""

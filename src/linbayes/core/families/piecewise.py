@@ -78,6 +78,11 @@ class Hazard(Family):
         loss = expected - seen * (log_density - self.log_rate)
         return loss, np.array([expected, -seen * gradient]), np.array([expected, seen * curvature])
 
+    def log_likelihood(self, y: Matrix, eta: Array) -> Matrix:
+        lengths = y[:, _LENGTH]
+        log_density = event_terms(eta[1], lengths)[0] if lengths.any() else eta[1]
+        return y[:, _SEEN] * log_density - capped_exp(eta[0])
+
     def evidence_derivatives(self, y: Matrix, eta: Array) -> EvidenceDerivatives:
         of_event = event_terms(eta[1], y[:, _LENGTH])[3]
         third: dict[Partial, Array] = {

@@ -23,6 +23,8 @@ ETA, POWER = 0, 1
 """The indices of a family's variables in its `log_density_jet`, beside `LOG_DISPERSION`."""
 
 _GENTLE = 0.3  # η's variance over the likelihood's; below it, a few Hermite nodes are enough
+_TIERS = np.array([1e-4, 1e-3, 0.02, _GENTLE])  # the same ratios, at which more nodes are needed
+_NODES_BY_TIER = (2, 3, 5, 9, 56)
 _AT_ONCE = 2**16  # nodes times rows, so that the arrays stay in the processor's cache
 
 
@@ -208,11 +210,13 @@ class UnivariateFamily(OnePredictor):
         All arguments are of one length. A `sharp` function is a density, which may lie far out.
         """
         sharpness = variance * np.maximum(self.information(mean), self.link.bending)
-        tiers = np.digitize(sharpness, [1e-4, 1e-3, 0.02, _GENTLE])
-        tiers[sharp & (sharpness > 1e-12)] = 4
+        tiers = _TIERS.searchsorted(sharpness, "right")
+        if sharp:
+            tiers[sharpness > 1e-12] = 4
         sd = np.sqrt(variance)
-        for tier, n_nodes in enumerate((2, 3, 5, 9, 56)):
-            for rows in runs(np.flatnonzero(tiers == tier), _AT_ONCE // n_nodes):
+        for tier in np.bincount(tiers).nonzero()[0]:
+            n_nodes = _NODES_BY_TIER[tier]
+            for rows in runs((tiers == tier).nonzero()[0], _AT_ONCE // n_nodes):
                 if tier < 4:
                     nodes, weights = hermite(n_nodes)
                     yield rows, nodes[:, None] * sd[rows], np.log(weights[:, None])

@@ -233,10 +233,10 @@ def _with_dispersion(
     the estimates' covariance. Each row's dispersion is divided by its precision.
     """
     size = fit.whole_family.n_predictors
-    means = np.pad(predictors.means[..., :size], ((0, 0), (0, 0), (0, 1)))
-    covariances = np.pad(
-        predictors.covariances[..., :size, :size], ((0, 0), (0, 0), (0, 1), (0, 1))
-    )
+    means = np.empty((*predictors.means.shape[:2], size + 1))
+    covariances = np.zeros((*means.shape, size + 1))
+    means[..., :size] = predictors.means[..., :size]
+    covariances[..., :size, :size] = predictors.covariances[..., :size, :size]
     means[..., -1] = np.log(fit.posterior.dispersions + 1e-300)[:, None]
     if dispersion_root is not None:
         with_predictors = fit.joint.covariances_with(rows, dispersion_root, size)

@@ -9,9 +9,19 @@ from typing import TYPE_CHECKING, Self
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, dense, or_one
+from linbayes.common.arrays import (
+    Array,
+    Indices,
+    Matrix,
+    Vector,
+    capped_exp,
+    dense,
+    or_one,
+    row_squares,
+)
 from linbayes.core.fits.outcome import Outcome
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
@@ -236,15 +246,22 @@ class PiecewiseBaseline(Baseline):
         nodes = posterior.gaussians
         # The log hazards and η are these two matrices times one standard normal vector.
         roots = nodes.plain_root(places)
-        loadings = nodes.loadings(posterior.arranged(rows, fit.centre), slice(None))[0]
-        with_eta = np.empty((len(roots), len(rows), places.shape[1]))
-        for stratum in np.unique(strata):
+        arranged = posterior.arranged(rows, fit.centre)
+        loadings, unshared = nodes.loadings(arranged, slice(None))
+        if fit.classical:
+            eta_mixture = posterior.of_rows(rows, fit.centre)
+        else:  # the same, without finding the loadings again
+            variances = row_squares(loadings) + unshared + posterior.new_variances(rows)
+            offsets = posterior.offsets_of(arranged)
+            eta_mixture = Mixture(posterior.weights, offsets.T, variances.T, np.inf)
+        with_eta = loadings @ roots[:, strata[0] if len(strata) else 0].swapaxes(1, 2)
+        for stratum in np.unique(strata[strata != strata[:1]]):
             members = strata == stratum
             with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
         predictive = PiecewisePredictive(
             eta=fit.linear_predictor(rows, 0),
             last=self.longest[strata],
-            eta_mixture=posterior.of_rows(rows, fit.centre),
+            eta_mixture=eta_mixture,
             pieces=self.pieces,
             strata=strata,
             piece_means=nodes.mean.plain(places),

@@ -9,12 +9,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector, or_one
 
 Functions = Callable[[Vector, Indices], Vector]
 """Given points and the numbers of some functions, it returns each one's value at its point."""
 
 _LARGEST_LOG = 300.0  # of a whole number that is tried, which keeps its square finite
+_PILOT, _MANY = 128, 2000  # the functions that are solved first, where there are so many in all
+_NUDGE = 1e-3  # over which a slope is measured
+_FEW = 8  # functions, up to which a call costs the same whatever the number of its points
+_WINDOW = 5  # whole numbers that are then tried at once
 
 
 def rising_root(miss: Functions, start: Vector) -> Vector:
@@ -56,9 +60,44 @@ def rising_root(miss: Functions, start: Vector) -> Vector:
     return roots
 
 
+def alike_roots(miss: Functions, start: Vector, traits: Matrix) -> Vector:
+    """Find the same roots, for functions that change smoothly with their start and two traits.
+
+    A few are solved first. A regression on those then gives each of the others its start and its
+    slope, so that one or two evaluations finish it. `traits` has the shape (2, functions).
+    """
+    if len(start) < _MANY:
+        return rising_root(miss, start)
+    pilot = np.arange(_PILOT) * len(start) // _PILOT
+    roots = rising_root(lambda x, active: miss(x, pilot[active]), start[pilot])
+    slopes = np.clip(miss(roots + _NUDGE, pilot) / _NUDGE, 0.25, 4.0)
+    found = np.array([roots - start[pilot], slopes])
+    if not np.isfinite(found).all():
+        return rising_root(miss, start)
+    of_pilot = traits[:, pilot]
+    a, b = (traits - of_pilot.mean(axis=1)[:, None]) / or_one(of_pilot.std(axis=1))[:, None]
+    quadratic = np.array([np.ones(len(start)), a, b, a * a, a * b, b * b])
+    design = np.vstack([quadratic, quadratic * start, start * start])
+    fitted = np.linalg.lstsq(design[:, pilot].T, found.T, rcond=1e-9)[0].T @ design
+    # A polynomial is wild far from its points, so it may go only a little past their range.
+    least, most = found.min(axis=1), found.max(axis=1)
+    moves = np.clip(fitted[0], 2 * least[0] - most[0], 2 * most[0] - least[0])
+    slopes = np.clip(fitted[1], least[1], most[1])
+    return rising_root(lambda x, active: miss(x, active) / slopes[active], start + moves)
+
+
 def _within(steps: Vector, longest: Vector | float) -> Vector:
     """Shorten steps that are too long, with less overhead than `numpy.clip` has."""
     return np.minimum(np.maximum(steps, -longest), longest)
+
+
+def _bracket_near(miss: Functions, guesses: Vector) -> tuple[Vector, Vector]:
+    """Try the whole numbers around each guess, and return the two that bracket the crossing."""
+    first = np.maximum(guesses - _WINDOW // 2 - 1, 0.0)
+    y = np.add.outer(first, np.arange(_WINDOW)).ravel()
+    n_below = (miss(y, np.arange(len(y)) // _WINDOW) < 0).reshape(-1, _WINDOW).sum(axis=1)
+    crossing = first + n_below
+    return np.where(n_below, crossing - 1, -1.0), np.where(n_below < _WINDOW, crossing, np.inf)
 
 
 def least_whole(miss: Functions, start: Vector, run: Vector) -> Vector:
@@ -72,6 +111,11 @@ def least_whole(miss: Functions, start: Vector, run: Vector) -> Vector:
     active = np.arange(len(start))  # the functions that are still being solved
     # The answer is above `low`, and at most `high`.
     low, high = np.full(len(start), -1.0), np.full(len(start), np.inf)
+    if 0 < len(start) <= _FEW and (start + np.log(run + 1e-300) < 2.5).all():
+        # The guess is then right to a few units, and one call can try all the numbers near it.
+        low, high = _bracket_near(miss, np.ceil(np.expm1(np.minimum(start, 30.0))))
+        if not len(active := np.flatnonzero(high - low > 1)):
+            return high
     last_x, last_value = np.full((2, len(start)), np.nan)
     for attempt in range(400):
         if not len(active):

@@ -6,7 +6,7 @@ Heₙ are the probabilists' Hermite polynomials.
 
 from __future__ import annotations
 
-from functools import lru_cache
+from functools import cache, lru_cache
 
 import numpy as np
 from scipy.special import eval_hermitenorm, factorial
@@ -16,6 +16,7 @@ from linbayes.common.arrays import Array, Mask, Matrix, Vector
 _MOST_TERMS = 30  # of the Gram-Charlier series
 _DEGREE = 7  # of the Taylor polynomial that stands for the distribution function near a quantile
 _ERROR = 1e-9  # in sds, of the series' last terms; the next are several times smaller
+_FEW_CELLS = 100  # rows times components, up to which a loop over the terms is mostly overhead
 
 
 def moved_quantiles(
@@ -28,7 +29,8 @@ def moved_quantiles(
     rows), and comes with a mask of the rows in which it can be trusted.
     """
     sizes, table = _tables(tuple(normal.tolist()))
-    coefficients, error = _gram_charlier(means, excesses, weights, sizes)
+    series = _all_terms if means.size <= _FEW_CELLS else _gram_charlier
+    coefficients, error = series(means, excesses, weights, sizes)
     moves = _roots_near_zero(table[:, :, : len(coefficients)] @ coefficients)
     is_short = np.abs(moves) * np.maximum(np.abs(normal), 2.0)[:, None] < 0.1
     return normal[:, None] + moves, (error < _ERROR) & is_short.all(axis=0)
@@ -72,6 +74,27 @@ def _gram_charlier(
             if error.max() < _ERROR:
                 break
     return np.array(coefficients), error
+
+
+@cache
+def _term_table() -> Matrix:
+    """Return what takes each meanʲ excessᵏ to cₙ, which is 1 / (j! k! 2ᵏ) where n = j + 2 k."""
+    j, k = np.indices((_MOST_TERMS, _MOST_TERMS // 2)).reshape(2, -1)
+    is_in_term = j + 2 * k == np.arange(_MOST_TERMS)[:, None]
+    return np.asarray(is_in_term / (factorial(j) * factorial(k) * 2.0**k))
+
+
+def _all_terms(
+    means: Matrix, excesses: Matrix, weights: Vector, hermite_sizes: Vector
+) -> tuple[Matrix, Vector]:
+    """Return the same, with every term at once from the components' powers."""
+    powers = np.empty((2, *means.shape, _MOST_TERMS))
+    powers[0], powers[1] = means[..., None], excesses[..., None]
+    powers[0, ..., 0], powers[1, ..., 0] = weights, 1.0
+    of_means, of_excesses = np.multiply.accumulate(powers, axis=3)
+    moments = of_means.swapaxes(1, 2) @ of_excesses[..., : _MOST_TERMS // 2]
+    coefficients = _term_table() @ moments.reshape(len(means), -1).T
+    return coefficients, hermite_sizes[_MOST_TERMS - 3 : _MOST_TERMS - 1] @ abs(coefficients[-2:])
 
 
 def _roots_near_zero(taylor: Array) -> Matrix:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -12,6 +13,7 @@ FAR = 4.0
 """In a mean under the log link, a component's variance of η may pass the typical one by this."""
 
 _ROUNDING = 1e-13  # of a variance; a pivot that is no larger counts as zero
+_FEW_CELLS = 1000  # up to which LAPACK, matrix by matrix, is quicker than a loop over the columns
 
 
 def lower_roots(covariances: Array) -> Array:
@@ -19,8 +21,13 @@ def lower_roots(covariances: Array) -> Array:
 
     A matrix may be singular. A variable that the earlier ones determine gets a column of zeros.
     """
+    variances = covariances.diagonal(0, -2, -1)
+    if covariances.size <= _FEW_CELLS and variances.all():
+        with suppress(np.linalg.LinAlgError):
+            roots = np.asarray(np.linalg.cholesky(covariances), np.float64)
+            if (roots.diagonal(0, -2, -1) ** 2 > _ROUNDING * variances).all():
+                return roots
     roots = np.zeros_like(covariances)
-    variances = np.einsum("...ii->...i", covariances)
     for j in range(covariances.shape[-1]):
         explained = roots[..., j:, :j] @ roots[..., j, :j, None]
         column = covariances[..., j:, j] - explained[..., 0]
@@ -28,6 +35,11 @@ def lower_roots(covariances: Array) -> Array:
         pivot = np.where(is_positive, column[..., :1], 0.0)
         roots[..., j:, j] = column * (pivot > 0) / or_one(np.sqrt(pivot))
     return roots
+
+
+def _mixed(shares: Matrix, values: Array) -> Array:
+    """Return shares @ values over the values' first axis, with less overhead than `tensordot`."""
+    return (shares @ values.reshape(len(values), -1)).reshape(len(shares), *values.shape[1:])
 
 
 @dataclass(frozen=True)
@@ -55,10 +67,10 @@ class RowGaussians:
         weights = shares.sum(axis=1)
         shares /= weights[:, None]
         # Averaging differences from the first component keeps the digits of a large mean.
-        means = self.means[:1] + np.tensordot(shares, self.means - self.means[:1], 1)
+        means = self.means[:1] + _mixed(shares, self.means - self.means[:1])
         deviations = self.means - means[pools]
         second_moments = self.covariances + deviations[..., None] * deviations[..., None, :]
-        return RowGaussians(weights, means, np.tensordot(shares, second_moments, 1))
+        return RowGaussians(weights, means, _mixed(shares, second_moments))
 
     def without_far_scales(self) -> RowGaussians:
         """Cap each component's variance of η at `FAR` above their weighted geometric mean.
@@ -86,14 +98,22 @@ class RowGaussians:
         The components get points in proportion to their weights. The second half of the points
         must mirror the first, and each such pair goes to one component.
         """
-        n_pairs = len(points) // 2
+        n_pairs, size = len(points) // 2, points.shape[1]
         positions = (np.arange(n_pairs) + 0.5) / n_pairs
-        component_of = np.searchsorted(self.weights.cumsum()[:-1], positions)
+        ends = [*positions.searchsorted(self.weights.cumsum()[:-1], "right"), n_pairs]
+        # With a row of ones under the points, one product adds the means too.
+        pairs = np.ones((size + 1, 2, n_pairs))
+        pairs[:size] = points.T.reshape(size, 2, n_pairs)
+        maps = np.concatenate(
+            [lower_roots(self.covariances[:, rows]), self.means[:, rows, :, None]], axis=3
+        ).swapaxes(1, 2)
         # Each row's points lie together, which is quicker both to fill and to sort.
-        draws = np.empty((len(rows), points.shape[1], len(points)))
-        edges = np.searchsorted(component_of, np.arange(len(self.weights) + 1))
-        for component, roots in enumerate(lower_roots(self.covariances[:, rows])):
-            for start in 0, n_pairs:
-                span = slice(start + edges[component], start + edges[component + 1])
-                draws[:, :, span] = self.means[component, rows, :, None] + roots @ points[span].T
-        return draws.transpose(1, 2, 0)
+        draws = np.empty((size * len(rows), 2, n_pairs))
+        for of_component, start, stop in zip(maps, [0, *ends], ends, strict=False):
+            for half in 0, 1:
+                np.matmul(
+                    of_component.reshape(-1, size + 1),
+                    pairs[:, half, start:stop],
+                    out=draws[:, half, start:stop],
+                )
+        return draws.reshape(size, len(rows), len(points)).swapaxes(1, 2)

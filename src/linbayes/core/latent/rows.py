@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Vector
+from linbayes.common.arrays import Array, Vector, runs
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Information
 from linbayes.core.families.family import Family, RowTerms
@@ -17,6 +17,8 @@ from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.pieces import PieceDesign
 from linbayes.core.latent.sites import Sites
 from linbayes.core.summaries.blocks import Block, Source, add_each, with_flat_response
+
+_CELLS_AT_ONCE = 2**17  # draws times rows, which then stay in the processor's cache
 
 Pass = Callable[[Designs, Block], tuple[Any, ...]]
 """A function from arranged rows to sums. It is sent to workers, so it holds no rows."""
@@ -48,7 +50,7 @@ class LatentRows:
         return self.total(n_nodes, partial(_saturated, family))[0]
 
     def log_likelihoods(self, family: Family, coefficients: Coefficients) -> Vector:
-        """Return the log likelihood at each of some vectors of coefficients."""
+        """Return the log likelihood at each of some vectors of coefficients, at one dispersion."""
         work = partial(_log_likelihoods, family, coefficients)
         return self.total(coefficients.n_nodes, work)[0]
 
@@ -118,5 +120,9 @@ def _saturated(family: Family, designs: Designs, rows: Block) -> tuple[Vector]:
 def _log_likelihoods(
     family: Family, coefficients: Coefficients, designs: Designs, rows: Block
 ) -> tuple[Vector]:
-    by_row = family.log_likelihood(rows.y, designs.eta(rows, coefficients))
-    return (rows.weighted(by_row).sum(axis=-1),)
+    """Take the draws a few at a time, since a tile that is sized for sums by level is large."""
+    sums = []
+    for run in runs(np.arange(coefficients.n_nodes), _CELLS_AT_ONCE // max(len(rows), 1)):
+        by_row = family.log_likelihood(rows.y, designs.eta(rows, coefficients.take(run)))
+        sums.append(rows.weighted(by_row).sum(axis=-1))
+    return (np.concatenate(sums),)

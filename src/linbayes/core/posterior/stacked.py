@@ -64,6 +64,8 @@ class JointPosterior:
         """Return what the rows' new groups add: shape (nodes, rows, predictors, predictors)."""
         size = len(self.stacking.widths)
         covariances = np.zeros((posterior.gaussians.n_nodes, len(rows), size, size))
+        if not any(group.new for group in rows.groups):
+            return covariances
         for number, z, root in posterior.new_loadings(self.stacking.joined(rows)):
             masks = self.stacking.of_terms[number] == np.arange(size)[:, None]
             loadings = (z[..., None, :] * masks) @ root[:, None]

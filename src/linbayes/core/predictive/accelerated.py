@@ -78,6 +78,8 @@ class AcceleratedPredictive(AveragedPredictive):
         """Return the interval for E[T | T > since], from that for its log."""
 
         def log_mean(family: Accelerated, eta: Matrix) -> Matrix:
+            if not since.any():
+                return eta + family.mean_shift()
             log_share = np.log(np.maximum(family.share_above(1, since[:, None], eta), 1e-300))
             log_mean_above = eta + family.mean_shift() + log_share
             return log_mean_above + family.cumulative_hazard(since[:, None], eta)

@@ -168,25 +168,28 @@ class CoxPredictive(HazardPredictive):
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the median's interval. The upper end of the hazard's gives its lower end."""
-        peaks = self._peaks(since, level)
+        n_rows = len(since)
+        peaks = self._peaks(since, level).twice(n_rows)
 
-        def median_at(end: int) -> Vector:
-            def miss(time: Vector, rows: Indices) -> Vector:
-                ends = self._pointwise_interval(since[rows], time, level, rows)
-                return peaks.held(ends, time, rows)[end] - LOG_HAZARD_AT_MEDIAN
+        def miss(time: Vector, places: Indices) -> Vector:
+            rows = places % n_rows
+            ends = peaks.held(
+                self._pointwise_interval(since[rows], time, level, rows), time, places
+            )
+            return np.where(places < n_rows, ends[UPPER], ends[LOWER]) - LOG_HAZARD_AT_MEDIAN
 
-            return self._first_crossing(miss)
+        lower, upper = self._first_crossings(miss, np.tile(np.arange(n_rows), 2)).reshape(2, -1)
+        return lower, upper
 
-        return median_at(UPPER), median_at(LOWER)
+    def _first_crossings(self, miss: RisingFunction, of_rows: Indices) -> Vector:
+        """Return the first event time at which each of some rows' functions reaches 0, or NaN.
 
-    def _first_crossing(self, miss: RisingFunction) -> Vector:
-        """Return the first event time at which a function reaches 0, or else NaN.
-
-        The function is about log H less its value at the median. So the search starts at the
-        median, and steps in log H₀ by what is missed. Bisection is its safeguard.
+        Each is about log H less its value at the median. So the search starts at the median, and
+        steps in log H₀ by what is missed. Bisection is its safeguard.
         """
-        crossings = np.full(len(self.eta), np.nan)
-        for stratum, rows in by_stratum(self.strata):
+        crossings = np.full(len(of_rows), np.nan)
+        for stratum, places in by_stratum(self.strata[of_rows]):
+            rows = of_rows[places]
             times, hazards = self.baselines[stratum].times, self.baselines[stratum].hazards
             low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times))
             wanted, attempt = capped_exp(LOG_HAZARD_AT_MEDIAN - self.eta[rows]), 0
@@ -195,13 +198,13 @@ class CoxPredictive(HazardPredictive):
                 if (attempt := attempt + 1) <= _STEPS_BEFORE_BISECTION:
                     tried = np.searchsorted(hazards, wanted[active])
                     tried = np.minimum(np.maximum(tried, low[active]), high[active] - 1)
-                missed = miss(times[tried], rows[active])
+                missed = miss(times[tried], places[active])
                 reached = missed >= 0
                 high[active[reached]] = tried[reached]
                 low[active[~reached]] = tried[~reached] + 1
                 wanted[active] = hazards[tried] * capped_exp(-missed)
             is_found = low < len(times)
-            crossings[rows[is_found]] = times[low[is_found]]
+            crossings[places[is_found]] = times[low[is_found]]
         return crossings
 
     def quantile(self, probability: Values) -> Vector:

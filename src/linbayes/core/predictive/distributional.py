@@ -11,7 +11,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from itertools import product
 from typing import cast
 
@@ -29,13 +29,14 @@ from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.nearly_linear import nearly_linear_interval
 from linbayes.core.integration.points import normal_points, quantiles_over_points
 from linbayes.core.integration.rules import hermite
-from linbayes.core.integration.several import RowGaussians
+from linbayes.core.integration.several import FAR, RowGaussians
 from linbayes.core.predictive.conditional_survival import conditional_mean_and_sd
 from linbayes.core.predictive.quantiles import continuous_quantiles, count_quantiles, upper_tails
 from linbayes.core.summaries.bounds import are_bounds, midpoints
 
 _POINTS = 1024  # quasi-Monte Carlo points, for the quantiles of a function of the predictors
 _ROWS_AT_ONCE = 128  # which bounds the memory that those points take
+_CELLS_AT_ONCE = 2**13  # nodes times components times rows, which then stay in the cache
 _STEP = 1e-5  # of the delta method's differences, as a share of a standard error
 # Up to each variance of η, so many Gauss-Hermite nodes average exp(2 η) to 1e-11.
 _NODES_FOR_MOMENTS = ((0.01, 5), (0.1, 9))
@@ -46,6 +47,13 @@ _MOST_MISSED = 2e-5  # of a probability, by taking η for a Gaussian
 
 Function = Callable[[CompoundFamily, Array, Indices], Array]
 """A function of a family, its predictors, and the rows that their last axis stands for."""
+
+
+@cache
+def _grid(sizes: tuple[int, ...]) -> tuple[Matrix, Vector]:
+    """Return the points, by row, and the weights of a product of Gauss-Hermite rules."""
+    nodes, weights = zip(*map(hermite, sizes), strict=True)
+    return np.array(list(product(*nodes))), np.prod(list(product(*weights)), axis=1)
 
 
 @dataclass(frozen=True)
@@ -80,10 +88,9 @@ class JointPredictive:
         (variables, components, rows); and η's conditional variance, as (components, rows).
         """
         n_variables = predictors.means.shape[2]
-        roots = predictors.roots(np.roll(np.arange(n_variables), -1))  # η comes last
-        nodes, node_weights = zip(*map(hermite, self.rule_sizes), strict=True)
-        points = np.array(list(product(*nodes)))
-        weights = np.prod(list(product(predictors.weights, *node_weights)), axis=1)
+        roots = predictors.roots(np.array([*range(1, n_variables), 0]))  # η comes last
+        points, point_weights = _grid(self.rule_sizes)
+        weights = (predictors.weights[:, None] * point_weights).ravel()
         variables = predictors.means[..., None] + roots[..., :-1] @ points.T
         variables = variables.transpose(2, 0, 3, 1).reshape(n_variables, len(weights), -1)
         return weights, variables, np.repeat(roots[:, :, 0, -1] ** 2, len(points), axis=0)
@@ -181,20 +188,26 @@ class JointPredictive:
 
     def _moments(self, predictors: RowGaussians) -> tuple[Vector, Vector]:
         """Return a new response's mean and sd. Sums are about the plug-in mean, to keep digits."""
-        if self.family.link.mean_can_diverge:
+        if (
+            self.family.link.mean_can_diverge
+            and predictors.covariances[..., 0, 0].max(initial=0) > FAR
+        ):
             predictors = predictors.without_far_scales()
-        weights, variables, variances = self._on_grid(predictors)
-        centre = self._plug_in_mean(predictors)
-        first = second = 0.0
+        is_own = predictors is self.predictors
+        weights, variables, variances = self._components if is_own else self._on_grid(predictors)
+        centre = self._plug_in_mean(self._small.predictors if is_own else predictors)
+        first, second = np.zeros((2, len(centre)))
         family, sds = self._family_at(variables), np.sqrt(variances)
         widest = variances.max(initial=0.0)
         n_nodes = next((count for most, count in _NODES_FOR_MOMENTS if widest <= most), 25)
-        for node, weight in zip(*hermite(n_nodes), strict=True):
-            eta = variables[:-1].copy()
-            eta[0] += node * sds
+        nodes, node_weights = hermite(n_nodes)
+        for run in runs(np.arange(n_nodes), _CELLS_AT_ONCE // max(variances.size, 1)):
+            eta = variables[:-1, None].repeat(len(run), axis=1)
+            eta[0] += nodes[run, None, None] * sds
             mean, variance = family.moments(eta)
-            first += weight * (weights @ (mean - centre))
-            second += weight * (weights @ ((mean - centre) ** 2 + variance))
+            gaps = mean - centre
+            first += node_weights[run] @ (weights @ gaps)
+            second += node_weights[run] @ (weights @ (gaps * gaps + variance))
         return centre + first, np.sqrt(np.maximum(second - np.square(first), 0.0))
 
     def _plug_in_mean(self, predictors: RowGaussians) -> Vector:
@@ -308,28 +321,33 @@ class JointPredictive:
         centre = variables[0]
         noise = self._family_at(variables).univariate(variables).link_variance(centre)
         sd = np.sqrt(merged.covariances[0, rows, 0, 0] + noise)
-        z = ndtri(probability)
-        sought = np.flatnonzero(np.isfinite(centre + sd + z))
+        sought = np.flatnonzero(np.isfinite(centre + sd + ndtri(probability)))
         quantiles = np.full(len(centre), np.nan)
 
         def mass_at(end: float, method: str) -> Vector:
-            distinct, places = np.unique(rows[sought], return_inverse=True)
-            return self._averaged_method(method, np.full(len(distinct), end), distinct)[places]
+            masses = np.zeros(n_rows)
+            if not response.whole and math.isfinite(end):
+                distinct = np.flatnonzero(np.bincount(rows[sought]))
+                masses[distinct] = self._averaged_method(
+                    method, np.full(len(distinct), end), distinct
+                )
+            return masses[rows]
 
         # A continuous response may have a point mass at either end of its range.
-        if not response.whole and math.isfinite(response.low):
-            is_at_end = mass_at(response.low, "cdf") >= probability[sought]
-            quantiles[sought[is_at_end]] = response.low
-            sought = sought[~is_at_end]
-        if not response.whole and math.isfinite(response.high):
-            is_at_end = mass_at(response.high, "survival") > 1 - probability[sought]
-            quantiles[sought[is_at_end]] = response.high
-            sought = sought[~is_at_end]
+        at_low, at_high = mass_at(response.low, "cdf"), mass_at(response.high, "survival")
+        quantiles[(at_low >= probability) & (at_low > 0)] = response.low
+        quantiles[(at_high >= 1 - probability) & (at_high > 0)] = response.high
+        # The search is in the distribution between those, which is the one that is nearly Gaussian.
+        between = np.maximum(1 - at_low - at_high, 1e-300)
+        shares = np.minimum((probability - at_low) / between, 1 - 1e-16)
+        sought = sought[np.isnan(quantiles[sought]) & ~np.isnan(shares[sought])]
 
         def cdf(y: Vector, active: Indices) -> Vector:
-            return self._averaged_method("cdf", y, rows[sought[active]])
+            chosen = sought[active]
+            below = self._averaged_method("cdf", y, rows[chosen])
+            return (below - at_low[chosen]) / between[chosen]
 
-        starts = centre[sought], sd[sought], z[sought]
+        starts = centre[sought], sd[sought], ndtri(shares[sought])
         if response.whole:
             quantiles[sought] = count_quantiles(cdf, *starts, least_sd=0.1)
         else:

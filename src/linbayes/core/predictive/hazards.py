@@ -57,6 +57,10 @@ class Peaks(NamedTuple):
             ends=np.concatenate([peaks.ends for peaks in several], axis=1),
         )
 
+    def twice(self, n_rows: int) -> Peaks:
+        """Return the peaks of the rows, and of a second copy of the rows that follows them."""
+        return Peaks.joined([self, self._replace(rows=self.rows + n_rows)])
+
     def held(self, ends: Matrix, times: Vector, rows: Indices) -> Matrix:
         """Return the intervals of some rows at `times`, each end raised to any earlier peak's.
 

@@ -29,6 +29,7 @@ from linbayes.common.arrays import (
     Vector,
     capped_exp,
     log_sum_exp,
+    runs,
 )
 from linbayes.core.families.jet import Values
 from linbayes.core.families.piecewise import survived
@@ -50,20 +51,34 @@ from linbayes.core.predictive.hazards import (
 from linbayes.core.summaries.bounds import Bounds, are_bounds, bounds_of, is_exact
 from linbayes.core.summaries.clock import Pieces
 
-_SMALL_VARIANCE = 0.3  # of log H, below which a few Gauss-Hermite nodes are enough
+# Below each variance of log H, so many Gauss-Hermite nodes give a tail probability to about 1e-7 of
+# itself. The first holds only while H times that sd is under `_SLIGHT_SPREAD` too.
+_TINY_VARIANCE, _SMALL_VARIANCE, _SLIGHT_SPREAD = 0.04, 0.3, 0.45
+_NODES_FOR_TAILS = (5, 9, 48)
 # The times at which the estimated baseline is taken for an integral, as shares of the last.
 _GRID = np.append(0.0, np.geomspace(1e-7, 1.0, 2048))
 # The posterior moves a survival curve a little from its estimate. Up to each size of that move, so
 # many nodes are enough for its integral.
 _NODES_FOR_MOVES = ((1e-3, 5), (1e-2, 16), (np.inf, 96))
+_CELLS_AT_ONCE = 2**15  # nodes times components times rows, which then stay in the cache
 _SPENT = 12.0  # a cumulative hazard after which next to nothing of a curve's area is left
+
+
+@cache
+def _is_before(n: int) -> Matrix:
+    """Return 1 where j < k. A product with this is quicker than `cumsum` along a short axis."""
+    return np.triu(np.ones((n, n)), 1)
 
 
 def _sums_before(values: Array) -> Array:
     """Return the sum of the values before each, along the last axis."""
-    sums = np.zeros_like(values)
-    np.cumsum(values[..., :-1], axis=-1, out=sums[..., 1:])
-    return sums
+    n = values.shape[-1]
+    return (values.reshape(-1, n) @ _is_before(n)).reshape(values.shape)
+
+
+def _lengths(starts: Matrix) -> Matrix:
+    """Return the pieces' lengths, with 0 for the last, which has no end."""
+    return np.concatenate([starts[:, 1:], starts[:, -1:]], axis=1) - starts
 
 
 def _log_survival(means: Matrix, variances: Matrix) -> Matrix:
@@ -79,18 +94,12 @@ def _rule_in_roots(n_nodes: int) -> tuple[Vector, Vector]:
 
 
 class _RunningSums(NamedTuple):
-    """Sums over the whole pieces j and l before each piece k, where hⱼ = eⱼ exp(mⱼ).
-
-    Arrays are (components, strata, pieces), unless they say otherwise.
-    """
+    """Sums over the whole pieces j and l before each piece k, where hⱼ = eⱼ exp(mⱼ)."""
 
     starts: Matrix  # (strata, pieces): the reading at which k begins
-    rates: Array  # exp(mₖ)
-    variances: Array  # Cₖₖ
-    hazards: Array  # Σ hⱼ
-    weighted_variances: Array  # Σ hⱼ Cⱼⱼ
-    with_earlier: Array  # Σ hⱼ Cⱼₖ
-    quadratic_forms: Array  # Σ hⱼ hₗ Cⱼₗ
+    # By component, and by stratum and piece on one axis: exp(mₖ), Cₖₖ, Σ hⱼ, Σ hⱼ Cⱼⱼ, 2 Σ hⱼ Cⱼₖ
+    # and Σ hⱼ hₗ Cⱼₗ.
+    of_baseline: Array
     with_eta: Array  # (components, rows, pieces): Σ hⱼ cⱼ
 
 
@@ -150,24 +159,21 @@ class PiecewisePredictive(HazardPredictive):
         starts = np.array([self.pieces.edges(stratum)[:-1] for stratum in range(n_strata)])
         rates = np.exp(self.piece_means)
         variances = np.einsum("nskk->nsk", self.piece_covariances)
-        hazards = rates * np.diff(starts, append=starts[:, -1:])
-        with_earlier = np.einsum("nsj,nsjk->nsk", hazards, np.triu(self.piece_covariances, 1))
-        return _RunningSums(
-            starts=starts,
-            rates=rates,
-            variances=variances,
-            hazards=_sums_before(hazards),
-            weighted_variances=_sums_before(hazards * variances),
-            with_earlier=with_earlier,
-            quadratic_forms=_sums_before(hazards * (2 * with_earlier + hazards * variances)),
-            with_eta=_sums_before(hazards[:, self.strata] * self.cross_covariances),
-        )
+        hazards = rates * _lengths(starts)
+        earlier = self.piece_covariances * _is_before(starts.shape[1])
+        with_earlier = 2 * np.einsum("nsj,nsjk->nsk", hazards, earlier)
+        factors = [np.ones_like(rates), variances, with_earlier + hazards * variances]
+        totals, of_variances, quadratic_forms = _sums_before(hazards * np.array(factors))
+        by_piece = np.array([rates, variances, totals, of_variances, with_earlier, quadratic_forms])
+        of_rows = hazards if n_strata == 1 else hazards[:, self.strata]
+        with_eta = _sums_before(of_rows * self.cross_covariances)
+        return _RunningSums(starts, by_piece.reshape(6, len(rates), -1), with_eta)
 
     @staticmethod
     def _piece_of(starts: Matrix, strata: Indices, values: Vector) -> Indices:
         """Return the piece that holds each value, given each stratum's values at their starts."""
         if len(starts) == 1:
-            return np.searchsorted(starts[0, 1:], values)
+            return starts[0, 1:].searchsorted(values)
         return np.asarray((starts[strata, 1:] < values[:, None]).sum(axis=1))
 
     @cached_property
@@ -175,7 +181,7 @@ class PiecewisePredictive(HazardPredictive):
         """The baseline's estimated rate in each piece, and H₀ at its start: (strata, pieces)."""
         rates = np.exp(np.einsum("n,nsk->sk", self.eta_mixture.weights, self.piece_means))
         starts = self._running_sums.starts
-        return rates, _sums_before(rates * np.diff(starts, append=starts[:, -1:]))
+        return rates, _sums_before(rates * _lengths(starts))
 
     def _baseline_at(self, reading: Vector, strata: Indices) -> Vector:
         """Return the estimate of H₀ at each reading."""
@@ -234,34 +240,53 @@ class PiecewisePredictive(HazardPredictive):
         """
         sums, strata = self._running_sums, self.strata[rows]
         piece = self._piece_of(sums.starts, strata, stop)
-        of_stratum = (slice(None), strata, piece)
-        of_row = (slice(None), rows, piece)
-        part = sums.rates[of_stratum] * (stop - sums.starts[strata, piece])
-        part_variance = part * sums.variances[of_stratum]
-        total = np.maximum(sums.hazards[of_stratum] + part, 1e-300)
+        n_pieces = sums.starts.shape[1]
+        in_stratum, in_row = strata * n_pieces + piece, rows * n_pieces + piece
+        by_piece = sums.of_baseline.take(in_stratum, axis=2)
+        rates, piece_variances, hazards, weighted_variances, with_earlier, quadratic_forms = (
+            by_piece
+        )
+        part = rates * (stop - sums.starts.take(in_stratum))
+        part_variance = part * piece_variances
+        total = np.maximum(hazards + part, 1e-300)
 
-        added = part * (2 * sums.with_earlier[of_stratum] + part_variance)
-        baseline_variance = (sums.quadratic_forms[of_stratum] + added) / total / total
-        mean_variance = (sums.weighted_variances[of_stratum] + part_variance) / total
+        baseline_variance = (
+            (quadratic_forms + part * (with_earlier + part_variance)) / total / total
+        )
+        mean_variance = (weighted_variances + part_variance) / total
         second_order = (mean_variance - baseline_variance) / 2
-        with_eta = (sums.with_eta[of_row] + part * self.cross_covariances[of_row]) / total
+        before, within = (
+            values.reshape(len(total), -1).take(in_row, axis=1)
+            for values in (sums.with_eta, self.cross_covariances)
+        )
+        eta_means, eta_variances = self._eta_moments.take(rows, axis=2)
+        variances = eta_variances + baseline_variance + 2 * (before + part * within) / total
+        return eta_means + np.log(total) + second_order, np.maximum(variances, 0.0)
 
-        means = self.eta[rows] + self.eta_mixture.offsets[rows].T + np.log(total) + second_order
-        variances = self.eta_mixture.squares[rows].T + baseline_variance + 2 * with_eta
-        return means, np.maximum(variances, 0.0)
+    @cached_property
+    def _eta_moments(self) -> Array:
+        """The mean and the variance of η, with shape (2, components, rows)."""
+        moments = [self.eta + self.eta_mixture.offsets.T, self.eta_mixture.squares.T]
+        return np.array(moments, order="C")
 
     def _tails_at_reading(self, reading: Vector, rows: Indices) -> tuple[Vector, Vector]:
         """Return the posterior probabilities of an event by a reading, and of none."""
         means, variances = self._moments_from_zero(reading, rows)
-        is_narrow = variances < _SMALL_VARIANCE
-        tails = np.empty((2, *means.shape))
-        for n_nodes, chosen in (9, is_narrow), (48, ~is_narrow):
-            if not chosen.any():
-                continue
-            nodes, weights = hermite(n_nodes)
-            logs = -capped_exp(means[chosen] + nodes[:, None] * np.sqrt(variances[chosen]))
-            tails[0][chosen], tails[1][chosen] = -weights @ np.expm1(logs), weights @ np.exp(logs)
-        below, above = self.eta_mixture.weights @ tails
+        weights, sds, widest = self.eta_mixture.weights, np.sqrt(variances), variances.max(axis=0)
+        spread = capped_exp(means.max(axis=0)) * np.sqrt(widest)
+        is_slight = (widest < _TINY_VARIANCE) & (spread < _SLIGHT_SPREAD)
+        tiers = 2 - (widest < _SMALL_VARIANCE) - is_slight
+        below, above = np.empty((2, len(rows)))
+        for tier in np.bincount(tiers).nonzero()[0]:
+            nodes, node_weights = hermite(_NODES_FOR_TAILS[tier])
+            shares = (node_weights[:, None] * weights).ravel()
+            for chosen in runs((tiers == tier).nonzero()[0], _CELLS_AT_ONCE // len(shares)):
+                logs = nodes[:, None, None] * sds.take(chosen, axis=1) + means.take(chosen, axis=1)
+                logs = -capped_exp(logs).reshape(len(shares), -1)
+                above[chosen] = lasting = shares @ np.exp(logs)
+                below[chosen] = 1 - lasting
+                if (is_early := lasting > 0.99).any():  # where that loses digits
+                    below[chosen[is_early]] = -shares @ np.expm1(logs[:, is_early])
         return below, above
 
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
@@ -288,6 +313,11 @@ class PiecewisePredictive(HazardPredictive):
                 peaks.append(Peaks(affected, stop, ends))
         return Peaks.joined(peaks)
 
+    @cached_property
+    def _mean_cross_covariances(self) -> Matrix:
+        """The components' mean of c, with shape (rows, pieces)."""
+        return np.asarray(self.eta_mixture.weights @ self.cross_covariances.swapaxes(0, 1))
+
     def _falls(self, stratum: int, edges: Vector, start: Vector, z: float, rows: Indices) -> Mask:
         """Say, by row and piece, whether an end of E log H ± z sd falls as the piece begins.
 
@@ -297,9 +327,9 @@ class PiecewisePredictive(HazardPredictive):
         weights, offsets = self.eta_mixture.weights, self.eta_mixture.offsets[rows]
         means = weights @ self.piece_means[:, stratum]
         deviations = self.piece_means[:, stratum] - means
-        covariance = np.tensordot(weights, self.piece_covariances[:, stratum], 1)
+        covariance = np.einsum("n,njk->jk", weights, self.piece_covariances[:, stratum])
         covariance += (deviations.T * weights) @ deviations
-        cross_covariances = np.tensordot(weights, self.cross_covariances[:, rows], 1)
+        cross_covariances = self._mean_cross_covariances[rows]
         cross_covariances += (offsets * weights) @ deviations
         eta_variance = ((self.eta_mixture.squares[rows] + offsets**2) @ weights)[:, None]
         variances = np.diag(covariance)
@@ -310,7 +340,7 @@ class PiecewisePredictive(HazardPredictive):
         can_fall = (totals > 0) & (hazards > 0)
         totals = np.maximum(totals, 1e-150)
 
-        with_earlier = hazards @ np.triu(covariance, 1)
+        with_earlier = hazards @ (covariance * _is_before(len(means)))
         quadratic_forms = _sums_before(hazards * (2 * with_earlier + hazards * variances))
         baseline_variance = quadratic_forms / totals**2
         with_eta = _sums_before(hazards * cross_covariances) / totals
@@ -357,26 +387,32 @@ class PiecewisePredictive(HazardPredictive):
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the median's interval. The upper end of the hazard's gives its lower end."""
         start = self._start(since)
-        peaks, z = self._peaks(start, level), float(ndtri((1 + level) / 2))
+        n_rows, z = len(start), float(ndtri((1 + level) / 2))
+        peaks = self._peaks(start, level).twice(n_rows)
 
-        def median_at(end: int) -> Vector:
-            def miss(reading: Vector, rows: Indices) -> Vector:
-                ends = self._ends_about_median(start[rows], reading, z, rows)
-                return peaks.held(ends, reading, rows)[end] - LOG_HAZARD_AT_MEDIAN
+        def miss(reading: Vector, places: Indices) -> Vector:
+            rows = places % n_rows
+            ends = peaks.held(
+                self._ends_about_median(start[rows], reading, z, rows), reading, places
+            )
+            return np.where(places < n_rows, ends[UPPER], ends[LOWER]) - LOG_HAZARD_AT_MEDIAN
 
-            return self._first_crossing(miss, start, np.full(len(start), LOG_HAZARD_AT_MEDIAN))
+        lower, upper = self._first_crossings(
+            miss, start, np.full((2, n_rows), LOG_HAZARD_AT_MEDIAN)
+        )
+        return lower, upper
 
-        return median_at(UPPER), median_at(LOWER)
+    def _first_crossings(self, miss: RisingFunction, start: Vector, log_hazards: Matrix) -> Matrix:
+        """Return the times at which functions of the readings after `start` reach 0, or NaN.
 
-    def _first_crossing(self, miss: RisingFunction, start: Vector, log_hazard: Vector) -> Vector:
-        """Return the time at which a function of the readings after `start` reaches 0, or NaN.
-
-        The function must be about log H less `log_hazard`. The search is in the log of the
+        There is one for each of `log_hazards`, whose last axis is the rows, and `miss` is given
+        their flat places. Each must be about log H less that value. The search is in the log of the
         estimated baseline hazard since `start`, in which it is then nearly a line of slope 1.
         """
         last = self._read(self.last)
-        guesses = log_hazard - self.eta
-        rows = np.flatnonzero((start < last) & (guesses < np.inf))
+        guesses = log_hazards - self.eta
+        is_sought = (start < last) & (guesses < np.inf)
+        places, rows = np.flatnonzero(is_sought), is_sought.nonzero()[1]
         strata, first, last = self.strata[rows], start[rows], last[rows]
         origin = self._baseline_at(first, strata)
         tops = np.log(np.maximum(self._baseline_at(last, strata) - origin, 1e-250))
@@ -389,27 +425,36 @@ class PiecewisePredictive(HazardPredictive):
         def miss_in_logs(logs: Vector, active: Indices) -> Vector:
             """Go on as a line past the last reading, where a root means that there is none."""
             beyond = np.maximum(logs - tops[active], 0.0)
-            return miss(reading_at(logs, active), rows[active]) + beyond
+            return miss(reading_at(logs, active), places[active]) + beyond
 
-        logs = rising_root(miss_in_logs, np.clip(guesses[rows], -600.0, tops))
-        readings = np.full(len(start), np.nan)
-        readings[rows] = np.where(logs <= tops, reading_at(logs, slice(None)), np.nan)
-        return self.pieces.clock.time_at(readings, self.strata)
+        logs = rising_root(miss_in_logs, np.clip(guesses[is_sought], -600.0, tops))
+        readings = np.where(logs <= tops, reading_at(logs, slice(None)), np.nan)
+        times = np.full(guesses.shape, np.nan)
+        times[is_sought] = self.pieces.clock.time_at(readings, strata)
+        return times
 
     def quantile(self, probability: Values) -> Vector:
-        """Solve for the time on the scale log(-log P(T > t))."""
-        with np.errstate(divide="ignore"):
-            target = np.broadcast_to(np.log(-np.log1p(-probability)), len(self.eta))
+        return self._quantiles(np.reshape(probability, (1, -1))).ravel()
 
-        def miss(reading: Vector, rows: Indices) -> Vector:
-            below, above = self._tails_at_reading(reading, rows)
+    def interval(self, level: float) -> tuple[Vector, Vector]:
+        lower, upper = self._quantiles(np.array([[1 - level], [1 + level]]) / 2)
+        return lower, upper
+
+    def _quantiles(self, probabilities: Matrix) -> Matrix:
+        """Solve for several times of each row at once, on the scale log(-log P(T > t))."""
+        start = np.zeros(len(self.eta))
+        with np.errstate(divide="ignore"):
+            targets = np.log(-np.log1p(-probabilities)) + start
+
+        def miss(reading: Vector, places: Indices) -> Vector:
+            below, above = self._tails_at_reading(reading, places % len(start))
             # The smaller tail has the digits.
             hazard = np.where(
                 below < 0.5, -np.log1p(-np.minimum(below, 0.5)), -np.log(above + 1e-300)
             )
-            return np.log(hazard + 1e-300) - target[rows]
+            return np.log(hazard + 1e-300) - targets.take(places)
 
-        return self._first_crossing(miss, np.zeros(len(target)), target)
+        return self._first_crossings(miss, start, targets)
 
     def log_density(self, y: Bounds) -> Vector:
         """Return each row's log likelihood, averaged over the posterior and given its entry.

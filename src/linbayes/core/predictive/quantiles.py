@@ -11,7 +11,7 @@ from scipy.special import expit, ndtri
 from linbayes.common.arrays import Indices, Vector
 from linbayes.core.families.jet import Values
 from linbayes.core.families.links import Link
-from linbayes.core.integration.roots import least_whole, rising_root
+from linbayes.core.integration.roots import alike_roots, least_whole
 
 Cdf = Callable[[Vector, Indices], Vector]
 """P(Y ≤ y), from values of y and the rows that they are for."""
@@ -45,7 +45,7 @@ def continuous_quantiles(cdf: Cdf, link: Link, centre: Vector, sd: Vector, z: Ve
     def miss(standardised: Vector, rows: Indices) -> Vector:
         return _normal_scores(cdf, response_at(standardised, rows), rows) - z[rows]
 
-    return response_at(rising_root(miss, z), slice(None))
+    return response_at(alike_roots(miss, z, np.array([centre, sd])), slice(None))
 
 
 def count_quantiles(cdf: Cdf, centre: Vector, sd: Vector, z: Vector, least_sd: Values) -> Vector:

@@ -72,7 +72,8 @@ def _answered(answer: Prediction, rows: Chunk) -> tuple[pl.DataFrame, int]:
 
         for name in answer.request.worth:
             columns[f"worth_{name}"] = worth_of(answer.request, rows, name, repeats)
-    return pl.DataFrame(columns, nan_to_null=True), repeats
+    series = [pl.Series(name, values, nan_to_null=True) for name, values in columns.items()]
+    return pl.DataFrame(series), repeats
 
 
 def _in_input_order(

@@ -81,7 +81,11 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
         log_proba = request.log_proba(block)
         proba = np.exp(np.minimum(log_proba, 0.0))  # rounding can pass 1
         predicted = losses.predicted_class(log_proba, request.threshold)
-        columns: Columns = {"predicted": pl.Series(self.state.classes)[predicted]}
+        classes = self.state.classes
+        if len(predicted) == 1:  # polars takes longer to gather one value than to make it
+            columns: Columns = {"predicted": pl.Series([classes[predicted[0]]])}
+        else:
+            columns = {"predicted": pl.Series(classes)[predicted]}
         for label, chance in zip(self.outcomes, proba.T, strict=True):
             columns[f"p_{label}"] = chance
         if request.level is not None:
