@@ -10,7 +10,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, TypeAlias, cast
+from typing import TYPE_CHECKING, Any, TypeAlias, cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -22,12 +22,14 @@ from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.loss import Loss, as_loss, switching_costs
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.classes import link_of
-from linbayes.core.fits.densities import GaussianFit
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.linalg.factor import log_determinant, singular_decomposition, solve
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import InputError, listing, quoted
+
+if TYPE_CHECKING:
+    from linbayes.core.fits.densities import GaussianFit
 
 Label: TypeAlias = Any
 """A class as the user knows it, which may be a value of any type."""

@@ -10,6 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import cache
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -17,7 +18,9 @@ from scipy.special import ndtri, stdtrit
 
 from linbayes.common.arrays import Mask, Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.integration.mixture import t_log_density
-from linbayes.core.integration.mode import Batched, Mode
+
+if TYPE_CHECKING:
+    from linbayes.core.integration.mode import Batched, Mode
 
 KNOWN = 0.03
 """A direction whose posterior sd is below this is as good as known, and gets no nodes."""

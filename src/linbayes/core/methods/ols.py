@@ -14,7 +14,6 @@ from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.posterior.levels import LevelCovariance
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.absorbed import Absorbed
-from linbayes.core.solvers.matrix_free import WideProblem, ridge_by_passes
 from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.solvers.refine import needs_refining, refine
 from linbayes.core.summaries.blocks import Source
@@ -37,6 +36,8 @@ class LeastSquares(LinearMethod):
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         """Fit by absorbing a large category, by passes over wide sparse rows, or from a factor."""
+        from linbayes.core.solvers.matrix_free import WideProblem, ridge_by_passes
+
         layout = source.layout
         n_responses = len(layout.outcomes)
         absorbed = self.absorbed(source, previous)

@@ -14,7 +14,6 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.dense import factor_of_rows
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.priors.roots import Roots
@@ -76,6 +75,8 @@ class Conditionals:
         return series_in(self.roots)
 
     def factor(self, structure: Structure) -> Factor:
+        from linbayes.core.factors.dense import factor_of_rows
+
         if isinstance(self.information, np.ndarray):
             return factor_of_rows(self.roots, self.information)[0]
         cross = self.information if self.shared is None else self.information.take(self.shared)

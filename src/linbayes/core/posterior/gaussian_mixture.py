@@ -20,7 +20,6 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals, NodeGaussians
-from linbayes.core.posterior.forecast import Forecast
 from linbayes.core.posterior.imputations import Imputations, RubinsRules, allowing_for_imputations
 from linbayes.core.summaries.blocks import SERIAL_COLUMNS, Block, LevelRows
 from linbayes.core.summaries.layout import Layout
@@ -28,6 +27,7 @@ from linbayes.core.summaries.timeline import Neighbours, NewPoints
 from linbayes.parallel.threads import serial_blas
 
 if TYPE_CHECKING:
+    from linbayes.core.posterior.forecast import Forecast
     from linbayes.core.posterior.posterior import Posterior
 
 
@@ -207,6 +207,8 @@ class GaussianMixture:
         return expecting
 
     def forecast(self, grouping: int, new: NewPoints) -> Forecast:
+        from linbayes.core.posterior.forecast import Forecast
+
         root = self.nodes.series[grouping]
         return Forecast(new, root.process, root.dynamics)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from linbayes.core.priors.ar1 import Autoregression
-from linbayes.core.priors.exchangeable import Exchangeable
 from linbayes.core.priors.groups import GroupKind
 from linbayes.core.priors.season import Season
 from linbayes.core.priors.series import Process
@@ -22,4 +21,6 @@ def process_of(series: Grouping) -> Process:
 
 
 def kind_of(grouping: Grouping) -> GroupKind:
+    from linbayes.core.priors.exchangeable import Exchangeable
+
     return process_of(grouping) if grouping.process else Exchangeable()

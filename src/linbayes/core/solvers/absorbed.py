@@ -21,7 +21,6 @@ from scipy.linalg import block_diag
 
 from linbayes.common.arrays import Matrix, Vector, log_softmax, log_sum_exp
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.factor import invert, log_determinant, solve, triangularise
 from linbayes.core.posterior.levels import LevelCovariance, against_baseline, contrast_root
@@ -174,6 +173,7 @@ class Absorbed:
 
         This is the Gauss-Hermite rule, moved to the mode of log σ² and scaled by its curvature.
         """
+        from linbayes.core.integration.mode import FromValues, maximise
 
         def log_evidence(points: Matrix) -> Vector:
             return np.array([posterior_at(math.exp(point)).log_evidence for point in points[:, 0]])

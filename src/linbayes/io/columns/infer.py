@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
@@ -28,9 +29,11 @@ from linbayes.io.columns.periods import (
     named_unit,
     period_format,
 )
-from linbayes.io.columns.value_labels import ValueLabels
 from linbayes.io.header import UNNAMED, is_value
 from linbayes.io.options import Reading
+
+if TYPE_CHECKING:
+    from linbayes.io.columns.value_labels import ValueLabels
 
 _WITH_UNIT = r"^[<>≤≥~≈]?\s*[-+−]?[0-9][0-9.,]*\s*[^0-9\s]{0,8}[23]?$"
 _IDENTIFIER = re.compile(r"(?i:(^|[_. ])(id|index|row|no|nr)\.?$|^unnamed)|[a-z]I[Dd]$|编号|序号")

@@ -11,7 +11,6 @@ import polars as pl
 from linbayes.common.labels import label_of
 from linbayes.common.notices import Notice
 from linbayes.io.columns.infer import SAMPLE_ROWS, Schema, infer_schema
-from linbayes.io.columns.value_labels import ValueLabels
 from linbayes.io.options import Reading
 
 
@@ -37,6 +36,8 @@ class WholeFile:
 
     def schema(self, reading: Reading) -> Schema:
         """Infer the schema from the first rows, and add what the file declares of its columns."""
+        from linbayes.io.columns.value_labels import ValueLabels
+
         schema = infer_schema(self.sample, reading, typed=self.typed)
         schema.unordered |= self.unordered
         schema.row_labels |= self.row_labels

@@ -27,7 +27,6 @@ from linbayes.core.posterior.projection import (
     root_of_rises,
     unsmoothed_root,
 )
-from linbayes.core.priors.ties import TiedColumns
 from linbayes.core.summaries.layout import Layout, SmoothColumns
 from linbayes.errors import InputError, listing
 from linbayes.formula.design import Design
@@ -175,6 +174,8 @@ class Shapes:
     @property
     def layout(self) -> Layout:
         """The design's layout, whose prior holds the tied rises at zero."""
+        from linbayes.core.priors.ties import TiedColumns
+
         layout = self.design.layout
         if not self.tied.any():
             return layout

@@ -7,19 +7,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from itertools import compress
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector, log_softmax
 from linbayes.common.columns import Chunk
-from linbayes.core.families.covariate_levels import (
-    Conditioning,
-    GroupMeans,
-    SeriesEnds,
-    models_by_stratum,
-)
-from linbayes.core.families.covariate_model import CovariateModel, normal_grid
 from linbayes.core.integration.points import normal_points
 from linbayes.core.predictive.mixed import Shares
 from linbayes.errors import InputError, listing
@@ -28,6 +21,10 @@ from linbayes.formula.design import Design
 from linbayes.formula.fillable import Fillable, Fillables
 from linbayes.formula.terms.group import Levels
 from linbayes.formula.terms.series import Times
+
+if TYPE_CHECKING:
+    from linbayes.core.families.covariate_levels import Conditioning, GroupMeans, SeriesEnds
+    from linbayes.core.families.covariate_model import CovariateModel
 
 _MOST_TRIED = 20_000  # combinations of the categories that one row lacks
 _FEW_VERSIONS = 4  # combinations of them, each of which can afford a fine rule for the numbers
@@ -91,6 +88,8 @@ class Imputation:
 
         With `only`, the holes of just that column are filled.
         """
+        from linbayes.core.families.covariate_levels import models_by_stratum
+
         seen_codes, seen_values = self.fillables.read(rows)
         conditionings, tilt = self._conditionings(design, rows)
         offsets = sum((term.offsets for term in conditionings), np.zeros_like(seen_values))
@@ -199,6 +198,8 @@ def _numbers(
 
 def _rule(size: int, fineness: Fineness, divisor: int) -> tuple[Matrix, Vector]:
     """Return the nodes and weights of a rule for `size` standard normal variables."""
+    from linbayes.core.families.covariate_model import normal_grid
+
     if size == 0:
         return np.zeros((1, 0)), np.ones(1)
     if size == 1:

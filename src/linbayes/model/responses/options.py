@@ -12,7 +12,6 @@ from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import ClassPriors, Loss
 from linbayes.errors import InputError
-from linbayes.io.loss_file import read_loss
 from linbayes.io.options import Reading
 from linbayes.model.state import State
 
@@ -46,6 +45,8 @@ def loss_over(
     if loss is None:
         return None
     if isinstance(loss, str | os.PathLike):
+        from linbayes.io.loss_file import read_loss
+
         table = losses.as_loss(read_loss(loss, reading or Reading()))
         losses.match_classes("The first column of the loss table", table.classes, outcomes)
     else:

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-from linbayes.core.fits.densities import FourthMoments, GaussianFit, Student
-from linbayes.core.fits.tuning import Scorecard, Tuning
 from linbayes.model.storage.fits import FitRecord
 from linbayes.model.storage.records import Floats, Record, Statistics
 from linbayes.model.storage.summaries import MomentsRecord
@@ -18,7 +16,7 @@ class ScorecardRecord(Record):
     class's rows gave to other classes, and `claimed` what other classes' rows gave to it.
     """
 
-    holds = Scorecard
+    holds = "linbayes.core.fits.tuning:Scorecard"
 
     weights: Floats
     losses: Floats
@@ -32,7 +30,7 @@ class TuningRecord(Record):
     A class's score is `power` times its log density, plus its offset and its log prior.
     """
 
-    holds = Tuning
+    holds = "linbayes.core.fits.tuning:Tuning"
     attributes = {"tail_degrees_of_freedom": "tail_dof", "nearest_covariance": "nearest_kind"}
 
     pooling: float
@@ -47,7 +45,7 @@ class TuningRecord(Record):
 class StudentRecord(Record):
     """The Student predictive distribution of each class, with a factor on its covariance."""
 
-    holds = Student
+    holds = "linbayes.core.fits.densities:Student"
     attributes = {"degrees_of_freedom": "dof", "inflation": "stretch"}
 
     degrees_of_freedom: Floats
@@ -57,7 +55,7 @@ class StudentRecord(Record):
 class FourthMomentsRecord(Record):
     """The moments of d and its square, for d = x - origin, which Ledoit-Wolf shrinkage needs."""
 
-    holds = FourthMoments
+    holds = "linbayes.core.fits.densities:FourthMoments"
 
     origin: Floats
     moments: MomentsRecord
@@ -70,7 +68,7 @@ class ClassDensitiesRecord(FitRecord, tag="class_densities", kw_only=True):
     missing values, `observed_weights` is the weight that was seen, by class and column.
     """
 
-    holds = GaussianFit
+    holds = "linbayes.core.fits.densities:GaussianFit"
     attributes = FitRecord.attributes | {
         "class_moments": "groups",
         "fourth_moments": "tails",

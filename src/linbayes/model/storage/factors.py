@@ -9,10 +9,6 @@ from typing import Annotated, Self
 from msgspec import Meta
 
 from linbayes.common.arrays import Rows
-from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
-from linbayes.core.factors.cholesky.elimination import LevelTree
-from linbayes.core.factors.cholesky.gaussians import BlockGaussians
-from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.registry import KINDS
 from linbayes.core.factors.structure import Crossing, Structure
@@ -115,7 +111,7 @@ Matrices = DenseMatricesRecord | SparseMatricesRecord
 class LevelProductsRecord(Record):
     """By innermost level: the cross-products of its effects, and theirs with the dense block."""
 
-    holds = LevelProducts
+    holds = "linbayes.core.factors.cholesky.cross_products:LevelProducts"
     attributes = {"with_dense_block": "coupling"}
 
     within: Floats
@@ -125,7 +121,7 @@ class LevelProductsRecord(Record):
 class CrossProductsRecord(Record, tag_field="kind", tag="cross_products"):
     """The weighted cross-products of the dense block, and of any eliminated groupings."""
 
-    holds = CrossProducts
+    holds = "linbayes.core.factors.cholesky.cross_products:CrossProducts"
 
     dense_block: Floats
     level_blocks: LevelProductsRecord | None
@@ -176,6 +172,8 @@ class StoredFactorsRecord(Record, tag_field="kind", tag="stored_factors"):
 
     @classmethod
     def of(cls, nodes: StoredFactors) -> Self:
+        from linbayes.core.factors.cholesky.gaussians import BlockGaussians
+
         gaussians = nodes.stored
         assert isinstance(gaussians, BlockGaussians)
         return cls.copy_of(
@@ -187,6 +185,10 @@ class StoredFactorsRecord(Record, tag_field="kind", tag="stored_factors"):
         )
 
     def value(self) -> StoredFactors:
+        from linbayes.core.factors.cholesky.elimination import LevelTree
+        from linbayes.core.factors.cholesky.gaussians import BlockGaussians
+        from linbayes.core.factors.cholesky.level_blocks import LevelBlocks
+
         pairs = zip(to_value(self.level_roots), to_value(self.level_loadings), strict=True)
         blocks = tuple(LevelBlocks(root, loadings, root[:, :0]) for root, loadings in pairs)
         gaussians = BlockGaussians(self.means.value(), self.root.value(), LevelTree(blocks, ()))

@@ -1,7 +1,5 @@
 """The records of the covariate model, by which missing predictors are imputed."""
 
-from linbayes.core.families.covariate_levels import GroupMeans, SeriesEnds
-from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.formula.fillable import Fillable
 from linbayes.model.imputation.missing_values import Imputation
 from linbayes.model.storage.records import Floats, Record
@@ -35,7 +33,7 @@ class ImputedVariableRecord(Record):
 class CovariateModelRecord(Record):
     """The logits of each category given those before it, and the numbers' regression on all."""
 
-    holds = CovariateModel
+    holds = "linbayes.core.families.covariate_model:CovariateModel"
 
     logits: tuple[Floats, ...]
     slopes: Floats
@@ -50,7 +48,7 @@ class GroupMeansRecord(Record):
     category that is constant within groups has no tilts.
     """
 
-    holds = GroupMeans
+    holds = "linbayes.core.families.covariate_levels:GroupMeans"
 
     between: Floats
     within: Floats
@@ -62,7 +60,7 @@ class GroupMeansRecord(Record):
 class SeriesEndsRecord(Record):
     """The residuals' covariance, their correlation over a step, and their rounded last means."""
 
-    holds = SeriesEnds
+    holds = "linbayes.core.families.covariate_levels:SeriesEnds"
 
     covariance: Floats
     correlations: Floats

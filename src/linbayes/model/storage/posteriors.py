@@ -1,10 +1,9 @@
 """The records of the coefficients' posterior, or of their errors in a classical fit."""
 
-from typing import Self
+from typing import ClassVar, Self
 
 import numpy as np
 
-from linbayes.core.posterior.classical import ClassicalEstimate, KnappHartung, SatterthwaiteNodes
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture, Stretch
@@ -163,7 +162,7 @@ class MixtureRecord(Record, tag_field="kind", tag="mixture", kw_only=True):
     grouping is widened by one of `level_factors`.
     """
 
-    holds = GaussianMixture
+    holds: ClassVar[type | str] = GaussianMixture
     attributes = {"components": "nodes", "between_imputations": "further", "sandwich": "stretch"}
 
     structure: StructureRecord
@@ -185,7 +184,7 @@ class SatterthwaiteRecord(Record):
     With `tests_by_axis`, an F test has lmerTest's degrees of freedom.
     """
 
-    holds = SatterthwaiteNodes
+    holds = "linbayes.core.posterior.classical:SatterthwaiteNodes"
     attributes = {
         "difference_step": "step",
         "degrees_of_freedom": "degrees",
@@ -203,7 +202,7 @@ class SatterthwaiteRecord(Record):
 class KnappHartungRecord(Record):
     """Knapp and Hartung's factor q on the coefficients' covariance, in a meta-analysis."""
 
-    holds = KnappHartung
+    holds = "linbayes.core.posterior.classical:KnappHartung"
     attributes = {"new_study_degrees_of_freedom": "new_study_dof"}
 
     q: float
@@ -228,7 +227,7 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     over the effects is "laplace", or "quadrature" or "ep" for thin groups.
     """
 
-    holds = ClassicalEstimate
+    holds = "linbayes.core.posterior.classical:ClassicalEstimate"
     attributes = MixtureRecord.attributes | {
         "undetermined": "unknown",
         "knapp_hartung": "studies",

@@ -1,7 +1,6 @@
 """The records of what a model remembers of its training rows, apart from its fit."""
 
 from linbayes.core.inference.check import PosteriorCheck
-from linbayes.core.inference.drift import Drift
 from linbayes.core.inference.retransformation import ColumnCells, Retransformation
 from linbayes.core.predictive.residuals import ResidualDistribution
 from linbayes.core.summaries.average import Average
@@ -41,7 +40,7 @@ class DriftRecord(Record):
     `squared_distance` sums (b - a)' H (b - a), which shuffled rows would make `by_chance`.
     """
 
-    holds = Drift
+    holds = "linbayes.core.inference.drift:Drift"
     attributes = {"squared_distance": "strain"}
 
     gradient: Floats

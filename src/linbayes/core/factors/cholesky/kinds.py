@@ -5,11 +5,11 @@ from __future__ import annotations
 import operator
 from collections.abc import Collection, Sequence
 from functools import reduce
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from linbayes.common.arrays import Array, Matrix, Rows, dense, is_sparse, scale_rows
-from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.protocol import ConstantProducts, PairWeights, UnitInformation
 from linbayes.core.factors.structure import Structure, indicator
@@ -17,6 +17,9 @@ from linbayes.core.linalg.stacks import DenseStack, SparseStack, Stack, by_level
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, listing
+
+if TYPE_CHECKING:
+    from linbayes.core.factors.cholesky.cross_products import CrossProducts
 
 MOST_DENSE_COEFFICIENTS = 6000  # whose square takes 288 MB a copy
 MOST_COUPLING = 2**26  # numbers that join the dense block to the levels: 512 MB
@@ -54,6 +57,8 @@ class EliminationKind:
         self, structure: Structure, rows: Block, weights: Matrix | None
     ) -> CrossProducts:
         """Return XᵀWX as a dense block, a block for each innermost level, and their coupling."""
+        from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
+
         x = rows.x
         by_node = np.ones((1, len(rows))) if weights is None else weights
         if is_sparse(x) or by_node.min() < 0:
@@ -73,6 +78,8 @@ class EliminationKind:
         self, structure: Structure, rows: Block, owners: Owners, weights: PairWeights
     ) -> CrossProducts:
         """Return the sum of XⱼᵀWⱼₖXₖ over all j and k, where Xⱼ has predictor j's columns."""
+        from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
+
         columns = owners.columns
         by_predictor = [owners.rows_of(rows, predictor) for predictor in range(len(columns))]
         zeros = np.zeros_like(next(iter(weights.values())))
@@ -105,6 +112,8 @@ class EliminationKind:
         self, structure: Structure, rows: Block, weights: Matrix, constants: ConstantProducts
     ) -> CrossProducts:
         """Return XᵀWX, with the constants' own products put in their rows and columns."""
+        from linbayes.core.factors.cholesky.cross_products import CrossProducts, LevelProducts
+
         places = np.array(constants.places)
         others = np.delete(np.arange(structure.width), places)
         shared, mixed = self.information(structure, rows, weights), constants.with_columns(rows.x)

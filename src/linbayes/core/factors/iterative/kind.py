@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from linbayes.common.arrays import Indices, Matrix
-from linbayes.core.factors.cholesky.cross_products import CrossProducts
 from linbayes.core.factors.cholesky.kinds import (
     MOST_DENSE_COEFFICIENTS,
     EliminationKind,
@@ -25,6 +24,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 if TYPE_CHECKING:
+    from linbayes.core.factors.cholesky.cross_products import CrossProducts
     from linbayes.core.factors.iterative.products import CrossedProducts
 
 MOST_CROSSED_EFFECTS = 2_000_000  # each takes about 1 kB while they are solved for

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from linbayes.common.arrays import Matrix
-from linbayes.core.factors.cholesky.cross_products import CrossProducts
 from linbayes.core.factors.cholesky.kinds import EliminationKind, lack_of_room
-from linbayes.core.factors.kalman.filter import SPAN
 from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.protocol import ConstantProducts, PairWeights
 from linbayes.core.factors.structure import Structure
@@ -18,6 +17,9 @@ from linbayes.core.priors.registry import process_of
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import Timeline
+
+if TYPE_CHECKING:
+    from linbayes.core.factors.cholesky.cross_products import CrossProducts
 
 # Elimination holds a square of the states at each level, which for so few costs little. It alone
 # keeps a nested grouping out of the dense block, and a sparse coupling sparse.
@@ -92,6 +94,8 @@ def _n_effects(layout: Layout, groupings: tuple[int, ...]) -> int:
 
 def _n_uneven(timeline: Timeline | None) -> int:
     """Count the distinct spans of every length that the filter builds, past those of even times."""
+    from linbayes.core.factors.kalman.filter import SPAN
+
     if timeline is None:
         return 0
     distinct, kinds = np.unique(timeline.gaps, return_inverse=True)
