@@ -12,7 +12,6 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
-from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_values
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import NewPoints
@@ -90,6 +89,8 @@ def named_dispersions(fit: RegressionFit, dispersions: Array) -> Columns:
 
 def sample(fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator) -> Columns:
     """Tabulate draws of the coefficients, the hyperparameters and the groups' effects."""
+    from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_values
+
     if fit.scales is None:
         coefficients, dispersions = coefficient_draws(fit, layout, n, rng)
         named = named_dispersions(fit, dispersions)

@@ -15,7 +15,6 @@ from linbayes.core.fits import draws, tables
 from linbayes.core.fits.fit import Columns, stacked
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.predictor import Precision, Predictor
-from linbayes.core.predictive.noise_shape import NoiseShape
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block, one_response
 from linbayes.core.summaries.layout import Layout
@@ -26,6 +25,7 @@ if TYPE_CHECKING:
     from linbayes.core.fits.classes import Classes
     from linbayes.core.fits.hazards import Baseline
     from linbayes.core.fits.regression import RegressionFit
+    from linbayes.core.predictive.noise_shape import NoiseShape
 
 
 class Outcome(ABC):

@@ -11,7 +11,6 @@ from linbayes.common.labels import sorted_labels
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns
 from linbayes.core.integration.mixture import Mixture
-from linbayes.core.posterior.hyperparameters import reported_hyperparameters
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row
 from linbayes.core.summaries.layout import Layout
@@ -132,6 +131,8 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
 
 def _labelled_scales(fit: RegressionFit, layout: Layout, level: float) -> Columns:
     """Return the groupings' hyperparameters, with terms such as sd(x) and cor(x, z)."""
+    from linbayes.core.posterior.hyperparameters import reported_hyperparameters
+
     table = fit.group_scales(layout, level)
     del table["with"]
     return table | {"term": [named.label for named in reported_hyperparameters(layout)]}

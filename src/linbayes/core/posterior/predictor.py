@@ -162,6 +162,11 @@ class Predictor:
 
     def _group_columns(self, rows: Block) -> Iterator[tuple[int, Rows, slice]]:
         """Yield a predictor, its sparse columns in one grouping, and that grouping's place."""
+        for owner, group, n_levels, place in self._group_rows(rows):
+            yield owner, indicator(group, n_levels), place
+
+    def _group_rows(self, rows: Block) -> Iterator[tuple[int, LevelRows, int, slice]]:
+        """Yield the same, with the rows' levels and the number of levels in place of columns."""
         if not self.level_means:
             return
         start = self.centred.size
@@ -173,11 +178,11 @@ class Predictor:
             start = place.stop
             known = group.codes < means.shape[1]  # any other level has no effect here
             if self.n_predictors == 1 and known.all():  # there is nothing to mask
-                yield 0, indicator(group, means.shape[1]), place
+                yield 0, group, means.shape[1], place
                 continue
             for owner in np.unique(owners):
                 masked = LevelRows(group.codes * known, group.z * np.outer(known, owners == owner))
-                yield int(owner), indicator(masked, means.shape[1]), place
+                yield int(owner), masked, means.shape[1], place
 
     def times(self, rows: Block, vectors: Matrix) -> Array:
         """Multiply the design by columns of flat vectors: shape (predictors, rows, vectors)."""
@@ -185,8 +190,12 @@ class Predictor:
             affine(x, centre, vectors[place]) for x, centre, place in self._dense_columns(rows)
         ]
         products = dense[0][None] if len(dense) == 1 else np.stack(dense)
-        for owner, columns, place in self._group_columns(rows):
-            products[owner] += columns @ vectors[place]
+        for owner, group, n_levels, place in self._group_rows(rows):
+            if vectors.shape[1] == 1:  # which is gathered sooner than a sparse matrix is made
+                effects = vectors[place].reshape(group.z.shape[1], n_levels)
+                products[owner, :, 0] += (effects.take(group.codes, axis=1) * group.z.T).sum(axis=0)
+            else:
+                products[owner] += indicator(group, n_levels) @ vectors[place]
         return products
 
     def eta(self, rows: Block) -> Matrix:

@@ -3,15 +3,10 @@
 from typing import Literal
 
 from linbayes.core.fits.classes import TwoClasses
-from linbayes.core.fits.distributional import Distributional
 from linbayes.core.fits.hazards import CoxBaseline, PiecewiseBaseline
 from linbayes.core.fits.history import History
 from linbayes.core.fits.many_classes import ManyClasses
 from linbayes.core.fits.numbers import Numbers
-from linbayes.core.fits.ordered_classes import OrderedClasses
-from linbayes.core.fits.residual_noise import ResidualNoise
-from linbayes.core.predictive.cox import StepBaseline
-from linbayes.core.predictive.noise_shape import NoiseShape
 from linbayes.core.summaries.clock import Clock
 from linbayes.model.storage.priors import NormalPriorRecord
 from linbayes.model.storage.records import Floats, Integers, Record
@@ -30,7 +25,7 @@ class NumbersRecord(OutcomeRecord, tag="numbers"):
 class NoiseShapeRecord(Record):
     """A mixture of normals, with a mean of 0 and a variance of 1."""
 
-    holds = NoiseShape
+    holds = "linbayes.core.predictive.noise_shape:NoiseShape"
 
     weights: Floats
     means: Floats
@@ -45,7 +40,7 @@ class ResidualNoiseRecord(OutcomeRecord, tag="residual_noise"):
     variance is the fit's times the larger of f + (f - 1) `mean_error` and f / 4.
     """
 
-    holds = ResidualNoise
+    holds = "linbayes.core.fits.residual_noise:ResidualNoise"
 
     centre: Floats
     log_sd: Floats
@@ -62,7 +57,7 @@ class DistributionalRecord(OutcomeRecord, tag="distributional"):
     A Tweedie dispersion is for the response in `response_unit`.
     """
 
-    holds = Distributional
+    holds = "linbayes.core.fits.distributional:Distributional"
 
     response_unit: float
 
@@ -121,7 +116,7 @@ class ManyClassesRecord(NominalClassesRecord, tag="many_classes"):
 class OrderedClassesRecord(ClassesRecord, tag="ordered_classes"):
     """Ordered classes, whose last predictors are minus the cut points."""
 
-    holds = OrderedClasses
+    holds = "linbayes.core.fits.ordered_classes:OrderedClasses"
 
 
 class ClockRecord(Record):
@@ -157,7 +152,7 @@ class StepBaselineRecord(Record):
     that is short of an event's by less than the share `rounding` is tied to it.
     """
 
-    holds = StepBaseline
+    holds = "linbayes.core.predictive.cox:StepBaseline"
     attributes = {"last_time": "last"}
 
     times: Floats

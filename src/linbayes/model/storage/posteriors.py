@@ -7,7 +7,6 @@ import numpy as np
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture, Stretch
-from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.imputations import Imputations
 from linbayes.core.posterior.levels import LevelCovariance
 from linbayes.core.posterior.monotone import Curves, MonotoneMixture
@@ -29,7 +28,7 @@ class HyperparametersRecord(Record):
     `edf` and `test_ranks` are by smooth, and `variance_shares` by grouping.
     """
 
-    holds = Hyperparameters
+    holds = "linbayes.core.posterior.hyperparameters:Hyperparameters"
     attributes = {"variance_shares": "shares"}
 
     estimates: Floats

@@ -5,11 +5,9 @@ from typing import Any, Self
 
 from linbayes.core.fits.fit import VarianceTest
 from linbayes.core.fits.regression import PenaltyPath, RegressionFit, ResponseFit
-from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.monotone import Curves
-from linbayes.core.predictive.row_effects import Narrowing, RowEffects
 from linbayes.core.summaries.stacking import Stacking
 from linbayes.model.storage.fits import FitRecord
 from linbayes.model.storage.outcomes import (
@@ -101,7 +99,7 @@ class VarianceTestRecord(Record):
 class NarrowingRecord(Record):
     """Above the log mean `log_start`, the row effects' variance falls as a power of the mean."""
 
-    holds = Narrowing
+    holds = "linbayes.core.predictive.row_effects:Narrowing"
 
     power: float
     log_start: float
@@ -110,7 +108,7 @@ class NarrowingRecord(Record):
 class RowEffectsRecord(Record):
     """Overdispersion: a new row's mean takes one of these factors, and then has this dispersion."""
 
-    holds = RowEffects
+    holds = "linbayes.core.predictive.row_effects:RowEffects"
     attributes = {"probabilities": "chances"}
 
     log_factors: Floats
@@ -125,7 +123,7 @@ class SeparateNoiseRecord(OutcomeRecord, tag="separate_noise"):
     With `error_in_components`, the mean's posterior already allows for that regression's error.
     """
 
-    holds = SeparateNoise
+    holds = "linbayes.core.fits.separate_noise:SeparateNoise"
     attributes = {"error_in_components": "in_nodes"}
 
     log_sd: "RegressionRecord"
