@@ -222,6 +222,7 @@ def test_a_new_or_empty_group_is_averaged_over_as_in_predict():
     rows = pl.DataFrame({"x": [2.0, 2.0], "site": [99, None]})
     new, empty = scores(model, rows)
     assert new == empty == model.scorer()({"x": 2})
+    assert model.predict(rows).n_unique() == model.predict(rows.cast({"site": str})).n_unique() == 1
     predicted, at_zero = model.predict(rows)["p_True"][0], expit(scores(model, rows, link=True)[0])
     assert abs(new - predicted) < 0.2 * abs(at_zero - predicted)
 

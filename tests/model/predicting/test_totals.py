@@ -1,5 +1,7 @@
 """The sum of new rows' responses."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
 import pytest
@@ -113,6 +115,15 @@ def test_a_classical_total_over_many_groups_is_centred_on_its_mean(n):
         assert [(total[end] - total["mean"]) / sd for end in ends] == pytest.approx(
             [-1.96, 1.96], abs=0.3
         )
+
+
+@pytest.mark.parametrize("grouping", ["h", "g/h"])
+def test_rows_whose_group_is_empty_are_in_a_new_one(grouping):
+    model, rows = lb.fit(f"y ~ a + (1 | {grouping})", DATA), DATA[:4]
+    empty, new = (rows.with_columns(h=pl.lit(label, pl.String)) for label in (None, "new"))
+    for ask in model.predict, model.explain, partial(model.predict, total=True):
+        same_tables(ask(empty), ask(new), 1e-12)
+    assert model.sample(5, 0, data=empty)["mean"].null_count() == 0
 
 
 def test_the_command_line(tmp_path):

@@ -104,6 +104,7 @@ def drawn_rows(state: State, table: Table, n: int, seed: int | None, *, response
         kinds |= {name: design.kinds[name] for name in _columns_of_noise(request, table)}
     purpose = f"With {n:,} draws, sample"
     every_row = all_rows(table.chunks(kinds), _MOST_CELLS // n, purpose, may_be_empty=True)
+    every_row = request.with_empty_groups_named(every_row)
     usable = design.nullable.complete(every_row, every_row.columns.keys() - set(state.fillable))
     places = in_own_order(every_row)
     places = places[usable[places]]

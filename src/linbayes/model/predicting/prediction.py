@@ -105,6 +105,7 @@ def _frame(answer: Prediction, chunk: Chunk) -> tuple[pl.DataFrame, Outside]:
         from linbayes.model.predicting.value_of_information import with_empty_columns
 
         chunk = with_empty_columns(request, chunk)
+    chunk = request.with_empty_groups_named(chunk)
     needed = state.design.predictors.keys() & chunk.columns.keys()
     complete = state.design.nullable.complete(chunk, needed)
     unseen = np.zeros(len(chunk), dtype=bool)

@@ -35,6 +35,7 @@ from linbayes.model.predicting.denied_means import (
     denies_all_rows,
     require_mean,
 )
+from linbayes.model.predicting.empty_groups import with_empty_groups_named
 from linbayes.model.predicting.unseen import UnseenLevels
 from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
 from linbayes.model.responses.options import LossTable, Options
@@ -268,6 +269,11 @@ class Request:
         """Return how to read the columns that costs come from."""
         loss = self.loss or self.unit_loss
         return costs.cost_kinds(losses.cost_columns(loss), self.state.design, table) if loss else {}
+
+    def with_empty_groups_named(self, rows: Chunk) -> Chunk:
+        """Put the rows whose group is empty in a new one, unless a cost is read from its column."""
+        loss = self.loss or self.unit_loss
+        return with_empty_groups_named(self.state, rows, losses.cost_columns(loss) if loss else ())
 
     def has_costs(self, rows: Chunk) -> Mask:
         """Mark the rows that have every column that the loss takes a cost from."""

@@ -52,6 +52,7 @@ def totals(
         kinds[by] = kind
     rows = all_rows(table.chunks(kinds), MOST_ROWS, "A total")
     labels, total_of_row = _split(rows, by, by is not None and kinds[by] == "boolean", table)
+    rows = request.with_empty_groups_named(rows)
     is_null = np.bincount(total_of_row, ~_complete(request, rows, counts), len(labels)) > 0
     # An order that the values decide makes the sums the same from any source.
     order = in_own_order(rows)
