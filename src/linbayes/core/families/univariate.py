@@ -25,6 +25,8 @@ ETA, POWER = 0, 1
 _GENTLE = 0.3  # η's variance over the likelihood's; below it, a few Hermite nodes are enough
 _TIERS = np.array([1e-4, 1e-3, 0.02, _GENTLE])  # the same ratios, at which more nodes are needed
 _NODES_BY_TIER = (2, 3, 5, 9, 56)
+_NARROW = 0.01  # the same ratio, below which a density may do without the last of those rules
+_TILTS = np.array([0.25, 1.0])  # changes in its log over one sd of η, at which it needs more nodes
 _AT_ONCE = 2**16  # nodes times rows, so that the arrays stay in the processor's cache
 
 
@@ -211,9 +213,14 @@ class UnivariateFamily(OnePredictor):
         """
         sharpness = variance * np.maximum(self.information(mean), self.link.bending)
         tiers = _TIERS.searchsorted(sharpness, "right")
-        if sharp:
-            tiers[sharpness > 1e-12] = 4
         sd = np.sqrt(variance)
+        focus = np.maximum(y, 0.0) + 0.5 if self.response.whole else y
+        if sharp:
+            # Over a narrow η a density is nearly exp(tilt z), which a few nodes average to 1e-9.
+            gradient, curvature = self.irls(focus, mean)
+            is_narrow = np.maximum(sharpness, variance * curvature) < _NARROW
+            by_tilt = np.where(is_narrow, 2 + _TILTS.searchsorted(np.abs(gradient) * sd), 4)
+            tiers = np.where(sharpness > 1e-12, by_tilt, tiers)
         for tier in np.bincount(tiers).nonzero()[0]:
             n_nodes = _NODES_BY_TIER[tier]
             for rows in runs((tiers == tier).nonzero()[0], _AT_ONCE // n_nodes):
@@ -221,9 +228,8 @@ class UnivariateFamily(OnePredictor):
                     nodes, weights = hermite(n_nodes)
                     yield rows, nodes[:, None] * sd[rows], np.log(weights[:, None])
                     continue
-                edge = np.maximum(y[rows], 0.0) + 0.5 if self.response.whole else y[rows]
                 family = self._of_rows(rows)
-                centre, width = family._tilted_mode(edge, mean[rows], variance[rows], 1.0)
+                centre, width = family._tilted_mode(focus[rows], mean[rows], variance[rows], 1.0)
                 offsets, logs = sinh_rule(n_nodes, sd[rows], centre, width)
                 yield rows, offsets, log_softmax(logs, axis=0)
 
