@@ -16,6 +16,10 @@ def subplot():
     return Figure().add_subplot()
 
 
+def half_bars(ax):
+    return np.ptp(np.array(ax.collections[0].get_segments())[:, :, 1], axis=1) / 2
+
+
 def test_the_fan_is_the_forecast_and_an_outlier_does_not_flatten_it():
     y = 50 + WEEK + np.random.default_rng(0).normal(size=210)
     y[200] = 5000
@@ -42,10 +46,11 @@ def test_the_parts_are_those_that_the_rows_were_made_from(counts):
     panels = lb.plot.components(fitted, ax=subplot()).figure.axes
     assert [ax.get_title("left").split("\n")[-1] for ax in panels] == ["Trend", "Season: week", "x"]
     assert "log scale" in panels[0].get_title("left")
-    truths = trend + 0.3 * x.mean(), WEEK[-28:], 0.3 * (x - x.mean())
+    assert [text.get_text() for text in panels[1].get_xticklabels()][::6] == ["Mon", "Sun"]
+    truths = trend + 0.3 * x.mean(), WEEK[:7], 0.3 * (x - x.mean())
     for ax, truth in zip(panels, truths, strict=True):
         line, band = ax.lines[-1].get_ydata(), ax.collections[0].get_paths()[0].vertices[:, 1]
-        half = line - band[1 : 1 + len(line)]
+        half = line - band[1 : 1 + len(line)] if len(line) > 7 else half_bars(ax)
         assert np.mean(np.abs(line - truth) <= half) > 0.7
         assert np.median(half) < (0.3 if counts else 0.08)
 

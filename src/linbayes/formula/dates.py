@@ -48,12 +48,17 @@ def require_dates(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> None:
 
 
 def local_clocks(nodes: Sequence[Node], kinds: Mapping[str, Kind]) -> dict[str, str]:
-    """Return the date columns that calendar terms read, which go by their local clocks.
+    """Return the date columns that calendar terms or seasons read, which go by their local clocks.
 
     With each comes any expression that sets it against another time, which would be in UTC.
     """
     parts = [part for node in nodes for part in node.walk()]
-    dates = (name for part in parts if part.is_calendar for name in part.columns())
+    dates = (
+        name
+        for part in parts
+        if part.is_calendar or part.is_season
+        for name in part.children[0].columns()
+    )
     clocks = {name: "" for name in dates if kinds.get(name) == "date"}
     for part in parts:
         if part.op not in (*COMPARISONS, "-", *CENSORED):

@@ -12,12 +12,12 @@ from linbayes.common import checks
 from linbayes.common.arrays import Numbers, Vector
 from linbayes.common.notices import Notice, announce, kept_notices
 from linbayes.core.decision.amounts import realised_cost
-from linbayes.errors import InputError
+from linbayes.errors import InputError, counted
 from linbayes.io.open import open_table
 from linbayes.io.options import Reading
 from linbayes.model.data.subsample import all_rows
 from linbayes.model.forecasting.histories import History, Key, Question
-from linbayes.model.forecasting.prediction import Job, jobs_of, pieces_of, table_of
+from linbayes.model.forecasting.prediction import Job, jobs_of, kept_key, pieces_of, table_of
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.series import LEAST_ROWS, Series
 from linbayes.model.forecasting.state import failure_notices, fit_histories
@@ -32,7 +32,7 @@ def _counted_origins(series: Series, count: int, ahead: int) -> Vector:
     times = series.known.times
     if schedule.on_grid:  # by the schedule, so that series with gaps have the same origins
         reach = min(int(last), 10 * len(times))
-        times = schedule.times(schedule.after(last - reach - 1, reach + 1))
+        times = schedule.times(schedule.after(np.floor(last) - reach - 1, 2 * reach + 1))
         times = times[schedule.positions(times) <= last]
     latest = len(times) - 1 - ahead
     earliest = max(min(len(times) // 2, latest), LEAST_ROWS - 1)
@@ -49,6 +49,35 @@ def _stated_origins(question: Question, origins: Sequence[object]) -> Vector:
     return np.unique(times)[::-1]
 
 
+def _shared(
+    question: Question,
+    request: ForecastRequest,
+    origins: Mapping[Key, Vector],
+    starts: Mapping[Key, float],
+) -> dict[Key, Vector]:
+    """Give the series of each total the origins of the one that ends first, so all have outcomes."""
+    groups: dict[Key, list[Key]] = {}
+    for key in origins:
+        groups.setdefault(kept_key(question, request, key), []).append(key)
+    shared = {}
+    for keys in groups.values():
+        times, youngest = (
+            min((origins[key] for key in keys), key=np.nanmax),
+            max(keys, key=starts.__getitem__),
+        )
+        is_early = times < starts[youngest]
+        name = question.name(youngest)
+        if not (times >= starts[youngest]).any():
+            raise InputError(
+                f"A total needs every series, and {name} starts after every origin. Leave it out."
+            )
+        if is_early.any():
+            text = f"{name} starts late, so its total is not scored at {counted(int(is_early.sum()), 'origin')}."
+            announce([Notice("data", text)])
+        shared |= dict.fromkeys(keys, np.where(is_early, np.nan, times))
+    return shared
+
+
 def _origins(
     question: Question, histories: Sequence[History], origins: object, request: ForecastRequest
 ) -> dict[Key, Vector]:
@@ -58,7 +87,7 @@ def _origins(
         count = checks.whole_number("origins", origins, high=_MOST_ORIGINS)
     else:
         stated = _stated_origins(question, origins)  # type: ignore[arg-type]
-    found, failures = {}, {}
+    found, starts, failures = {}, {}, {}
     for history in histories:
         try:
             series = Series.of(question, history)
@@ -66,7 +95,8 @@ def _origins(
             failures[history.key] = str(error)
             continue
         times = _counted_origins(series, count, request.ahead) if stated is None else stated
-        is_usable = (times >= series.known.times[LEAST_ROWS - 1]) & (times < series.end)
+        starts[history.key] = float(series.known.times[LEAST_ROWS - 1])
+        is_usable = (times >= starts[history.key]) & (times < series.end)
         if is_usable.any():
             found[history.key] = np.where(is_usable, times, np.nan)
         else:
@@ -76,7 +106,7 @@ def _origins(
     if set(request.summed) & set(question.by):
         for key, reason in failures.items():
             raise InputError(f"A total needs every series. For {question.name(key)}, {reason}")
-        found = dict.fromkeys(found, max(found.values(), key=np.nanmax))
+        found = _shared(question, request, found, starts)
     announce(failure_notices(question, failures, len(found)))
     return found
 
@@ -150,9 +180,16 @@ def backtested(
             with kept_notices() as notices:
                 frames.append(_from_origin(question, by_key, chosen, request, later, on_dask))
             announce(Notice("data", f"At one origin: {notice.text}") for notice in notices)
-    rows = pl.concat(frames, how="vertical_relaxed").drop_nulls("actual")
+    every = pl.concat(frames, how="vertical_relaxed")
+    rows = every.drop_nulls("actual")
     if rows.is_empty():
         raise InputError(f"No forecast has a known {question.response} to be scored on.")
+    if request.summed and len(rows) < len(every):
+        text = (
+            f"{len(every) - len(rows):,} of the {len(every):,} totals are not scored, since a part "
+            f"of each has no known {question.response}."
+        )
+        announce([Notice("data", text)])
     return rows.with_columns(question.clock.column("origin", rows["origin"].to_numpy()))
 
 

@@ -95,7 +95,7 @@ def test_forecasts_and_draws_with_regressors_are_those_of_kriging(times):
     np.testing.assert_allclose(forecast.quantile(0.5), y[0] + gain @ (y[1:] - y[0]), atol=1e-6)
     np.testing.assert_allclose(forecast.sds[0] / outlook.sds[0], np.diag(covariance) ** 0.5, 1e-7)
 
-    totals = np.vstack(list(outlook.paths(*ahead))).sum(axis=0)
+    totals = np.vstack(list(outlook.paths(*ahead, forecast))).sum(axis=0)
     square = (forecast.unit * outlook.sds[0]) ** 2 * outlook.dof / (outlook.dof - 2)
     assert totals.var() == pytest.approx(square * covariance.sum(), rel=0.08)
 

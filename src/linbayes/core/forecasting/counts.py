@@ -14,10 +14,12 @@ import numpy as np
 from scipy.special import betaln
 
 from linbayes.common.arrays import Array, Matrix, Numbers, Vector
+from linbayes.core.forecasting.regression import SHIFT
+from linbayes.core.forecasting.rows import Rows
 from linbayes.core.forecasting.structure import Structure, System
 
 LEVEL_SD = 1.5  # at the start, about the log of the series' mean
-_NEWTON_STEPS = 2
+_NEWTON_STEPS, _STEPS_IF_WIDE, _WIDE = 2, 7, 9.0  # the last is a variance of η, as after a shift
 _LARGEST_LOG = 50.0
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 _LOG_WEIGHTS = (np.log(_WEIGHTS / _WEIGHTS.sum()) + _POINTS**2 / 2)[:, None]
@@ -33,10 +35,16 @@ class Filtered(NamedTuple):
     covariance: Array
 
 
-def first_level(structure: Structure, y: Vector, offsets: Vector) -> float:
+def _first_level(structure: Structure, y: Vector, offsets: Vector) -> float:
     """Return the prior mean of the first level, which is the log of the rows' mean or odds."""
     share_of_zeros = (len(y) - y.sum() + 0.5) / len(y) if structure.intermittent else 1.0
     return float(np.log((y.sum() + 0.5) / np.exp(offsets).sum() / share_of_zeros))
+
+
+def first_level(structure: Structure, rows: Rows) -> float:
+    """Return that for rows whose columns may have shifts, from those before the first."""
+    y = rows.y[: max(np.count_nonzero(~rows.marked_by(SHIFT)), 1)]
+    return _first_level(structure, y, np.zeros(len(y)))
 
 
 def _tilted(y: float, total: Numbers, mean: Vector, variance: Vector) -> tuple[Vector, ...]:
@@ -50,7 +58,7 @@ def _tilted(y: float, total: Numbers, mean: Vector, variance: Vector) -> tuple[V
     if y > 1:
         weight = y * (1 - y / total)
         mode = (precision * mean + weight * np.log(y / (total - y))) / (precision + weight)
-    for _ in range(_NEWTON_STEPS):
+    for _ in range(_NEWTON_STEPS if variance[0] < _WIDE else _STEPS_IF_WIDE):
         share = 1 / (1 + np.exp(np.minimum(-mode, _LARGEST_LOG)))
         expected = total * share
         curvature = precision + expected * (1 - share)
@@ -80,8 +88,20 @@ def _turned_loadings(system: System, ages: Vector) -> tuple[Matrix, Matrix]:
     return loadings, turn
 
 
+def filtered_rows(system: System, rows: Rows, sds: Vector) -> Filtered:
+    """Filter rows whose coefficients are all unknown, with these prior sds."""
+    level = first_level(system.structure, rows)
+    return filtered_counts(system, rows.steps, rows.y, np.zeros(len(rows.y)), rows.x, sds, level)
+
+
 def filtered_counts(
-    system: System, steps: Vector, y: Vector, offsets: Vector, x: Matrix, sds: Vector
+    system: System,
+    steps: Vector,
+    y: Vector,
+    offsets: Vector,
+    x: Matrix,
+    sds: Vector,
+    level: float | None = None,
 ) -> Filtered:
     """Filter counts whose η has these offsets, and these columns with these prior sds."""
     structure, n_states = system.structure, system.n_states
@@ -105,7 +125,7 @@ def filtered_counts(
     diagonal = np.einsum("nii->ni", covariance)
     diagonal[:, n_states:] = sds**2
     diagonal[:, 0] = LEVEL_SD**2
-    means[:, 0] = first_level(structure, y, offsets)
+    means[:, 0] = _first_level(structure, y, offsets) if level is None else level
 
     size = system.values[:, 0] ** -2
     log_size = np.log(size)

@@ -1,9 +1,10 @@
 """The distribution of a series at later times, which is a mixture over equally probable nodes.
 
 The arrays of a mixture are (nodes, times). A mean on the log scale is infinite under a t
-distribution, and would be all far tail under a wide Gaussian. So the mean and the expected costs
-count a value as no more than the upper end of the 95% interval, plus three times its distance from
-the median. That takes 0.5% from the mean of a lognormal whose log has an sd of 1.
+distribution, and would be all far tail under a wide Gaussian. So the distribution has limits: no
+value lies beyond an end of the 95% interval by more than three times that end's distance from the
+median. Means, quantiles, expected costs and draws all keep to them. That takes 0.5% from the mean
+of a lognormal whose log has an sd of 1.
 """
 
 from __future__ import annotations
@@ -16,11 +17,12 @@ from typing import Protocol
 import numpy as np
 from scipy.special import betainc, expit, ndtr, ndtri, stdtr, stdtrit
 
-from linbayes.common.arrays import Array, Indices, Mask, Matrix, Numbers, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Numbers, Vector, or_one
 from linbayes.core.forecasting.scales import restored, transformed
 from linbayes.core.integration.roots import least_whole, rising_root
 
-_BEYOND_UPPER = 3.0
+_BEYOND_END = 3.0
+_MOST_STRETCH = 1.5
 _SCORES = np.linspace(-4.5, 4.5, 91)  # normal scores, for the trapezoid rule over one node
 _MASSES = np.exp(-(_SCORES**2) / 2) / np.sum(np.exp(-(_SCORES**2) / 2))
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(9)
@@ -39,10 +41,6 @@ class Forecast(Protocol):
         """Return E max(amount - Y, 0) and E max(Y - amount, 0)."""
 
 
-def _limit(upper: Vector, median: Vector) -> Vector:
-    return upper + _BEYOND_UPPER * (upper - median)
-
-
 @dataclass(frozen=True)
 class ScaledForecast:
     """At each node, the response over `unit` has a t distribution on that node's scale."""
@@ -54,6 +52,9 @@ class ScaledForecast:
     scales: Indices  # (nodes, 1)
     unit: float
     tidied: Callable[[Array], Array]  # a rounding or a floor, which keeps the order of values
+    # The mean that the rows' own residuals give, by Duan's smearing. A few skewed rows are far from
+    # Gaussian on any scale, so the distribution is stretched or shrunk to have it.
+    smeared: Vector | None = None
 
     def _raw_quantile(self, probability: Numbers) -> Vector:
         """Solve for it from the median of the nodes' own quantiles, in the unit of their spread."""
@@ -70,31 +71,54 @@ class ScaledForecast:
             tail = stdtr(self.dof, sign * scores).mean(axis=0)
             return sign * ndtri(np.clip(tail, 1e-300, 1 - 1e-16)) - z[times]
 
-        return self.unit * (start + spread * rising_root(miss, np.zeros(len(z))))
+        return start + spread * rising_root(miss, np.zeros(len(z)))
 
     @cached_property
     def _usual(self) -> dict[float, Vector]:
-        return {probability: self._raw_quantile(probability) for probability in (0.5, 0.975)}
+        return {probability: self._raw_quantile(probability) for probability in (0.025, 0.5, 0.975)}
+
+    @cached_property
+    def _limits(self) -> Matrix:
+        """The least and the greatest value over the unit: (2, times)."""
+        ends = np.array([self._usual[0.025], self._usual[0.975]])
+        return ends + _BEYOND_END * (ends - self._usual[0.5])
 
     def quantile(self, probability: Numbers) -> Vector:
-        if isinstance(probability, float) and probability in self._usual:
-            return self.tidied(self._usual[probability]) * self.is_open
-        return self.tidied(self._raw_quantile(probability)) * self.is_open
+        values = self._usual.get(round(probability, 15)) if isinstance(probability, float) else None
+        if values is None:
+            values = np.clip(self._raw_quantile(probability), *self._limits)
+        return self.tidied(self.units * values) * self.is_open
 
     @cached_property
     def _values(self) -> Array:
-        """The response at each node and normal score: (nodes, times, scores)."""
+        """The response over the unit, at each node and normal score: (nodes, times, scores)."""
         t = np.sign(_SCORES) * -stdtrit(self.dof, ndtr(-np.abs(_SCORES)))
         on_scales = self.centres[:, :, None] + self.sds[:, :, None] * t
-        values = self.unit * restored(on_scales, self.scales[:, :, None])
-        limit = _limit(self._usual[0.975], self._usual[0.5])[:, None]
-        least = 2 * self._usual[0.5][:, None] - limit
-        return np.clip(values, least, limit)
+        values = restored(on_scales, self.scales[:, :, None])
+        return np.clip(values, *self._limits[:, :, None])
+
+    def _floored_in(self, units: Vector) -> Array:
+        """Return the responses, not below any floor. Rounding so few would only add noise."""
+        return np.maximum(units[:, None] * self._values, self.tidied(np.array(-np.inf)))
+
+    @cached_property
+    def units(self) -> Vector:
+        """The unit at each time."""
+        units = np.full(len(self.is_open), self.unit)
+        if self.smeared is None:
+            return units
+        for _ in range(3):  # since a floor doesn't move with the unit
+            units *= self.smeared / or_one(self._floored_in(units).mean(axis=0) @ _MASSES)
+            units = np.clip(units, self.unit / _MOST_STRETCH, self.unit * _MOST_STRETCH)
+        return units
+
+    @property
+    def limits(self) -> Matrix:
+        return self.units * self._limits
 
     @cached_property
     def _floored(self) -> Array:
-        """Those values, not below any floor. Rounding so few would only add noise to a mean."""
-        return np.maximum(self._values, self.tidied(np.array(-np.inf))) * self.is_open[:, None]
+        return self._floored_in(self.units) * self.is_open[:, None]
 
     @property
     def mean(self) -> Vector:
@@ -141,11 +165,16 @@ class CountForecast:
     sizes: Matrix  # θ: (nodes, 1)
 
     @cached_property
-    def _etas(self) -> Array:
-        """η at each point of the quadrature, node and time. The limit is put on its mean."""
-        etas = self.centres + self.sds * _POINTS[:, None, None]
+    def largest_etas(self) -> Vector:
+        """The limit at each time, which is put on the count's mean."""
         upper = np.quantile(self.centres + 1.96 * self.sds, 0.75, axis=0)
-        return np.minimum(etas, np.maximum(upper + np.log(1 + _BEYOND_UPPER), 0.0).clip(max=50.0))
+        upper = np.maximum(upper, self.centres.max(axis=0))
+        return np.clip(upper + np.log(1 + _BEYOND_END), 0.0, 50.0)
+
+    @cached_property
+    def _etas(self) -> Array:
+        """η at each point of the quadrature, node and time."""
+        return np.minimum(self.centres + self.sds * _POINTS[:, None, None], self.largest_etas)
 
     def _cdf(self, y: Vector, times: Indices | slice, more_size: int = 0) -> Array:
         chance = expit(np.log(self.sizes) - self._etas[:, :, times])

@@ -84,6 +84,11 @@ class Schedule:
             return days
         return np.busday_offset(_dates(days), 0, self.roll).astype(np.float64) + days % 1
 
+    def latest(self, time: float) -> float:
+        """Return the last position that is no later than a time."""
+        position = self.positions(np.array([time]))[0]
+        return float(np.floor(position) if self.on_grid else position)
+
     def after(self, last: float, ahead: int) -> Vector:
         """Return the next positions after the last one, without those that it skips."""
         cycles = math.ceil(ahead / (self.cycle - len(self.skipped)))

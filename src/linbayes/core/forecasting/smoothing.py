@@ -13,9 +13,10 @@ from scipy.linalg import block_diag
 
 from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.core.forecasting import scales
-from linbayes.core.forecasting.counts import LEVEL_SD, filtered_counts, first_level
-from linbayes.core.forecasting.fitting import Rows, SeriesFit
-from linbayes.core.forecasting.regression import REGRESSOR
+from linbayes.core.forecasting.counts import LEVEL_SD, filtered_rows, first_level
+from linbayes.core.forecasting.fitting import SeriesFit
+from linbayes.core.forecasting.regression import REGRESSOR, SHIFT
+from linbayes.core.forecasting.rows import Rows
 from linbayes.core.forecasting.structure import System
 
 _FLAT = 1e5  # the variance of a Gaussian response's first level, where the noise has about 1
@@ -46,7 +47,8 @@ def smoothed(
 
     by_gap = [over(gap) for gap in range(len(gaps))]
     sizes = [len(part.process.states) for part in structure.parts]
-    owners = np.append(np.repeat(range(len(sizes)), sizes), len(sizes) + (rows.kinds != REGRESSOR))
+    of_columns = np.where(rows.kinds == SHIFT, 0, len(sizes) + (rows.kinds != REGRESSOR))
+    owners = np.append(np.repeat(range(len(sizes)), sizes), of_columns)
     in_part = owners[:, None] == np.arange(len(sizes) + 2)
     loadings = np.hstack([np.tile(structure.loading, (len(rows.y), 1)), rows.x])
 
@@ -80,19 +82,19 @@ def smoothed(
 
 
 def parts_of(fit: SeriesFit, rows: Rows) -> Smoothed:
-    """Return the parts on the main scale, for rows without the outliers."""
+    """Return the parts on the main scale, for rows without the outliers. The trend has the shifts."""
+    rows = rows.shifted(fit.shifts)
     values = np.median(fit.values[fit.scales == fit.main_scale], axis=0)
     system = System(fit.structure, values[None])
     if fit.structure.counts:
         rows = rows.in_two_parts()[0] if fit.structure.intermittent else rows
-        offsets = np.zeros(len(rows.y))
-        found = filtered_counts(system, rows.steps, rows.y, offsets, rows.x, fit.column_sds)
+        found = filtered_rows(system, rows, fit.column_sds)
         (before, wide), (after, narrow) = found.predicted[:, 0], found.updated[:, 0]
         share = np.maximum(1 - narrow / wide, 1e-9)  # Kalman's gain in η
         stand_ins = Rows(rows.steps, before + (after - before) / share, rows.x, rows.kinds)
-        level = first_level(fit.structure, rows.y, offsets), LEVEL_SD**2
+        level = first_level(fit.structure, rows), LEVEL_SD**2
         return smoothed(system, stand_ins, narrow / share, level, fit.column_sds)[0]
-    z = scales.transformed(rows.y, np.array(fit.main_scale))
+    z = scales.transformed(rows.y, np.array(fit.main_scale if np.ptp(rows.y) else scales.PLAIN))
     variances = np.full(len(z), system.noise_variances[0])
     on_scale = Rows(rows.steps, z, rows.x, rows.kinds)
     parts, misfit = smoothed(system, on_scale, variances, (z[0], _FLAT), fit.column_sds)

@@ -17,7 +17,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Mask, Matrix, Vector
+from linbayes.common.arrays import Array, Mask, Matrix, Numbers, Vector
 from linbayes.core.priors.hyperparameters import Positive, Transformed
 from linbayes.core.priors.proportions import RelativeSd
 from linbayes.core.priors.season import Season
@@ -149,8 +149,7 @@ class Structure:
         medians, log_sds, is_sd = self._prior
         values = medians * np.exp(log_sds * np.clip(points, -_FARTHEST, _FARTHEST))
         for number, part in enumerate(self.season_parts):
-            place = part.hyperparameters
-            values[:, place] *= np.where(is_sd[place], present[..., number, None], 1.0)
+            self.scale_sds(values, part, 1.0 * present[..., number, None])
         if self.counts:
             of_trend = is_sd & (np.arange(len(is_sd)) < self.parts[0].hyperparameters.stop)
             of_trend[0] = False
@@ -159,6 +158,11 @@ class Structure:
             steps = [part.hyperparameters.start for part in self.parts[: 1 + self.has_swings]]
             values[:, is_sd] /= np.linalg.norm(values[:, [0, *steps]], axis=1, keepdims=True)
         return values
+
+    def scale_sds(self, values: Matrix, part: Part, factors: Numbers) -> None:
+        """Multiply the sds of one part, in place."""
+        is_sd = self._prior[2][part.hyperparameters]
+        values[:, part.hyperparameters] *= np.where(is_sd, factors, 1.0)
 
     def presence(self, values: Matrix) -> Mask:
         """Mark the seasons that each node has: (nodes, seasons)."""

@@ -13,6 +13,8 @@ from linbayes.core.forecasting.scales import LOG, PLAIN, ROOT
 from linbayes.core.forecasting.seasons import CALENDAR, are_counts
 from linbayes.core.priors.season import Season
 from linbayes.formula.expressions import column_node
+from linbayes.io.columns.dates import days
+from linbayes.model.forecasting.clock import Clock
 from linbayes.model.forecasting.series import FittedSeries
 from linbayes.model.forecasting.summary import seasons_of
 
@@ -47,7 +49,19 @@ def _terms(fitted: FittedSeries) -> list[str]:
     if (holidays := series.holiday_columns) is not None:
         weekly = f", before=0, after=0, span={holidays.span}" if holidays.span != 1 else ""
         terms.append(f'holiday({time}, "{holidays.calendar.place}"{weekly})')
-    return terms
+    return terms + [f"I({time} >= {start})" for start in _shift_literals(fitted)]
+
+
+def _shift_literals(fitted: FittedSeries) -> list[str]:
+    """Write the shifts' times as a formula reads them: by the local clock only beside a season."""
+    clock, times = fitted.series.question.clock, fitted.shift_times
+    if not clock.dated:
+        return [repr(time) for time in times.tolist()]
+    if not seasons_of(fitted) and fitted.series.calendar is None:
+        clock, times = Clock(dated=True), days(clock.column("", times)).to_numpy()
+    elif clock.zone is None and not clock.is_local:  # whose rows are given in UTC
+        clock = Clock(dated=True)
+    return [f'"{clock.text(time)}"' for time in times.tolist()]
 
 
 def _column(name: str, values: Column, kind: Kind) -> pl.Series:
@@ -65,6 +79,7 @@ def recipe_of(fitted: FittedSeries) -> Recipe:
     """Return the model that is nearest to a series' own, on the rows that that was fitted to."""
     series, question = fitted.series, fitted.series.question
     kept = series.fitted_rows[fitted.fit.kept(len(series.fitted_rows.y))]
+    kept = kept[~series.recurring.at(question.clock.for_calendar(kept.times)).any(axis=1)]
     y = pl.Series(question.response, kept.y)
     others = (
         _column(name, values, question.kinds[name])
@@ -86,5 +101,5 @@ def recipe_of(fitted: FittedSeries) -> Recipe:
         "in a short series."
     )
     if n_left_out := len(series.known.y) - len(kept.y):
-        text += f" Its outliers and closed times are left out: {n_left_out:,} of the rows."
+        text += f" Its outliers, closed times and recurring spikes are left out: {n_left_out:,} of the rows."
     return Recipe(f"{response} ~ {' + '.join(_terms(fitted))}", rows, model, Notice("data", text))

@@ -4,18 +4,26 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 from typing import Any, Literal
+from zoneinfo import available_timezones
 
 import numpy as np
 import polars as pl
 
 from linbayes.common.arrays import Vector
+from linbayes.common.columns import Chunk
 from linbayes.common.labels import label_of
+from linbayes.core.forecasting.local_schedule import Offsets
 from linbayes.errors import InputError
 from linbayes.io.columns.dates import days as days_of
 from linbayes.io.interop import Data, is_pandas
 from linbayes.io.tables import FrameTable, Table
 
 _MILLISECONDS = 86_400_000  # in a day
+_MINUTES = 1440  # likewise
+_DAYS_AHEAD = 20 * 366  # for which the changes of a named zone are kept
+_LEAST_SEASON = (
+    7  # days between changes. Rows whose offsets change more often are of several zones.
+)
 
 
 @dataclass(frozen=True)
@@ -26,13 +34,13 @@ class Clock:
     unit: Literal["ms", "us", "ns"] | None = None  # if the table stores moments, and not days
     zone: str | None = None
     is_local: bool = False
-    offset: float = 0.0  # of the local clock at the last time, for a zone that has no name
+    offsets: Offsets = Offsets()  # of the local clock, for times that are in UTC
 
     @staticmethod
     def of(data: Data, table: Table, name: str, times: Vector, local: Vector) -> Clock:
         """Find it for a column of dates, from its times in UTC and by their own clocks.
 
-        Rows that are all at one hour of the local day go by the local clock.
+        Rows that are over an hour apart, at the same hours of each local day, are read by that clock.
         """
         dtype = table.frame.schema[name] if isinstance(table, FrameTable) else None
         if dtype in (pl.Duration, pl.Time):
@@ -43,21 +51,22 @@ class Clock:
         times, local, clock = times[is_known], local[is_known], Clock(dated=True)
         if isinstance(dtype, pl.Datetime):
             clock = Clock(True, dtype.time_unit, dtype.time_zone or _pandas_zone(data, name))
-        if (local == times).all() and clock.zone is None:
+        if not len(times) or ((local == times).all() and clock.zone is None):
             return clock
-        is_local = len(np.unique(np.rint(local % 1 * 24) % 24)) == 1
-        return replace(
-            clock, is_local=is_local, offset=float((local - times)[times.argsort()[-1:]].sum())
-        )
+        hours, in_utc = (np.unique(np.rint(each % 1 * 24) % 24) for each in (local, times))
+        if len(hours) <= len(in_utc) and np.diff(hours, append=hours[0] + 24).min() > 1:
+            minutes = np.unique(np.rint(local % 1 * _MINUTES))
+            if len(hours) == 1 or len(minutes) == len(hours):
+                return replace(clock, is_local=True)
+        zone = clock.zone or _stored_zone(table, name)
+        offsets = _zone_offsets(zone, times) if zone else _offsets(times, local - times)
+        return replace(clock, offsets=offsets)
 
     def for_calendar(self, times: Vector) -> Vector:
         """Return the local clock's reading at some of its times."""
         if self.is_local:
             return times
-        if self.zone is None:
-            return times + self.offset
-        moments = _moments(times).dt.replace_time_zone("UTC").dt.convert_time_zone(self.zone)
-        return days_of(moments.dt.replace_time_zone(None)).to_numpy()
+        return times + self.offsets.at(times)
 
     def reading(self, table: Table, name: str) -> Table:
         """Return the table as it must be read, for a column to be on this clock."""
@@ -94,6 +103,43 @@ class Clock:
 def _moments(days: Vector) -> pl.Series:
     milliseconds = pl.Series(np.rint(days * _MILLISECONDS), nan_to_null=True)
     return milliseconds.cast(pl.Int64).cast(pl.Datetime("ms"))
+
+
+def _offsets_in(zone: str, times: Vector) -> Vector:
+    moments = _moments(times).dt.replace_time_zone("UTC").dt.convert_time_zone(zone)
+    return days_of(moments.dt.replace_time_zone(None)).to_numpy() - times
+
+
+def _offsets(times: Vector, offsets: Vector) -> Offsets:
+    """Find the changes from the offsets at some times. Each came a step after the row before it."""
+    order = np.argsort(times, kind="stable")
+    times, offsets = times[order], np.rint(offsets[order] * _MINUTES) / _MINUTES
+    gaps, before = np.diff(times), np.flatnonzero(np.diff(offsets))
+    if (np.diff(times[before]) < _LEAST_SEASON).any() or not gaps[before].all():
+        return Offsets(values=(float(offsets[-1]),))
+    changes = times[before] + gaps[gaps > 0].min(initial=np.inf)
+    return Offsets(tuple(changes.tolist()), tuple(offsets[[*before, -1]].tolist()))
+
+
+def _zone_offsets(zone: str, times: Vector) -> Offsets:
+    """Find the days on which a named zone changes its clocks, and then the quarter of an hour."""
+    days = np.arange(np.floor(times.min()) - 1, times.max() + _DAYS_AHEAD)
+    changing = days[:-1][np.diff(np.rint(_offsets_in(zone, days) * _MINUTES)) != 0]
+    moments = np.append(days[0], changing[:, None] + np.arange(97) / 96)
+    return _offsets(moments, _offsets_in(zone, moments))
+
+
+def _stored_zone(table: Table, name: str) -> str | None:
+    """Return the name of a column's zone, if its file or its frame has one."""
+    zone: object = table.by_local_clocks({name: ""}).clocks.zones.get(name)
+    if zone is None:
+        chunks = table.chunks({}, keep=[name])
+        zone = chunks.fold(_kept_zone, max)
+    return str(zone) if str(zone) in available_timezones() else None
+
+
+def _kept_zone(chunk: Chunk) -> str | None:
+    return getattr(chunk.kept.dtypes[0], "time_zone", None)
 
 
 def _pandas_zone(data: Any, name: str) -> str | None:

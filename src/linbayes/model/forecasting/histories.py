@@ -34,6 +34,17 @@ from linbayes.model.forecasting.clock import Clock
 
 _MOST_ROWS = 200_000_000
 
+_MONTH, _DAY = "(?:0[1-9]|1[0-2])", "(?:0[1-9]|[12][0-9]|3[01])"
+_GIVE = 'Give --date-format "{}" (date_format in Python)'
+# What may follow the year, and how to have it read.
+_DATES_IN_DIGITS = (
+    ("0?[1-4]", "If they are quarters, write them as 2023Q1"),
+    (_MONTH, _GIVE.format("%Y%m")),
+    ("(?:0[1-9]|[1-4][0-9]|5[0-3])", _GIVE.format("%G%V")),
+    (_MONTH + _DAY, _GIVE.format("%Y%m%d")),
+    (_MONTH + _DAY + "[0-2][0-9](?:[0-5][0-9]){0,2}", "Write them as 2023-12-01 09:00"),
+)
+
 Key = tuple[str, ...]
 """A series' label in each column of `by`."""
 
@@ -155,8 +166,23 @@ def read_histories(data: Data, table: Table, question: Question) -> tuple[Questi
         question = replace(question, clock=clock)
         if clock.is_local:
             rows = replace(rows, columns={**rows.columns, time: local})
+    else:
+        _require_no_dates(time, np.asarray(rows.columns[time]))
     needed = [name for node in question.regressors for name in node.columns()]
     return question, _split(rows, question, needed, table.schema.orders)
+
+
+def _require_no_dates(name: str, times: Vector) -> None:
+    """Refuse numbers that are dates in digits, as 202312 is, since their steps would be false."""
+    cells = pl.Series(np.unique(times[np.isfinite(times)])).cast(pl.String).str.strip_suffix(".0")
+    for pattern, remedy in _DATES_IN_DIGITS:
+        if len(cells) > 2 and cells.str.contains(
+            f"^(?:19|20)[0-9][0-9]{pattern}$"
+        ).sum() > 0.9 * len(cells):
+            raise InputError(
+                f"{name} holds numbers that look like dates, such as {cells[len(cells) // 2]}. "
+                f"{remedy}. If they are plain numbers, count them from 0."
+            )
 
 
 def read_later(table: Table, question: Question, costs: Mapping[str, Kind]) -> dict[Key, History]:

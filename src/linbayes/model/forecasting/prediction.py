@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +12,7 @@ import numpy as np
 import polars as pl
 
 from linbayes.common.arrays import Matrix, Vector
-from linbayes.common.notices import announce
+from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.forecasting.nodes import N_KEPT
@@ -21,6 +22,7 @@ from linbayes.core.inference.sums import DrawnPredictive
 from linbayes.errors import InputError
 from linbayes.io.tables import Table
 from linbayes.model.forecasting.histories import History, Key, Question, read_later
+from linbayes.model.forecasting.remarks import by_series
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.series import FittedSeries, Series
 from linbayes.model.forecasting.state import UNSOLVED, Forecasts, failure_notices, in_batches
@@ -28,6 +30,7 @@ from linbayes.model.predicting.costs import kinds_of_costs, unit_costs
 from linbayes.parallel.processes import spread
 
 _ROWS_IN_A_BATCH, _DRAWN_IN_A_BATCH = 10_000, 400  # the second counts rows of draws
+_LONGEST_LAG = 0.25  # of its own span. A series that has been silent for longer may have stopped.
 _MOST_DRAWN = 5000  # times ahead, at each of which a total over series holds its draws
 
 
@@ -116,9 +119,10 @@ def _of_series(request: ForecastRequest, job: Job) -> Piece | _Draws:
         values = request.summaries(forecast, costs, naive)
         return Piece(job.key, series.schedule.times(job.steps), values, costs)
     past = series.schedule.times(outlook.rows.steps), outlook.surprises
+    paths = outlook.paths(*ahead, forecast)
     if series.question.time not in request.summed:
-        return _Draws(np.vstack(list(outlook.paths(*ahead))), forecast.mean, naive, costs, *past)
-    draws = np.sum([paths.sum(axis=0) for paths in outlook.paths(*ahead)], axis=0)
+        return _Draws(np.vstack(list(paths)), forecast.mean, naive, costs, *past)
+    draws = np.sum([some.sum(axis=0) for some in paths], axis=0)
     return _Draws(draws[None], forecast.mean.sum()[None], naive.sum()[None], costs, *past)
 
 
@@ -185,27 +189,34 @@ def _aligned(request: ForecastRequest, jobs: list[Job]) -> list[Job]:
         leader.fitted.series.question,
         leader.fitted.series.schedule.times(leader.steps),
     )
-    aligned = []
+    aligned, early = [], {}
     for job in jobs:
         schedule = job.fitted.series.schedule
         steps = schedule.positions(times)
-        is_on_time = schedule.on_grid and not (steps % 1).any()
+        is_on_time = schedule.on_grid and np.array_equal(steps % 1, leader.steps % 1)
         if not is_on_time or not np.isclose(schedule.days, leader.fitted.series.schedule.days):
             raise InputError(
                 f"A total needs series on one grid of times, and {question.name(job.key)} is not "
                 f"on that of {question.name(leader.key)}. Round the times, or leave it out."
             )
-        if steps[0] > job.steps[-1] + schedule.cycle:
+        lag, end = steps[0] - job.steps[0], question.clock.text(job.fitted.series.end)
+        if lag > _LONGEST_LAG * np.ptp(job.fitted.series.steps) + schedule.cycle:
             raise InputError(
-                f"A total needs series that end together, and {question.name(job.key)} ended at "
-                f"{question.clock.text(job.fitted.series.end)}. Leave it out, or add later rows."
+                f"A total needs series that are still going, and {question.name(job.key)} ended at "
+                f"{end}, too long before the others. Leave it out, or add later rows."
             )
-        if not np.array_equal(schedule.after(steps[0] - 1, len(steps)), steps):
+        if lag > schedule.cycle:
+            early[job.key] = f"the last row is at {end}."
+        own = np.append(job.steps[0], schedule.after(job.steps[0], 2 * math.ceil(lag) + len(steps)))
+        if not np.array_equal(own[own >= steps[0]][: len(steps)], steps):
             raise InputError(
                 f"A total needs series at the same times, and {question.name(job.key)} has other "
                 f"days or hours than {question.name(leader.key)}. Add rows of 0 for those it lacks."
             )
         aligned.append(job._replace(steps=steps))
+    if early:
+        text = "A series that ends early is taken to go on, and counts in the total."
+        announce([Notice("data", f"{text} {by_series(question, early)}")])
     return aligned
 
 

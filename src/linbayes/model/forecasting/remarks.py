@@ -15,6 +15,11 @@ _MOST_TOLD = 5  # series whose remark is written out. The others are only named.
 _MANY_GAPS = 0.1
 
 _OUTLIERS = "Outliers were left out, and the forecast doesn't expect them again."
+_STRAY = "A time far from all the others was taken for a typing error, and its row was left out."
+_MISTYPED = (
+    "A regressor was far from its other values while the response was as usual. That was taken for "
+    "a typing error, and its row was left out."
+)
 _INCOMPLETE = "Incomplete rows were left out."
 _SHORT = f"A season needs {LEAST_CYCLES} cycles, so this forecast has none."
 _CONSTANT = "A series that never changes is forecast to stay as it is, with no uncertainty."
@@ -48,8 +53,14 @@ def remarks_on(fitted: FittedSeries, history: History) -> Iterator[tuple[str, st
                 " That includes its latest row: if the level has changed, the next will show it."
             )
         yield _OUTLIERS, f"that was at {listing(outlier_times(fitted), most=4)}.{latest}"
-    has_response = ~np.isnan(history.y)
-    if n_lost := int(has_response.sum() - series.is_known.sum()):
+    dated = history.times[np.isfinite(history.times) & ~np.isnan(history.y)]
+    if len(strays := dated[~np.isin(dated, series.history.times)]):
+        yield _STRAY, f"that was {listing(map(question.clock.text, strays), most=4)}."
+    if series.mistyped:
+        times = {name: series.open_rows.times[rows] for name, rows in series.mistyped.items()}
+        told = (f"{name} at {question.clock.text(time)}" for name in times for time in times[name])
+        yield _MISTYPED, f"that was {listing(told, most=4)}."
+    if n_lost := int(np.sum(~np.isnan(history.y)) - series.is_known.sum() - len(strays)):
         lacking = [question.time, *(node.name for node in question.regressors)]
         yield _INCOMPLETE, f"{listing(lacking, last='or')} is missing in {counted(n_lost, 'row')}."
     periods = calendar_periods(series.schedule)
@@ -57,8 +68,8 @@ def remarks_on(fitted: FittedSeries, history: History) -> Iterator[tuple[str, st
     if periods and span < LEAST_CYCLES * min(periods.values()):
         name, period = next(iter(periods.items()))
         yield _SHORT, f"it spans {counted(span, 'step')}, and a {name} has {period:.4g}."
-    if not fit.structure.counts and not np.ptp(kept := y[fit.kept(len(y))]):
-        yield _CONSTANT, f"it is {kept[0]:g}."
+    if fitted.is_constant:
+        yield _CONSTANT, f"it is {y[fit.kept(len(y))][0]:g}."
     n_missing = series.schedule.n_missing(series.steps)
     if are_counts(y) and y.min() == 1 and n_missing > _MANY_GAPS * len(y):
         yield _UNWRITTEN_ZEROS, f"it has no zeros, and no row at {counted(n_missing, 'time')}."

@@ -12,14 +12,24 @@ from scipy.linalg import block_diag
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.forecasting import regression
-from linbayes.core.forecasting.fitting import Rows, SeriesFit
+from linbayes.core.forecasting.fitting import SeriesFit
+from linbayes.core.forecasting.local_schedule import schedule_of
+from linbayes.core.forecasting.mistyped import mistyped_values, stray_times
+from linbayes.core.forecasting.recurring import RecurringDates
+from linbayes.core.forecasting.rows import Rows
 from linbayes.core.forecasting.schedule import WEEK, Schedule
 from linbayes.core.forecasting.seasons import closed_places
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula import calendar_parts, evaluate
 from linbayes.formula.expressions import Node
-from linbayes.formula.holiday_calendar import HolidayCalendar, HolidayColumns, holiday_calendar
+from linbayes.formula.holiday_calendar import (
+    DAYS_AROUND,
+    HolidayCalendar,
+    HolidayColumns,
+    holiday_calendar,
+)
 from linbayes.formula.nulls import Nullable
+from linbayes.model.forecasting.closures import Closure, closures_of
 from linbayes.model.forecasting.histories import History, Question
 
 LEAST_ROWS = 3
@@ -56,6 +66,10 @@ class Series:
     @staticmethod
     def of(question: Question, history: History) -> Series:
         history = history[np.isfinite(history.times)]
+        strays = stray_times(
+            np.unique(history.times[~np.isnan(history.y)]), dated=question.clock.dated
+        )
+        history = history[~np.isin(history.times, strays)]
         series = Series(question, history, None)
         if (n := int(series.is_known.sum())) < LEAST_ROWS:
             raise InputError(
@@ -71,6 +85,10 @@ class Series:
             raise InputError(
                 f"{question.response} is {y[is_vast][0]:g} at "
                 f"{question.clock.text(times[is_vast][0])}. Correct it, or leave the cell empty."
+            )
+        if (n := int(series._may_be_open.sum())) < LEAST_ROWS:
+            raise InputError(
+                f"it is open in {counted(n, 'row')}, and a forecast needs {LEAST_ROWS} or more."
             )
         if question.holidays is None:
             return series
@@ -103,8 +121,9 @@ class Series:
         """Its schedule, which a row's time says something of even if its response is missing."""
         times = np.unique(self.history.times)
         first, last = self.known.times[0], self.history.times[~np.isnan(self.history.y)][-1]
-        return Schedule.of(
-            times[(first <= times) & (times <= last)], dated=self.question.clock.dated
+        clock = self.question.clock
+        return schedule_of(
+            times[(first <= times) & (times <= last)], clock.offsets, dated=clock.dated
         )
 
     @cached_property
@@ -118,17 +137,52 @@ class Series:
         return float(self.history.times[~np.isnan(self.history.y)][-1])
 
     @cached_property
+    def closures(self) -> list[Closure]:
+        return list(closures_of(self.question, self.history)) if self.question.regressors else []
+
+    def _is_shut(self, rows: Chunk) -> Mask:
+        """Mark the rows that a regressor closes."""
+        is_shut = np.zeros(len(rows), bool)
+        for closure in self.closures:
+            is_shut |= closure.holds(self.question, rows)
+        return is_shut
+
+    @cached_property
+    def _may_be_open(self) -> Mask:
+        """Which known rows no regressor closes, without the second pass of a repeated hour."""
+        is_again = self.schedule.on_grid & (self.steps % 1 > 0)
+        return ~self._is_shut(self.known.others) & ~is_again
+
+    @cached_property
     def closed(self) -> tuple[int, tuple[int, ...]]:
-        return closed_places(self.schedule, self.steps, self.known.y)
+        rows = self._may_be_open
+        return closed_places(self.schedule, self.steps[rows], self.known.y[rows])
 
     def is_open(self, steps: Vector) -> Mask:
         cycle, places = self.closed
-        return ~np.isin(steps % cycle, places)
+        return ~np.isin(np.floor(steps) % cycle, places)
+
+    @cached_property
+    def open_rows(self) -> History:
+        """The known rows, without those at which it is always closed."""
+        return self.known[self._may_be_open & self.is_open(self.steps)]
+
+    @cached_property
+    def mistyped(self) -> dict[str, Mask]:
+        """By regressor, which of the open rows have a value that is taken for a typing error."""
+        rows, kinds = self.open_rows, self.question.kinds
+        nodes = [n for n in self.question.regressors if not evaluate.is_categorical(n, kinds)]
+        if not nodes:
+            return {}
+        x = np.hstack([self._raw(node, None, rows.others) for node in nodes])
+        marks = zip(nodes, mistyped_values(x, rows.y).T, strict=True)
+        return {node.name: is_mistyped for node, is_mistyped in marks if is_mistyped.any()}
 
     @cached_property
     def fitted_rows(self) -> History:
-        """The known rows, without those at which it is always closed."""
-        return self.known[self.is_open(self.steps)]
+        if not self.mistyped:
+            return self.open_rows
+        return self.open_rows[~np.any(list(self.mistyped.values()), axis=0)]
 
     @cached_property
     def regressors(self) -> list[Regressor]:
@@ -159,24 +213,47 @@ class Series:
 
     @cached_property
     def holiday_columns(self) -> HolidayColumns | None:
-        """The holidays' columns. A week ends on its date if that is a Friday to a Sunday."""
         if self.calendar is None:
             return None
         if self.schedule.days <= 1:
             return HolidayColumns(self.calendar)
-        is_end = calendar_parts.weekday(self.known.times[-1:])[0] >= _FRIDAY
-        return HolidayColumns(self.calendar, before=0, after=0, span=-7 if is_end else 7)
+        return HolidayColumns(self.calendar, before=0, after=0, span=self._span)
+
+    @property
+    def _span(self) -> int:
+        """The days that a row covers. A week ends on its date if that is a Friday to a Sunday."""
+        if self.schedule.days <= 1:
+            return 1
+        last = self.question.clock.for_calendar(self.known.times[-1:])
+        return -7 if calendar_parts.weekday(last)[0] >= _FRIDAY else 7
+
+    @cached_property
+    def recurring(self) -> RecurringDates:
+        """The dates on which it stands out again and again."""
+        if not self.schedule.dated or (self.schedule.days > 1 and self.schedule.days != WEEK):
+            return RecurringDates()
+        rows, named = self.fitted_rows, self.calendar.holidays if self.calendar else {}
+        holidays = np.array([day for days in named.values() for day in days], np.intp)
+        near = np.unique(holidays[:, None] + np.arange(-DAYS_AROUND, DAYS_AROUND + 1))
+        return RecurringDates.of(
+            self.question.clock.for_calendar(rows.times), rows.y, self._span, near
+        )
 
     @cached_property
     def kinds(self) -> Indices:
         """The kind of each of its columns."""
         n = sum(len(regressor.centres) for regressor in self.regressors if regressor.spread)
         roots = self.holiday_columns.roots if self.holiday_columns else ((), ())
-        kinds = [regression.REGRESSOR, regression.HOLIDAY, regression.NEAR_HOLIDAY]
-        return np.repeat(kinds, [n, *map(len, roots)])
+        kinds = [
+            regression.REGRESSOR,
+            regression.HOLIDAY,
+            regression.NEAR_HOLIDAY,
+            regression.RECURRING,
+        ]
+        return np.repeat(kinds, [n, *map(len, roots), len(self.recurring.keys)])
 
     def columns(self, times: Vector, rows: Chunk) -> Matrix:
-        """Return the columns of the regressors and the holidays, for rows at these times."""
+        """Return the columns of the regressors, holidays and recurring dates, for rows at these times."""
         parts = [np.zeros((len(times), 0))]
         for node, levels, centres, spread in self.regressors:
             centred = self._raw(node, levels, rows) - centres
@@ -187,13 +264,13 @@ class Series:
                     f"{node.name} never changed in its past, so the effect of a change is unknown. "
                     "Keep it as it was, or leave it out."
                 )
+        days = self.question.clock.for_calendar(times)
         if (holidays := self.holiday_columns) is not None:
-            days = self.question.clock.for_calendar(times)
             if not holidays.calendar.covers(days).all():
                 year = holidays.calendar.last_year
                 raise InputError(f"its holidays are known up to {year}. Look less far ahead.")
             parts.append(holidays.at(days) @ block_diag(*holidays.roots))
-        return np.hstack(parts)
+        return np.hstack([*parts, self.recurring.at(days)])
 
     def rows(self) -> Rows:
         """Return the rows to fit. They aren't kept, since the holidays' columns are many."""
@@ -214,8 +291,9 @@ class Series:
 
     def later_steps(self, ahead: int, after: float | None = None) -> Vector:
         """Return the next positions after a time, which by default is its own end."""
-        last = self.schedule.positions(np.array([self.end if after is None else after]))[0]
-        return self.schedule.after(np.floor(last) if self.schedule.on_grid else last, ahead)
+        return self.schedule.after(
+            self.schedule.latest(self.end if after is None else after), ahead
+        )
 
     def ahead(self, steps: Vector, later: History | None) -> Ahead:
         """Lay out later positions. Their regressors come from `later`, or from its own rows."""
@@ -224,6 +302,7 @@ class Series:
         places = np.zeros(len(steps), np.intp)
         if self.question.regressors:
             places = self.places_in(history, steps)
+            is_open &= ~np.append(self._is_shut(history.others), False)[places]
             is_lacking = ~np.append(self._has_regressors(history.others), False)[places] & is_open
             if is_lacking.any():
                 names = listing((node.name for node in self.question.regressors), last="or")
@@ -241,6 +320,18 @@ class Series:
 class FittedSeries:
     series: Series
     fit: SeriesFit
+
+    @property
+    def is_constant(self) -> bool:
+        """Whether it is of amounts that never change, but for outliers and closed times."""
+        y = self.series.fitted_rows.y
+        return not self.fit.structure.counts and not np.ptp(y[self.fit.kept(len(y))])
+
+    @property
+    def shift_times(self) -> Vector:
+        """The first time at each new level."""
+        of_sizes = [] if self.fit.sizes is None else self.fit.sizes.shifts
+        return self.series.schedule.times(np.union1d(self.fit.shifts, of_sizes))
 
     @property
     def naive_period(self) -> int:

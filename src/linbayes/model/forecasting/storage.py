@@ -42,6 +42,7 @@ class _Fit(Struct):
     column_sds: Floats
     outliers: Integers
     sizes: _Fit | None
+    shifts: Floats
 
 
 class _Series(Struct):
@@ -86,6 +87,7 @@ def _saved_fit(fit: SeriesFit) -> _Fit:
         Floats.of(fit.column_sds),
         Integers.of(fit.outliers),
         None if fit.sizes is None else _saved_fit(fit.sizes),
+        Floats.of(fit.shifts),
     )
 
 
@@ -95,14 +97,14 @@ def _fit(saved: _Fit, n_columns: int) -> SeriesFit:
     seasons = tuple(Season(period, harmonics, year) for period, harmonics in saved.seasons)
     structure = Structure(year, seasons, saved.response)
     arrays = saved.nodes.value(), saved.scales.value(), saved.column_sds.value()
-    fit = SeriesFit(structure, *arrays, saved.outliers.value(), sizes)
+    fit = SeriesFit(structure, *arrays, saved.outliers.value(), sizes, saved.shifts.value())
     consistent = (
         fit.values.shape == (N_KEPT, structure.n_hyperparameters)
         and (fit.values >= 0).all()
         and structure.intermittent == (sizes is not None)
         and fit.scales.shape == (N_KEPT,)
         and set(fit.scales.tolist()) <= set(range(len(scales.NAMES)))
-        and fit.column_sds.shape == (n_columns,)
+        and fit.column_sds.shape == (n_columns + len(fit.shifts),)
     )
     if not consistent:
         raise ValueError("inconsistent parts")

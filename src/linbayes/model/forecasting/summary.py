@@ -5,11 +5,12 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from itertools import compress
 
 import polars as pl
 
+from linbayes.common.labels import label_of
 from linbayes.core.forecasting import scales
-from linbayes.core.forecasting.nodes import NO_SEASON
 from linbayes.core.forecasting.schedule import Schedule
 from linbayes.core.forecasting.seasons import are_counts, calendar_periods
 from linbayes.core.priors.season import Season
@@ -43,27 +44,30 @@ def step_name(schedule: Schedule) -> str:
 
 
 def seasons_of(fitted: FittedSeries) -> dict[str, Season]:
-    """Return by name the seasons whose probability the rows have raised."""
-    structure = fitted.fit.structure
+    """Return by name the seasons whose probability the rows have raised, in either of two parts."""
+    fit = fitted.fit
     names = {period: name for name, period in calendar_periods(fitted.series.schedule).items()}
-    shares = structure.presence(fitted.fit.values).mean(axis=0)
+    is_shown = fit.shown_seasons & (not fitted.is_constant)
+    if fit.sizes is not None and fit.sizes.structure.seasons:
+        is_shown |= fit.sizes.shown_seasons
     return {
         names.get(season.period, counted(season.period, "step")): season
-        for season, share in zip(structure.seasons, shares, strict=True)
-        if share > 1 - NO_SEASON / 2
+        for season in compress(fit.structure.seasons, is_shown)
     }
 
 
 def scale_name(fitted: FittedSeries) -> str:
     """Name the scale that has the most weight."""
+    if fitted.is_constant:
+        return "constant"
     if fitted.fit.structure.intermittent:
         return "intermittent"
     return "counts" if fitted.fit.structure.counts else scales.NAMES[fitted.fit.main_scale]
 
 
 def _scale_shares(fitted: FittedSeries) -> str:
-    if fitted.fit.structure.counts:
-        return scale_name(fitted)
+    if (name := scale_name(fitted)) not in scales.NAMES:
+        return name
     shares = Counter(scales.NAMES[scale] for scale in fitted.fit.scales)
     weights = ((name, count / shares.total()) for name, count in shares.most_common())
     return ", ".join(f"{name} {share:.0%}" for name, share in weights if share >= _LEAST_SHARE)
@@ -76,7 +80,9 @@ def choices(forecasts: Forecasts) -> pl.DataFrame:
         {
             "rows": len(one.series.steps),
             "missing": one.series.schedule.n_missing(one.series.steps),
-            "outliers": len(one.fit.outliers),
+            "outliers": len(one.fit.outliers)
+            + len(one.series.open_rows.y)
+            - len(one.series.fitted_rows.y),
             "step": step_name(one.series.schedule),
             "seasons": ", ".join(seasons_of(one)) or "none",
             "scale": _scale_shares(one),
@@ -120,9 +126,9 @@ def _sentences(forecasts: Forecasts) -> Iterator[str]:
     if question.holidays:
         parts.append(f"the holidays of {question.holidays}")
     yield f"Each series is fitted by itself, with {listing(parts)}."
-    if not all(one.fit.structure.counts for one in fitted):
-        yield "A forecast averages over the scales of the response, by the weights that are shown."
     kinds = set(map(scale_name, fitted))
+    if kinds.intersection(scales.NAMES):
+        yield "A forecast averages over the scales of the response, by the weights that are shown."
     if "counts" in kinds:
         yield "Small counts are negative binomial."
     if "intermittent" in kinds:
@@ -137,6 +143,32 @@ def _sentences(forecasts: Forecasts) -> Iterator[str]:
             f"For {listing(closed, most=5)}, some times of the day, week or year are always 0. "
             "Those are taken as closed, and forecast as 0."
         )
+    yield from _findings(forecasts)
+
+
+def _findings(forecasts: Forecasts) -> Iterator[str]:
+    """Tell of the regressors that close a series, the dates that recur, and the shifts."""
+    question = forecasts.question
+    named = {question.name(one.series.history.key): one for one in forecasts.fitted}
+    shut = [
+        f"{name} where {node.name} is {label_of(value)}"
+        for name, one in named.items()
+        for node, value in one.series.closures
+    ]
+    if shut:
+        yield f"These were always 0, and are forecast as 0: {listing(shut, most=5)}."
+    if spiky := [name for name, one in named.items() if one.series.recurring.keys]:
+        yield (
+            f"For {listing(spiky, most=5)}, some dates stand out every year or month. Each has an "
+            "effect of its own."
+        )
+    shifts = [
+        f"{name} at {question.clock.text(time)}"
+        for name, one in named.items()
+        for time in one.shift_times
+    ]
+    if shifts:
+        yield f"The level shifted, which is not taken for growth: {listing(shifts, most=5)}."
 
 
 def summary_of(forecasts: Forecasts) -> Summary:

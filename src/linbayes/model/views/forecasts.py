@@ -9,10 +9,11 @@ from scipy.special import ndtri
 
 from linbayes.common import checks
 from linbayes.common.arrays import Mask, Matrix, Vector
-from linbayes.core.forecasting.regression import REGRESSOR
+from linbayes.core.forecasting.regression import RECURRING, REGRESSOR
 from linbayes.core.forecasting.smoothing import parts_of
 from linbayes.display.figure_text import label, percent
 from linbayes.errors import InputError
+from linbayes.formula.calendar_parts import PARTS
 from linbayes.io.tables import Table
 from linbayes.model.forecasting import prediction
 from linbayes.model.forecasting.fitted import FittedForecasts as FittedForecasts
@@ -29,6 +30,7 @@ _LEAST_HISTORY, _HISTORY_A_STEP, _MOST_POINTS = 120, 5, 2000  # rows that are dr
 _MOST_CYCLES, _CYCLES_SHOWN = 12, 4  # more would be a blur, so only the last few are drawn
 _SCALES = {
     "plain": "",
+    "constant": "",
     "square root": " on the square root scale",
     "log": " on the log scale",
     "counts": " on the log scale",
@@ -125,16 +127,39 @@ def parts_of_series(forecaster: object, time: str | None, name: object, level: f
             title, _axis(series), times[shown], mean, mean - half, mean + half, column > 0
         )
 
+    def week(title: str, column: int, period: float) -> Component:
+        """Show the latest row at each place in the week, from Monday on."""
+        days = question.clock.for_calendar(series.fitted_rows.times[kept])[::-1]
+        minutes = np.rint((days + 3) % 7 * 1440).astype(np.intp) % (7 * 1440)
+        minutes, latest = np.unique(
+            minutes if period > 7 else minutes // 1440 * 1440, return_index=True
+        )
+        names = [PARTS["weekday"].labels[minute // 1440] for minute in minutes]
+        if period > 7:
+            names = [
+                f"{name} {at // 60 % 24:02}:{at % 60:02}"
+                for name, at in zip(names, minutes, strict=True)
+            ]
+        mean, half = parts.means[-1 - latest, column], reach * parts.sds[-1 - latest, column]
+        axis = Axis("", levels=tuple(names))
+        return Component(title, axis, np.arange(len(names)), mean, mean - half, mean + half)
+
     processes = [part.process for part in fit.structure.parts]
     panels = [panel("Trend", 0)]
     for title, season in seasons_of(fitted).items():
+        if title == "week" and series.schedule.on_grid:
+            panels.append(week("Season: week", processes.index(season), season.period))
+            continue
         is_blurred = np.ptp(steps) > _MOST_CYCLES * season.period
         span = _CYCLES_SHOWN * season.period if is_blurred else np.inf
         panels.append(panel(f"Season: {title}", processes.index(season), span))
     if (rows.kinds == REGRESSOR).any():
         panels.append(panel(" + ".join(node.name for node in question.regressors), -2))
-    if question.holidays:
-        panels.append(panel(f"Holidays ({question.holidays})", -1))
+    dates = [f"Holidays ({question.holidays})"] if question.holidays else []
+    if (rows.kinds == RECURRING).any():
+        dates.append("recurring dates" if dates else "Recurring dates")
+    if dates:
+        panels.append(panel(" and ".join(dates), -1))
     note = f"Parts of {label(question.response)}{_SCALES[scale_name(fitted)]}"
     note += f", with {percent(level)} bands"
     return Components(
