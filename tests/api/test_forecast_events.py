@@ -125,6 +125,14 @@ def test_a_date_may_recur_by_its_weekday_or_every_month(is_on):
     np.testing.assert_allclose(fitted(days[:-30], y[:-30]).predict(30)["mean"], mean[-30:], 0.05)
 
 
+def test_a_holiday_says_whether_the_fourth_monday_or_the_last_stood_out():
+    days = pd.date_range("2024-01-01", "2027-05-31")  # whose last is the first fifth Monday of May
+    mean = 100 + 150 * ((days.month == 5) & (days.day_of_week == 0) & (days.day > 24))
+    y = mean + np.random.default_rng(0).normal(0, 5, len(days))
+    found = fitted(days[:-9], y[:-9], holidays="US").predict(9)
+    np.testing.assert_allclose(found["mean"], mean[-9:], 0.05)
+
+
 def test_weekly_rows_keep_the_week_of_christmas_eve():
     days = times(1456, "D", "2021-01-04")
     y = np.random.default_rng(0).poisson(np.where((days.month == 12) & (days.day == 24), 500, 100))

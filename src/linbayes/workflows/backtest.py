@@ -55,11 +55,11 @@ def _shared(
     origins: Mapping[Key, Vector],
     starts: Mapping[Key, float],
 ) -> dict[Key, Vector]:
-    """Give the series of each total the origins of the one that ends first, so all have outcomes."""
+    """Give the series of each total the origins of the one that ends first."""
     groups: dict[Key, list[Key]] = {}
     for key in origins:
         groups.setdefault(kept_key(question, request, key), []).append(key)
-    shared = {}
+    shared: dict[Key, Vector] = {}
     for keys in groups.values():
         times, youngest = (
             min((origins[key] for key in keys), key=np.nanmax),
@@ -72,7 +72,8 @@ def _shared(
                 f"A total needs every series, and {name} starts after every origin. Leave it out."
             )
         if is_early.any():
-            text = f"{name} starts late, so its total is not scored at {counted(int(is_early.sum()), 'origin')}."
+            lost = counted(int(is_early.sum()), "origin")
+            text = f"{name} starts late, so its total is not scored at {lost}."
             announce([Notice("data", text)])
         shared |= dict.fromkeys(keys, np.where(is_early, np.nan, times))
     return shared

@@ -124,7 +124,7 @@ def _of_amounts(
         found = interventions(whiten, columns[:, number], ridge, periods, shift_gain)
         return _Search(found.log_evidence + scales.log_jacobians[number], number, sds, found)
 
-    # A fall to a tenth is plain to see on the log scale, and for that very reason counts against it.
+    # A fall to a tenth is clearest on the log scale, and for that very reason counts against it.
     others = np.flatnonzero(np.isfinite(scales.log_jacobians) & has_suspects(innovations))
     rivals = [searched(number) for number in others.tolist() if number != scale and any_scale]
     searches = [searched(scale), *(rival for rival in rivals if len(rival.found.starts))]

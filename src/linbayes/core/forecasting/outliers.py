@@ -84,7 +84,7 @@ def _best_event(
     """
     edges, places = np.unique(runs, return_inverse=True)
     first, second = places.reshape(runs.shape).T
-    raw = whiten(1.0 * (np.arange(n)[:, None] >= edges))
+    raw = whiten((np.arange(n)[:, None] >= edges).astype(np.float64))
     steps = _less(raw, basis)
     gram, with_errors = steps.T @ steps, errors @ steps
     lengths = np.diag(gram) + 1e-12 * max(np.sum(raw**2, axis=0).max(), 1.0)
@@ -179,11 +179,11 @@ def interventions(
             spikes.append(event)
             columns = rows == np.arange(event.start, event.stop)
             is_ordinary[event.start : event.stop] = False
-        basis = _with(basis, padded(1.0 * columns))
+        basis = _with(basis, padded(columns.astype(np.float64)))
         errors = _less(response, basis)[:, 0]
     by_row = np.append(0.0, errors[: n - 1])
     found = _isolated(_unusual(spikes, most), _unusual(shifts, most + 1), by_row, is_ordinary)
-    log_evidence = -(n - 1) / 2 * np.log(max(errors @ errors, exact, np.finfo(float).tiny))
+    log_evidence = -(n - 1) / 2 * np.log(np.max([errors @ errors, exact, np.finfo(float).tiny]))
     return Interventions(*found, log_evidence - _GAIN * len(spikes) - shift_gain * len(shifts))
 
 

@@ -20,6 +20,7 @@ _MOSTLY = 0.6  # the share of its occasions on which a date must stand out
 _BY_CHANCE = 0.05  # that any date would do so, if the spikes fell at random
 _LEAST_DAYS = 90
 _MOST_DATES = 40
+_KEYS_A_WAY = 12 * 40
 _DAYS_AROUND, _WEEKS_AROUND = 10, 3  # on each side, whose median is what a row is set against
 
 
@@ -34,7 +35,7 @@ def _keys(days: Indices, *, weekly: bool) -> Indices:
     month, weekday = 40 * (months % 12), days % 7
     ways = [month + since, month + since // 7 * 7 + weekday, month + until // 7 * 7 + weekday]
     ways += [] if weekly else [since, until]
-    return np.array(ways, np.intp) + 480 * np.arange(len(ways))[:, None]
+    return np.array(ways, np.intp) + _KEYS_A_WAY * np.arange(len(ways))[:, None]
 
 
 def _keys_of_rows(days: Indices, span: int) -> Indices:
@@ -80,8 +81,9 @@ class RecurringDates:
     def of(times: Vector, y: Vector, span: int, favoured: Indices) -> RecurringDates:
         """Find them for rows by the week, the day or less.
 
-        A few years of weeks can't tell which day of a week matters. Each that could gets a column,
-        so that the doubt is in the forecast, unless some are `favoured` days such as holidays.
+        A few years can't always tell the fourth Monday from the last, or which day of a week
+        matters. Each that could gets a column, so that the doubt is in the forecast, unless some
+        are `favoured` days such as holidays.
         """
         days, day_of = np.unique(np.floor(times + 1e-9).astype(np.intp), return_inverse=True)
         if np.ptp(days) < _LEAST_DAYS:
@@ -93,8 +95,11 @@ class RecurringDates:
         found, is_new = list[int](), np.ones(len(days), bool)
         while len(found) < _MOST_DATES and len(best := _most_telling(keys, scores, is_new)):
             is_new &= ~(keys == best[0]).any(axis=0)
-            best = best[best // 480 == best[0] // 480]  # the plainest way that fits
-            found += (best[np.isin(best, yearly)] if np.isin(best, yearly).any() else best).tolist()
+            if np.isin(best, yearly).any():
+                best = best[np.isin(best, yearly)]
+            if span != 1:  # where nearly every way fits, and the plainest will do
+                best = best[best // _KEYS_A_WAY == best[0] // _KEYS_A_WAY]
+            found += best.tolist()
         return RecurringDates(tuple(found), span)
 
     def at(self, times: Vector) -> Matrix:

@@ -82,7 +82,7 @@ def smoothed(
 
 
 def parts_of(fit: SeriesFit, rows: Rows) -> Smoothed:
-    """Return the parts on the main scale, for rows without the outliers. The trend has the shifts."""
+    """Return the parts on the main scale, for rows without outliers. Shifts are in the trend."""
     rows = rows.shifted(fit.shifts)
     values = np.median(fit.values[fit.scales == fit.main_scale], axis=0)
     system = System(fit.structure, values[None])

@@ -149,7 +149,7 @@ class Structure:
         medians, log_sds, is_sd = self._prior
         values = medians * np.exp(log_sds * np.clip(points, -_FARTHEST, _FARTHEST))
         for number, part in enumerate(self.season_parts):
-            self.scale_sds(values, part, 1.0 * present[..., number, None])
+            self.scale_sds(values, part, present[..., number, None].astype(np.float64))
         if self.counts:
             of_trend = is_sd & (np.arange(len(is_sd)) < self.parts[0].hyperparameters.stop)
             of_trend[0] = False

@@ -79,7 +79,7 @@ def recipe_of(fitted: FittedSeries) -> Recipe:
     """Return the model that is nearest to a series' own, on the rows that that was fitted to."""
     series, question = fitted.series, fitted.series.question
     kept = series.fitted_rows[fitted.fit.kept(len(series.fitted_rows.y))]
-    kept = kept[~series.recurring.at(question.clock.for_calendar(kept.times)).any(axis=1)]
+    kept = kept[series.recurring.at(question.clock.for_calendar(kept.times)).sum(axis=1) == 0]
     y = pl.Series(question.response, kept.y)
     others = (
         _column(name, values, question.kinds[name])
@@ -101,5 +101,6 @@ def recipe_of(fitted: FittedSeries) -> Recipe:
         "in a short series."
     )
     if n_left_out := len(series.known.y) - len(kept.y):
-        text += f" Its outliers, closed times and recurring spikes are left out: {n_left_out:,} of the rows."
+        text += " Its outliers, closed times and recurring spikes are left out: "
+        text += f"{n_left_out:,} of the rows."
     return Recipe(f"{response} ~ {' + '.join(_terms(fitted))}", rows, model, Notice("data", text))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Literal
 from zoneinfo import available_timezones
 
@@ -34,13 +34,13 @@ class Clock:
     unit: Literal["ms", "us", "ns"] | None = None  # if the table stores moments, and not days
     zone: str | None = None
     is_local: bool = False
-    offsets: Offsets = Offsets()  # of the local clock, for times that are in UTC
+    offsets: Offsets = field(default_factory=Offsets)  # of the local clock from UTC
 
     @staticmethod
     def of(data: Data, table: Table, name: str, times: Vector, local: Vector) -> Clock:
         """Find it for a column of dates, from its times in UTC and by their own clocks.
 
-        Rows that are over an hour apart, at the same hours of each local day, are read by that clock.
+        Rows that are over an hour apart, at the same hours of each local day, go by that clock.
         """
         dtype = table.frame.schema[name] if isinstance(table, FrameTable) else None
         if dtype in (pl.Duration, pl.Time):
@@ -134,7 +134,7 @@ def _stored_zone(table: Table, name: str) -> str | None:
     zone: object = table.by_local_clocks({name: ""}).clocks.zones.get(name)
     if zone is None:
         chunks = table.chunks({}, keep=[name])
-        zone = chunks.fold(_kept_zone, max)
+        zone = chunks.fold(_kept_zone, lambda first, _: first)
     return str(zone) if str(zone) in available_timezones() else None
 
 

@@ -253,7 +253,7 @@ class Series:
         return np.repeat(kinds, [n, *map(len, roots), len(self.recurring.keys)])
 
     def columns(self, times: Vector, rows: Chunk) -> Matrix:
-        """Return the columns of the regressors, holidays and recurring dates, for rows at these times."""
+        """Return the columns of the regressors, holidays and recurring dates at these times."""
         parts = [np.zeros((len(times), 0))]
         for node, levels, centres, spread in self.regressors:
             centred = self._raw(node, levels, rows) - centres
@@ -330,7 +330,7 @@ class FittedSeries:
     @property
     def shift_times(self) -> Vector:
         """The first time at each new level."""
-        of_sizes = [] if self.fit.sizes is None else self.fit.sizes.shifts
+        of_sizes = np.zeros(0) if self.fit.sizes is None else self.fit.sizes.shifts
         return self.series.schedule.times(np.union1d(self.fit.shifts, of_sizes))
 
     @property
