@@ -134,3 +134,13 @@ def test_a_series_does_not_shrink_the_residuals_of_its_own_rows():
     }
     ax = lb.plot.quantile_residuals(lb.fit("y ~ ar1(t)", data), data)
     close(ax.collections[-1].get_offsets()[:, 1].std(), 1, rtol=0.07)
+
+
+def test_whole_times_that_outlast_the_study_have_a_bin_of_their_own():
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=200)
+    time = np.ceil(rng.exponential(3 * np.exp(x / 2)))
+    data = {"x": x, "time": np.minimum(time, 4), "event": time <= 4}
+    ax = lb.plot.simulations(lb.fit("Surv(time, event) ~ x", data, "bayes-hazard"), data, n=20)
+    assert sum(bar.get_height() for bar in ax.patches) == 200
+    assert ax.patches[-1].get_height() == (time > 4).sum()

@@ -180,15 +180,20 @@ def _binned(values: Matrix, round_edges: RoundEdges) -> tuple[Indices, list[str]
             names[0] = f"≤{names[0]}"
         if known.max() > edges[-1]:
             names[-1] += "+"
-        return np.clip(values - edges[0], 0, len(edges) - 1).astype(np.intp), names
+        places = np.clip(np.nan_to_num(values - edges[0]), 0, len(edges) - 1).astype(np.intp)
+        return _with_later(values, places, names)
     has_zero_bin = (known == 0).mean() > _LEAST_ZEROS and known.min() == 0
     if has_zero_bin:
         edges = np.unique([0.0, *edges[edges > 0]])
     names = [f"{edge:.4g}–" for edge in edges[:-1]]
     indices = np.clip(np.searchsorted(edges, values, "right") - 1, 0, len(names) - 1)
-    if np.isnan(values).any():
-        indices = np.where(np.isnan(values), len(names), indices)
-        names.append("Later")
+    indices, names = _with_later(values, indices, names)
     if has_zero_bin:
         return np.where(values == 0, 0, indices + 1), ["0", ">0", *names[1:]]
     return indices, names
+
+
+def _with_later(values: Matrix, places: Indices, names: list[str]) -> tuple[Indices, list[str]]:
+    if not np.isnan(values).any():
+        return places, names
+    return np.where(np.isnan(values), len(names), places), [*names, "Later"]
