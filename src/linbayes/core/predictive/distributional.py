@@ -25,6 +25,7 @@ from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import LOG, Link
+from linbayes.core.integration.local_fits import by_local_fits
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.nearly_linear import nearly_linear_interval
 from linbayes.core.integration.points import normal_points, quantiles_over_points
@@ -43,6 +44,7 @@ _NODES_FOR_MOMENTS = ((0.01, 5), (0.1, 9))
 # Where no further variable has a larger sd than this, two nodes for each give a tail probability
 # of at least `_CENTRAL` well enough to move its quantile by under 0.001 sd.
 _WELL_KNOWN, _CENTRAL = 0.05, 5e-4
+_QUANTILE_ERROR = 1e-4  # in sds, of one that is interpolated among many rows
 _MOST_MISSED = 2e-5  # of a probability, by taking η for a Gaussian
 
 Function = Callable[[CompoundFamily, Array, Indices], Array]
@@ -342,17 +344,40 @@ class JointPredictive:
         shares = np.minimum((probability - at_low) / between, 1 - 1e-16)
         sought = sought[np.isnan(quantiles[sought]) & ~np.isnan(shares[sought])]
 
-        def cdf(y: Vector, active: Indices) -> Vector:
-            chosen = sought[active]
-            below = self._averaged_method("cdf", y, rows[chosen])
-            return (below - at_low[chosen]) / between[chosen]
+        def search(some: Indices) -> Vector:
+            def cdf(y: Vector, active: Indices) -> Vector:
+                chosen = some[active]
+                below = self._averaged_method("cdf", y, rows[chosen])
+                return (below - at_low[chosen]) / between[chosen]
 
-        starts = centre[sought], sd[sought], ndtri(shares[sought])
-        if response.whole:
-            quantiles[sought] = count_quantiles(cdf, *starts, least_sd=0.1)
+            starts = centre[some], sd[some], ndtri(shares[some])
+            if response.whole:
+                return count_quantiles(cdf, *starts, least_sd=0.1)
+            return continuous_quantiles(cdf, self.family.link, *starts)
+
+        if self.family.costly_density and probabilities.shape[1] == 1 and not response.whole:
+            firsts = n_rows * np.arange(1, len(probabilities))
+            for at in np.split(sought, np.searchsorted(sought, firsts)):
+                quantiles[at] = self._from_few_rows(search, at, rows[at], sd[at])
         else:
-            quantiles[sought] = continuous_quantiles(cdf, self.family.link, *starts)
+            quantiles[sought] = search(sought)
         return quantiles.reshape(len(probabilities), n_rows)
+
+    def _from_few_rows(
+        self, search: Callable[[Indices], Vector], places: Indices, rows: Indices, sd: Vector
+    ) -> Vector:
+        """Return `search(places)`, a quantile of these rows, which is smooth in their moments."""
+        link, merged = self.family.link, self._small.predictors
+        if not len(rows):
+            return np.zeros(0)
+
+        def on_scale(some: Indices) -> Vector:
+            with np.errstate(divide="ignore"):
+                return link(search(places[some]))
+
+        means, (j, k) = merged.means[0, rows], np.triu_indices(merged.means.shape[2])
+        features = np.hstack([means[:, 1:], merged.covariances[0, rows][:, j, k]])
+        return link.inverse(by_local_fits(on_scale, means[:, 0], features, _QUANTILE_ERROR * sd))
 
     def survival_interval(self, time: float, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the interval for P(T > time | T > since), from that for -log P."""
