@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from functools import cache
 
 import numpy as np
 from scipy.special import expit, log_expit, log_ndtr, ndtr
@@ -18,6 +19,7 @@ _ENOUGH = [(_TIGHT, 7), (0.5, 10), (0.9, 18), (_NARROW, 32)]  # nodes for 1e-9, 
 _WIDEST = np.array([sd for sd, _ in _ENOUGH])
 _T = np.arange(-46.0, 30.0, 0.7)
 _LOG_T_WEIGHTS = log_softmax(log_expit(_T) + log_expit(-_T))
+_VERY_WIDE = 6.0  # an sd past which the integrand in t is so smooth that a short rule serves
 _LOG_ROOT_TWO_PI = math.log(2 * math.pi) / 2
 # σ(a) ≈ Σ share Φ(a / sd), by least squares on [-16, 0] with the errors weighted by exp(-a / 2).
 _PROBITS = [(0.265894, 1.121012), (0.520841, 1.705615), (0.19874, 2.510904), (0.014525, 3.59394)]
@@ -77,11 +79,27 @@ def _over_gaussian(mean: Vector, sd: Vector, nodes: Vector, weights: Vector) -> 
 
 def _over_logistic(mean: Vector, sd: Vector) -> Matrix:
     """Return the rows of `log_mean_sigmoid` as E Φ((mean - t) / sd), over logistic t."""
-    u = (mean[:, None] - _T) / sd[:, None]
-    terms = _LOG_T_WEIGHTS + log_ndtr(u)
+    result, is_smooth = np.empty((3, len(mean))), sd > _VERY_WIDE
+    for rows, rule in (is_smooth, _logistic_rule()), (~is_smooth, (_T, _LOG_T_WEIGHTS)):
+        if rows.any():
+            result[:, rows] = _by_rule(mean[rows], sd[rows], *rule)
+    return result
+
+
+@cache
+def _logistic_rule(count: int = 20) -> tuple[Vector, Vector]:
+    """Return Gauss's nodes and log weights for the logistic density, by Golub and Welsch."""
+    k = np.arange(1, count)
+    nodes, vectors = np.linalg.eigh(np.diag(math.pi * k**2 / np.sqrt(4 * k**2 - 1), -1))
+    return nodes, np.log(vectors[0] ** 2)
+
+
+def _by_rule(mean: Vector, sd: Vector, nodes: Vector, log_weights: Vector) -> Matrix:
+    u = (mean[:, None] - nodes) / sd[:, None]
+    terms = log_weights + log_ndtr(u)
     top = terms.max(axis=1, keepdims=True)
     log_total = top + np.log(np.exp(terms - top).sum(axis=1, keepdims=True))
-    density = np.exp((_LOG_T_WEIGHTS - _LOG_ROOT_TWO_PI) - u * u / 2 - log_total)
+    density = np.exp((log_weights - _LOG_ROOT_TWO_PI) - u * u / 2 - log_total)
     first = density.sum(axis=1) / sd
     return np.array([log_total[:, 0], first, first * first + (density * u).sum(axis=1) / sd**2])
 

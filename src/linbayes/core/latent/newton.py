@@ -34,8 +34,11 @@ _USUAL_PASSES, _MOST_PASSES = 5, 200
 # or if the gain that its steps promise has grown by this factor.
 _MOST_FAR_PASSES, _RUNAWAY = 60, 1000.0
 _MANY_NODES, _NODES_FOR_EACH_SPARED = 24, 6
+_MOST_SPARED = 5  # times as many: one share while the curvature is a stand-in, two stuck, two slow
+_PATIENCE_OF_MANY = 40  # passes, for any target
+_MOST_WAITS = 2  # passes that many nodes spend while a few shorten their steps
 # A start of vast loss retreats towards the prior's mean. If it stays vast, its node has no weight.
-_MOST_RETREATS = 30
+_MOST_RETREATS, _VAST_RATIO = 30, 1e4
 _SHORTER = 0.3  # the factor on a step that went too far
 
 Terms = Callable[[Designs, Block, Array], RowTerms]
@@ -87,6 +90,7 @@ class Target:
 
     slack: ClassVar[float] = 1e-3  # the loss that a step may add
     close_enough: ClassVar[float] = 1e-2  # a gain that counts as converged when the passes run out
+    patience: ClassVar[int] = _MOST_PASSES  # passes in which some node must halve its gain
 
     def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
         """Return the work that gives a trial's sums."""
@@ -140,6 +144,7 @@ class _NoiseMode(Target):
 
     first_gaussians: Gaussians | None
     slack: ClassVar[float] = 0.1  # as the leverages have changed since the step was chosen
+    patience: ClassVar[int] = 25  # where the mean can follow every row, there may be no mode
 
     def row_pass(self, family: Family, coefficients: Coefficients, last: NewtonStep | None) -> Pass:
         assert has_noise(family)
@@ -189,7 +194,7 @@ def find_mode(
         target, rows, family, dispersions, roots, point, tolerance, decrement, n_spared=n_spared
     )
     slow = np.flatnonzero(~(step.gain <= tolerance))
-    if not 0 < len(slow) <= 2 * n_spared:
+    if not (n_spared and 0 < len(slow) <= _MOST_SPARED * n_spared):
         return solution
     structure = rows.designs.structure
     rest = solution.sites.take(slow).solved(structure, roots.take(slow))
@@ -218,7 +223,7 @@ def seek(
     It stops once a step gains under `tolerance` in log density, or at a Newton `decrement` relative
     to the objective. A node that overshoots shortens its step, and the others wait. A family that
     isn't log-concave steps by a positive curvature until it is near. Where it `starts_near`, it
-    tries the observed one first. At each of those two stages, `n_spared` nodes may be left behind.
+    tries the observed one first. With `n_spared`, nodes that hold the others up are left behind.
     """
     structure = rows.designs.structure
     prior = structure.prior(roots)
@@ -226,25 +231,32 @@ def seek(
     is_left = np.zeros(len(roots), dtype=bool)
     history = History()
     is_observed = family.log_concave or starts_near
-    step = None
+    step, n_waits = None, 0
+    patience = min(target.patience, _PATIENCE_OF_MANY if len(roots) >= _MANY_NODES else np.inf)
+    least_gains, last_progress = np.full(len(roots), np.inf), 0
     may_give_up, most_gain = starts_near and not family.log_concave, np.inf
     for n_passes in range(_MOST_PASSES):
         if may_give_up and len(roots) < _MANY_NODES and step is not None:
             most_gain = min(most_gain, _RUNAWAY * max(step.gain.max(), _FAR))
             if not target.is_near(step, most_gain if n_passes < _MOST_FAR_PASSES else NEAR):
                 break
+        if step is not None and n_passes > last_progress + patience:
+            break
         report_step("Fitting the coefficients")
         at_nodes = family.at(dispersions[:, None], "observed" if is_observed else "irls")
         work = target.row_pass(at_nodes, prior.coefficients(point), step)
         loss, gradient, cross, *lag = rows.total(len(roots), work)
         value = loss + prior.penalty(point)
         trial = NewtonTrial(point, value, gradient, cross, sum(lag), is_observed)
-        most_loss = 1e100 if n_passes < _MOST_RETREATS else np.inf
-        if step is None and not (usable := value < most_loss).all():
+        if step is None and not (usable := value < _vast_loss(value, n_passes)).all():
             point = point.scaled(np.where(usable, 1.0, _SHORTER))
             continue
-        if step is not None and not (helped := target.accepts(trial, step)).all():
+        if step is not None and not (helped := target.accepts(trial, step) | is_left).all():
             lengths = np.where(helped, lengths, _SHORTER * lengths)
+            n_waits += 1
+            if n_waits > _MOST_WAITS and (is_left | ~helped).sum() <= 2 * n_spared:
+                is_left = is_left | ~helped
+                lengths = np.where(is_left, 0.0, lengths)
             point = step.end(lengths)
             continue
 
@@ -257,14 +269,17 @@ def seek(
         converged = step.gain <= tolerance + decrement**2 * value / 2
         if last is not None:  # where rounding sets the floor, the gain stops falling
             converged |= (step.gain > 0.9 * last.gain) & (step.gain < 1e-14 * (1 + np.abs(value)))
-        if not is_observed and (is_far := ~(step.gain < NEAR)).sum() <= n_spared:
-            is_observed, is_left = True, is_far
+        if (has_halved := ~converged & (step.gain < least_gains / 2)).any():
+            least_gains, last_progress = np.where(has_halved, step.gain, least_gains), n_passes
+        if not is_observed and (is_far := ~(step.gain < NEAR) & ~is_left).sum() <= n_spared:
+            is_observed, is_left = True, is_left | is_far
         lengths = np.where(is_left, 0.0, target.lengths(step, last, lengths))
         del last  # its factor may be large
         point = step.end(lengths)
         if target.has_settled(step, converged):
             break
-        if step.may_end and n_passes >= _USUAL_PASSES and 0 < (~converged).sum() <= 2 * n_spared:
+        n_slow = (~converged & ~is_left).sum()
+        if n_spared and step.may_end and n_passes >= _USUAL_PASSES and n_slow <= 2 * n_spared:
             break
         is_observed = is_observed or target.is_near(step, NEAR)
     if step is None:
@@ -272,6 +287,14 @@ def seek(
     log_mass = step.rise - step.trial.value - step.factor.log_determinant / 2
     converged |= step.gain < target.close_enough
     return Solution(_sites(rows, step), step.factor, point, log_mass, converged, history), step
+
+
+def _vast_loss(values: Vector, n_retreats: int) -> float:
+    """Return the loss from which a start retreats. Among many nodes, the others set the scale."""
+    if n_retreats >= _MOST_RETREATS:
+        return np.inf
+    typical = np.median(np.abs(values)) if len(values) >= _MANY_NODES else np.inf
+    return float(np.fmin(_VAST_RATIO * (1 + typical), 1e100))
 
 
 def _sites(rows: LatentRows, step: NewtonStep) -> Sites:

@@ -17,6 +17,9 @@ from linbayes.core.latent.shifted import ConstantsDesign
 from linbayes.core.latent.sites import Sites
 from linbayes.core.summaries.blocks import Block
 
+# With so few rows for each level, a cell for each row and piece is little more than the result.
+_FEW_ROWS_FOR_EACH = 4
+
 
 @dataclass(frozen=True)
 class PieceDesign(ConstantsDesign):
@@ -56,6 +59,11 @@ class PieceDesign(ConstantsDesign):
 
         def with_constants(columns: Rows) -> Array:
             """Return the columns' products with each piece: (nodes, pieces, columns)."""
+            if sparse.issparse(columns) and len(rows) <= _FEW_ROWS_FOR_EACH * columns.shape[1]:
+                cells = spans.over(np.eye(rates.shape[1]))[:, None] * risks.T[:, :, None] * rates
+                cells[np.arange(len(rows)), :, spans.ends] += at_events.T * spans.seen[:, None]
+                sums = columns.T @ cells.reshape(len(rows), -1)
+                return np.asarray(sums).reshape(len(sums), *rates.shape).transpose(1, 2, 0)
 
             def by_node(sums: Rows) -> Array:
                 sums = sums.toarray() if sparse.issparse(sums) else sums
