@@ -302,6 +302,7 @@ def test_the_command_line_and_the_report(tmp_path, few_imputations):
     text = page.read_text("utf-8")
     assert (
         "missing at random" in text
-        and "other nine tenths" in text
+        and "other four fifths" in text
+        and "refits were approximate" in text
         and "missing information" in text
     )

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from enum import Enum, auto
+from enum import Enum, IntEnum, auto
 from itertools import compress
 from typing import Any
 
@@ -64,22 +64,34 @@ def repeats_search(state: State, rows: UsableRows) -> bool:
     return state.findings is not None and state.findings.candidates.keys() <= rows.kinds.keys()
 
 
+class RefitCost(IntEnum):
+    """How slow a model's refits are, as far as its structure tells."""
+
+    LOW = auto()
+    HIGH = auto()  # whole ones take hundreds of nodes
+    VERY_HIGH = auto()  # even a draft takes a chain, or many passes over a series or a noise
+
+
+def refit_cost(state: State) -> RefitCost:
+    layout, family = state.fit.laid_out(state.layout), state.method.response_family
+    count = len(reported_hyperparameters(layout)) + len(layout.smooths)
+    count += family.dispersion_parameter is not None
+    has_many = count >= _MANY_HYPERPARAMETERS
+    is_exact = isinstance(family, Gaussian) and not layout.censored
+    if state.imputation and state.imputation.n_filled:
+        return RefitCost.VERY_HIGH
+    if not is_exact and (layout.paths or (has_many and layout.noise)):
+        return RefitCost.VERY_HIGH
+    is_high = layout.paths or (has_many and (layout.formulas or not is_exact))
+    return RefitCost.HIGH if is_high else RefitCost.LOW
+
+
 def drafts_if_costly(state: State) -> AbstractContextManager[None]:
     """Return a context in which refits are drafts, if whole ones of this model would be slow.
 
     That moves a mean score by a small share of its own error.
     """
-    layout = state.fit.laid_out(state.layout)
-    count = len(reported_hyperparameters(layout)) + len(layout.smooths)
-    count += state.method.response_family.dispersion_parameter is not None
-    is_imputed = bool(state.imputation and state.imputation.n_filled)
-    is_exact = isinstance(state.method.response_family, Gaussian) and not layout.censored
-    is_costly = (
-        is_imputed
-        or layout.paths
-        or (count >= _MANY_HYPERPARAMETERS and (layout.formulas or not is_exact))
-    )
-    return Drafts().drafting() if is_costly else nullcontext()
+    return nullcontext() if refit_cost(state) is RefitCost.LOW else Drafts().drafting()
 
 
 @dataclass(frozen=True)
