@@ -67,7 +67,7 @@ def test_a_step_of_the_search_takes_one_fit_and_not_a_square_of_them(monkeypatch
         return solve(problem, points, rest)
 
     monkeypatch.setattr(Profile, "solve", counted)
-    monkeypatch.setattr(laplace, "_intervals", lambda _: pytest.fail("searched"))
+    monkeypatch.setattr(laplace, "_intervals", lambda *_: pytest.fail("searched"))
     with pytest.raises(pytest.fail.Exception, match="searched"):
         lb.fit("o ~ s(a) + s(b) + (1 + b | f)", ROWS, "poisson")
     # With five hyperparameters, each step by differences of values would take 31 fits.

@@ -13,10 +13,11 @@ from linbayes.common.arrays import Vector
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.strategy import Approximation, Reason, Refinement
 from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.carried import carried_or_found
 from linbayes.core.latent.correction import closest_if_separated
 from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import FamilyEvidence, conditionals_of
-from linbayes.core.latent.integral import Integrated, pools_of
+from linbayes.core.latent.integral import Integrated, integrate_scales, pools_of
 from linbayes.core.latent.ridges import may_trade_with_noise
 from linbayes.core.latent.rough_modes import rougher_by
 from linbayes.core.latent.sampled import resampled
@@ -30,12 +31,7 @@ from linbayes.core.posterior.conditionals import Conditionals
 
 def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
     """Return the problem with the strategy that was followed in the end, and its posterior."""
-    density, mode = highest_mode(problem)
-    if problem.strategy.holds_sites and isinstance(density, FamilyEvidence):
-        problem = replace(problem, strategy=replace(problem.strategy, holds_sites=False))
-    problem, integrated = integrated_closely(problem, density, mode)
-    if integrated.higher is not None:
-        problem, integrated = integrated_closely(problem, *_climbed(problem, integrated.higher))
+    problem, integrated = carried_or_found(problem, _integrated)
     strategy = problem.strategy
     if strategy.approximation is Approximation.EP and not integrated.converged:
         problem, integrated = approximated(replace(problem, strategy=after_failed_ep(strategy)))
@@ -46,6 +42,31 @@ def approximated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
         strategy = strategy.using(Approximation.VARIATIONAL, Reason.SEPARATED_CLASSES)
         return replace(problem, strategy=strategy), closest
     return problem, integrated
+
+
+def _integrated(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
+    density, mode = highest_mode(problem)
+    problem, integrated = integrated_closely(_as_searched(problem, density), density, mode)
+    if integrated.higher is None:
+        return problem, integrated
+    return integrated_closely(problem, *_climbed(problem, integrated.higher))
+
+
+def integrated_plainly(problem: FamilyEvidence) -> tuple[FamilyEvidence, Integrated]:
+    """Return the posterior under the strategy's approximation, with no further step."""
+    density, mode = highest_mode(problem)
+    return _as_searched(problem, density), integrate_scales(density, mode)
+
+
+def _as_searched(
+    problem: FamilyEvidence, density: FamilyEvidence | FixedWorkingLikelihood
+) -> FamilyEvidence:
+    """Return the problem with a strategy that says whether its search could hold the sites."""
+    return problem if isinstance(density, FixedWorkingLikelihood) else _refitting(problem)
+
+
+def _refitting(problem: FamilyEvidence) -> FamilyEvidence:
+    return replace(problem, strategy=replace(problem.strategy, holds_sites=False))
 
 
 def highest_mode(problem: FamilyEvidence) -> tuple[FamilyEvidence | FixedWorkingLikelihood, Mode]:
@@ -70,7 +91,7 @@ def _higher_of_two(
     if not moves.any():
         return density, mode
     rough_start = mode.point + np.pad(moves, (int(problem.learns_dispersion), 0))
-    rough_density, rough_mode = _climbed(problem, rough_start)
+    rough_density, rough_mode = _climbed(_as_searched(problem, density), rough_start)
     height = density.log_density(mode.point[None])[0]
     if rough_mode.converged and rough_density.log_density(rough_mode.point[None])[0] > height:
         return rough_density, rough_mode
@@ -82,13 +103,13 @@ def _climbed(
 ) -> tuple[FamilyEvidence | FixedWorkingLikelihood, Mode]:
     if not len(start):
         return problem, Mode(np.zeros(0), np.zeros((0, 0)), True)
-    if problem.strategy.holds_sites:
-        working, mode = searched_by_holding(problem, start)
+    if problem.strategy.holds_sites and (held := searched_by_holding(problem, start)):
+        working, mode = held
         if not may_trade_with_noise(problem, mode):
             return working, mode
         # Sites that are held at a few dispersions can't follow it so far.
         problem, start = replace(problem, warm=working.sites.take(working.middle)), mode.point
-    return problem.searched(start)
+    return _refitting(problem).searched(start)
 
 
 def _refined(problem: FamilyEvidence, integrated: Integrated) -> tuple[FamilyEvidence, Integrated]:

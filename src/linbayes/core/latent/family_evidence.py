@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property, partial
 from typing import Self
 
@@ -29,6 +29,7 @@ from linbayes.core.latent.warm_starts import ByGradients, ByValues
 from linbayes.core.posterior.conditionals import Conditionals
 
 _TIGHT, _BEFORE_EP = 1e-7, 0.05  # gains in log density, at which Newton's method stops
+_ROUGH = 1e-3, 0.03  # Newton's and EP's tolerances, which leave about 0.01 in a log density
 _SEARCH_GAIN = 0.02  # which is 0.2 posterior sds; the mode only centres the nodes
 _FINE_SPACING = 1e-3  # of differences in an exact gradient that is smooth
 
@@ -41,6 +42,7 @@ class FamilyEvidence(HyperparameterDensity):
     first_dispersion: float | None = None  # to search from, where the usual one may be far off
     warm: Sites | None = None  # of a fit nearby, to start from
     warm_rows: Mapping[int, Array] = field(default_factory=dict)  # and EP's own, for as many nodes
+    is_rough: bool = False  # whether its values only weigh nodes, and are never differenced
 
     @property
     def most_nodes(self) -> float:
@@ -103,14 +105,15 @@ class FamilyEvidence(HyperparameterDensity):
 
     def _solved_batch(self, batch: Matrix) -> tuple[Vector, Solution]:
         rest = self.constant(batch) + self.log_prior(batch)
-        solution = self.solve(batch, rest)
+        solution = self.solve(batch, rest, *(_ROUGH if self.is_rough else ()))
         flat_volume = self.criterion.flat_volume(self.prior, solution.factor)
         return solution.log_mass + rest + flat_volume, solution
 
     def evaluate(self, points: Matrix) -> Evaluated:
         values, conditionals, converged = [], [], []
         for of_batch, solution in self.solved(points):
-            values.append(of_batch)
+            # Only a fit that has run away can have an infinite density.
+            values.append(np.where(np.isposinf(of_batch), -np.inf, of_batch))
             conditionals.append(conditionals_of(solution))
             converged.append(np.broadcast_to(solution.converged, len(of_batch)))
         chosen = partial(_chosen, conditionals)
@@ -119,6 +122,11 @@ class FamilyEvidence(HyperparameterDensity):
     def starting_from(self, solution: Solution) -> Self:
         """Return a copy whose fits start from the first node of a solution."""
         return replace(self, warm=solution.sites.take(np.zeros(1, np.intp)))
+
+    def on_rows_of(self, other: FamilyEvidence) -> Self:
+        """Return another table's problem, with this one's method and its sites to start from."""
+        of_table = (part.name for part in fields(HyperparameterDensity) if part.name != "strategy")
+        return replace(self, rows=other.rows, **{name: getattr(other, name) for name in of_table})
 
     def warmed(self, points: Matrix) -> tuple[Vector, Self]:
         """Return the log density, and a copy that starts from the fit at the first point."""

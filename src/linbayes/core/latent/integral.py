@@ -258,7 +258,7 @@ def integrate_scales(problem: HyperparameterDensity, mode: Mode) -> Integrated:
     dispersions = problem.dispersions(few.points)
     posterior = GaussianMixture(problem.structure, few.weights, dispersions, conditionals)
     values, of_variance = reported_scales(problem, fine)
-    edf = _edf(problem, conditionals, few.weights)
+    edf = mean_edf(problem, conditionals, few.weights)
     scales = Hyperparameters.of_sample(values, fine.weights, edf, of_variance)
     converged = float(shares @ [sample.converged for sample in samples]) >= 0.99
     main = samples[shares.argmax()]
@@ -338,7 +338,9 @@ def _variance_shares(
     return shares
 
 
-def _edf(problem: HyperparameterDensity, nodes: Conditionals, weights: Vector) -> dict[str, float]:
+def mean_edf(
+    problem: HyperparameterDensity, nodes: Conditionals, weights: Vector
+) -> dict[str, float]:
     """Return the posterior mean of each smooth's effective degrees of freedom."""
     if not any(predictor.layout.smooths for predictor in problem.prior.predictors):
         return {}

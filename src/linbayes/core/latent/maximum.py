@@ -160,7 +160,8 @@ def _is_sharp(information: Matrix) -> bool:
     return len(information) > 0 and bool((np.linalg.eigvalsh(information) > _SHARP).all())
 
 
-def _off_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
+def off_exact_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
+    """Return the nearest point at which the gradient can be found."""
     is_nearly_zero = likelihood.is_signed_sd & (np.abs(point) < _NEARLY_ZERO)
     return np.where(is_nearly_zero, _NEARLY_ZERO, point)
 
@@ -183,7 +184,7 @@ class _Guide(Generic[AnyLikelihood]):
 
         Its curvature is the average information, with a BFGS update for each recent short step.
         """
-        moved = _off_zero(self.problem, point)
+        moved = off_exact_zero(self.problem, point)
         value, gradient, information, likelihood = self.problem.information(moved)
         if not np.isfinite(information).all():
             return Taylor(value, gradient, information), self
@@ -207,7 +208,7 @@ class _Differenced(Generic[AnyLikelihood]):
 
     def expand(self, point: Vector, needs_curvature: bool) -> tuple[Taylor, Self]:
         """Return the Taylor expansion at a point, with a curvature if it is needed or cheap."""
-        moved = _off_zero(self.problem, point)
+        moved = off_exact_zero(self.problem, point)
         if not (needs_curvature or self.problem.cheap):
             values, gradients, likelihood = self.problem.gradients(moved[None])
             taylor = Taylor(float(values[0]), gradients[0], None)

@@ -22,6 +22,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.fits.strategy import Approximation
+from linbayes.core.integration.lattice import Nodes
 from linbayes.core.integration.mode import FromInformation, Mode, maximise
 from linbayes.core.latent.family_evidence import FamilyEvidence, rounded
 from linbayes.core.latent.problem import (
@@ -37,13 +38,19 @@ from linbayes.core.posterior.conditionals import Conditionals
 
 _MOST_ROUNDS = 60
 _REACH = 1.5  # how far one round may move the first coordinate
+_LOOSEST = 2.5  # and how far it may raise a log sd, if the family isn't log-concave
+_AFFORDABLE_REFITS = 100  # nodes, with which a model whose sites can't be held does without
 _SETTLED = 0.03  # the gain in log density at which the rounds stop, which is a quarter of an sd
 _BEFORE_EP = 1.0  # and that at which expectation propagation takes over
 _COSTLY_PASS = 20  # the work of a pass over the rows, beside that of a dense factor
 _LOOSE = 0.06  # the first coordinate's posterior sd, past which it needs more than three anchors
 _WIDE_ANCHORS = np.array([-7, -4.5, -2.7, -1.3, 0, 1.1, 2.2, 3.5])  # those, in its sds
+_NEAR_ANCHORS = np.array([-1.7, 0.0, 1.7])  # and those of Gauss and Hermite's rule of three points
 _TOLERANCE = 1e-3  # of Newton's method for the coefficients
 _EP_TOLERANCE = 0.05  # which is for the worst of many rows
+# A node is refitted if some log sd has risen this far, and the coefficients' squared length too.
+_FAR_LOOSER, _RUNAWAY = 1.5, 10.0
+_NEGLIGIBLE, _MISLEADING = 15.0, 2.0  # a fall in log density, and an error in it
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -54,6 +61,7 @@ class FixedWorkingLikelihood(HyperparameterDensity):
     sites: Sites  # with the saturated likelihood in their constant
     information: Information
     converged: bool
+    source: FamilyEvidence  # whose rows these sites stand for
 
     @property
     def middle(self) -> Indices:
@@ -118,11 +126,22 @@ class FixedWorkingLikelihood(HyperparameterDensity):
         return log_mass + flat_volume + self.log_prior(points)
 
     def _wall(self, points: Matrix) -> Vector:
-        """Return a penalty that keeps a search near the dispersions where the sites were found."""
-        if not self.learns_dispersion:
-            return np.zeros(len(points))
-        beyond = np.abs(points[:, 0] - np.median(self.anchors[:, 0])) - _REACH
-        return -10 * self.n * np.maximum(beyond, 0.0) ** 2
+        """Return a penalty that keeps a search near the dispersions where the sites were found.
+
+        Where the sites may lack curvature, it also keeps the sds from growing without limit.
+        """
+        squares = np.zeros(len(points))
+        if self.learns_dispersion:
+            beyond = np.abs(points[:, 0] - np.median(self.anchors[:, 0])) - _REACH
+            squares += np.maximum(beyond, 0.0) ** 2
+        if not self.family.log_concave:
+            squares += np.maximum(self.loosening(points) - _LOOSEST, 0.0) ** 2
+        return -10 * self.n * squares
+
+    def loosening(self, points: Matrix) -> Vector:
+        """Return the most that any log sd of the prior lies above its value at the anchors."""
+        rises = self.theta(points) - self.theta(self.anchors[:1])
+        return np.asarray(rises[:, self.prior.is_sd].max(axis=1, initial=0.0))
 
     def _walled_prior(self, points: Matrix) -> Vector:
         return self.log_prior(points) + self._wall(points)
@@ -189,11 +208,38 @@ class FixedWorkingLikelihood(HyperparameterDensity):
         return log_density_about_first(self, held_at, points)
 
     def evaluate(self, points: Matrix) -> Evaluated:
-        def of_batch(batch: Matrix) -> Vector:
-            return self._log_density(batch, self._solutions(batch))
-
-        values = np.concatenate(self.in_threads(of_batch, points))
+        values, lengths = np.hstack(self.in_threads(self._with_lengths, points))
+        if not self.family.log_concave:
+            values = self._checked(points, values, lengths)
         return Evaluated(values, lambda chosen: self._conditionals(points[chosen]), self.converged)
+
+    def _with_lengths(self, points: Matrix) -> Matrix:
+        """Return the log density, and the coefficients' greatest squared length in prior sds."""
+        solutions = self._solutions(points)
+        lengths = [2 * solution.factor.prior.penalty(solution.point) for solution in solutions]
+        return np.array([self._log_density(points, solutions), np.max(lengths, axis=0)])
+
+    def _checked(self, points: Matrix, values: Vector, lengths: Vector) -> Vector:
+        """Refit the rows at any node where the coefficients have run away, and correct its value.
+
+        An outlier's site has a slope and no curvature. If a coefficient has no other rows, it and
+        the evidence grow without limit with its prior's sd, and a far node takes all the weight.
+        """
+        middle = self.anchors[self.middle]
+        if not (is_loose := self.loosening(points) > _FAR_LOOSER).any():
+            return values
+        (height,), (length,) = self._with_lengths(middle)
+        matters = values > height - _NEGLIGIBLE
+        if not len(suspects := np.flatnonzero(is_loose & matters & (lengths > length + _RUNAWAY))):
+            return values
+        laplace = replace(self.source, warm=self.sites.take(self.middle), warm_rows={})
+        refitted = laplace.using(Approximation.LAPLACE).log_density(
+            np.vstack([middle, points[suspects]])
+        )
+        refitted = np.fmax(refitted[1:] - refitted[0] + height, -np.inf)
+        is_wrong = values[suspects] > refitted + _MISLEADING
+        values[suspects[is_wrong]] = refitted[is_wrong]
+        return values
 
     def _conditionals(self, points: Matrix) -> Conditionals:
         """Return the coefficients' posterior at each point.
@@ -256,8 +302,16 @@ def _fixed_about(
         sites=replace(solution.sites, constant=solution.sites.constant + constant),
         information=solution.information or solution.sites.cross,
         converged=bool(np.all(solution.converged)),
+        source=replace(problem, warm=None, warm_rows={}),
     )
     return working, solution
+
+
+def held_across(problem: FamilyEvidence, nodes: Nodes) -> FixedWorkingLikelihood:
+    """Fit the rows about the mean of some nodes, with anchors that span their dispersions."""
+    centre = nodes.weights @ nodes.points
+    sd = math.sqrt(nodes.weights @ (nodes.points[:, 0] - centre[0]) ** 2)
+    return _fixed_about(problem, centre, sd * _NEAR_ANCHORS)[0]
 
 
 def _first_approximation(problem: FamilyEvidence) -> Approximation:
@@ -271,14 +325,18 @@ def _first_approximation(problem: FamilyEvidence) -> Approximation:
 
 def searched_by_holding(
     problem: FamilyEvidence, start: Vector
-) -> tuple[FixedWorkingLikelihood, Mode]:
-    """Find the mode in rounds: the sites at a point, and then the best point for those sites."""
+) -> tuple[FixedWorkingLikelihood, Mode] | None:
+    """Find the mode in rounds: the sites at a point, and then the best point for those sites.
+
+    Return None if the sites' evidence has no mode, and the rows are few enough to refit instead.
+    """
     spacing = min(max(1 / math.sqrt(problem.n), 0.02), 0.2)  # about the least posterior sd
     moves = spacing * np.array([-1.0, 0.0, 1.0])
     wanted = problem.strategy.approximation
     approximation = _first_approximation(problem)
     point = last_point = start
     last_value = -math.inf
+    can_refit = problem.most_nodes >= _AFFORDABLE_REFITS
     for _ in range(_MOST_ROUNDS):
         working, solution = _fixed_about(problem.using(approximation), point, moves)
         saturated = working.sites.constant - solution.sites.constant
@@ -290,6 +348,9 @@ def searched_by_holding(
         problem = replace(problem, warm=solution.sites, warm_rows=solution.row_sites)
         del solution  # its factor may be large
         mode = rounded(working.climbed(point, spacing / 10))
+        has_run_away = working.loosening(mode.point[None])[0] >= _LOOSEST
+        if has_run_away and not problem.family.log_concave and can_refit:
+            return None
         step = mode.point - point
         gain = abs(step @ mode.curvature @ step) / 2
         last_point, last_value = point, value

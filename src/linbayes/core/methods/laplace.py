@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
-from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.carried import Maxima, carried_or_sought
 from linbayes.core.latent.criterion import Ml
 from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import conditionals_of
@@ -92,18 +92,6 @@ def likelihood_statistics(value: float, n_parameters: float, n: float) -> dict[s
     }
 
 
-@dataclass(frozen=True)
-class Maxima:
-    """The maximum that a fit reports, and Laplace's, whose height compares between formulas."""
-
-    reported: Maximum[Profile]
-    laplace: Maximum[Profile]
-
-    @property
-    def mode(self) -> Mode:
-        return self.reported.mode
-
-
 def maximise_likelihood(
     model: LatentModel,
     *,
@@ -129,9 +117,13 @@ def maximise_likelihood(
     criterion = Ml(n, unit=problem.prior.predictors[0].unit, integrated=integrated)
     floor = problem.exact if exact is None else exact
     profile = problem.as_kind(Profile, criterion=criterion, exact=floor)
-    laplace = highest_maximum(replace(profile, gain=_ROUGH_GAIN) if is_draft() else profile)
-    closer = closer_maximum(laplace, "laplace" if errors == "classical" else integral)
-    return Maxima(closer or laplace, laplace)
+
+    def search(likelihood: Profile) -> Maxima:
+        laplace = highest_maximum(likelihood)
+        closer = closer_maximum(laplace, "laplace" if errors == "classical" else integral)
+        return Maxima(closer or laplace, laplace)
+
+    return carried_or_sought(replace(profile, gain=_ROUGH_GAIN) if is_draft() else profile, search)
 
 
 def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionFit:
@@ -142,7 +134,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     dispersion_parameter = problem.family.dispersion_parameter
     axes = Proposal.around(mode, problem.is_sd).axes
     (((value,), solution),) = problem.solved(maximum.points)
-    posterior = _at_maximum(maximum, solution, axes, formulas)
+    posterior = _at_maximum(maxima, solution, axes, formulas)
     root = posterior.root(classical=True)
     notices = _checked(maximum, solution, root, name, formulas)
 
@@ -151,7 +143,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     for_errors = maximum
     if _has_few_groups(problem):
         n_adjusted = _n_flat(design) if has_unbounded_rest else problem.prior.n_flat
-        for_errors = _restricted_maximum(maximum, n_adjusted)
+        for_errors = _restricted_maximum(maxima, n_adjusted)
         posterior = replace(posterior, restricted=_with_variance_errors(for_errors))
     if not has_unbounded_rest:
         posterior = with_scale_errors(posterior, problem, mode, _n_flat(design))
@@ -177,7 +169,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
         dispersion_root=np.pad(2 * axes[0], (root.shape[1] - len(axes), 0))
         if dispersion_parameter
         else None,
-        scales=with_estimates(_intervals(for_errors), problem, mode.point, solution.factor),
+        scales=with_estimates(_intervals(for_errors, maxima), problem, mode.point, solution.factor),
         null_space=design.null_space,
         n_rows=first.column_summary.moments.n_rows,
         weight=first.column_summary.moments.weight,
@@ -187,16 +179,19 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
 
 
 def _at_maximum(
-    maximum: Maximum[Profile], solution: Solution, axes: Matrix, formulas: Formulas
+    maxima: Maxima, solution: Solution, axes: Matrix, formulas: Formulas
 ) -> ClassicalEstimate:
     """Return the result with the observed information's errors, for these axes of θ's error."""
+    maximum, known = maxima.reported, maxima.at_anchor
     problem = maximum.likelihood
+    if known.moves is None:
+        known.moves = _moves(maximum, axes)
     unknown = [start + _undetermined(design) for start, (_, design) in formulas.items()]
     return ClassicalEstimate(
         structure=problem.structure,
         weights=np.ones(1),
         dispersions=problem.dispersions(maximum.points),
-        nodes=replace(conditionals_of(solution), moves=_moves(maximum, axes)),
+        nodes=replace(conditionals_of(solution), moves=known.moves),
         components=_components(maximum, axes),
         unknown=np.concatenate(unknown),
         integral=problem.strategy.approximation.value,
@@ -207,7 +202,7 @@ def _moves(maximum: Maximum[Profile], axes: Matrix) -> Matrix | None:
     """Return how the coefficients move, as θ does by one standard error along each axis."""
     if not len(axes):
         return None
-    problem = maximum.likelihood
+    problem = replace(maximum.likelihood, ample_gain=0.0)
     points = maximum.mode.point + _MOVE * np.vstack([axes.T, -axes.T])
     means = Coefficients.joined([conditionals_of(fit).mean for _, fit in problem.solved(points)])
     up, down = np.hsplit(problem.structure.root_columns(means), 2)
@@ -254,14 +249,18 @@ def _has_few_groups(problem: Profile) -> bool:
     return fewest - problem.prior.n_flat < MANY_DEGREES
 
 
-def _restricted_maximum(maximum: Maximum[Profile], n_adjusted: int) -> Maximum[Profile]:
+def _restricted_maximum(maxima: Maxima, n_adjusted: int) -> Maximum[Profile]:
     """Maximise the likelihood that allows for so many plain coefficients being estimated."""
-    problem, point = maximum.likelihood, maximum.mode.point
+    problem, point, known = maxima.reported.likelihood, maxima.mode.point, maxima.at_anchor
+    if known.restricted is not None and maxima.step is not None:
+        return maxima.moved(known.restricted)
     start = clear_of_zero(problem, point + resumed("restriction", np.zeros(len(point))))
     criterion = replace(problem.criterion, adjusted=n_adjusted)
     # Errors take the expected information, so this curvature only places the nodes of intervals.
     restricted = find_maximum(replace(problem, criterion=criterion), start, exact_curvature=False)
     remember("restriction", replace(restricted.mode, point=restricted.mode.point - point))
+    if maxima.step is None:
+        known.restricted = restricted
     return restricted
 
 
@@ -270,14 +269,20 @@ def _with_variance_errors(maximum: Maximum[Profile]) -> ClassicalEstimate:
     return with_variance_errors(maximum.likelihood, maximum.mode.point, estimate)
 
 
-def _intervals(maximum: Maximum[Profile]) -> Hyperparameters:
+def _intervals(maximum: Maximum[Profile], maxima: Maxima) -> Hyperparameters:
     """Return the confidence distributions of the sds, correlations and dispersion."""
     problem = replace(maximum.likelihood, gain=_ROUGH_GAIN)
+    known = maxima.at_anchor
+    if known.sample is not None and maxima.step is not None:
+        sample = replace(known.sample, points=known.sample.points + maxima.step)
+        return confidence_scales(problem, sample, problem, maximum.mode.point)
     first = problem.prior.predictors[0]
     typical = problem.family.starting_eta(first.column_summary.moments.mean[-1:])
     family = problem.family.at(problem.dispersions(maximum.points))
     row_sd = math.sqrt(float(np.mean(family.link_variance(typical)))) / first.unit
     sample = likelihood_sample(replace(problem, ample_gain=_SAMPLE_GAIN), maximum.mode, row_sd)
+    if maxima.step is None:
+        known.sample = sample
     return confidence_scales(problem, sample, problem, maximum.mode.point)
 
 

@@ -14,11 +14,13 @@ from linbayes.core.families.family import Family
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.importance import OTHER_ROWS, check_integrated
-from linbayes.core.latent.approximate import approximated, highest_mode
+from linbayes.core.latent.approximate import approximated, highest_mode, integrated_plainly
+from linbayes.core.latent.carried import carried_or_found
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.designs import Designs, OneDesign
+from linbayes.core.latent.drafts import Slot, next_slot
 from linbayes.core.latent.family_evidence import FamilyEvidence
-from linbayes.core.latent.integral import Integrated, integrate_scales
+from linbayes.core.latent.integral import Integrated
 from linbayes.core.latent.problem import EXACT, can_interpolate, needs_proper_noise
 from linbayes.core.latent.rows import LatentRows
 from linbayes.core.latent.strategy import EP_FAILED, Sizes, choose_strategy, chosen_structure
@@ -41,6 +43,14 @@ from linbayes.errors import InputError
 # Where the terms can interpolate the rows, this is the least log of the noise over the response's
 # size. A smaller noise would swamp the prior in rounding.
 _LEAST_LOG_NOISE = -3.5
+
+
+@dataclass(frozen=True)
+class _Widening:
+    """The factors that one table chose for the weak prior's sds, for drafts of like tables."""
+
+    widths: Vector
+    stats: dict[str, float]  # empty if the prior stayed as it was
 
 
 @dataclass(frozen=True)
@@ -127,7 +137,7 @@ class LatentModel:
 
     def integrated(self) -> Integrated:
         """Return the posterior under the strategy's approximation, with no further step."""
-        return integrate_scales(*highest_mode(self.problem))
+        return carried_or_found(self.problem, integrated_plainly)[1]
 
     def fit(self, *, widen: bool = False) -> RegressionFit:
         """Fit the model. With `widen`, a weak prior gives way where it would overrule the rows."""
@@ -141,9 +151,16 @@ class LatentModel:
         `for_steep` gives the model to widen, where that is another with the same weak prior.
         """
         steep = cache(for_steep or (lambda: self))
-        (model, fit), stats = fit_or_widen(
-            self._weak_prior(), self._trial(), lambda widths: steep()._widened(widths)._trial()
-        )
+        weak, slot = self._weak_prior(), next_slot(_Widening) or Slot()
+        if (known := slot.anchor) is not None and len(known.widths) == weak.size:
+            model = steep()._widened(known.widths) if known.stats else self
+            return model, model.fit().with_statistics([known.stats])
+
+        def fit_under(widths: Vector) -> PriorTrial[tuple[LatentModel, RegressionFit, Vector]]:
+            return steep()._widened(widths)._trial(widths)
+
+        (model, fit, widths), stats = fit_or_widen(weak, self._trial(np.ones(weak.size)), fit_under)
+        slot.anchor = _Widening(widths, stats)
         return model, fit.with_statistics([stats])
 
     @property
@@ -178,14 +195,14 @@ class LatentModel:
         prior = replace(self.problem.prior, predictors=(replace(self._prior, dense=dense),))
         return replace(self, problem=replace(self.problem, prior=prior))
 
-    def _trial(self) -> PriorTrial[tuple[LatentModel, RegressionFit]]:
-        """Fit the model, and return what `fit_or_widen` judges its prior by."""
+    def _trial(self, widths: Vector) -> PriorTrial[tuple[LatentModel, RegressionFit, Vector]]:
+        """Fit the model, whose prior has these widths, and return what that is judged by."""
         fit = self.fit()
         (response,) = fit.responses
         prior_mean = self._prior.dense.mean
         faults = [notice for notice in fit.notices if notice.kind == "convergence"]
         return PriorTrial(
-            result=(self, fit),
+            result=(self, fit, widths),
             log_evidence=response.stats["log_evidence"],
             converged=all(notice == EP_FAILED for notice in faults),
             move=response.centred - prior_mean,

@@ -14,10 +14,11 @@ from linbayes.common.arrays import Mask, Vector
 from linbayes.core.families.family import Family
 from linbayes.core.families.ordinal import Ordinal
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.latent.carried import Maxima
 from linbayes.core.latent.designs import Designs, OneDesign, OwnDesigns
 from linbayes.core.latent.shifted import ShiftedDesign
 from linbayes.core.methods.finite import FlatDesign
-from linbayes.core.methods.laplace import Maxima, likelihood_fit, maximise_likelihood
+from linbayes.core.methods.laplace import likelihood_fit, maximise_likelihood
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.priors.learned import DensePrior, PredictorPrior, relabelled

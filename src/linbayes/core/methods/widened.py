@@ -15,9 +15,11 @@ from linbayes.core.inference.excess_variance import variance_test
 from linbayes.core.inference.residual_mixture import row_effects
 from linbayes.core.inference.sandwich import Sampling, Sandwich, at_least
 from linbayes.core.inference.score_sums import Units
+from linbayes.core.latent.drafts import Slot, next_slot
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.precisions import weights_as_precisions
 from linbayes.core.posterior.gaussian_mixture import Stretch
+from linbayes.core.predictive.row_effects import RowEffects
 from linbayes.core.summaries.blocks import Block, Source
 
 
@@ -52,7 +54,10 @@ def widened_if_denied(
         sandwich = Sandwich(fit, 0, Sampling(units))
         fit = replace(_sandwiched(sandwich, source), new_rows=sandwich.new_rows())
     effects = previous.row_effects if previous else None
-    effects = effects or row_effects(fit.predictors()[0], units, relative_variance)
+    slot = next_slot(RowEffects) or Slot()  # drafts of like tables share theirs
+    slot.anchor = effects = (
+        effects or slot.anchor or row_effects(fit.predictors()[0], units, relative_variance)
+    )
     return replace(fit, variance_test=test, row_effects=effects)
 
 

@@ -114,14 +114,15 @@ class _Solver:
 
     def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:
         """Size the smooths on the first filling of the holes, and then pool many fillings."""
-        from linbayes.core.latent.drafts import is_draft
+        from linbayes.core.latent.drafts import Drafts, is_draft
         from linbayes.model.imputation.imputer import FOR_A_DRAFT_FOLD, FOR_A_FOLD, MOST_COLUMNS
 
         design, method = self.problem.design, self.problem.method
         notices: list[Notice] = []
         if self.problem.is_first_fit and can_grow(design):
             run = partial(self._run, rows=rows)
-            design, _, notices = fit_growing(design, method, rows, run, MOST_COLUMNS)
+            with Drafts().drafting():
+                design, _, notices = fit_growing(design, method, rows, run, MOST_COLUMNS)
 
         def pool(design: Design) -> SolvedDesign:
             shapes = Shapes.of(design)

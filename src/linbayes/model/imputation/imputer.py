@@ -19,7 +19,7 @@ from linbayes.core.inference.pooling import (
     missing_information,
     pooled,
 )
-from linbayes.core.latent.drafts import Drafts, current_drafts, is_draft
+from linbayes.core.latent.drafts import Anchors, Drafts, current_drafts, is_draft
 from linbayes.core.methods.em import by_em
 from linbayes.core.methods.gaussian import GaussianClasses
 from linbayes.core.methods.method import Method
@@ -158,7 +158,8 @@ class Imputer:
 
     def _by_chain(self, design: Design, method: Method[Any], fit_to: FitTo, count: int) -> Imputed:
         """Draw imputations by a Markov chain, and pool their drafts about one whole fit."""
-        drafts = current_drafts() or Drafts()
+        anchors = Anchors()
+        drafts = replace(current_drafts() or Drafts(), anchors=anchors)
 
         def draft(filled: Chunk) -> tuple[Fit, Average | None]:
             with drafts.drafting():
@@ -190,6 +191,11 @@ class Imputer:
         if averages[0] is not None:
             average = replace(reduce(Average.merge, averages), weight=averages[0].weight)
         place = next(place for place in by_typicality(fits) if tables[place] is not None)
-        whole = fits[place] if is_draft() else fit_to(self.completed_rows(tables[place]))[0]
+        whole = fits[place]
+        if not is_draft():
+            if anchors.slots:  # a carried draft has errors of its own, which are no correction
+                anchors.slots.clear()
+                fits = (*fits[:place], draft(tables[place])[0], *fits[place + 1 :])
+            whole = fit_to(self.completed_rows(tables[place]))[0]
         fit = pooled(fits, design.layout, estimates, (place, whole))
         return Imputed(self._of_given_rows(fit), imputation, average)

@@ -14,9 +14,14 @@ from linbayes.common.columns import Chunk
 from linbayes.core.families.covariate_model import CovariateModel
 from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.excess_variance import has_variance_function
-from linbayes.core.inference.pooling import autocorrelation_penalty, estimates_about
+from linbayes.core.inference.pooling import (
+    autocorrelation_penalty,
+    estimates_about,
+    missing_information,
+)
 from linbayes.core.methods.level_index import LevelIndex
 from linbayes.core.summaries.average import Average
+from linbayes.core.summaries.layout import Layout
 from linbayes.formula.design import Design
 from linbayes.model.imputation.belonging import Belonging
 from linbayes.model.imputation.column_chain import ColumnChain, needs_columns
@@ -32,7 +37,7 @@ from linbayes.parallel.progress import report_step
 IMPUTATIONS = 40
 WARM_UP = 12  # sweeps, or as many as the imputations if that is less
 
-_FEWEST_IMPUTATIONS = 20
+_FEWEST_IMPUTATIONS, _MOST_IMPUTATIONS = 20, 80
 # With a share γ of the information missing, the mean of m fits errs by √(γ / m) standard errors.
 _IMPUTATIONS_FOR_ALL_MISSING = 80  # so that this is 0.11
 _OUTGROWN = 2  # imputations that join the warm-up when their spacing doubles
@@ -159,22 +164,32 @@ def by_refitting(task: Task, first: Fit, count: int) -> Imputations:
     run.warm_up(min(WARM_UP, count))
     spacing = 1
     kept = run.imputations(count, spacing)
-    while (
-        count == IMPUTATIONS
-        and spacing < _WIDEST_SPACING
-        and autocorrelation_penalty([imputed.fit for imputed in kept], layout, spacing)
-        > _BEARABLE_PENALTY
-    ):
-        # Every other fit so far is already that far apart. A long memory needs a longer
-        # warm-up too, so the first of them go.
-        spacing *= 2
-        kept = kept[1::2][_OUTGROWN:]
-        kept += run.imputations(count - len(kept), spacing)
+    while count == IMPUTATIONS and (wanted := _enough(kept, layout, spacing)) > len(kept):
+        if wanted > _MOST_IMPUTATIONS:
+            if spacing == _WIDEST_SPACING:
+                break
+            # Every other fit so far is already twice as far apart. A long memory needs a longer
+            # warm-up too, so the first of them go.
+            spacing, wanted = 2 * spacing, count
+            kept = kept[1 - len(kept) % 2 :: 2][_OUTGROWN:]
+        kept += run.imputations(wanted - len(kept), spacing)
     # The sweeps between imputations were fitted too. Groups' effects are averaged over the
     # imputations alone, so there the coefficients that go with them must be.
     if task.design.groups:
         return Imputations(kept)
-    return Imputations(kept, run.mean_of_last(count * spacing))
+    return Imputations(kept, run.mean_of_last(len(kept) * spacing))
+
+
+def _enough(kept: list[Imputed], layout: Layout, spacing: int) -> int:
+    """Return how many imputations so far apart make up for their autocorrelation.
+
+    The variance of the mean of m is (γ + the penalty for autocorrelation) / m.
+    """
+    fits = [imputed.fit for imputed in kept]
+    if (penalty := autocorrelation_penalty(fits, layout, spacing)) <= _BEARABLE_PENALTY:
+        return IMPUTATIONS
+    share = np.nanmax(list(missing_information(fits, layout).values()))
+    return math.ceil(IMPUTATIONS * (share + penalty) / (share + _BEARABLE_PENALTY))
 
 
 class _RefittingRun:
