@@ -58,3 +58,9 @@ def test_slips_are_refused():
         lb.FormulaRegressor("z", "logistic").fit(X, Y)
     with pytest.raises(lb.InputError, match="lacks a value"):
         lb.FormulaRegressor("x").fit(X, Y).predict(X)
+
+
+def test_a_search_does_not_take_weights_of_importance_for_evidence():
+    rng = np.random.default_rng(0)
+    noise, weights = rng.normal(size=(500, 6)), rng.uniform(50, 150, 500)
+    assert lb.FormulaRegressor().fit(noise[:, 1:], noise[:, 0], weights).formula_ == "1"

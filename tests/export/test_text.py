@@ -158,3 +158,15 @@ def test_the_command_writes_what_runs_without_the_package(awkward, tmp_path):
     close(ndtr(float(printed)), model.predict(rows)["p_True"][0], 1e-9)
     assert "There is no dialect" in run(*export, "sql", "--dialect", "postgre", status=2).stderr
     assert "would be overwritten" in run(*export, "sql", "-o", path, status=2).stderr
+
+
+def test_a_date_that_sqlite_cannot_read_is_not_taken_for_an_empty_one():
+    months = np.tile(np.arange(1, 13), 20)
+    written = [f"19/{month:02}/2019" for month in months]
+    y = np.sin(months) + np.random.default_rng(0).normal(size=240) / 4
+    model = lb.fit("y ~ flex(month(t))", {"t": written, "y": y})
+    with pytest.warns(UserWarning, match="t was written as %d/%m/%Y"):
+        text = model.to_sql("sqlite")
+    unread, read, empty = in_sqlite(text, pl.DataFrame({"t": [written[0], "2019-01-19", None]}))
+    assert np.isnan(unread)
+    close([read, empty], model.predict({"t": [written[0], None]})["mean"], 1e-9)

@@ -93,7 +93,9 @@ class _FormulaEstimator(BaseEstimator):
             raise InputError(f"{model} is a model for {other}.")
         added = {_unused("y", frame): y}
         if (weights := inputs.checked_weights(sample_weight, len(y))) is not None:
-            options = {"weight_type": "count", **options, "weights": _unused("weight", frame)}
+            # scikit-learn's weights are repeats, which add evidence. Fractions can't be meant so.
+            kind = "sampling" if self.formula is None and (weights % 1).any() else "count"
+            options = {"weight_type": kind, **options, "weights": _unused("weight", frame)}
             added[options["weights"]] = weights
         if is_pandas(frame):
             frame = frame.assign(**added)

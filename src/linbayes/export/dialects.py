@@ -116,6 +116,7 @@ _TEMPLATES = {
         "code": "CASE WHEN CAST({0} AS REAL) = {0} THEN CAST({0} AS REAL) END",
         "has number": "CAST({0} AS REAL) = {0} AND ABS(CAST({0} AS REAL)) <= 1.79e308",
         "date": _sqlite_days("{0}"),
+        "is no date": "TRIM({0}) <> '' AND JULIANDAY({0}) IS NULL",
         "local date": _sqlite_days(_SQLITE_CLOCK),
     },
     "duckdb": {

@@ -246,4 +246,9 @@ def expression_text(value: Expression, condition: Expression, dialect: Dialect) 
     writer = _Writer(root, dialect)
     test = None if condition is ALWAYS else writer.write(condition, {}).text
     text = dialect.templates["number"].format(writer.whole(value))
-    return text if test is None else f"CASE WHEN {test}\nTHEN {text}\nEND"
+    text = text if test is None else f"CASE WHEN {test}\nTHEN {text}\nEND"
+    # Other engines stop at text that is no date. One that takes it for empty must not answer.
+    if template := dialect.templates.get("is no date"):
+        for name in tree.date_columns(root):
+            text = f"CASE WHEN {template.format(dialect.column(name))} THEN NULL\nELSE {text}\nEND"
+    return text

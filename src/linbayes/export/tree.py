@@ -161,6 +161,12 @@ def present(cell: Expression) -> Expression:
     return Expression("present", (cell,))
 
 
+def date_columns(root: Expression) -> list[str]:
+    """List the columns that an expression reads as dates."""
+    cells = (node.value for node in root.walk() if node.op == "cell")
+    return sorted({cell.column for cell in cells if cell.reading in ("date", "local date")})
+
+
 def clip(x: Operand, low: Operand, high: Operand) -> Expression:
     return call("min", call("max", x, low), high)
 

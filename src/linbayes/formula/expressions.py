@@ -222,7 +222,7 @@ class Node:
 def column_node(name: str) -> Node:
     """Return the node of a column, whose text has backticks if its name needs them."""
     plain = name.replace(".", "_").isidentifier()
-    return Node(name if plain else f"`{name}`", "column", value=name)
+    return Node(name if plain else f"`{name.replace('`', '``')}`", "column", value=name)
 
 
 def branch(text: str, op: str, *children: Node, **options: object) -> Node:

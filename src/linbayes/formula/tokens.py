@@ -13,6 +13,7 @@ from linbayes.errors import InputError, quoted
 MAX_LENGTH = 100_000
 
 _SYMBOL = re.compile(r"\*\*|\|\||[<>=!]=|[-+*/:~^(),=<>|\[\]]")
+_BACKTICKED = re.compile(r"`((?:[^`]|``)*)`")  # within which a backtick is doubled
 _NUMBER = re.compile(r"([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?")
 # As a Chinese keyboard or a word processor types them.
 _PUNCTUATION = str.maketrans("｜～＋－−–＊／：（），＝＜＞［］“”‘’", "|~+---*/:(),=<>[]\"\"''")
@@ -61,12 +62,14 @@ def tokenise(formula: str) -> list[Token]:
     while at < len(text):
         character = text[at]
         end = at + 1
-        if character in "`\"'":
+        if backticked := _BACKTICKED.match(formula, at):
+            end = backticked.end()
+            tokens.append(Token("quoted", backticked[1].replace("``", "`"), at))
+        elif character in "`\"'":
             end = text.find(character, end) + 1
             if not end:
                 fail_at(formula, at, f"this {character} is never closed.")
-            kind = "quoted" if character == "`" else "text"
-            tokens.append(Token(kind, formula[at + 1 : end - 1], at))
+            tokens.append(Token("text", formula[at + 1 : end - 1], at))
         elif symbol := _SYMBOL.match(text, at):
             end = symbol.end()
             tokens.append(Token("**" if symbol[0] == "^" else symbol[0], symbol[0], at))

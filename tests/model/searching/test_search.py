@@ -341,3 +341,49 @@ def test_the_command_saves_the_model_and_its_report(tmp_path, monkeypatch):
     assert "fixed(z) + fixed(junk)" in formula
     for flags in ["--report", "data.csv"], ["--shapes", "z"], ["-o", "a", "--report", "a"]:
         run("search", "data.csv", "z", *flags, status=2)
+
+
+def test_amounts_keep_a_category_whose_few_large_levels_leave_wild_residuals():
+    rng = np.random.default_rng(0)
+    city, x = rng.integers(46, size=1500), rng.normal(size=1500)
+    level = np.where(np.arange(46) == 0, 4.0, rng.normal(size=46) / 2)
+    y = np.exp(level[city] + x / 4) * rng.gamma(20, 1 / 20, 1500)
+    data = {"city": [f"c{number}" for number in city], "x": x, "y": y}
+    assert lb.search("y ~ .", data, "bayes-gamma").stats["left_out"] == {}
+
+
+def test_a_confounder_whose_term_would_adjust_only_in_part_is_refused():
+    rng = np.random.default_rng(0)
+    site, (x, e, noise) = rng.integers(60, size=900), rng.normal(size=(3, 900))
+    u, arm = rng.normal(size=60)[site], rng.normal(size=60)[site]
+    data = {
+        "site": site,
+        "x": x,
+        "t": u + x + e,
+        "arm": arm,
+        "e": e,
+        "y": 3 * u + 2 * x + e + noise,
+    }
+    with pytest.raises(lb.InputError, match=r"Write C\(site\)"):
+        lb.search("y ~ t + x + (1 | site)", data, focus="t")
+    with pytest.raises(lb.InputError, match="without that shape"):
+        lb.search("y ~ t + x", data, focus="t", shapes={"x": "increasing"})
+    slope = lb.search("y ~ t + x + C(site)", data, focus="t").effects("t", data)
+    assert slope["lower"][0] < 1 < slope["upper"][0]
+    for name in ("arm", "e"):  # constant within the groups, and unrelated to them
+        formula = lb.search(f"y ~ {name} + (1 | site)", data, focus=name).formula
+        assert formula == f"y ~ fixed({name}) + (1 | site)"
+
+
+def test_a_number_that_never_repeats_is_searched_if_it_is_named():
+    year = np.arange(1950, 2020)
+    data = {"year": year, "y": year / 10 + np.random.default_rng(0).normal(size=70)}
+    assert lb.search("y ~ .", data).stats["left_out"] == {"year": "identifier"}
+    assert lb.search("y ~ .", data).validate(data, folds=3)["rmse"] > 2
+    assert lb.search("y ~ year", data).validate(data, folds=3)["rmse"] < 1.2
+
+
+def test_a_name_may_hold_a_backtick():
+    x, noise = np.random.default_rng(0).normal(size=(2, 200))
+    model = lb.search("y ~ .", {"driver`s age": x, "y": x + noise})
+    assert model.formula == "y ~ flex(`driver``s age`, k=1)"

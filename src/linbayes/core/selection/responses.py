@@ -13,6 +13,7 @@ from linbayes.core.families.family import Family
 from linbayes.core.families.probability_link import ProbabilityLink
 
 _FARTHEST = 12.0  # that η goes from its start, beyond which a row's weight is no more use
+_MOST_ZEROS = 0.05  # the share of rows, past which their logs say little of the mean
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,13 @@ class WorkingResponse:
         gaps = gaps / (np.abs(gaps).max() or 1.0)  # so that no square overflows
         sd = np.sqrt(np.average(gaps**2, weights=weights))
         return replace(self, y=gaps / (sd or 1.0), weights=weights, offset=0 * gaps)
+
+    def logged(self) -> WorkingResponse | None:
+        """Return the logs of counts or amounts as a measurement, unless many are 0."""
+        if self.link != "log" or np.average(self.y <= 0, weights=self.copies) > _MOST_ZEROS:
+            return None
+        logs = np.log(np.maximum(self.y, self.y[self.y > 0].min() / 2))
+        return replace(self, y=logs, link="identity", learns_dispersion=True)
 
     def _mean(self, eta: Vector) -> Vector:
         if self.is_gaussian:

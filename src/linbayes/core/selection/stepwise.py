@@ -83,10 +83,13 @@ class Stepwise:
     _last_tried: dict[tuple[Inputs, int], int] = field(default_factory=dict)  # the round
     _round: int = 0
 
-    def run(self) -> list[Chosen]:
-        """Search until a round changes nothing, and return the terms."""
+    def run(self, start: Sequence[Chosen] = ()) -> list[Chosen]:
+        """Search from the terms in `start` until a round changes nothing, and return the terms."""
+        for chosen in start:
+            self._add(chosen.inputs, chosen.size, 0.3)
+            self.model.refit(1)
         for number, variable in enumerate(self.variables):
-            if variable.is_kept:
+            if variable.is_kept and (number,) not in self.sizes:
                 self._add((number,), self._first_sizes((number,))[-1], 0.3)
         self.model.refit()
         for self._round in range(_MOST_ROUNDS):

@@ -34,6 +34,7 @@ from linbayes.model.questions.effects import request_of
 from linbayes.model.state import State
 
 _FURTHER = ("noise", "power", "zeros", "hurdle", LOWER_CUT, UPPER_CUT)
+_ISO = "%Y-%m-%d"
 
 
 class Exported(NamedTuple):
@@ -75,7 +76,15 @@ def exported(state: State, outcome: object, units: str | None, link: bool) -> Ex
             f"{_any_of(state.fillable)}. To give such rows an answer, write fill(x) in the formula."
         )
         announce([Notice("data", text)])
-    return Exported(value, tree.all_of(conditions))
+    answer = Exported(value, tree.all_of(conditions))
+    for name in tree.date_columns(answer.or_null):
+        if not (written := state.parsing.date_formats.get(name, _ISO)).startswith(_ISO):
+            text = (
+                f"{name} was written as {written}, and an export reads only dates, or text such as "
+                "2024-03-01. Convert that column before its rows are scored."
+            )
+            announce([Notice("data", text)])
+    return answer
 
 
 def _any_of(names: list[str]) -> str:

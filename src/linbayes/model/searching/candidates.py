@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, replace
 
-from linbayes.common.columns import Kind, resolve_name
+from linbayes.common.columns import resolve_name
 from linbayes.errors import InputError
 from linbayes.formula.expressions import Node, column_node
 from linbayes.formula.parser import Formula
@@ -58,21 +58,14 @@ class Candidates:
         )
         return Candidates(search, response, written, columns, bound)
 
-    @property
-    def expanded(self) -> str:
-        """The formula that asks for the same search of a table that has only these columns."""
-        return formula_of(
-            self.response, [*self.written, *(column_node(n).text for n in self.columns)]
-        )
-
-    @property
-    def kinds(self) -> dict[str, Kind]:
-        return {name: self.bound.kinds[name] for name in self.columns}
+    def expanded(self, columns: Iterable[str]) -> str:
+        """Write the formula that asks for the same search among only these columns."""
+        return formula_of(self.response, [*self.written, *(column_node(n).text for n in columns)])
 
     def unreadable(self) -> list[str]:
         """List the candidates that seemed to be numbers, and have cells that are not."""
         names = []
-        for name in (name for name, kind in self.kinds.items() if kind == "number"):
+        for name in (name for name in self.columns if self.bound.kinds[name] == "number"):
             try:
                 self.bound.table.chunks({name: "number"}).fold(len, max)
             except InputError:

@@ -11,7 +11,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector, dense
+from linbayes.common.arrays import Indices, Matrix, Vector, dense
 from linbayes.common.columns import Chunk
 from linbayes.core.methods.method import Method
 from linbayes.core.selection.responses import WorkingResponse, for_family
@@ -23,6 +23,7 @@ from linbayes.errors import InputError
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.flex import Axis, labels_with_holes
+from linbayes.formula.tokens import tokenise
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import concatenated, sample_rows
 from linbayes.model.fitting.first_fit import open_rows
@@ -37,6 +38,8 @@ _MOST_WORK, _PASSES = 4e11, 4
 _MOST_CLASSES = 8
 _LEVELS_HELD = 200  # of a written grouping, which stand for it in the search
 _FEWEST_FOR_ID = 20  # rows, with fewer of which any column may look like an identifier
+_SURE_REPEATS = 9  # that chance would give. It then gives none 1 time in 8,000.
+_IDENTIFIER = "identifier"
 
 
 @dataclass(frozen=True)
@@ -52,6 +55,7 @@ class Examples:
     set_aside: dict[str, str]  # why a column is no variable, by its name
     responses: list[WorkingResponse]  # one, or for many classes each against the rest
     written: list[tuple[Matrix, bool]]  # the columns of the terms that stay, and if they are shrunk
+    groupings: dict[str, Indices]  # each row's level in those terms' groups, by their names
     most_columns: int
     learns_noise: bool
 
@@ -72,12 +76,15 @@ class Examples:
 
         search, nodes, variables = candidates.search, [], []
         set_aside: dict[str, str] = {}
+        spelled = {token.value for token in tokenise(search.formula)}
         for term in candidates.terms:
             axis = cast(Axis, design.factors[term].parts()[0])
             name, values = axis.node.name, axis.values(sample)
             _require_usable(axis, candidates)
             is_named = name in (*search.focus, *search.shapes)
-            if not is_named and (reason := _why_useless(axis, values, sample, n_rows)):
+            reason = "" if is_named else _why_useless(axis, values, sample, n_rows)
+            # A number that was asked for by name may be a year, or an area, that never repeats.
+            if reason and (reason != _IDENTIFIER or axis.is_category or name not in spelled):
                 set_aside.setdefault(axis.node.columns()[0], reason)
                 continue
             is_shaped = name in search.shapes
@@ -95,9 +102,18 @@ class Examples:
             set_aside,
             responses,
             list(_written_columns(written, block)),
+            {
+                grouping.name: levels.codes
+                for grouping, levels in zip(written.layout.groups, block.groups, strict=True)
+                if not grouping.timeline
+            },
             int(most / len(responses)),
             learns_noise(method, design),
         )
+
+    @property
+    def columns_but_identifiers(self) -> list[str]:
+        return [name for name in self.candidates.columns if self.set_aside.get(name) != _IDENTIFIER]
 
     @property
     def pairs(self) -> bool:
@@ -228,9 +244,9 @@ def _why_useless(axis: Axis, values: Vector, rows: Chunk, n_rows: int) -> str:
         # Whole numbers that never repeat, though they fill much of their range, count the rows.
         is_dense = np.ptp(present) < 10 * n_rows and not (present % 1).any()
         expected_repeats = len(present) ** 2 / (2 * np.ptp(present) + 2)
-        is_identifier = bool(is_dense and expected_repeats > 4) and len(set(present)) == len(
-            present
-        )
+        is_identifier = bool(is_dense and expected_repeats > _SURE_REPEATS) and len(
+            set(present)
+        ) == len(present)
     else:
         is_identifier = False
-    return "identifier" if is_identifier else ""
+    return _IDENTIFIER if is_identifier else ""

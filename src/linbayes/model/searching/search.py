@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import replace
 
 from linbayes.common.notices import Notice
-from linbayes.core.selection.confounding import predictors_of, stand_ins
-from linbayes.core.selection.responses import sizes_of
-from linbayes.core.selection.stepwise import Stepwise
+from linbayes.core.selection.confounding import is_confounded_by, predictors_of, stand_ins
+from linbayes.core.selection.responses import WorkingResponse, sizes_of
+from linbayes.core.selection.stepwise import Inputs, Stepwise
 from linbayes.core.selection.working import WorkingModel
 from linbayes.errors import InputError, listing
 from linbayes.io.tables import Table
@@ -31,9 +32,10 @@ def search_table(spec: Spec, table: Table) -> State:
         selection = _selected(examples)
         notices += [Notice("data", text) for text in giveaways(examples)]
     state = fit_table(replace(spec, formula=selection.formula(examples)), table)
+    usable = examples.columns_but_identifiers
     findings = Findings(
-        candidates.expanded,
-        candidates.kinds,
+        candidates.expanded(usable),
+        {name: candidates.bound.kinds[name] for name in usable},
         ranked_terms(state, examples),
         reasons_left_out(examples, state.design),
     )
@@ -55,18 +57,45 @@ def _examples(spec: Spec, table: Table) -> tuple[Examples, list[Notice]]:
     return Examples.of(Candidates.of(spec, table, mixed)), [Notice("data", text)]
 
 
+def _stepwise(response: WorkingResponse, selection: Selection, examples: Examples) -> Stepwise:
+    model = examples.working_model(response)
+    search = Stepwise(model, examples.variables, examples.most_columns, examples.pairs)
+    for term, size in selection.fixed.items():
+        search.hold(term, size)
+    return search
+
+
+def _require_adjustable(number: int, predictors: Iterable[Inputs], examples: Examples) -> None:
+    """Refuse a confounder whose term is shrunk or held to a shape, as that adjusts only in part."""
+    name = examples.nodes[number].name
+    for other in (examples.nodes[at].name for term in predictors for at in term):
+        if other in examples.candidates.search.shapes:
+            raise InputError(
+                f"{other} predicts {name}, which is in focus, and a curve that is held to a shape "
+                f"adjusts for it only in part. For the effect of {name}, search without that shape."
+            )
+    for grouping, codes in examples.groupings.items():
+        if is_confounded_by(examples.variables[number], codes):
+            raise InputError(
+                f"{name} is in focus, and differs between the groups of {grouping}. A group term "
+                f"adjusts for that only in part. Write C({grouping}) in its place."
+            )
+
+
 def _selected(examples: Examples) -> Selection:
     """Adjust for whatever predicts a column in focus, and then search for the response's terms."""
     variables, most = examples.variables, examples.most_columns
     selection = Selection({}, {})
     for number in examples.focus:
         found = predictors_of(number, variables, examples.responses[0], most // 2, examples.pairs)
+        _require_adjustable(number, found, examples)
         selection = selection.with_fixed({(number,): 1} | found, examples)
     for response in examples.responses:
-        search = Stepwise(examples.working_model(response), variables, most, examples.pairs)
-        for term, size in selection.fixed.items():
-            search.hold(term, size)
-        selection = selection.with_shrunk({term.inputs: term.size for term in search.run()})
+        # A missing term leaves amounts with wild residuals, which hide it. Their logs show it.
+        logs = response.logged()
+        start = _stepwise(logs, selection, examples).run() if logs else []
+        search = _stepwise(response, selection, examples)
+        selection = selection.with_shrunk({term.inputs: term.size for term in search.run(start)})
     selection = selection.with_shrunk(stand_ins(variables, selection.used, examples.responses[0]))
     if not examples.learns_noise:
         return selection

@@ -28,7 +28,7 @@ class Selection:
         return sorted({number for term in (*self.fixed, *self.shrunk) for number in term})
 
     def with_fixed(self, terms: Mapping[Inputs, int], examples: Examples) -> Selection:
-        """Add terms that are not to be shrunk. A column with a shape can be in none."""
+        """Add terms that are not to be shrunk. A column with a shape keeps its own smooth."""
         variables = examples.variables
         allowed = {t: k for t, k in terms.items() if all(variables[at].in_products for at in t)}
         for number in (term[0] for term in allowed if len(term) == 1):
