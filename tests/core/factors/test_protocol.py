@@ -19,6 +19,7 @@ from linbayes.core.priors.roots import ColumnRoot, LevelRoot, Roots, StateSpaceR
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.core.summaries.layout import Grouping, Layout
 from linbayes.core.summaries.stacking import Stacking
+from linbayes.core.summaries.timeline import Timeline
 
 N_ROWS, N_PLAIN, N_NODES = 90, 4, 2
 PRECISION = np.array([0.0, 1, 1, 1, 1])  # of the plain coordinates, which outnumber the columns
@@ -135,6 +136,11 @@ def can_hold(kind, case):
     return kind != "iterative" or sum(type(prior) is Independent for prior in priors) > 1
 
 
+def even(grouping):
+    n = len(grouping.levels)
+    return Timeline(np.zeros(n, int), np.arange(float(n)), 1.0)
+
+
 class Problem:
     """Random rows and priors, both as a factor takes them and as dense matrices."""
 
@@ -158,7 +164,7 @@ class Problem:
             for prior in priors
         )
         groupings = tuple(
-            grouping if type(prior) is Independent else replace(grouping, timeline=grouping.levels)
+            grouping if type(prior) is Independent else replace(grouping, timeline=even(grouping))
             for grouping, prior in zip(groupings, priors, strict=True)
         )
         layout = Layout(("a", "b", "c"), groups=self.described(groupings), nesting=lambda: nesting)

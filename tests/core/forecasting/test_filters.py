@@ -10,10 +10,10 @@ from linbayes.core.forecasting.counts import filtered_counts
 from linbayes.core.forecasting.fitting import Rows, SeriesFit
 from linbayes.core.forecasting.outlook import Outlook
 from linbayes.core.forecasting.smoothing import smoothed
-from linbayes.core.forecasting.structure import Structure, System
+from linbayes.core.forecasting.structure import SeriesStructure, System
 from linbayes.core.priors.season import Season
 
-AMOUNTS = Structure(52.0, (Season(7.0, 3), Season(30.5, 2)))
+AMOUNTS = SeriesStructure(52.0, (Season(7.0, 3), Season(30.5, 2)))
 # The noise; a trend's step, slope, memory and drift; swings; and two seasons.
 VALUES = np.array([0.7, 0.3, 0.05, 9.0, 0.04, 0.4, 3.0, 1.5, 0.1, 0.5, 0.8, 0.02, 1.0])
 RNG = np.random.default_rng(0)
@@ -71,7 +71,9 @@ def test_the_innovations_are_those_of_statsmodels():
     )
     peer.initialize_known(np.zeros(7), np.diag([1e9, *[1.5**2 / 3] * 6]))
     expected = peer.filter([0.7**2, 0.3**2, 0.1**2 / 3]).standardized_forecasts_error[0, 1:]
-    system = System(Structure(1.0, (Season(7.0),)), np.array([[0.7, 0.3, 0, 1, 0, 1.5, 0.1, 0]]))
+    system = System(
+        SeriesStructure(1.0, (Season(7.0),)), np.array([[0.7, 0.3, 0, 1, 0, 1.5, 0.1, 0]])
+    )
     found = kalman.whitened(kalman.updates(system, np.arange(90.0)), y[:, None])
     np.testing.assert_allclose(found.innovations[0, :, 0], expected, atol=1e-5)
 
@@ -105,7 +107,7 @@ def test_the_filter_of_counts_agrees_with_importance_sampling(level):
     rng, times = np.random.default_rng(4), np.append(np.arange(9.0), [12.0, 13, 14])
     values = VALUES * np.array([0.5, 0.3, 0.3, 1, 0.3, 0.3, 1, 0.2, 0.2, 1, 0.2, 0.2, 1])
     y, x = 1.0 * rng.poisson(level, 12), rng.normal(size=(12, 1))
-    system = System(Structure(52.0, AMOUNTS.seasons, "counts"), values[None])
+    system = System(SeriesStructure(52.0, AMOUNTS.seasons, "counts"), values[None])
     found = filtered_counts(system, times, y, np.zeros(12), x, np.array([0.2]))
 
     root = np.linalg.cholesky(kernel(times, values) + 1.5**2 + 0.04 * x @ x.T)

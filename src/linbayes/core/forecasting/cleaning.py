@@ -23,7 +23,7 @@ from linbayes.core.forecasting.outliers import (
 from linbayes.core.forecasting.rows import Rows
 from linbayes.core.forecasting.scales import ROOT, Scales
 from linbayes.core.forecasting.seasons import MANY_ZEROS
-from linbayes.core.forecasting.structure import Structure, System
+from linbayes.core.forecasting.structure import SeriesStructure, System
 
 _SHARE_OF_EFFECT, _FLAT = 0.6, 1e3  # the second is a prior sd, in those of the noise
 _RARE_COUNT = 4  # below this median, a Gaussian search for outliers would take true counts
@@ -56,7 +56,7 @@ class _Search(NamedTuple):
     found: Interventions
 
 
-def first_cleaned(structure: Structure, rows: Rows) -> Cleaned:
+def first_cleaned(structure: SeriesStructure, rows: Rows) -> Cleaned:
     """Clean a series before it has any nodes, at the prior's median."""
     if not structure.counts:
         return _of_amounts(_at(structure, None), rows, None, _SHIFT_TRIED)
@@ -66,7 +66,7 @@ def first_cleaned(structure: Structure, rows: Rows) -> Cleaned:
     return _of_counts(_at(structure, None), rows, roots, _COUNT_SHIFT_TRIED)
 
 
-def cleaned_again(structure: Structure, rows: Rows, first: Cleaned, nodes: Nodes) -> Cleaned:
+def cleaned_again(structure: SeriesStructure, rows: Rows, first: Cleaned, nodes: Nodes) -> Cleaned:
     """Clean it at the best of its nodes."""
     system = _at(structure, nodes)
     if structure.counts:
@@ -74,7 +74,7 @@ def cleaned_again(structure: Structure, rows: Rows, first: Cleaned, nodes: Nodes
     return _of_amounts(system, rows, int(np.bincount(nodes.scales).argmax()), _SHIFT_KEPT)
 
 
-def _at(structure: Structure, nodes: Nodes | None) -> System:
+def _at(structure: SeriesStructure, nodes: Nodes | None) -> System:
     point = np.zeros(structure.n_hyperparameters) if nodes is None else nodes.best
     present = np.ones(len(structure.seasons), bool) if nodes is None else nodes.present
     return System(structure, structure.values(point[None], present))

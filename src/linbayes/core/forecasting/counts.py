@@ -16,7 +16,7 @@ from scipy.special import betaln
 from linbayes.common.arrays import Array, Matrix, Numbers, Vector
 from linbayes.core.forecasting.regression import SHIFT
 from linbayes.core.forecasting.rows import Rows
-from linbayes.core.forecasting.structure import Structure, System
+from linbayes.core.forecasting.structure import SeriesStructure, System
 
 LEVEL_SD = 1.5  # at the start, about the log of the series' mean
 _NEWTON_STEPS, _STEPS_IF_WIDE, _WIDE = 2, 7, 9.0  # the last is a variance of η, as after a shift
@@ -35,13 +35,13 @@ class Filtered(NamedTuple):
     covariance: Array
 
 
-def _first_level(structure: Structure, y: Vector, offsets: Vector) -> float:
+def _first_level(structure: SeriesStructure, y: Vector, offsets: Vector) -> float:
     """Return the prior mean of the first level, which is the log of the rows' mean or odds."""
     share_of_zeros = (len(y) - y.sum() + 0.5) / len(y) if structure.intermittent else 1.0
     return float(np.log((y.sum() + 0.5) / np.exp(offsets).sum() / share_of_zeros))
 
 
-def first_level(structure: Structure, rows: Rows) -> float:
+def first_level(structure: SeriesStructure, rows: Rows) -> float:
     """Return that for rows whose columns may have shifts, from those before the first."""
     y = rows.y[: max(np.count_nonzero(~rows.marked_by(SHIFT)), 1)]
     return _first_level(structure, y, np.zeros(len(y)))

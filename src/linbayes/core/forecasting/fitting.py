@@ -29,7 +29,7 @@ from linbayes.core.forecasting.nodes import (
 from linbayes.core.forecasting.rows import Rows
 from linbayes.core.forecasting.scales import Scales
 from linbayes.core.forecasting.seasons import LEAST_CYCLES
-from linbayes.core.forecasting.structure import Structure, System
+from linbayes.core.forecasting.structure import SeriesStructure, System
 
 _MOST_SHARED_ROWS, _MOST_SHARED_STATES = 400, 18  # beyond which seeking the mode is quicker
 _SEARCHED_ROWS = 3000  # the latest, which fix the hyperparameters well enough
@@ -42,7 +42,7 @@ _SIZES_FOR_SEASONS = 24  # with fewer, a season would only widen the intervals
 class SeriesFit:
     """All that was learned of a series. With its rows, it gives the forecasts."""
 
-    structure: Structure
+    structure: SeriesStructure
     values: Matrix  # of the hyperparameters, at equally probable nodes
     scales: Indices  # of the response at each
     column_sds: Vector  # the prior sds of the coefficients, with those of the shifts last
@@ -77,7 +77,7 @@ def _count_scores(rows: Rows, offsets: Vector, system: System) -> Scores:
     return Scores(logs.sum(axis=1, keepdims=True), lambda _: logs)
 
 
-def _sought(structure: Structure, rows: Rows, cleaned: Cleaned, nodes: Nodes | None) -> Nodes:
+def _sought(structure: SeriesStructure, rows: Rows, cleaned: Cleaned, nodes: Nodes | None) -> Nodes:
     """Return nodes around the mode, which is sought from the best of any earlier ones."""
     searched = np.arange(len(rows.y)) >= len(rows.y) - _SEARCHED_ROWS
     if structure.counts:
@@ -102,13 +102,13 @@ def _sought(structure: Structure, rows: Rows, cleaned: Cleaned, nodes: Nodes | N
     return around_mode(structure, score, start, testable)
 
 
-def shares_prior(structure: Structure, n_rows: int) -> bool:
+def shares_prior(structure: SeriesStructure, n_rows: int) -> bool:
     """Say whether a series is short and simple enough to weigh the prior's own points."""
     is_small = n_rows <= _MOST_SHARED_ROWS and len(structure.loading) <= _MOST_SHARED_STATES
     return is_small and not structure.counts
 
 
-def fit_series(problems: Sequence[tuple[Structure, Rows]]) -> list[SeriesFit]:
+def fit_series(problems: Sequence[tuple[SeriesStructure, Rows]]) -> list[SeriesFit]:
     """Fit each series. Its fit is the same, but for rounding, whichever others come with it.
 
     An intermittent one is two series, as in Croston's method: whether it has any amount, and how
@@ -119,7 +119,7 @@ def fit_series(problems: Sequence[tuple[Structure, Rows]]) -> list[SeriesFit]:
         if structure.intermittent:
             occurrences, sizes = rows.in_two_parts()
             seasons = structure.seasons if len(sizes.y) >= _SIZES_FOR_SEASONS else ()
-            of_sizes = Structure(structure.steps_a_year, seasons, "sizes")
+            of_sizes = SeriesStructure(structure.steps_a_year, seasons, "sizes")
             parts += [(structure, occurrences), (of_sizes, sizes)]
         else:
             parts.append((structure, rows))
@@ -155,7 +155,7 @@ def _with_shown_seasons(fit: SeriesFit) -> SeriesFit:
     return replace(fit, values=values)
 
 
-def _fit_parts(problems: Sequence[tuple[Structure, Rows]]) -> list[SeriesFit]:
+def _fit_parts(problems: Sequence[tuple[SeriesStructure, Rows]]) -> list[SeriesFit]:
     nodes: dict[int, Nodes] = {}
     cleaned = [first_cleaned(structure, rows) for structure, rows in problems]
     unsettled = list(range(len(problems)))
@@ -203,6 +203,6 @@ def _fit_parts(problems: Sequence[tuple[Structure, Rows]]) -> list[SeriesFit]:
     ]
 
 
-def _has_regressors(problem: tuple[Structure, Rows]) -> bool:
+def _has_regressors(problem: tuple[SeriesStructure, Rows]) -> bool:
     """Say whether it has columns whose effects may be large enough to move the nodes."""
     return bool(np.isin(problem[1].kinds, [regression.REGRESSOR, regression.RECURRING]).any())

@@ -16,7 +16,7 @@ from scipy.special import logsumexp, ndtr, softmax
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.forecasting import kalman, scales
-from linbayes.core.forecasting.structure import Structure, System
+from linbayes.core.forecasting.structure import SeriesStructure, System
 from linbayes.core.integration.points import normal_points
 
 N_KEPT = 32
@@ -48,7 +48,7 @@ class Scores(NamedTuple):
     features: Callable[[int], Matrix]
 
 
-def _power(structure: Structure) -> float:
+def _power(structure: SeriesStructure) -> float:
     """Return the evidence's power. Small counts say so little that they need all of it."""
     return 1.0 if structure.counts else _POWER
 
@@ -71,7 +71,11 @@ def gaussian_scores(system: System, steps: Vector, columns: Matrix, jacobians: V
 
 
 def _resampled(
-    structure: Structure, points: Matrix, present: Mask, log_evidence: Matrix, log_ratios: Vector
+    structure: SeriesStructure,
+    points: Matrix,
+    present: Mask,
+    log_evidence: Matrix,
+    log_ratios: Vector,
 ) -> tuple[Nodes, float]:
     """Return the kept nodes, and the effective number of the points that they came from.
 
@@ -102,7 +106,10 @@ def _prior_points(n_hyperparameters: int, n_seasons: int) -> tuple[Matrix, Mask]
 
 
 def from_prior(
-    structure: Structure, steps: Vector, responses: Sequence[Matrix], jacobians: Sequence[Vector]
+    structure: SeriesStructure,
+    steps: Vector,
+    responses: Sequence[Matrix],
+    jacobians: Sequence[Vector],
 ) -> list[tuple[Nodes, bool]]:
     """Weigh the prior's points for several series, each of which is at the first of these times.
 
@@ -136,7 +143,7 @@ def from_prior(
 Scorer = Callable[[System], Scores]
 
 
-def _mode(structure: Structure, score: Scorer, start: Vector) -> tuple[Vector, Matrix]:
+def _mode(structure: SeriesStructure, score: Scorer, start: Vector) -> tuple[Vector, Matrix]:
     """Return the posterior's mode and its precision there, by Fisher scoring with halved steps.
 
     One pass of the filter, at a point and at its neighbours, gives the gradient and information.
@@ -166,7 +173,7 @@ def _mode(structure: Structure, score: Scorer, start: Vector) -> tuple[Vector, M
     return point, precision
 
 
-def around_mode(structure: Structure, score: Scorer, start: Vector, testable: Mask) -> Nodes:
+def around_mode(structure: SeriesStructure, score: Scorer, start: Vector, testable: Mask) -> Nodes:
     """Weigh points of Laplace's approximation, and drop each `testable` season that adds nothing.
 
     The same pass scores the mode with all the seasons, without each in turn, and with none.

@@ -27,19 +27,19 @@ def count_sds(kinds: Indices, *, log_odds: bool) -> Vector:
     return (_LOG_ODDS_SDS if log_odds else _COUNT_SDS)[kinds]
 
 
-class Coefficients(NamedTuple):
+class RegressionCoefficients(NamedTuple):
     """Their posterior at each node, with the covariance in units of the scale's square."""
 
     means: Array  # (nodes, columns, responses)
     covariance: Array
 
 
-def coefficients(x: Array, y: Array, sds: Vector) -> Coefficients:
+def coefficients(x: Array, y: Array, sds: Vector) -> RegressionCoefficients:
     """Regress whitened responses on whitened columns. Both are (nodes, rows, any)."""
     scaled = x * sds
     inverse = np.linalg.inv(scaled.swapaxes(1, 2) @ scaled + np.eye(len(sds)))
     covariance = sds[:, None] * inverse * sds
-    return Coefficients(covariance @ (x.swapaxes(1, 2) @ y), covariance)
+    return RegressionCoefficients(covariance @ (x.swapaxes(1, 2) @ y), covariance)
 
 
 def learned_sds(x: Matrix, y: Vector, kinds: Indices) -> Vector:

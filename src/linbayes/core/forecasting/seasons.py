@@ -14,7 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Mask, Vector
 from linbayes.core.forecasting.outliers import gross_rows
 from linbayes.core.forecasting.schedule import WEEK, YEAR, Schedule
-from linbayes.core.forecasting.structure import Structure
+from linbayes.core.forecasting.structure import SeriesStructure
 from linbayes.core.priors.season import Season
 
 CALENDAR = {"day": 1.0, "week": WEEK, "year": YEAR}  # in days
@@ -131,7 +131,7 @@ def closed_places(schedule: Schedule, steps: Vector, y: Vector) -> tuple[int, tu
     return 1, ()
 
 
-def structure_of(schedule: Schedule, steps: Vector, y: Vector) -> Structure:
+def structure_of(schedule: Schedule, steps: Vector, y: Vector) -> SeriesStructure:
     """Return the structure to try for a response at these positions."""
     usual, span = y[~gross_rows(y)], steps[-1] - steps[0] + 1
     intermittent = y.min() == 0 and _is_intermittent(usual)
@@ -153,5 +153,5 @@ def structure_of(schedule: Schedule, steps: Vector, y: Vector) -> Structure:
         for period in sorted([*names, *found])
     )
     if intermittent:
-        return Structure(year, seasons, "occurrences")
-    return Structure(year, seasons, "counts" if counts else "amounts")
+        return SeriesStructure(year, seasons, "occurrences")
+    return SeriesStructure(year, seasons, "counts" if counts else "amounts")

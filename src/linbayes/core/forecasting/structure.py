@@ -74,7 +74,7 @@ class Part(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Structure:
+class SeriesStructure:
     """Which parts a series has. Its first hyperparameter is the noise's sd, or a count's 1 / √θ."""
 
     steps_a_year: float
@@ -183,7 +183,7 @@ class Window(NamedTuple):
 class System:
     """A structure at some nodes. `values` is (nodes, hyperparameters)."""
 
-    structure: Structure
+    structure: SeriesStructure
     values: Matrix
 
     def __len__(self) -> int:

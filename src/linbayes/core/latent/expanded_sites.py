@@ -81,6 +81,7 @@ def _expanded(
         sites=centre.sites,
         information=centre.sites.cross,
         converged=centre.converged,
+        source=replace(problem, warm=None, warm_rows={}),
     )
     (value,), (gradient,) = held.slopes(point[None])
     missed = centre.gradients[0] - gradient

@@ -12,7 +12,7 @@ import numpy as np
 from linbayes.common.notices import Notice
 from linbayes.core.forecasting.fitting import fit_series, shares_prior
 from linbayes.core.forecasting.seasons import structure_of
-from linbayes.core.forecasting.structure import Structure
+from linbayes.core.forecasting.structure import SeriesStructure
 from linbayes.errors import InputError
 from linbayes.formula.holiday_calendar import holiday_calendar
 from linbayes.model.forecasting.histories import History, Key, Question
@@ -61,7 +61,7 @@ def failure_notices(question: Question, failures: Mapping[Key, str], n_left: int
 
 
 def _share_of_batch(history: History) -> float:
-    is_short = shares_prior(Structure(1.0, ()), len(history.y))
+    is_short = shares_prior(SeriesStructure(1.0, ()), len(history.y))
     return 1 / _SHARING if is_short else len(history.y) / _ROWS_IN_A_BATCH
 
 

@@ -11,7 +11,7 @@ from linbayes.common.notices import Notice
 from linbayes.core.forecasting import scales
 from linbayes.core.forecasting.fitting import SeriesFit
 from linbayes.core.forecasting.nodes import N_KEPT
-from linbayes.core.forecasting.structure import Response, Structure
+from linbayes.core.forecasting.structure import Response, SeriesStructure
 from linbayes.core.priors.season import Season
 from linbayes.formula.holiday_calendar import HolidayCalendar
 from linbayes.model.forecasting.histories import History, Question
@@ -95,7 +95,7 @@ def _fit(saved: _Fit, n_columns: int) -> SeriesFit:
     """Return a fit from its record, if its parts fit together."""
     year, sizes = saved.steps_a_year, None if saved.sizes is None else _fit(saved.sizes, n_columns)
     seasons = tuple(Season(period, harmonics, year) for period, harmonics in saved.seasons)
-    structure = Structure(year, seasons, saved.response)
+    structure = SeriesStructure(year, seasons, saved.response)
     arrays = saved.nodes.value(), saved.scales.value(), saved.column_sds.value()
     fit = SeriesFit(structure, *arrays, saved.outliers.value(), sizes, saved.shifts.value())
     consistent = (
