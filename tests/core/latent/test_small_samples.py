@@ -220,7 +220,8 @@ def test_each_imputed_coefficient_has_barnard_and_rubins_df(name, tmp_path):
     for term in "xz":
         share = model.stats["missing_information"][term]
         observed = (complete + 1) / (complete + 3) * complete * (1 - share)
-        close(row(table, term)["df"], 1 / (share**2 / 39 + 1 / observed), 0.06)
+        between = share**2 / (model.stats["n_imputations"] - 1)
+        close(row(table, term)["df"], 1 / (between + 1 / observed), 0.06)
         close(model.contrast({term: 1})["df"], [row(table, term)["df"]], 1e-6)
         close(row(model.anova(), term)["p_value"], row(table, term)["p_value"], 1e-6)
     assert row(table, "z")["df"] > 1.5 * row(table, "x")["df"]

@@ -114,7 +114,8 @@ def test_a_new_group_is_named_and_brings_its_spread(model):
         else np.array
     )
     assert np.ptp(link(new[:, -2:].to_numpy())) > np.ptp(link(known[:, -2:].to_numpy()))
-    assert found.predict(row.with_columns(h=None)).null_count().row(0)[0] == 1
+    with pytest.warns(lb.DataWarning, match="new"):
+        same_tables(found.predict(row.with_columns(h=None), level=0.9), new)
 
 
 def test_draws_share_a_new_groups_effect_and_match_the_prediction():

@@ -97,7 +97,7 @@ def predictives_of_sums(
         if predictor.classical and not predictor.family.link.linear and shares is None:
             excess = _excess_of_draws(predictor, numbers, rows, edges)[:, None]
             of_means, draws = of_means / excess, draws / excess
-        return [DrawnPredictive(means, np.rint(draws) if is_whole else draws, of_means)]
+        return [DrawnPredictive(means, _rounded(draws) if is_whole else draws, of_means)]
     size = max(_CELLS // len(predictor.mean), 1)
     return [
         _exact(
@@ -166,6 +166,12 @@ def _simulated(
 
     with threaded_pass():
         return np.concatenate(list(ordered_map(of_batch, range(-(-n // batch)))), axis=2)
+
+
+def _rounded(draws: Matrix) -> Matrix:
+    """Round draws up or down in proportion. To the nearest, a slight scaling would narrow them."""
+    dither = (0.5 + np.arange(draws.shape[-1]) * (5**0.5 - 1) / 2) % 1
+    return np.sort(np.floor(draws + dither))
 
 
 def _excess_of_draws(
