@@ -59,7 +59,8 @@ def collinearity(exam: Examination) -> Finding | None:
         return None
     z_alone = np.abs((np.sqrt(information) * exam.response.linear_predictor(exam.fitted)) @ x)
     is_lost = (inflation > _INFLATED) & (z_alone < _TOLD_APART * np.sqrt(inflation))
-    worst = int(np.argmax(inflation * is_lost if is_lost.any() else inflation))
+    # Two columns always tie, so rounding error must not choose between them.
+    worst = int(np.argmax(np.float32(inflation * is_lost if is_lost.any() else inflation)))
     largest = float(inflation[worst])
     measure = f"(The variance inflation factor of {names[worst]} is {largest:.3g}.)"
     if not is_lost.any():
