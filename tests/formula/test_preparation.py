@@ -76,7 +76,9 @@ def test_a_function_gives_what_a_prepared_column_does(data, term, tmp_path):
 def test_they_work_within_other_terms(data, term, shape):
     prepared = data.with_columns(u=BY_HAND[term])
     model, by_hand = (lb.fit(f"y ~ {shape.format(u)}", prepared, "reml") for u in (term, "u"))
-    close(*(each.predict(prepared)["mean"].fill_null(0) for each in (model, by_hand)), 1e-4, 1e-4)
+    usable = prepared.drop_nulls("u")
+    close(*(each.predict(usable)["mean"] for each in (model, by_hand)), 1e-4, 1e-4)
+    assert model.predict(prepared)["mean"].null_count() == prepared["u"].null_count()
 
 
 def test_the_median_is_weighted_and_free_of_order_and_blocks(data):

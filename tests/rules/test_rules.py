@@ -230,7 +230,7 @@ def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
 COLUMNS = {"a + b + g": 5, "1": 1, "0 + a": 1, "poly(a, 6)": 7}
 # By model, the (rows, terms) whose posterior is too flat, or has too many modes, to settle.
 UNSETTLED = {
-    "bayes-student": {(2, "1"), (2, "0 + a"), (2, "poly(a, 6)")},
+    "bayes-student": {(2, "1"), (2, "0 + a")},
     "bayes-negbin": {(1, "a + b + g"), (1, "1"), (1, "poly(a, 6)")},
 }
 

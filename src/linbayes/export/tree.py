@@ -161,10 +161,15 @@ def present(cell: Expression) -> Expression:
     return Expression("present", (cell,))
 
 
+def cells(root: Expression) -> list[Expression]:
+    """List the distinct cells that an expression reads."""
+    return [node for node in root.walk() if node.op == "cell"]
+
+
 def date_columns(root: Expression) -> list[str]:
     """List the columns that an expression reads as dates."""
-    cells = (node.value for node in root.walk() if node.op == "cell")
-    return sorted({cell.column for cell in cells if cell.reading in ("date", "local date")})
+    read = (node.value for node in cells(root))
+    return sorted({cell.column for cell in read if cell.reading in ("date", "local date")})
 
 
 def clip(x: Operand, low: Operand, high: Operand) -> Expression:

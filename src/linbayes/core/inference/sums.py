@@ -142,10 +142,10 @@ def _simulated(
     if shares is None and len(rows) > _FEW_ROWS and len(sizes) * size <= _CELLS:
         large = _large_sums(predictor, numbers, rows, edges, n)
     is_large = np.zeros(len(sizes), dtype=bool) if large is None else large.holds
-    if is_large.all():
-        n = max(n, min(_LARGE_SUM_DRAWS, _CELLS // (size + len(sizes))))
     if is_large.any():
         rows = rows.take(np.flatnonzero(np.repeat(~is_large, sizes))).piece(slice(None))
+        affordable = int(_WORK / (len(rows) + size))
+        n = max(n, min(_LARGE_SUM_DRAWS, affordable, _CELLS // (size + len(sizes))))
     sum_of_row = np.repeat(np.flatnonzero(~is_large), sizes[~is_large])
     batch = int(np.clip(_CELLS // (size + (len(rows) if shares else 0)), 1, max(n // 8, 1)))
 

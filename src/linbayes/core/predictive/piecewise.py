@@ -422,12 +422,16 @@ class PiecewisePredictive(HazardPredictive):
             readings = self._reading_at(hazards, strata[active])
             return np.minimum(np.maximum(readings, first[active]), last[active])
 
-        def miss_in_logs(logs: Vector, active: Indices) -> Vector:
+        # The search is for moves from these, so that its tolerance is the same in any unit.
+        starts = np.clip(guesses[is_sought], -600.0, tops)
+
+        def miss_after(moves: Vector, active: Indices) -> Vector:
             """Go on as a line past the last reading, where a root means that there is none."""
+            logs = starts[active] + moves
             beyond = np.maximum(logs - tops[active], 0.0)
             return miss(reading_at(logs, active), places[active]) + beyond
 
-        logs = rising_root(miss_in_logs, np.clip(guesses[is_sought], -600.0, tops))
+        logs = starts + rising_root(miss_after, np.zeros(len(starts)))
         readings = np.where(logs <= tops, reading_at(logs, slice(None)), np.nan)
         times = np.full(guesses.shape, np.nan)
         times[is_sought] = self.pieces.clock.time_at(readings, strata)

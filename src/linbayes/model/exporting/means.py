@@ -190,7 +190,7 @@ class _Mean:
     def weights_in(self, value: Expression) -> list[Expression]:
         """Return the cell of the row's precision, if the value rests on it."""
         name = self.request.state.weights
-        return [node for node in value.walk() if node.op == "cell" and node.value.column == name]
+        return [node for node in tree.cells(value) if node.value.column == name]
 
     def _noise_factor(self) -> Expression:
         """Return the row's dispersion over the typical one."""
