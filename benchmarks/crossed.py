@@ -98,6 +98,12 @@ def growth() -> None:
         for formula in (large().WORK["nested"].formula, "y ~ x0 + (1 | h/g)")
     )
     within("`nested`", found, "`(1 \\| h/g)`", written, 1.5)
+    table, work = large().table("series_and_groups"), large().WORK["series_and_groups"]
+    both, alone = (
+        seconds(partial(lb.fit, formula, table, work.model), 1)
+        for formula in (work.formula, "y ~ x0 + ar1(t)")
+    )
+    within("`series_and_groups`", both, "the series alone", alone, 10)
 
 
 def run() -> None:
