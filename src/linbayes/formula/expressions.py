@@ -159,6 +159,11 @@ class Node:
         return self.op in PENALISED
 
     @property
+    def is_only_doubt(self) -> bool:
+        """Whether it is flex(x, k=0), which stands only for holes and levels that no row had."""
+        return self.is_flexible and self.options.get("k") == 0
+
+    @property
     def is_flexible(self) -> bool:
         """Whether it is flex() or fixed(), which has a value for any row."""
         return self.op in FLEXIBLE

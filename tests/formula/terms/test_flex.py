@@ -140,7 +140,7 @@ def test_curves_cover():
         ("fixed(x):z", r"Write fixed\(x, z\)"),
         ("flex(x, x)", "two different columns"),
         ("flex(x, z, g, idle)", "at most 3 columns"),
-        ("flex(x, k=0)", "whole number from 1"),
+        ("flex(x, k=-1)", "whole number from 0"),
         ("(flex(z) | g)", "can't vary by group"),
     ],
 )

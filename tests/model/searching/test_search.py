@@ -372,7 +372,7 @@ def test_a_confounder_whose_term_would_adjust_only_in_part_is_refused():
     assert slope["lower"][0] < 1 < slope["upper"][0]
     for name in ("arm", "e"):  # constant within the groups, and unrelated to them
         formula = lb.search(f"y ~ {name} + (1 | site)", data, focus=name).formula
-        assert formula == f"y ~ fixed({name}) + (1 | site)"
+        assert formula == f"y ~ fixed({name}) + (1 | site) + flex({name}, k=0)"
 
 
 def test_a_number_that_never_repeats_is_searched_if_it_is_named():
@@ -387,3 +387,24 @@ def test_a_name_may_hold_a_backtick():
     x, noise = np.random.default_rng(0).normal(size=(2, 200))
     model = lb.search("y ~ .", {"driver`s age": x, "y": x + noise})
     assert model.formula == "y ~ flex(`driver``s age`, k=1)"
+
+
+@pytest.mark.parametrize("options", [{"focus": "x"}, {"shapes": {"x": "increasing"}}], ids=str)
+def test_a_new_hole_or_level_has_its_doubt_in_a_term_that_is_not_flexible(options, tmp_path):
+    rng = np.random.default_rng(0)
+    site, (x, noise) = rng.integers(35, size=1500), rng.normal(size=(2, 1500))
+    level = rng.normal(size=35)[site]
+    labels, x = [f"s{number}" for number in site], x + level / 4
+    data = pl.DataFrame({"site": labels, "x": x, "y": 2 * x + 2 * level + noise / 2})
+    lb.search("y ~ .", data, **options).save(tmp_path / "model.json")
+    model = lb.load(tmp_path / "model.json")
+    for rows in data, data.with_columns(x=None), data.with_columns(site=pl.lit("new")):
+        lower, upper = model.predict(rows)["lower", "upper"].get_columns()
+        assert 0.92 < data["y"].is_between(lower, upper).mean() < 0.985
+
+
+def test_only_a_flex_term_of_one_input_may_have_no_functions():
+    data = raw(200)[0]
+    for term in "fixed(z, k=0)", "flex(z, junk, k=0)":
+        with pytest.raises(lb.InputError, match="k of 1 or more"):
+            lb.fit(f"y ~ {term}", data)

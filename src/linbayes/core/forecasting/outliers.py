@@ -21,6 +21,7 @@ _LONGEST_RUN = 31
 _GAIN, _MORE_FOR_A_RUN, _MORE_AT_THE_END = 15.0, 3.0, 3.0
 _SECOND_EDGE = 8.0  # what a run must add to a shift at either of its ends
 _NEIGHBOURS, _ABOVE_NEIGHBOURS = 12, 3.5  # rows on each side; times their root mean square
+_FEWEST_NEIGHBOURS = 3  # since a new level fits its first row or two, whatever their noise
 _APART = 3.0  # in sds, how many times the series' usual spikes an outlier among them must be
 _LEAST_ROWS = 8
 _GROSS, _SIZES_FOR_EACH = 5.0, 50  # times the next largest value; values for each that may be so
@@ -103,7 +104,8 @@ def _best_event(
     is_shift = (of_shifts >= shift_gain) & (edges > 1) & (edges < n - 1)
     is_allowed = np.append(is_shift, (of_runs >= _GAIN) & ~is_one_edge)
     gains = np.append(of_shifts, of_runs)
-    best = int(np.where(is_allowed, gains, -np.inf).argmax())
+    # Shifts on either side of an outlier are the same, so rounding error must not choose.
+    best = int(np.where(is_allowed, gains, -np.inf).astype(np.float32).argmax())
     if not is_allowed[best] or (best < len(edges) and gains[best] < of_runs.max()):
         return None
     start, stop = (edges[best], n) if best < len(edges) else runs[best - len(edges)]
@@ -123,7 +125,7 @@ def _stands_out(event: _Event, errors: Vector, is_comparable: Mask) -> bool:
     rows = np.flatnonzero(is_comparable)
     place = int(rows.searchsorted(event.start))
     near = errors[rows[max(place - _NEIGHBOURS, 0) : place + _NEIGHBOURS]]
-    if not len(near):
+    if len(near) < _FEWEST_NEIGHBOURS:
         return False
     return bool(event.squares > (_ABOVE_NEIGHBOURS * (1 + 4 / len(near))) ** 2 * np.mean(near**2))
 

@@ -47,10 +47,12 @@ class FlexibleBasis:
         """Return a basis of about k columns. One that isn't `shrunk` has a category's contrasts.
 
         A shrunk term of one margin ends with a column that is `unseen` in any slot without rows.
+        With k = 0, that is its only one.
         """
         if len(margins) == 1:
             (margin,) = margins
-            k = k or (MOST_LEVELS + 1 if margin.labels else DEFAULT_SIZES[1] if shrunk else 1)
+            if k is None:
+                k = MOST_LEVELS + 1 if margin.labels else DEFAULT_SIZES[1] if shrunk else 1
             table = _shrunk_alone(margin, k, unseen) if shrunk else _fixed_alone(margin, k)
             return FlexibleBasis((margin,), (table,), np.arange(len(table))[None], not shrunk)
         k = k or DEFAULT_SIZES[len(margins)]
@@ -169,6 +171,8 @@ def _shrunk_alone(margin: Margin, k: int, height: float) -> Matrix:
     large.
     """
     unseen = np.array(margin.shares) == 0
+    if k == 0:
+        return height * unseen[None]
     if margin.labels:
         functions = _contrasts(margin)
         functions = functions[_largest(functions**2 @ margin.shares, k)]

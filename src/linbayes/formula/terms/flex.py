@@ -15,6 +15,7 @@ from linbayes.common.columns import Categories, Chunk
 from linbayes.core.priors.flexible import FLEX, FlexibleBasis
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.core.summaries.margin import MOST_LEVELS, Margin
+from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node
 from linbayes.formula.nulls import has_value
@@ -88,7 +89,7 @@ class Flex(Term):
     @staticmethod
     def checked(options: dict[str, Any]) -> dict[str, Any]:
         if "k" in options:
-            whole(options["k"], "k, the number of functions,", MOST_LEVELS)
+            whole(options["k"], "k, the number of functions,", MOST_LEVELS, least=0)
         return options
 
     @cached_property
@@ -105,6 +106,8 @@ class Flex(Term):
     def functions(self) -> FlexibleBasis:
         margins = [axis.margin for axis in self.axes]
         k, unseen = self.node.options.get("k"), self.learned.hole_sizes.get(self.node.text, 1.0)
+        if k == 0 and (len(margins) > 1 or not self.shrunk):
+            raise InputError(f"{self.node.text} needs a k of 1 or more. Only flex(x) takes 0.")
         return FlexibleBasis.of(margins, k, shrunk=self.shrunk, unseen=unseen)
 
     @property
@@ -120,7 +123,8 @@ class Flex(Term):
     @property
     def is_curve(self) -> bool:
         """Whether it is a function of one number that has over two values."""
-        return len(self.margins) == 1 and len(self.margins[0].knots) > 2
+        has_knots = len(self.margins) == 1 and len(self.margins[0].knots) > 2
+        return has_knots and not self.node.is_only_doubt
 
     def grid(self, n: int) -> Vector:
         """Return n points over a curve's range, which lie closer where the knots do."""

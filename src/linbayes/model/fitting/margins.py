@@ -17,6 +17,8 @@ from linbayes.core.summaries.margin import Margin
 from linbayes.formula.design import Design
 from linbayes.formula.knots import Counts
 from linbayes.formula.terms.flex import Axis, Flex, labels_with_holes, numbers_with_holes
+from linbayes.formula.terms.interaction import Piece
+from linbayes.formula.terms.term import Term
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import sample_rows
 
@@ -60,18 +62,39 @@ def with_hole_sizes(design: Design, fit: Fit) -> Design:
         term = piece.owner[0]
         if not (isinstance(term, Flex) and term.shrunk and len(term.margins) == 1):
             continue
-        if (margin := term.margins[0]).labels or margin.has_holes or term.width < 2:
+        margin = term.margins[0]
+        if not term.node.is_only_doubt and (margin.labels or margin.has_holes or term.width < 2):
             continue
         predictor = linear(fit).predictors()[0]
-        columns = slice(1 + piece.start, 1 + piece.start + piece.size)
-        variances = [
-            term.table(slopes) ** 2 @ margin.shares for slopes in predictor.centred[:, columns]
-        ]
+        pieces = design.coding.pieces
+        variance = np.mean([_variance(term, pieces, slopes[1:]) for slopes in predictor.centred])
         last = np.zeros((1, len(predictor.mean)))
-        last[0, columns.stop - 1] = 1.0
+        last[0, piece.start + piece.size] = 1.0
         prior_sd = float(predictor.error_distribution(last).std()[0])
-        sizes[term.node.text] = math.sqrt(np.mean(variances)) / prior_sd if prior_sd > 0 else 1.0
+        sizes[term.node.text] = math.sqrt(variance) / prior_sd if prior_sd > 0 else 1.0
     return replace(design, hole_sizes=sizes) if sizes else design
+
+
+def _variance(term: Flex, pieces: Sequence[Piece], slopes: Vector) -> float:
+    """Return the variance over the rows of those pieces that are functions of the term's input."""
+    (margin,), node = term.margins, term.axes[0].node
+    values = np.zeros(len(margin.shares))
+    for piece in (piece for piece in pieces if len(piece.factors) == 1):
+        other, own = piece.factors[0], slopes[piece.start : piece.start + piece.size]
+        if isinstance(other, Flex):
+            values += other.table(own) if other.node.children == (node,) else 0.0
+        elif term.node.is_only_doubt and _is_curve_of(other, term) and not piece.reduced:
+            knots = Chunk({node.value: np.array(margin.knots)}, np.arange(len(margin.knots)))
+            entries = other.entries(knots)
+            values[: len(knots)] += (entries.values * own[entries.places]).sum(axis=1)
+    return float((values - values @ margin.shares) ** 2 @ margin.shares)
+
+
+def _is_curve_of(other: Term, term: Flex) -> bool:
+    """Say whether a term is a function of only the number that a flexible one reads."""
+    node = term.axes[0].node
+    is_number = node.is_column and not term.margins[0].labels
+    return is_number and set(other.node.columns()) == {node.value}
 
 
 def _weights(counts: Counts, chunk: Chunk) -> Vector:

@@ -119,7 +119,10 @@ def _require_alone(term: Smooth, design: Design, method: Method[Any]) -> None:
 
 def _moved_by(nodes: tuple[Node, ...]) -> set[str]:
     """Return the columns whose values, and not only their presence, these factors read."""
-    return {name for node in nodes for name in node.columns_outside(lambda part: part.is_null_flag)}
+    moving = (node for node in nodes if not node.is_only_doubt)
+    return {
+        name for node in moving for name in node.columns_outside(lambda part: part.is_null_flag)
+    }
 
 
 @dataclass(frozen=True)

@@ -43,7 +43,10 @@ def ranked_terms(state: State, examples: Examples) -> dict[str, float]:
         for run in runs(np.arange(len(rows)), state.design.block_rows)
     ]
     sds = {}
+    idle = {node.name for node in state.design.formula.factors() if node.is_only_doubt}
     for name in list(by_run[0])[1:]:  # the first is the baseline
+        if name in idle:
+            continue
         parts = np.vstack([by_term[name] for by_term in by_run])
         variances = np.average(parts**2, axis=0, weights=examples.shares)
         sds[name] = float(np.sqrt(variances.mean()))

@@ -49,8 +49,18 @@ class Selection:
             *(_call("fixed", term, self.fixed[term], examples) for term in _in_order(self.fixed)),
             *examples.candidates.written,
             *(text for term in _in_order(self.shrunk) for text in self._texts(term, examples)),
+            *self._doubts(examples),
         ]
         return formula_of(examples.candidates.response, terms)
+
+    def _doubts(self, examples: Examples) -> Iterator[str]:
+        """Yield a term for each input that is fixed or shaped, and may yet be empty or new."""
+        for number in self.used:
+            node, margin = examples.nodes[number], examples.variables[number].margin
+            is_shaped = node.name in examples.candidates.search.shapes
+            has_curve = (number,) in self.shrunk and not margin.labels  # which has that doubt
+            if (is_shaped or ((number,) in self.fixed and not has_curve)) and 0 in margin.shares:
+                yield f"flex({node.text}, k=0)"
 
     def _texts(self, term: Inputs, examples: Examples) -> Iterator[str]:
         node, margin = examples.nodes[term[0]], examples.variables[term[0]].margin

@@ -104,7 +104,7 @@ class DesignRecord(Record):
     at the lower end and then at the upper.
 
     A flex term of a number that was never empty has a last column, which is its entry in
-    `hole_sizes` in a row that lacks the number.
+    `hole_sizes` in a row that lacks the number. So has one with k=0, in a row with a new level too.
 
     `nesting` has the groupings that the rows nest, though the formula doesn't. Under the inner one
     and then the outer, it gives the outer level that each inner level lies in.
