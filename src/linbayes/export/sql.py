@@ -71,7 +71,7 @@ class _Writer:
         self.dialect = dialect
         self._column, self._label = cache(dialect.column), cache(dialect.label)
         self._as_arithmetic = cache(_normal_cdf)
-        taken = {node.value.column.casefold() for node in root.walk() if node.op == "cell"}
+        taken = {node.value.column.casefold() for node in tree.cells(root)}
         self._names = (name for n in count(1) if (name := f"v{n}") not in taken)
         self._named: dict[Expression, tuple[str, int]] = {}  # with the number of its layer
         self._layers: dict[int, list[str]] = defaultdict(list)

@@ -9,7 +9,7 @@ from typing import TypeVar
 
 from linbayes.parallel.dask import has_cluster, import_dask, task
 from linbayes.parallel.progress import report_step
-from linbayes.parallel.threads import serial_blas, thread_count
+from linbayes.parallel.threads import serially, thread_count
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -18,15 +18,10 @@ _WORTH_PROCESSES = 4.0  # seconds of work that is left. Starting them takes abou
 _TASKS_AT_ONCE = 256
 
 
-def _serially(work: Callable[[T], U], batch: T) -> U:
-    with serial_blas():
-        return work(batch)
-
-
 def _on_dask(work: Callable[[T], U], batches: Sequence[T]) -> Iterator[U]:
     for start in range(0, len(batches), _TASKS_AT_ONCE):
         some = batches[start : start + _TASKS_AT_ONCE]
-        yield from import_dask().compute(*(task(partial(_serially, work, batch)) for batch in some))
+        yield from import_dask().compute(*(task(partial(serially, work, batch)) for batch in some))
 
 
 def _on_this_machine(work: Callable[[T], U], batches: Sequence[T]) -> Iterator[U]:
@@ -38,10 +33,10 @@ def _on_this_machine(work: Callable[[T], U], batches: Sequence[T]) -> Iterator[U
             from joblib import Parallel, delayed
 
             pool = Parallel(cores, return_as="generator", batch_size=1, max_nbytes=None)
-            yield from pool(delayed(_serially)(work, batch) for batch in batches[done:])
+            yield from pool(delayed(serially)(work, batch) for batch in batches[done:])
             return
         started = time.perf_counter()
-        result = _serially(work, batch)
+        result = serially(work, batch)
         spent += time.perf_counter() - started
         yield result
 

@@ -96,7 +96,8 @@ def threaded_pass() -> Iterator[None]:
             _local.stack = outer
 
 
-def _serially(work: Callable[[T], U], item: T) -> U:
+def serially(work: Callable[[T], U], item: T) -> U:
+    """Do some work with BLAS on one thread."""
     with serial_blas():
         return work(item)
 
@@ -137,7 +138,7 @@ def _threaded(work: Callable[[T], U], items: Iterable[T]) -> Iterator[U]:
     pending: deque[Future[U]] = deque()
     try:
         for item in everything:
-            pending.append(_pool(threads, os.getpid()).submit(_serially, work, item))
+            pending.append(_pool(threads, os.getpid()).submit(serially, work, item))
             while pending and (len(pending) > threads or pending[0].done()):
                 yield pending.popleft().result()
         while pending:

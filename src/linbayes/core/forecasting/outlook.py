@@ -25,6 +25,7 @@ from linbayes.core.forecasting.scales import NAMES, Scales, restored
 from linbayes.core.forecasting.seasons import are_counts
 from linbayes.core.forecasting.structure import System, Window
 from linbayes.core.inference.sums import DrawnPredictive
+from linbayes.core.integration.points import golden_points
 
 DRAWS_A_NODE = 256
 
@@ -212,7 +213,7 @@ def _at_new_level(
     half_life = max(_HALF_LIFE_IN_YEARS * fit.structure.steps_a_year, _LEAST_HALF_LIFE)
     chances = 0.5 ** (1 + (rows.steps[-1] - fit.shifts) / half_life)
     # The multiples of the golden ratio spread those nodes evenly over the scales.
-    ranks = np.argsort(np.argsort(np.arange(1, n_nodes + 1) * 0.618034 % 1))
+    ranks = np.argsort(np.argsort(golden_points(n_nodes + 1)[1:]))
     folding = np.tile(np.eye(width - len(fit.shifts), width), (n_nodes, 1, 1))
     folding[:, 0, -len(fit.shifts) :] = (ranks[:, None] + 0.5) / n_nodes > chances
     return (folding @ means[:, :, None])[:, :, 0], folding @ covariance @ folding.swapaxes(1, 2)

@@ -17,6 +17,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.inference.large_sums import LargeSums, RowNumbers, gradients_of_sums, trial_draws
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
+from linbayes.core.integration.points import golden_points
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.predictive.mixed import Shares
@@ -170,8 +171,7 @@ def _simulated(
 
 def _rounded(draws: Matrix) -> Matrix:
     """Round draws up or down in proportion. To the nearest, a slight scaling would narrow them."""
-    dither = (0.5 + np.arange(draws.shape[-1]) * (5**0.5 - 1) / 2) % 1
-    return np.sort(np.floor(draws + dither))
+    return np.sort(np.floor(draws + golden_points(draws.shape[-1], 0.5)))
 
 
 def _excess_of_draws(

@@ -10,7 +10,14 @@ from typing import Literal
 import numpy as np
 from scipy.special import ndtri
 
-from linbayes.common.arrays import Array, Matrix
+from linbayes.common.arrays import Array, Matrix, Vector
+
+_GOLDEN = (5**0.5 - 1) / 2
+
+
+def golden_points(n: int, start: float = 0.0) -> Vector:
+    """Return n steps of the golden ratio round the unit interval, any run of which is even."""
+    return (start + np.arange(n) * _GOLDEN) % 1
 
 
 def halton(n: int, dimensions: int, seed: int = 0) -> Matrix:

@@ -13,6 +13,7 @@ from linbayes.common.arrays import Indices, Vector, or_one
 from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
 from linbayes.common.notices import Notice
+from linbayes.core.integration.points import golden_points
 from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
@@ -25,7 +26,6 @@ if TYPE_CHECKING:
 
 _FEW_VALUES = 6  # up to which a number is filled as a category is
 _SKEWED = 1.0  # the least skewness that is clear
-_GOLDEN = (math.sqrt(5) - 1) / 2  # whose multiples fill the unit interval evenly
 _LEAST_VALUES = 3  # that a column needs, for its holes to be filled
 _MOSTLY_EMPTY = 0.6  # the share of holes above which a column gets a notice
 _COMMON, _MANY_ZEROS = 0.02, 0.15  # shares of the rows: at any one value, and at a count's zero
@@ -78,7 +78,7 @@ def _fillable(design: Design, seen: Chunk, name: str, only_informs: bool) -> Fil
         shape = replace(shape, side=1.0)
     else:
         # Whole numbers are spread over what rounds to them, or ties would pass for density.
-        spread = (np.arange(len(column)) * _GOLDEN % 1 - 0.5) * 0.99 if whole else 0.0
+        spread = (golden_points(len(column)) - 0.5) * 0.99 if whole else 0.0
         shape = _on_best_scale(shape, column + spread, only_informs)
     scaled = shape.scaled(column)
     return replace(shape, mean=float(scaled.mean()), sd=float(scaled.std()))

@@ -244,9 +244,8 @@ def _why_useless(axis: Axis, values: Vector, rows: Chunk, n_rows: int) -> str:
         # Whole numbers that never repeat, though they fill much of their range, count the rows.
         is_dense = np.ptp(present) < 10 * n_rows and not (present % 1).any()
         expected_repeats = len(present) ** 2 / (2 * np.ptp(present) + 2)
-        is_identifier = bool(is_dense and expected_repeats > _SURE_REPEATS) and len(
-            set(present)
-        ) == len(present)
+        should_repeat = bool(is_dense and expected_repeats > _SURE_REPEATS)
+        is_identifier = should_repeat and len(set(present)) == len(present)
     else:
         is_identifier = False
     return _IDENTIFIER if is_identifier else ""
