@@ -220,16 +220,9 @@ class FindThreshold(LossOption, Target, Frequencies, ReadingOptions, total=False
     """The options of `threshold`."""
 
 
-class Means(Level, Units, Horizon, ReadingOptions, total=False):
-    """The options of `means`, which `effects` has too."""
+class Average(Level, Units, Horizon, ReadingOptions, total=False):
+    """The options that say which average of the predictions a question is about."""
 
-    at: Annotated[
-        object,
-        Flag(
-            "The levels or values to set. With several columns, give them by column.",
-            metavar="[COLUMN=]VALUES",
-        ),
-    ]
     by: Annotated[str | None, Flag("Average within each value of this column.", metavar="COLUMN")]
     given: Annotated[
         Mapping[str, object] | None,
@@ -241,6 +234,18 @@ class Means(Level, Units, Horizon, ReadingOptions, total=False):
             'Groups stand for their "population", or are "known" and keep their own effects.',
             default="population",
             metavar="known",
+        ),
+    ]
+
+
+class Means(Average, total=False):
+    """The options of `means`, which `effects` has too."""
+
+    at: Annotated[
+        object,
+        Flag(
+            "The levels or values to set. With several columns, give them by column.",
+            metavar="[COLUMN=]VALUES",
         ),
     ]
     simultaneous: Annotated[
@@ -262,6 +267,24 @@ class Effects(Means, total=False):
     ]
     pairs: Annotated[
         bool, Flag("Compare all pairs, with Holm's adjustment of the p-values.", bool, False)
+    ]
+
+
+class Inverse(Average, total=False):
+    """The options of `inverse`."""
+
+    readings: Annotated[
+        int | None,
+        Flag(
+            "Each value is the average of this many new readings, whose noise the interval then "
+            "includes. By default a value is an exact mean.",
+            int,
+            metavar="N",
+        ),
+    ]
+    between: Annotated[
+        Sequence[object] | None,
+        Flag("Look only between these two values of the column.", metavar="LOW,HIGH", many=True),
     ]
 
 
@@ -362,6 +385,7 @@ QUESTIONS: dict[str, tuple[type, ...]] = {
     "anova": (),
     "means": (Means,),
     "effects": (Effects,),
+    "inverse": (Inverse,),
     "best": (Best,),
     "suggest": (Count, Suggest),
     "plan": (Plan,),

@@ -7,12 +7,14 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
+from numpy.typing import ArrayLike
 
 from linbayes.api import options as declared
 from linbayes.api.declared import question
 from linbayes.api.frames import answered
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.display.results import as_frame
+from linbayes.errors import InputError
 from linbayes.io.interop import Data, Frame
 from linbayes.io.options import Reading
 from linbayes.io.paths import find_files, is_path
@@ -109,6 +111,35 @@ class Questions(Fitted):
         how = {name: asked.pop(name) for name in ("ratio", "pairs")}
         table, question = self._state.table(data, reading), effects.Question(column, **asked)
         return self._table(effects.effects(self._state, table, question, **how), data)
+
+    @question
+    def inverse(
+        self, column: str, values: ArrayLike, data: Data = None, **options: Unpack[declared.Inverse]
+    ) -> Frame:
+        """Find the `column` at which the mean, or the probability, is each of `values`.
+
+        This is an LD50, or inverse prediction from a calibration curve. The table has ``value,
+        estimate, lower, upper``. The interval is where the band of `means` holds the value, as in
+        Fieller's method, so it includes no noise unless `readings` is given. Other columns are
+        `given`, or averaged over the rows of `data`.
+
+        Examples
+        --------
+        >>> from linbayes import fit
+        >>> data = {"dose": [1, 2, 4, 8, 16], "dead": [2, 5, 10, 15, 18]}
+        >>> model = fit("cbind(dead, 20 - dead) ~ log(dose)", data, "logistic")
+        >>> [round(number, 2) for number in model.inverse("dose", 0.5).row(0)]
+        [0.5, 4.0, 2.87, 5.58]
+        """
+        from linbayes.model.questions import effects, inverse
+
+        reading, asked = Reading.split(options)
+        if data is None and reading != Reading():
+            raise InputError("The options for reading a file can have no effect without data.")
+        how = {name: asked.pop(name) for name in ("between", "readings")}
+        table = None if data is None else self._state.table(data, reading)
+        question = effects.Question(column, **asked)
+        return self._table(inverse.inverse(self._state, table, values, question, **how), data)
 
     @question
     def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:

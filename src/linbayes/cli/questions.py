@@ -52,6 +52,13 @@ def by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
     return pairs
 
 
+def _given_values(texts: Sequence[str]) -> dict[str, str] | None:
+    fixed = dict(by_column("--given", texts))
+    if len(fixed) < len(texts):
+        raise InputError("--given names one column twice.")
+    return fixed or None
+
+
 def _average(
     name: str,
     model_file: str,
@@ -76,10 +83,7 @@ def _average(
         at = {}
         for column, text in by_column("--at", rest["at"]):
             at.setdefault(column, []).extend(options.listed([text], known))
-    fixed = dict(by_column("--given", rest["given"]))
-    if len(fixed) < len(rest["given"]):
-        raise InputError("--given names one column twice.")
-    rest |= {"at": at or None, "given": fixed or None}
+    rest |= {"at": at or None, "given": _given_values(rest["given"])}
     with located(data, workers, scheduler) as rows:
         table = getattr(model, name)(columns, rows, **given(rest))
     show_table(table, as_json)
@@ -97,6 +101,31 @@ def means(**arguments: Any) -> None:
 def effects(**arguments: Any) -> None:
     """Compare the levels of COLUMN or, for a number, give its average slope."""
     _average("effects", **arguments)
+
+
+@question
+@click.argument("column")
+@click.argument("values", nargs=-1, required=True, metavar="VALUE...")
+@click.option("--data", metavar="FILE", help="Rows to average over, for the other columns.")
+@options.as_json
+@options.of("inverse")
+def inverse(
+    model_file: str, column: str, values: Sequence[str], as_json: bool, **rest: Any
+) -> None:
+    """Find the COLUMN at which the mean or the probability is each VALUE, such as an LD50.
+
+    Put -- before a negative VALUE.
+    """
+    numbers = []
+    for text in options.listed(values):
+        try:
+            numbers.append(float(text))
+        except ValueError:
+            raise InputError(
+                f"inverse takes numbers, and got {quoted(text)}. Give any rows with --data."
+            ) from None
+    rest["given"] = _given_values(rest["given"])
+    show_table(load_model(model_file).inverse(column, numbers, **given(rest)), as_json)
 
 
 @question
@@ -153,4 +182,4 @@ def groups(model_file: str, as_json: bool, **rest: Any) -> None:
     show_table(load_model(model_file).groups(**given(rest)), as_json)
 
 
-COMMANDS = (means, effects, contrast, covariance, anova, explain, scales, groups, boundary)
+COMMANDS = (means, effects, inverse, contrast, covariance, anova, explain, scales, groups, boundary)

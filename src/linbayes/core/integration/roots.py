@@ -86,6 +86,38 @@ def alike_roots(miss: Functions, start: Vector, traits: Matrix) -> Vector:
     return rising_root(lambda x, active: miss(x, active) / slopes[active], start + moves)
 
 
+def narrowed_brackets(miss: Functions, ends: Matrix, misses: Matrix) -> tuple[Matrix, Matrix]:
+    """Narrow brackets, over each of which a function changes sign, to about nine digits.
+
+    This is Chandrupatla's method: inverse quadratic interpolation where the last three points
+    allow it, and else bisection, so a function may jump or be infinite. The ends, and the values
+    at them, have the shape (functions, 2) both before and after.
+    """
+    ends, misses = ends.copy(), misses.copy()
+    widths = np.abs(ends[:, 1] - ends[:, 0])
+    active, share = np.arange(len(ends)), np.full(len(ends), 0.5)
+    while len(active):
+        (a, b), (fa, fb) = ends[active].T, misses[active].T
+        x = a + share * (b - a)
+        value = miss(x, active)
+        stays = (value > 0) == (fa > 0)
+        c, fc = np.where(stays, a, b), np.where(stays, fa, fb)
+        a, fa, b, fb = x, value, np.where(stays, b, a), np.where(stays, fb, fa)
+        ends[active], misses[active] = np.transpose([a, b]), np.transpose([fa, fb])
+        size = np.maximum(np.abs(a), np.abs(b))
+        scale = np.clip(size, 1e-6 * widths[active], widths[active])
+        with np.errstate(all="ignore"):
+            least = (1e-10 * scale + 2 * np.spacing(size)) / np.abs(b - a)
+            along, rise = (a - b) / (c - b), (fa - fb) / (fc - fb)
+            is_gentle = (rise**2 < along) & ((1 - rise) ** 2 < 1 - along)
+            quadratic = fa / (fb - fa) * fc / (fb - fc)
+            quadratic += (c - a) / (b - a) * fa / (fc - fa) * fb / (fc - fb)
+        share = np.where(is_gentle & np.isfinite(quadratic), quadratic, 0.5)
+        is_open = (least < 0.5) & (fa != 0) & ~np.isnan(fa)
+        active, share = active[is_open], np.clip(share, least, 1 - least)[is_open]
+    return ends, misses
+
+
 def _within(steps: Vector, longest: Vector | float) -> Vector:
     """Shorten steps that are too long, with less overhead than `numpy.clip` has."""
     return np.minimum(np.maximum(steps, -longest), longest)

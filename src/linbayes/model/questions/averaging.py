@@ -148,6 +148,7 @@ class Averaging:
         if optional:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)
+        self.n_passes = 1  # that the caller will make, which share the budget of posterior draws
         self.asked = {*set_columns, self.by or ""}
         if by or state.design.groups or not state.fit.classical:
             self.rows.keep()
@@ -186,6 +187,7 @@ class Averaging:
         settings: Sequence[Setting],
         *,
         population: bool,
+        names_no_groups: bool = False,
         slope_of: str | None = None,
         ratio: bool = False,
     ) -> Iterator[Cell]:
@@ -197,6 +199,7 @@ class Averaging:
         most = MOST_CELLS // len(settings)
         names = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
         rule, seen = GroupRule.of(state.design, settings, self.asked, population), GroupsSeen()
+        rule = replace(rule, names_no_groups=names_no_groups)
         if state.design.groups:
             seen = self.rows.parts.fold(rule.seen, GroupsSeen.merge) or seen
         work = self._work(rule, seen, slope_of, ratio)
@@ -242,7 +245,7 @@ class Averaging:
         """Return what a pass over the rows needs, with room for the new groups that were seen."""
         request, design = self.request, self.request.state.design
         design, new = design.foreseeing(seen.new)
-        n_rows = cache(lambda: self.rows.parts.fold(len, operator.add) or 0)
+        n_rows = cache(lambda: self.n_passes * (self.rows.parts.fold(len, operator.add) or 0))
         means = [
             mean_response(
                 request.state.fit,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, product
@@ -31,6 +31,7 @@ from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
 
 _FEW_VALUES = 12
+_PASSES_OF_A_SEARCH = 128  # about how many points it tries
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Question:
     within: float | None = None
     at_least: int | None = None  # of ordered classes: ask of this one and those above it together
     holds_calendar: bool = False  # each row keeps its own month and the like, as its date is set
+    names_no_groups: bool = False  # the rows are made up, and stand for the groups' population
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,9 @@ class _Asked:
             Setting((*self.given, *zip(self.variables, labels, strict=False))) for labels in values
         ]
         population = self.question.groups == "population"
-        cells = self.averaging.cells(settings, population=population, **how)
+        cells = self.averaging.cells(
+            settings, population=population, names_no_groups=self.question.names_no_groups, **how
+        )
         if (first := self.question.at_least) is None:
             return cells
         return (
@@ -259,6 +263,26 @@ def means(state: State, table: Table, question: Question) -> Columns:
     asked = _Asked(state, table, question)
     asked.require_mean(of_effects=False)
     values = asked.combinations()
+    keys = {
+        variable.name: typed_labels(labels, variable.kind)
+        for variable, labels in zip(asked.variables, zip(*values, strict=True), strict=True)
+    }
+    return _means_at(asked, values, keys)
+
+
+def means_along(state: State, table: Table, question: Question) -> Callable[[Vector], Columns]:
+    """Return a function that gives the table of `means` at any values of one number, less those.
+
+    It is for a search, which calls it many times, so each call takes fewer posterior draws.
+    """
+    asked = _Asked(state, table, question)
+    asked.require_mean(of_effects=False)
+    asked.averaging.rows.keep()
+    asked.averaging.n_passes = _PASSES_OF_A_SEARCH
+    return lambda points: _means_at(asked, [(repr(point),) for point in points.tolist()], {})
+
+
+def _means_at(asked: _Asked, values: Sequence[tuple[str, ...]], keys: Columns) -> Columns:
     answers = (
         _Answer(
             cell,
@@ -267,10 +291,6 @@ def means(state: State, table: Table, question: Question) -> Columns:
         )
         for cell in asked.cells(values)
     )
-    keys = {
-        variable.name: typed_labels(labels, variable.kind)
-        for variable, labels in zip(asked.variables, zip(*values, strict=True), strict=True)
-    }
     answer = asked.table(keys, answers)
     tests = {"p_value", "p_positive"} - keys.keys()
     return {name: column for name, column in answer.items() if name not in tests}

@@ -52,6 +52,7 @@ class GroupRule:
     design: Design
     settings: Sequence[Setting]
     keeps_effects: tuple[bool, ...]  # by grouping: whether each row keeps its own level's effect
+    names_no_groups: bool = False  # a row without a level is of the population, and not a new group
 
     @staticmethod
     def of(
@@ -86,6 +87,7 @@ class GroupRule:
         for group, keeps_effects in zip(self.design.groups, self.keeps_effects, strict=True):
             known = np.zeros(len(chunk), dtype=bool)
             if not keeps_effects:
+                known |= self.names_no_groups
                 for rows in [chunk, *self._versions(group, chunk)]:
                     known |= group.levels.is_known(rows)
             masks.append(known)
