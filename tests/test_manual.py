@@ -16,19 +16,20 @@ import linbayes as lb
 from tests.support import ROOT, run
 
 PAGES = [*sorted(ROOT.glob("README*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-SHOWS_OUTPUT = ("tutorial.md", "shipping.md", "README.md", "README.zh.md")
-SHOWS_DRAWS = ("forecasts.md", "search.md")
+# What these print rests on no seeded draws, so it must match to the letter.
+EXACT = ("tutorial.md", "shipping.md")
 NUMBER = re.compile(r"-?\d+(?:\.\d+)?")
-CODE = re.compile(r"^```(python|sh|text)\n(.*?)^```", re.M | re.S)
+# A block of text that directly follows some Python is what that prints.
+CODE = re.compile(r"^```(python|sh)\n(.*?)^```(?:\n\n```text\n(.*?)^```)?", re.M | re.S)
 
 
 def same_but_for_draws(printed, shown):
     """Another BLAS may turn the seeded draws, which can move a last digit by one or two."""
-    assert NUMBER.sub("#", printed) == NUMBER.sub("#", shown)
+    assert NUMBER.sub("#", printed).split() == NUMBER.sub("#", shown).split(), printed
     assert ("Faults found: 0" in printed) == ("Faults found: 0" in shown)
     for ours, theirs in zip(NUMBER.findall(printed), NUMBER.findall(shown), strict=True):
         unit = 10.0 ** -len(theirs.partition(".")[2])
-        assert abs(float(ours) - float(theirs)) <= max(2.01 * unit, 0.01 * float(theirs))
+        assert abs(float(ours) - float(theirs)) <= max(2.01 * unit, 0.01 * abs(float(theirs)))
 
 
 def check_answer(answer, statement, comment):
@@ -100,20 +101,23 @@ def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run("demo", "--save", ".")
     namespace, n_checked = {}, 0
-    for language, code in CODE.findall(page.read_text("utf-8")):
+    for language, code, shown in CODE.findall(page.read_text("utf-8")):
         if language == "python":
             n_checked += run_and_check(code, namespace)
-        elif language == "text" and page.name in SHOWS_OUTPUT:
-            assert code in capsys.readouterr().out
-        elif language == "text" and (page.parent.name == "gallery" or page.name in SHOWS_DRAWS):
-            same_but_for_draws(capsys.readouterr().out, code)
+            printed = capsys.readouterr().out
+            if shown and page.name in EXACT:
+                assert printed == shown
+            elif shown:
+                same_but_for_draws(printed, shown)
+            elif page.parent.name == "gallery":
+                assert not printed, "A recipe shows all that it prints."
         else:
             lines = (shlex.split(line, comments=True) for line in code.splitlines())
             n_checked += sum(
                 check_command(words[1:]) for words in lines if words[:1] == ["linbayes"]
             )
     if page.name == "model-file.md":  # it reads a file without linbayes
-        assert re.search(r"intake ~ .*'term': 'Intercept', 'estimate': \d", capsys.readouterr().out)
+        assert re.search(r"intake ~ .*'term': 'Intercept', 'estimate': \d", printed)
     else:
         assert n_checked
 
@@ -152,10 +156,35 @@ def test_an_example_prints_its_lesson_and_draws(example, capsys, monkeypatch):
     plt.close("all")
 
 
+def headings_of(page):
+    """Return the anchors of a page's headings, as GitHub and the site spell them."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.M | re.S)
+    titles = re.findall(r"^#+ (.*)", prose, re.M)
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
 def test_links_lead_somewhere():
     for page in PAGES:
-        for target in re.findall(r"\]\(([^)#]+)", page.read_text("utf-8")):
-            assert (page.parent / target).exists(), f"{page.name}: {target}"
+        for name, anchor in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+            target = page.parent / name if name else page
+            assert target.exists(), f"{page.name}: {name}"
+            assert not anchor or anchor in headings_of(target), f"{page.name}: {name}#{anchor}"
+
+
+def test_no_page_for_users_cites_a_folder_that_a_clone_lacks():
+    citing = {page.name for page in PAGES if "../shared" in page.read_text("utf-8")}
+    assert citing <= {"architecture.md", "benchmarks.md"}
+
+
+def test_the_lesson_computes_by_hand_what_linbayes_does_in_both_languages():
+    english, chinese = (
+        CODE.findall((ROOT / "docs" / name).read_text("utf-8"))
+        for name in ("lesson.md", "lesson.zh.md")
+    )
+    assert english == chinese
+    shown = "".join(output for _, _, output in english)
+    by_hand, by_linbayes = (re.findall(rf" {by} +(.*)", shown) for by in ("NumPy", "linbayes"))
+    assert len(by_hand) > 15 and by_hand == by_linbayes
 
 
 def test_the_api_page_names_everything_public():

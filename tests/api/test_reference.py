@@ -24,6 +24,15 @@ CALLS += [
     for name, call in [*vars(lb.Forecaster).items(), *inspect.getmembers(lb, inspect.isfunction)]
     if name in ("forecast", "backtest") or (name[0] != "_" and hasattr(lb.Forecaster, name))
 ]
+CALLS += [
+    pytest.param(call, PAGE, id=call.__name__)
+    for call in (lb.fit, lb.search, lb.compare, lb.load, lb.Forecaster)
+]
+
+
+def names_in(listing):
+    """Return the arguments in a part of a signature, without their defaults or ``**options``."""
+    return re.findall(r"\w+", re.sub(r"=[^,]*|\*\*\w+", "", listing))
 
 
 @pytest.mark.parametrize(("call", "section"), CALLS)
@@ -39,6 +48,6 @@ def test_the_page_gives_every_argument(call, section):
     listed_keywords = set()
     for listing in listings:
         before_star, _, after_star = listing.partition("*")
-        assert re.findall(r"\w+", before_star) == positional
-        listed_keywords.update(re.findall(r"\w+", after_star))
+        assert names_in(before_star) == positional
+        listed_keywords.update(names_in(after_star))
     assert listed_keywords == keywords
