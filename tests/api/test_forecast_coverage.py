@@ -92,3 +92,57 @@ def test_totals_over_series_whose_errors_are_correlated(n, shared):
     for step in 0, AHEAD - 1:
         check(table[step::AHEAD], sums[:, step])
     check(forecaster.predict(AHEAD, total=["series", "t"]), sums.sum(axis=1))
+
+
+@pytest.mark.calibration
+def test_totals_over_noisy_series_that_share_only_a_slow_trend():
+    rng, n, size = np.random.default_rng(3), 100, 12
+    slopes = lfilter([1], [1, -0.9], rng.normal(0, 0.06, (n, PAST + AHEAD)))
+    y = np.repeat(slopes.cumsum(axis=1), size, axis=0)
+    y += rng.normal(0, 0.1, y.shape).cumsum(axis=1) + rng.normal(size=y.shape)
+    forecaster, sums = fitted(y, group=size), y[:, PAST:].reshape(n, size, AHEAD).sum(axis=1)
+    for level in 0.8, 0.95:
+        table = forecaster.predict(12, total="series", level=level)
+        for step in 0, 11:
+            check(table[step::12], sums[:, step], level)
+    check(forecaster.predict(12, total=["series", "t"]), sums[:, :12].sum(axis=1))
+
+
+def test_a_total_allows_for_a_turn_that_is_too_slight_for_any_one_series_to_follow():
+    rise = 0.05 * np.maximum(np.arange(PAST + AHEAD) - 80, 0)
+    y = rise + np.random.default_rng(3).normal(size=(40, PAST + AHEAD))
+    forecaster = fitted(y, group=40)
+    total = forecaster.predict(6, total=["series", "t"]).row(0, named=True)
+    truth = 40 * rise[PAST : PAST + 6].sum()
+    assert total["mean"] == pytest.approx(forecaster.predict(6)["mean"].sum())
+    assert 0.25 < (truth - total["mean"]) / (total["upper"] - total["mean"]) < 1
+
+
+def test_young_series_that_move_with_an_old_one_add_their_whole_width_to_a_total():
+    y = np.random.default_rng(4).normal(size=PAST)
+    parts = (
+        pl.DataFrame({"g": g, "t": MONTHS[start:PAST], "y": y[start:]})
+        for g, start in enumerate([0, 72, 72])
+    )
+    forecaster = lb.Forecaster(pl.concat(parts), "y", time="t", by="g")
+    each, total = forecaster.predict(1), forecaster.predict(1, total="g")
+    width = (total["upper"] - total["lower"]).item()
+    assert width == pytest.approx((each["upper"] - each["lower"]).sum(), rel=0.05)
+
+
+@pytest.mark.parametrize("n_sales", [1, 2])
+@pytest.mark.parametrize("amounts", [False, True])
+def test_the_mean_of_very_rare_sales_is_that_of_the_past(n_sales, amounts):
+    # At a steady rate the sales fall anywhere alike, and the past mean is an unbiased forecast.
+    rng, n = np.random.default_rng(5), 8
+    y = np.zeros((n, PAST))
+    for series, first in enumerate(range(PAST // n // 2, PAST, PAST // n)):
+        places = (first + 41 * np.arange(n_sales)) % PAST
+        y[series, places] = rng.gamma(2, 2.0, n_sales) if amounts else 1.0
+    means = fitted(y).predict(6, total=True)["mean"].to_numpy()
+    assert np.mean(means / 6 / y.mean(axis=1)) == pytest.approx(1.0, abs=0.13)
+
+
+def test_a_lone_sale_is_not_taken_for_the_size_of_all_later_ones():
+    y = np.where(np.arange(PAST) == 70, 7.5, 0.0)[None]
+    assert fitted(y).predict(1, quantiles=[0.9995])["q_0.9995"].item() > 1.5 * 7.5

@@ -327,18 +327,35 @@ def weekly_with_holidays():
         ),
     ],
 )
-def test_a_series_as_a_model_forecasts_much_the_same_and_says_so(rows, options, formula):
+def test_a_series_as_a_model_describes_its_past_and_leaves_its_future(rows, options, formula):
     with warnings.catch_warnings(action="ignore", category=lb.DataWarning):
         fitted = lb.Forecaster(rows, **{"response": "y"} | options, time="t")
-        model, table = fitted["y"], fitted.predict(6)
+        model, table, past = fitted["y"], fitted.predict(6), rows.drop_nans("y")
         units = {"units": "original"} if formula.startswith("log") else {}
-        own = model.predict(table.select("t").join(rows, "t", "left"), **units)
-    assert model.formula == formula and "close but not equal" in " ".join(model.summary().split())
+        own, later = model.predict(past, **units), table.select("t").join(rows, "t", "left")
+        assert past["y"].is_between(own["lower"], own["upper"]).mean() > 0.9
+        for ask in model.predict, lambda data: model.sample(2, data=data, responses=True):
+            with pytest.raises(lb.InputError, match="use the forecaster's predict"):
+                ask(later[:1])
+        # The remedy of fitting that formula forecasts much the same.
+        own = lb.fit(formula, past.filter(pl.col("y") < 9e3)).predict(later, **units)
+    assert model.formula == formula and "describes the past" in " ".join(model.summary().split())
     width = table["upper"] - table["lower"]
     assert ((own["mean"] - table["mean"]).abs() < 0.1 * width).all()
     np.testing.assert_allclose(own["upper"] - own["lower"], width, rtol=0.35)
     with pytest.raises(KeyError, match='no series "z"'):
         fitted["z"]
+
+
+def test_a_series_as_a_model_reaches_a_last_row_that_was_left_out_and_no_further(tmp_path):
+    rows = changed(monthly(), 59, 9e3)
+    with warnings.catch_warnings(action="ignore", category=lb.DataWarning):
+        lb.Forecaster(rows, "y", time="t")["y"].save(tmp_path / "m.json")
+        model = lb.load(tmp_path / "m.json")
+        assert len(model.predict(rows)) == 60 and len(model.diagnose(rows))
+        assert lb.plot.curve(model, rows, "t").get_xlabel() == "t"
+        with pytest.raises(lb.InputError, match="after its end"):
+            model.predict({"t": months(61)[60:]})
 
 
 def test_costs_may_be_columns():

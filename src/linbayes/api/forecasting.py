@@ -181,15 +181,16 @@ class Forecaster(FittedForecasts):
         """Fit one series as an ordinary `Model`, to plot or diagnose.
 
         `name` is its value of `by`, a tuple of those, or for a lone series the response. The model
-        has the same terms on one scale, so its forecasts are close to these but not equal.
+        has the same terms on one scale. It refuses times after the series' end, which are for
+        `predict`.
         """
         from linbayes.api.fitting import fit
         from linbayes.model.fitted import state_of
         from linbayes.model.forecasting.as_model import recipe_of
 
-        formula, rows, kind, notice = recipe_of(series_named(self._forecasts, name))
-        state, on_pandas = state_of(fit(formula, rows, kind)), self._forecasts.fitted_on_pandas
-        state = replace(state, notices=(*state.notices, notice), fitted_on_pandas=on_pandas)
+        recipe = recipe_of(series_named(self._forecasts, name))
+        state = recipe.confined(state_of(fit(recipe.formula, recipe.rows, recipe.model)))
+        state = replace(state, fitted_on_pandas=self._forecasts.fitted_on_pandas)
         return Model(state, inputs=self._inputs)
 
     def summary(self) -> Summary:

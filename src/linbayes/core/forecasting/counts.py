@@ -11,7 +11,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaln
+from scipy.special import betaln, digamma, polygamma
 
 from linbayes.common.arrays import Array, Matrix, Numbers, Vector
 from linbayes.core.forecasting.regression import SHIFT
@@ -21,6 +21,7 @@ from linbayes.core.forecasting.structure import SeriesStructure, System
 LEVEL_SD = 1.5  # at the start, about the log of the series' mean
 _NEWTON_STEPS, _STEPS_IF_WIDE, _WIDE = 2, 7, 9.0  # the last is a variance of η, as after a shift
 _LARGEST_LOG = 50.0
+_NONE_YET = 0.5  # stands for a total of 0, and gives a mean of about a fifth of a count in all
 _POINTS, _WEIGHTS = np.polynomial.hermite_e.hermegauss(5)
 _LOG_WEIGHTS = (np.log(_WEIGHTS / _WEIGHTS.sum()) + _POINTS**2 / 2)[:, None]
 
@@ -36,15 +37,31 @@ class Filtered(NamedTuple):
 
 
 def _first_level(structure: SeriesStructure, y: Vector, offsets: Vector) -> float:
-    """Return the prior mean of the first level, which is the log of the rows' mean or odds."""
-    share_of_zeros = (len(y) - y.sum() + 0.5) / len(y) if structure.intermittent else 1.0
-    return float(np.log((y.sum() + 0.5) / np.exp(offsets).sum() / share_of_zeros))
+    """Return the prior mean of the first level, which is about the log of the rows' mean or odds.
+
+    It is the mean that a flat prior would give a steady level. Centred there, the prior leaves the
+    rate's own mean at that of the rows, however few their counts are.
+    """
+    level = digamma(max(y.sum(), _NONE_YET)) - np.log(np.exp(offsets).sum())
+    if structure.intermittent:
+        level -= digamma(max(len(y) - y.sum(), _NONE_YET)) - np.log(len(y))
+    return float(level)
 
 
 def first_level(structure: SeriesStructure, rows: Rows) -> float:
     """Return that for rows whose columns may have shifts, from those before the first."""
     y = rows.y[: max(np.count_nonzero(~rows.marked_by(SHIFT)), 1)]
     return _first_level(structure, y, np.zeros(len(y)))
+
+
+def steady_variance(structure: SeriesStructure, y: Vector, values: Matrix) -> Matrix:
+    """Return about the posterior variance of a level that never moved: (nodes, 1)."""
+    variances = np.full((len(values), 1), polygamma(1, max(y.sum(), _NONE_YET)))
+    if structure.intermittent:
+        variances += polygamma(1, max(len(y) - y.sum(), _NONE_YET))
+    else:
+        variances += values[:, :1] ** 2 / max(len(y), 1)
+    return 1 / (1 / variances + LEVEL_SD**-2)
 
 
 def _tilted(y: float, total: Numbers, mean: Vector, variance: Vector) -> tuple[Vector, ...]:

@@ -35,6 +35,7 @@ _MOST_SHARED_ROWS, _MOST_SHARED_STATES = 400, 18  # beyond which seeking the mod
 _SEARCHED_ROWS = 3000  # the latest, which fix the hyperparameters well enough
 _ROUNDS = 2
 _BY_CHANCE = 0.01
+SIZES_FOR_TREND = 8  # with fewer, a trend would only follow the latest of them
 _SIZES_FOR_SEASONS = 24  # with fewer, a season would only widen the intervals
 
 
@@ -128,6 +129,8 @@ def fit_series(problems: Sequence[tuple[SeriesStructure, Rows]]) -> list[SeriesF
         fits.append(fit := next(found))
         if structure.intermittent:
             second = _with_shown_seasons(next(found))
+            if np.count_nonzero(rows.y) < SIZES_FOR_TREND:
+                second = _without_trend(second)
             outliers = np.flatnonzero(rows.y)[second.outliers]
             fit = _with_shift_of(second, fit, rows)
             fits[-1] = replace(fit, outliers=outliers, sizes=replace(second, outliers=outliers[:0]))
@@ -152,6 +155,15 @@ def _with_shown_seasons(fit: SeriesFit) -> SeriesFit:
     values = fit.values.copy()
     for part, is_shown in zip(fit.structure.season_parts, fit.shown_seasons, strict=True):
         fit.structure.scale_sds(values, part, float(is_shown))
+    return replace(fit, values=values)
+
+
+def _without_trend(fit: SeriesFit) -> SeriesFit:
+    """Make a fit that has no seasons all noise, about a level that moves only at its shifts."""
+    values = fit.values.copy()
+    for part in fit.structure.parts:
+        fit.structure.scale_sds(values, part, 0.0)
+    values[:, 0] = 1.0
     return replace(fit, values=values)
 
 

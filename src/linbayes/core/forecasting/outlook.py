@@ -11,8 +11,8 @@ from scipy.special import expit
 
 from linbayes.common.arrays import Array, Mask, Matrix, Vector
 from linbayes.core.forecasting import kalman, regression
-from linbayes.core.forecasting.counts import filtered_rows
-from linbayes.core.forecasting.fitting import SeriesFit
+from linbayes.core.forecasting.counts import filtered_rows, steady_variance
+from linbayes.core.forecasting.fitting import SIZES_FOR_TREND, SeriesFit
 from linbayes.core.forecasting.predictive import (
     CountForecast,
     Forecast,
@@ -36,6 +36,9 @@ _RECENT_SHARE, _YEARLY_DISCOUNT = 0.8, 0.8
 # and half as likely after every three days, or every half step if that is longer.
 _HALF_LIFE_IN_YEARS, _LEAST_HALF_LIFE = 3 / 365, 0.5
 _LARGEST_DRAG = 0.5  # beyond which the limit on a count already holds its mean down
+# A few sizes say little of their spread. Their degrees of freedom are made up to this many, as if
+# by rows with a coefficient of variation of 0.6. On each scale, that is about this sd.
+_LEAST_DOF, _USUAL_SDS = 4.0, np.array([0.6, 0.3, 0.6])
 _WINDOW = 32  # steps ahead that are worked out at once
 _LARGEST_RATE = 1e15  # that NumPy can draw a count for
 
@@ -54,13 +57,15 @@ class Outlook:
     sizes: Outlook | None = None  # of an intermittent series, whose own rows are 0 or 1
     effect_noise: EffectNoise | None = None
     residuals: Matrix | None = None  # of such sizes, at each node and on its scale
+    doubts_sameness: bool = False  # of a lone size, which is no sign that all will be the same
 
     @staticmethod
     def of(fit: SeriesFit, rows: Rows) -> Outlook:
         kept = rows[fit.kept(len(rows.y))]
         if fit.sizes is not None:
             occurrences, sizes = kept.in_two_parts()
-            return replace(_of_counts(fit, occurrences), sizes=_of_amounts(fit.sizes, sizes))
+            of_sizes = _with_usual_spread(_of_amounts(fit.sizes, sizes), int(occurrences.y.sum()))
+            return replace(_of_counts(fit, occurrences), sizes=of_sizes)
         return _of_counts(fit, kept) if fit.structure.counts else _of_amounts(fit, kept)
 
     @cached_property
@@ -96,14 +101,23 @@ class Outlook:
     def _drags(self, steps: Vector) -> Matrix:
         """Return what to take from η, so that doubt alone doesn't raise a count's mean.
 
-        That is half of the variance that its level gains, which makes the rate a martingale.
+        That is half of the variance that its level gains, which makes the rate a martingale. The
+        last level is also more in doubt than a steady one would be. A quarter of that excess is
+        taken too, which in simulation leaves a steady rate's forecast unbiased. For log odds both
+        are multiplied by 1 - 2p.
         """
-        if self.fit.structure.response != "counts":
+        if not self.fit.structure.counts:
             return np.zeros((len(self.means), len(steps)))
         states, moves, noise = next(self.fit.system.moves(steps - self.rows.steps[-1]))
         reach, now = moves[:, :, 0], self.covariance[:, states, states]
         gained = np.sum(reach @ now * reach, axis=2) + noise[:, :, 0, 0] - now[:, :1, 0]
-        return np.clip(gained / 2, 0.0, _LARGEST_DRAG)
+        since_shift = self.rows.steps >= self.fit.shifts.max(initial=-np.inf)
+        steady = steady_variance(self.fit.structure, self.rows.y[since_shift], self.fit.values)
+        wandered = np.maximum(now[:, :1, 0] - steady, 0.0)
+        drags = np.clip(gained / 2 + wandered / 4, 0.0, _LARGEST_DRAG)
+        if self.fit.structure.intermittent:
+            return np.asarray(drags * (1 - 2 * expit(self.means[:, :1])))
+        return drags
 
     def forecast(self, steps: Vector, x: Matrix, is_open: Mask) -> Forecast:
         """Return the distribution at each of these later positions. It is 0 where not open."""
@@ -115,12 +129,13 @@ class Outlook:
             means[:, rows], variances[:, rows] = mean[:, :n, 0], np.einsum("nii->ni", joint)[:, :n]
             state, covariance = mean[:, n:], joint[:, n:, n:]
         sds, y = np.sqrt(variances) * self.sds[:, None], self.rows.y
+        means -= self._drags(steps)
         if self.sizes is not None:
             return IntermittentForecast.of(means, sds, self.sizes.forecast(steps, x, is_open))
         if self.fit.structure.counts:
             sizes = self.fit.values[:, :1] ** -2
-            return CountForecast(is_open, means - self._drags(steps), sds, sizes)
-        if not np.ptp(y):
+            return CountForecast(is_open, means, sds, sizes)
+        if not (np.ptp(y) or self.doubts_sameness):
             certain = y[0] * is_open[:, None]
             return DrawnPredictive(certain[:, 0], certain, certain)
         scales, unit, smeared = self.fit.scales[:, None], self._scales.unit, None
@@ -219,6 +234,12 @@ def _at_new_level(
     return (folding @ means[:, :, None])[:, :, 0], folding @ covariance @ folding.swapaxes(1, 2)
 
 
+def recent_weights(n: int, steps_a_year: float) -> Vector:
+    """Return the weight that each of n errors has in the size of the noise. They add up to 1."""
+    recent = _YEARLY_DISCOUNT ** (np.arange(n)[::-1] / np.sqrt(max(steps_a_year, 1.0)))
+    return np.asarray(_RECENT_SHARE * recent / recent.sum() + (1 - _RECENT_SHARE) / n)
+
+
 def _of_amounts(fit: SeriesFit, rows: Rows) -> Outlook:
     """Filter the response and the regressors alike, and then regress the one on the others."""
     columns = np.hstack([Scales.of(rows.y).columns(rows.y), rows.shifted(fit.shifts).x])
@@ -240,21 +261,31 @@ def _of_amounts(fit: SeriesFit, rows: Rows) -> Outlook:
     covariance[:, :n_states, :n_states] += white.covariance
     means, covariance = _at_new_level(fit, rows, means, covariance)
 
-    ages = np.arange(errors.shape[1])[::-1] / np.sqrt(max(fit.structure.steps_a_year, 1.0))
-    recent = _YEARLY_DISCOUNT**ages
-    weights = _RECENT_SHARE * recent / recent.sum() + (1 - _RECENT_SHARE) / len(ages)
+    weights = recent_weights(errors.shape[1], fit.structure.steps_a_year)
     penalties = np.sum((slopes[:, :, 0] / fit.column_sds) ** 2, axis=1)
-    sds = np.sqrt(errors**2 @ weights + penalties / len(ages))
+    sds = np.sqrt(errors**2 @ weights + penalties / len(weights))
     surprises = np.mean(errors / np.where(sds > 0, sds, 1.0)[:, None], axis=0)
     outlook = Outlook(
-        fit, rows, means, covariance, sds, 1 / (weights @ weights), np.append(0, surprises)
+        fit, rows, means, covariance, sds, float(1 / (weights @ weights)), np.append(0, surprises)
     )
     if fit.structure.response == "sizes":
         residuals = errors * fit.system.noise_variances[:, None] / np.exp(white.log_sds)
+        if len(rows.y) < SIZES_FOR_TREND:  # whose level is steady, so each row has a residual
+            residuals = columns.T[fit.scales] - slopes[:, :, 0] @ columns[:, of_x].T
         return replace(outlook, residuals=residuals - residuals.mean(axis=1, keepdims=True))
     own_slopes = slopes[:, : len(rows.kinds), 0]
     noise = EffectNoise.of(rows.x[1:], rows.kinds, own_slopes, errors * np.exp(white.log_sds), sds)
     return replace(outlook, effect_noise=noise)
+
+
+def _with_usual_spread(sizes: Outlook, n_sizes: int) -> Outlook:
+    """Lend a few sizes a usual spread. Under a t of one degree, the tail would decide the mean."""
+    dof = min(sizes.dof, n_sizes - 1)
+    if dof >= _LEAST_DOF:
+        return sizes
+    lent = (_LEAST_DOF - dof) * _USUAL_SDS[sizes.fit.scales] ** 2
+    sds = np.sqrt((dof * sizes.sds**2 + lent) / _LEAST_DOF)
+    return replace(sizes, sds=sds, dof=_LEAST_DOF, doubts_sameness=n_sizes == 1)
 
 
 def _of_counts(fit: SeriesFit, rows: Rows) -> Outlook:

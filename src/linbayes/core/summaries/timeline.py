@@ -58,6 +58,7 @@ class Timeline:
     series: Indices
     times: Vector
     step: float  # the unit of time in which a process's gaps and hyperparameters are stated
+    end: float | None = None  # of a forecaster's series, past which only that forecaster may answer
 
     @staticmethod
     def of(points: Points, step: float | None = None) -> Timeline:

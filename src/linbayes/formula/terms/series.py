@@ -17,6 +17,7 @@ from linbayes.core.priors.series import Process
 from linbayes.core.summaries.blocks import LevelRows
 from linbayes.core.summaries.layout import Grouping, labelled
 from linbayes.core.summaries.timeline import NewPoints, Points, Timeline, as_points
+from linbayes.errors import InputError
 from linbayes.formula import evaluate
 from linbayes.formula.expressions import Node, grouping_node
 from linbayes.formula.terms.group import ABSENT, GroupTerm, Levels
@@ -107,6 +108,13 @@ class Times(Levels):
         if seen.all():
             return codes, ()
         points = points[~seen]
+        if self.timeline.end is not None and points.imag.max() > self.timeline.end:
+            raise InputError(
+                "This model describes the past of a forecaster's series, and a row's "
+                f"{self.node.children[0].name} is after its end. For later times use the "
+                "forecaster's predict, whose intervals also allow for the response's scale and "
+                "for changes in its noise. Or fit this model's formula yourself."
+            )
         if self.expected is None:
             new = self.timeline.beside(np.unique(points))
         else:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +18,7 @@ from linbayes.io.columns.dates import days
 from linbayes.model.forecasting.clock import Clock
 from linbayes.model.forecasting.series import FittedSeries
 from linbayes.model.forecasting.summary import seasons_of
+from linbayes.model.state import State
 
 _FUNCTIONS = {PLAIN: "{}", ROOT: "sqrt({})", LOG: "log({})"}
 _NARROW = 1.5  # a ratio of high values to low ones, within which the scales hardly differ
@@ -29,6 +31,19 @@ class Recipe(NamedTuple):
     rows: pl.DataFrame
     model: str
     notice: Notice
+    unfitted: float  # the time from the last of these rows to the series' end
+
+    def confined(self, state: State) -> State:
+        """Return the fitted model with its notice, and refusing any time after the series' end.
+
+        Its forecasts would be a second answer, with intervals that lack the forecaster's hedges.
+        """
+        timelines = {
+            name: replace(line, end=float(line.times[-1] + self.unfitted + line.step / 4))
+            for name, line in state.design.timelines.items()
+        }
+        design = replace(state.design, timelines=timelines)
+        return replace(state, design=design, notices=(*state.notices, self.notice))
 
 
 def _scale(fitted: FittedSeries, y: pl.Series) -> int:
@@ -95,12 +110,12 @@ def recipe_of(fitted: FittedSeries) -> Recipe:
     else:
         response = _FUNCTIONS[_scale(fitted, y)].format(response)
     text = (
-        f"This model has the terms of the forecast for {question.name(series.history.key)}, on one "
-        "scale and with one size of noise. The forecaster averages over scales, and weighs recent "
-        "noise more. So their forecasts are close but not equal, and their intervals differ most "
-        "in a short series."
+        f"This model describes the past of {question.name(series.history.key)}, with the terms of "
+        "its forecast on one scale and with one size of noise. Later times are for the "
+        "forecaster's predict, which averages over scales and weighs recent noise more."
     )
     if n_left_out := len(series.known.y) - len(kept.y):
         text += " Its outliers, closed times and recurring spikes are left out: "
         text += f"{n_left_out:,} of the rows."
-    return Recipe(f"{response} ~ {' + '.join(_terms(fitted))}", rows, model, Notice("data", text))
+    formula = f"{response} ~ {' + '.join(_terms(fitted))}"
+    return Recipe(formula, rows, model, Notice("data", text), series.end - kept.times[-1])

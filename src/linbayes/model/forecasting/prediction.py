@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import NamedTuple
@@ -17,7 +17,7 @@ from linbayes.core.decision.amounts import UnitLoss
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.forecasting.nodes import N_KEPT
 from linbayes.core.forecasting.outlook import DRAWS_A_NODE, Outlook
-from linbayes.core.forecasting.totals import Copula
+from linbayes.core.forecasting.totals import Dependence, SeriesDraws
 from linbayes.core.inference.sums import DrawnPredictive
 from linbayes.errors import InputError
 from linbayes.io.tables import Table
@@ -59,12 +59,10 @@ class Piece(NamedTuple):
 class _Draws:
     """One series' part in a total. Each array has a row for each time, or one for their sum."""
 
-    draws: Matrix
+    drawn: SeriesDraws
     mean: Vector
     naive: Vector
     costs: Matrix | None
-    past: Vector  # the times of its surprises
-    surprises: Vector
 
 
 def later_rows(
@@ -118,12 +116,14 @@ def _of_series(request: ForecastRequest, job: Job) -> Piece | _Draws:
     if not request.summed:
         values = request.summaries(forecast, costs, naive)
         return Piece(job.key, series.schedule.times(job.steps), values, costs)
-    past = series.schedule.times(outlook.rows.steps), outlook.surprises
-    paths = outlook.paths(*ahead, forecast)
-    if series.question.time not in request.summed:
-        return _Draws(np.vstack(list(paths)), forecast.mean, naive, costs, *past)
-    draws = np.sum([some.sum(axis=0) for some in paths], axis=0)
-    return _Draws(draws[None], forecast.mean.sum()[None], naive.sum()[None], costs, *past)
+    past, over_time = (
+        series.schedule.times(outlook.rows.steps),
+        series.question.time in request.summed,
+    )
+    drawn = SeriesDraws.of(outlook.paths(*ahead, forecast), past, outlook.surprises, over_time)
+    if over_time:
+        return _Draws(drawn, forecast.mean.sum()[None], naive.sum()[None], costs)
+    return _Draws(drawn, forecast.mean, naive, costs)
 
 
 def _of_batch(request: ForecastRequest, jobs: list[Job]) -> list[Piece | _Draws | str]:
@@ -145,24 +145,29 @@ def _total(
     """Add up the next of the parts, one for each of these jobs."""
     series = [job.fitted.series for job in jobs]
     question = series[0].question
-    past = np.unique(np.concatenate([one.schedule.times(one.steps) for one in series]))
-    copula = Copula(past, request.ahead, N_KEPT * DRAWS_A_NODE)
-    sums, costs = [np.zeros(1)] * 3, []
-    for job, part in zip(jobs, parts, strict=False):
-        if isinstance(part, str):
-            if len(jobs) == 1:
-                return part
-            raise InputError(f"A total needs every series. For {question.name(job.key)}, {part}")
-        assert isinstance(part, _Draws)
-        draws = (
-            part.draws if len(jobs) == 1 else copula.ordered(part.draws, part.past, part.surprises)
-        )
-        sums = [
-            total + more for total, more in zip(sums, (draws, part.mean, part.naive), strict=True)
-        ]
-        if part.costs is not None:
-            costs.append(part.costs)
-    draws, mean, naive = np.sort(sums[0]), sums[1], sums[2]
+    means, naives, costs = [], [], []
+
+    def drawn(some: Iterable[Piece | _Draws | str]) -> Iterator[SeriesDraws]:
+        for job, part in zip(jobs, some, strict=False):
+            if isinstance(part, str):
+                name = question.name(job.key)
+                raise InputError(f"A total needs every series. For {name}, {part}")
+            assert isinstance(part, _Draws)
+            means.append(part.mean)
+            naives.append(part.naive)
+            if part.costs is not None:
+                costs.append(part.costs)
+            yield part.drawn
+
+    if len(jobs) > 1:
+        past = np.unique(np.concatenate([one.schedule.times(one.steps) for one in series]))
+        year = float(np.median([job.fitted.fit.structure.steps_a_year for job in jobs]))
+        draws = Dependence(past, request.ahead, N_KEPT * DRAWS_A_NODE, year).total(drawn(parts))
+    elif isinstance(part := next(parts), str):
+        return part
+    else:
+        draws = np.sort(next(drawn([part])).draws)
+    mean, naive = np.sum(means, axis=0), np.sum(naives, axis=0)
     shared = costs[0][:, : len(mean)] if costs else None
     if any((own != shared).any() for own in costs):
         raise InputError("A total takes one value of each cost, and these rows differ in it.")

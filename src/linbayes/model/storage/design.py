@@ -30,7 +30,8 @@ class ExtentRecord(Record):
 class TimelineRecord(Record):
     """The points of a series term, in order, which are its levels.
 
-    A step that is a multiple of half the mean month (30.436875 days) counts calendar months.
+    A step that is a multiple of half the mean month (30.436875 days) counts calendar months. The
+    model of one series of a forecaster has an `end`, and refuses any later time.
     """
 
     holds = Timeline
@@ -38,6 +39,7 @@ class TimelineRecord(Record):
     series: Integers
     times: Floats
     step: float
+    end: float | None = None
 
 
 class StatusesRecord(Record):

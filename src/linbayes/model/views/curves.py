@@ -262,7 +262,7 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
     outcome = 0 if design.classes else outcome_index(state, options.response)
     end = sample[name].max()
     if options.ahead is None:
-        horizon = end + np.ptp(sample[name]) / 5
+        horizon = end + (np.ptp(sample[name]) / 5 if term.timeline.end is None else 0.0)
     else:
         horizon = end + checks.number("ahead", options.ahead)
     following = Following.of(design, sample, name)
@@ -313,7 +313,7 @@ def _along_time(request: Request, sample: Sample, term: Times, options: CurveOpt
         of_probabilities=bool(design.classes),
         names_bands=not is_split and len(layers[0].curves) == 1,
         note=", ".join(notes),
-        forecast_from=on_axis(design, name, np.array([end]))[0],
+        forecast_from=on_axis(design, name, np.array([end]))[0] if horizon > end else None,
     )
 
 
