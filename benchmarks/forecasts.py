@@ -68,7 +68,7 @@ def five_years_of_days() -> None:
     rng, t = np.random.default_rng(0), np.arange(1826)
     eta = rng.normal(0, 0.005, len(t)).cumsum() + 0.2 * np.sin(t / 58.13) + 0.2 * (t % 7 > 4)
     rows = {
-        "day": np.datetime64("2020-01-01") + t,
+        "day": np.datetime64("2020-01-01") + t.astype("m8[D]"),
         "amounts": np.exp(5 + eta + rng.normal(0, 0.08, len(t))),
         "counts": rng.poisson(2 * np.exp(eta)),
     }

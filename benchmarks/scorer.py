@@ -32,7 +32,7 @@ def table(n: int, seed: int, first_shop: int = 0) -> pl.DataFrame:
     columns |= {
         "holed": np.where(rng.random(n) < 0.2, np.nan, rng.normal(size=n)),
         "region": rng.choice(["north", "south", "east", "west"], n),
-        "day": np.datetime64("2020-01-01") + rng.integers(0, 1000, n),
+        "day": np.datetime64("2020-01-01") + rng.integers(0, 1000, n).astype("m8[D]"),
         "shop": shop,
         "y": eta + rng.normal(size=n),
         "ill": rng.random(n) < expit(eta),

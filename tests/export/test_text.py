@@ -69,7 +69,7 @@ def test_each_dialect_parses_to_one_expression_of_the_same_names_and_labels(awkw
 @pytest.mark.parametrize("dialect", sorted(DIALECTS.keys() - {"sqlite", "duckdb"}))
 def test_other_dialects_give_the_same_once_translated(dialect):
     rng = np.random.default_rng(0)
-    days = np.datetime64("2020-01-01") + rng.integers(0, 400, 90)
+    days = np.datetime64("2020-01-01") + rng.integers(0, 400, 90).astype("m8[D]")
     rows = pl.DataFrame({"k": rng.integers(1, 9, 90), "day": days, "y": rng.poisson(3, 90)})
     model = lb.fit("y ~ I(1 / k) + log(k) + weekday(day) + day", rows, "poisson")
     translated = sqlglot.transpile(model.to_sql(dialect), read=dialect, write="duckdb")[0]

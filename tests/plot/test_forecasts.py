@@ -8,7 +8,7 @@ from matplotlib.figure import Figure
 import linbayes as lb
 
 T = np.arange(210)
-DAYS = np.datetime64("2023-01-02") + T
+DAYS = np.datetime64("2023-01-02") + T.astype("m8[D]")
 WEEK = 0.4 * np.array([-1, -1, 0, 0, 1, 2, -1])[T % 7]
 
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from typing import Any, Protocol, TypeAlias, TypeVar
 
 import numpy as np
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from linbayes.errors import InputError
 
@@ -59,6 +59,11 @@ def column_norms(matrix: Matrix) -> Vector:
 def or_one(values: Array) -> Array:
     """Replace every value that is not positive by 1, to make a safe divisor."""
     return np.where(values > 0, values, 1.0)
+
+
+def with_ties(values: ArrayLike) -> Array:
+    """Round to single precision, so that values tie if only rounding tells them apart."""
+    return np.asarray(values, np.float32).astype(np.float64)
 
 
 def log_sum_exp(values: Array, axis: int = -1) -> Array:

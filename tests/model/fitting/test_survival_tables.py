@@ -10,11 +10,12 @@ from tests.support import close, run, same_tables
 
 def clinic(n=150, seed=0):
     rng = np.random.default_rng(seed)
-    x, enrolled = rng.normal(size=n), np.datetime64("2019-01-01") + rng.integers(700, size=n)
+    x, day = rng.normal(size=n), np.timedelta64(1, "D")
+    enrolled = np.datetime64("2019-01-01") + day * rng.integers(700, size=n)
     life, watched = np.ceil(rng.exponential(600 * np.exp(-x / 2))), rng.integers(30, 900, n)
     days, dead = np.minimum(life, watched).astype(int), pl.col("dead")
-    columns = {"born": enrolled - rng.integers(15_000, 30_000, n), "enrolled": enrolled}
-    columns |= {"last": enrolled + days, "days": days, "dead": life < watched, "x": x}
+    columns = {"born": enrolled - day * rng.integers(15_000, 30_000, n), "enrolled": enrolled}
+    columns |= {"last": enrolled + day * days, "days": days, "dead": life < watched, "x": x}
     return pl.DataFrame(columns).with_columns(
         died=pl.when(dead).then("last"),
         seen=pl.when(~dead).then("last"),

@@ -34,7 +34,7 @@ def raw(n=1500, seed=0):
         "junk": junk,
         "g": np.array(list("abcd"))[g],
         "shop": [f"shop {number}" for number in shop],
-        "day": np.datetime64("2021-01-01") + day,
+        "day": np.datetime64("2021-01-01") + day.astype("m8[D]"),
         "y": eta + rng.normal(size=n) / 2,
     }
     return pl.DataFrame(columns).fill_nan(None), eta

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, with_ties
 
 _SUSPECT = 3.0  # robust sds of an innovation, beyond which the rows near it are tried
 _SUSPECTS = 3
@@ -105,7 +105,7 @@ def _best_event(
     is_allowed = np.append(is_shift, (of_runs >= _GAIN) & ~is_one_edge)
     gains = np.append(of_shifts, of_runs)
     # Shifts on either side of an outlier are the same, so rounding error must not choose.
-    best = int(np.where(is_allowed, gains, -np.inf).astype(np.float32).argmax())
+    best = int(with_ties(np.where(is_allowed, gains, -np.inf)).argmax())
     if not is_allowed[best] or (best < len(edges) and gains[best] < of_runs.max()):
         return None
     start, stop = (edges[best], n) if best < len(edges) else runs[best - len(edges)]

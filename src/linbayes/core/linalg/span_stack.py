@@ -82,7 +82,7 @@ class SpanStack:
 
     def multiplied(self, blocks: Array) -> SpanStack:
         """Multiply each level's columns, taken as the rows of a matrix, by its block."""
-        return replace(self, values=_product(self._by_span(blocks), self.values))
+        return replace(self, values=block_product(self._by_span(blocks), self.values))
 
     def beside(self, earlier: SpanStack) -> SpanStack:
         """Put the terms of a stack that this one was made from before its own."""
@@ -105,7 +105,7 @@ class SpanStack:
         state = np.zeros((n_nodes, n_spans, size, count + size))
         state[..., count:] = np.eye(size)
         for place in range(length)[order]:
-            before, state = state, _product(steps[:, :, place], state)
+            before, state = state, block_product(steps[:, :, place], state)
             state[..., :count] += self.values[:, :, place]
             values[:, :, place] = before if lag else state
         parts = state[..., count:], self._expanded(state[..., :count])
@@ -119,7 +119,7 @@ class SpanStack:
     def _expanded(self, combinations: Array, spans: Indices | slice = slice(None)) -> Array:
         """Turn combinations of shape (nodes, spans, any, vectors) into whole columns."""
         rows = self.rows[spans]
-        columns = _product(combinations[..., rows.shape[1] :], self.carried[:, spans])
+        columns = block_product(combinations[..., rows.shape[1] :], self.carried[:, spans])
         own = np.moveaxis(combinations[..., : rows.shape[1]], 2, 3)
         np.moveaxis(columns, 2, 3)[:, np.arange(len(rows))[:, None], rows] += own
         return columns
@@ -147,7 +147,7 @@ class SpanStack:
             return self.of_columns(distinct).transposed_times(matrices).take(places, axis=1)
         count = self.rows.shape[1]
         moved = self._flat[..., :count] @ matrices[:, self.rows]
-        moved = moved + _product(self._flat[..., count:], self.carried_times(matrices))
+        moved = moved + block_product(self._flat[..., count:], self.carried_times(matrices))
         by_level = self._by_level(moved.reshape(len(moved), *self.values.shape[1:4], -1))
         return by_level.swapaxes(1, 2).reshape(len(moved), -1, matrices.shape[2])
 
@@ -199,6 +199,6 @@ class SpanStack:
         return np.einsum("nrtv,nrv->ntr", self.values[:, spans, within], np.concatenate(moved, 2))
 
 
-def _product(left: Array, right: Array) -> Array:
+def block_product(left: Array, right: Array) -> Array:
     """Multiply the matrices on the last two axes. Most chains have one state."""
     return left * right if left.shape[-1] == 1 else left @ right

@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector, dense, or_one
+from linbayes.common.arrays import Matrix, Vector, dense, or_one, with_ties
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.fits.residual_noise import ResidualNoise
 from linbayes.core.predictive.noise_shape import NoiseShape
@@ -81,7 +81,7 @@ def _model_of_sizes(z: Vector, copies: Vector, candidates: dict[str, Matrix]) ->
     model, needed = WorkingModel(sizes_of(z, copies)), _NEEDED + math.log(len(candidates))
     while candidates:
         tried = dict(zip(candidates, model.tried(list(candidates.values())), strict=True))
-        best = max(tried, key=lambda name: np.float32(tried[name].gain))
+        best = max(tried, key=lambda name: float(with_ties(tried[name].gain)))
         if tried[best].gain <= needed:
             break
         model.add(best, candidates.pop(best), tried[best].sd)

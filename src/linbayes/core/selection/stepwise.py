@@ -16,7 +16,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector, or_one
+from linbayes.common.arrays import Matrix, Vector, or_one, with_ties
 from linbayes.core.priors.flexible import FlexibleBasis, own_functions
 from linbayes.core.selection.responses import WorkingResponse
 from linbayes.core.selection.screening import product_gains
@@ -331,8 +331,7 @@ class Stepwise:
 
 def _best_first(values: Sequence[float] | Vector) -> list[int]:
     """Order the places by decreasing value, but keep the order of those that nearly tie."""
-    rounded = np.asarray(values, np.float32)
-    return list(np.argsort(-rounded, kind="stable").tolist())
+    return list(np.argsort(-with_ties(values), kind="stable").tolist())
 
 
 def unexplained_by(variable: Variable, response: WorkingResponse) -> float:

@@ -135,6 +135,10 @@ class Flex(Term):
         """Return the term's value at every combination of slots, given its columns' slopes."""
         return self.functions.table(slopes)
 
+    def on_margin(self, flex: Node, margin: Margin, slopes: Vector) -> Vector:
+        has_same_input = self.node.children == flex.children
+        return self.table(slopes) if has_same_input else np.zeros(len(margin.shares))
+
     @property
     def width(self) -> int:
         return self.functions.width

@@ -158,6 +158,19 @@ class Term:
         values = evaluate.term_values(self.node, chunk, self.learned.extents)
         return numbers_as_entries(values if self.origin is None else values - self.origin)
 
+    def on_margin(self, flex: Node, margin: Margin, slopes: Vector) -> Vector:
+        """Return what it adds at each slot of a flexible term, or 0 if it isn't part of that curve.
+
+        A term of the same one number is part of it where the flexible term has no functions itself.
+        """
+        (number,), values = flex.children, np.zeros(len(margin.shares))
+        reads_it = number.is_column and set(self.node.columns()) == {number.value}
+        if flex.is_only_doubt and reads_it and not margin.labels:
+            knots = Chunk({number.value: np.array(margin.knots)}, np.arange(len(margin.knots)))
+            entries = self.entries(knots)
+            values[: len(knots)] = (entries.values * slopes[entries.places]).sum(axis=1)
+        return values
+
     def recoding(self, start: int) -> Powers | None:
         """Return the powers that are fitted from design column `start` on, for a polynomial."""
         return None

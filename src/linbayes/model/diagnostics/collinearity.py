@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import numpy as np
 
-from linbayes.common.arrays import column_norms, or_one
+from linbayes.common.arrays import column_norms, or_one, with_ties
 from linbayes.formula.terms.interaction import name_of
 from linbayes.model.diagnostics.examination import Examination
 from linbayes.model.diagnostics.findings import Finding
@@ -60,7 +60,7 @@ def collinearity(exam: Examination) -> Finding | None:
     z_alone = np.abs((np.sqrt(information) * exam.response.linear_predictor(exam.fitted)) @ x)
     is_lost = (inflation > _INFLATED) & (z_alone < _TOLD_APART * np.sqrt(inflation))
     # Two columns always tie, so rounding error must not choose between them.
-    worst = int(np.argmax(np.float32(inflation * is_lost if is_lost.any() else inflation)))
+    worst = int(np.argmax(with_ties(inflation * is_lost if is_lost.any() else inflation)))
     largest = float(inflation[worst])
     measure = f"(The variance inflation factor of {names[worst]} is {largest:.3g}.)"
     if not is_lost.any():

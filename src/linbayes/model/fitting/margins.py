@@ -18,7 +18,6 @@ from linbayes.formula.design import Design
 from linbayes.formula.knots import Counts
 from linbayes.formula.terms.flex import Axis, Flex, labels_with_holes, numbers_with_holes
 from linbayes.formula.terms.interaction import Piece
-from linbayes.formula.terms.term import Term
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import sample_rows
 
@@ -77,24 +76,12 @@ def with_hole_sizes(design: Design, fit: Fit) -> Design:
 
 def _variance(term: Flex, pieces: Sequence[Piece], slopes: Vector) -> float:
     """Return the variance over the rows of those pieces that are functions of the term's input."""
-    (margin,), node = term.margins, term.axes[0].node
+    (margin,) = term.margins
     values = np.zeros(len(margin.shares))
-    for piece in (piece for piece in pieces if len(piece.factors) == 1):
-        other, own = piece.factors[0], slopes[piece.start : piece.start + piece.size]
-        if isinstance(other, Flex):
-            values += other.table(own) if other.node.children == (node,) else 0.0
-        elif term.node.is_only_doubt and _is_curve_of(other, term) and not piece.reduced:
-            knots = Chunk({node.value: np.array(margin.knots)}, np.arange(len(margin.knots)))
-            entries = other.entries(knots)
-            values[: len(knots)] += (entries.values * own[entries.places]).sum(axis=1)
+    for piece in (piece for piece in pieces if len(piece.factors) == 1 and not piece.reduced):
+        own = slopes[piece.start : piece.start + piece.size]
+        values += piece.factors[0].on_margin(term.node, margin, own)
     return float((values - values @ margin.shares) ** 2 @ margin.shares)
-
-
-def _is_curve_of(other: Term, term: Flex) -> bool:
-    """Say whether a term is a function of only the number that a flexible one reads."""
-    node = term.axes[0].node
-    is_number = node.is_column and not term.margins[0].labels
-    return is_number and set(other.node.columns()) == {node.value}
 
 
 def _weights(counts: Counts, chunk: Chunk) -> Vector:

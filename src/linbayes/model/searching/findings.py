@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from linbayes.common.arrays import runs
+from linbayes.common.arrays import runs, with_ties
 from linbayes.core.fits.fit import linear
 from linbayes.core.selection.stepwise import unexplained_by
 from linbayes.formula.design import Design
@@ -50,7 +50,7 @@ def ranked_terms(state: State, examples: Examples) -> dict[str, float]:
         parts = np.vstack([by_term[name] for by_term in by_run])
         variances = np.average(parts**2, axis=0, weights=examples.shares)
         sds[name] = float(np.sqrt(variances.mean()))
-    return dict(sorted(sds.items(), key=lambda pair: -np.float32(pair[1])))
+    return dict(sorted(sds.items(), key=lambda pair: -float(with_ties(pair[1]))))
 
 
 def reasons_left_out(examples: Examples, design: Design) -> dict[str, str]:

@@ -177,9 +177,12 @@ def index_among(values: Values, choices: Values) -> Vector:
 
 def on_axis(design: Design, name: str, values: Values) -> Values:
     """Return a column's values as they are drawn: days since 1970 go back to being dates."""
-    if design.kinds[name] == "date":
-        return (values * _MILLISECONDS_A_DAY).astype("datetime64[ms]")
-    return values
+    return as_moments(values) if design.kinds[name] == "date" else values
+
+
+def as_moments(days: Values) -> Values:
+    """Turn days since 1970 into times, to the nearest millisecond."""
+    return np.rint(days * _MILLISECONDS_A_DAY).astype("datetime64[ms]")
 
 
 def outcome_index(state: State, response: str | None) -> int:

@@ -21,7 +21,7 @@ from linbayes.model.forecasting.fitted import forecasts_of, series_named
 from linbayes.model.forecasting.request import ForecastRequest
 from linbayes.model.forecasting.series import FittedSeries, Series
 from linbayes.model.forecasting.summary import scale_name, seasons_of
-from linbayes.model.views.axis import Axis
+from linbayes.model.views.axis import Axis, as_moments
 from linbayes.model.views.components import Component, Components
 from linbayes.model.views.sample import Values
 
@@ -59,9 +59,7 @@ def _axis(series: Series) -> Axis:
 
 def _on_axis(series: Series, times: Vector) -> Values:
     clock = series.question.clock
-    if not clock.dated:
-        return times
-    return np.rint(clock.for_calendar(times) * 86_400e3).astype("datetime64[ms]")
+    return as_moments(clock.for_calendar(times)) if clock.dated else times
 
 
 def _usual_horizon(fitted: FittedSeries) -> int:

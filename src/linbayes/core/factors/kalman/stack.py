@@ -22,6 +22,7 @@ from linbayes.core.factors.kalman.filter import KalmanFilter, Moves
 from linbayes.core.factors.readings import Readings, States
 from linbayes.core.linalg.chains import lagged
 from linbayes.core.linalg.shared_blocks import outer_products
+from linbayes.core.linalg.span_stack import block_product
 from linbayes.core.linalg.stacks import Stack
 from linbayes.core.priors.roots import LevelRoot
 from linbayes.core.priors.series import SeriesRoot
@@ -80,7 +81,7 @@ class SeriesStack:
         products = products.reshape(*products.shape[:2], readings.count, -1).transpose(0, 3, 2, 1)
         series = cast("tuple[SeriesRoot, ...]", tuple(roots))
         scales = axes * sds[:, :, None]
-        return SeriesStack(series, readings, scales, inverses, _times(inverses, products))
+        return SeriesStack(series, readings, scales, inverses, block_product(inverses, products))
 
     def take(self, nodes: Indices) -> SeriesStack:
         chosen = nodes if len(self.scales) > 1 else slice(None)
@@ -148,7 +149,7 @@ class SeriesStack:
         on_states = self.in_coordinates(rest) if any(map(np.any, rest)) else None
         if at is not None:
             on_states = tuple(map(np.subtract, on_states or [0.0] * len(at), at))
-        return Pull(_times(self.inverse_scales, _by_level(on_readings)), on_states)
+        return Pull(block_product(self.inverse_scales, _by_level(on_readings)), on_states)
 
     def given(self, pull: Pull, dense_block: Matrix) -> Pull:
         """Return what is left of a pull once the dense block of β has made these moves."""
@@ -170,9 +171,9 @@ class SeriesStack:
         misses, start = pull
         if start is not None:
             read = _by_level(self.readings.of(self.effects(start)))
-            misses = misses - _times(self.scales.swapaxes(2, 3), read)
+            misses = misses - block_product(self.scales.swapaxes(2, 3), read)
         residuals = self.filter.residuals(misses)
-        weights = _times(self.scales, residuals)[..., 0].swapaxes(1, 2)
+        weights = block_product(self.scales, residuals)[..., 0].swapaxes(1, 2)
         move = self.in_coordinates(self.readings.spread(weights))
         move = move if start is None else tuple(map(np.add, move, start))
         return Solved(move, pull.on_readings - residuals)
@@ -191,8 +192,8 @@ class SeriesStack:
         """
         inverses = self.inverse_scales.swapaxes(2, 3)
         left = np.eye(self.readings.count) - self.filter.level_precisions()
-        covariances = _times(inverses, _times(left, self.inverse_scales))
-        return _times(inverses, self.fitted(self.columns)), covariances
+        covariances = block_product(inverses, block_product(left, self.inverse_scales))
+        return block_product(inverses, self.fitted(self.columns)), covariances
 
     def evidence_gradients(self, means: Sequence[Array], dense_root: Array) -> list[Array]:
         """Return the log evidence's gradient in each root's parameters, by Fisher's identity.
@@ -224,8 +225,3 @@ def squared_lengths(parts: Sequence[Matrix]) -> Vector:
 def _by_level(values: Array) -> Array:
     """Reshape (nodes, readings, levels) to (nodes, levels, readings, 1)."""
     return values.swapaxes(1, 2)[..., None]
-
-
-def _times(blocks: Array, values: Array) -> Array:
-    """Multiply each level's values by its small block."""
-    return blocks * values if blocks.shape[3] == 1 else blocks @ values
