@@ -317,3 +317,22 @@ def test_a_sandwich_takes_each_subject_whole():
         same_tables(fit.coefficients(), expected, 1e-6)
     with pytest.raises(lb.InputError, match='subject="'):
         lb.fit("Surv(start, u, e) ~ a", spans, "cox", errors="robust")
+
+
+@pytest.mark.parametrize(
+    ("response", "plain", "penalised"),
+    [
+        ("y", {"model": "ols"}, {"model": "ridge", "alpha": 1e-3}),
+        ("I(y > 0)", {"model": "logistic"}, {"model": "logistic", "C": 1e3}),
+    ],
+)
+def test_a_slight_penalty_keeps_the_errors_of_sampling_weights(response, plain, penalised):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=2000), rng.lognormal(0, 1.5, 2000)
+    rows = {"x": x, "y": x + rng.logistic(size=2000), "sw": weight}
+
+    expected, found = (
+        lb.fit(f"{response} ~ x", rows, **options, **SAMPLED).coefficients()["std_error"]
+        for options in (plain, penalised)
+    )
+    np.testing.assert_allclose(found, expected, rtol=0.01)

@@ -66,7 +66,7 @@ class Logistic(NominalRegression):
 
     @property
     def sandwiched(self) -> bool:
-        return super().sandwiched and not self.penalised
+        return super().sandwiched and not self.l1_ratio  # an L1 fit has no errors at all
 
     def __post_init__(self) -> None:
         """Refuse options of the penalty that contradict each other."""

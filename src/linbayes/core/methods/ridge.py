@@ -39,6 +39,11 @@ from linbayes.errors import InputError
 class RidgePenalty(PenalisedRegression):
     """The ridge model, whose alpha is a number or else "loo", to choose it by leave-one-out."""
 
+    @property
+    def sandwiched(self) -> bool:
+        """Whether it has sampling weights, under which its own errors would be too small."""
+        return self.row_design.sampled
+
     def rereads(self) -> bool:
         return self.alpha in ("loo", 0)
 
