@@ -231,7 +231,9 @@ class Model(Questions, Exports):
 
         Regression gives ``mean, std, lower, upper`` for a new observation, and ``mean_lower,
         mean_upper``. Classifiers give ``predicted`` and ``p_<label>``. A Dask frame stays lazy.
-        A hazard model has ``median`` for ``mean`` and no ``std``, and is null past its last time.
+        In a survival model, ``lower, upper`` bound a new row's own time, and ``median`` has the
+        interval ``median_lower, median_upper``. A hazard model has no ``mean`` or ``std``, and is
+        null past its last time.
 
         A `loss` adds ``action`` and ``risk``. In regression it is a `UnitLoss`, or a `Loss` over
         the `labels`. Other options add columns named for their values: ``lower_<label>`` and

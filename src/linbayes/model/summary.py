@@ -147,6 +147,11 @@ def _notes(state: State) -> list[str]:
     notes += holes_sentence(state)
     if dates := response_of(state).dated_columns:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")
+    if design.censored and state.method.response_family.of_times:
+        notes.append(
+            "In predict, lower and upper bound a new row's own time, and median_lower and "
+            "median_upper are the interval of the median."
+        )
     if design.logged:
         notes.append(
             "Coefficients, predictions and scores are on the log scale. "

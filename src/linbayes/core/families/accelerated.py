@@ -35,6 +35,15 @@ class Accelerated(LocationScale):
     def share_above(self, power: int, y: Array, eta: Array) -> Array:
         """Return the share of E T ** power that times above y make up."""
 
+    @abstractmethod
+    def error_at(self, hazard: Array) -> Array:
+        """Return the ε at which the cumulative hazard reaches this value."""
+
+    def log_median(self, since: Array, eta: Array) -> Array:
+        """Return the log of the median of T, given that T > since."""
+        spent = self.cumulative_hazard(since, eta) if since.any() else np.zeros(1)
+        return eta + np.sqrt(self.dispersion) * self.error_at(spent + np.log(2))
+
     def mean_shift(self) -> Array:
         return self.log_moment(1)
 

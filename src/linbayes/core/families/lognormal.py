@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import ndtr
+from scipy.special import ndtr, ndtri_exp
 
 from linbayes.common.arrays import Array
 from linbayes.core.families.accelerated import Accelerated
@@ -26,3 +26,6 @@ class LogNormal(Accelerated, Normal):
 
     def share_above(self, power: int, y: Array, eta: Array) -> Array:
         return ndtr(power * np.sqrt(self.dispersion) - self.standardised(y, eta))
+
+    def error_at(self, hazard: Array) -> Array:
+        return -ndtri_exp(-hazard)

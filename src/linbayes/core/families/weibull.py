@@ -69,3 +69,6 @@ class Weibull(Accelerated):
 
     def share_above(self, power: int, y: Array, eta: Array) -> Array:
         return gammaincc(1 + power * np.sqrt(self.dispersion), capped_exp(self._log_hazard(y, eta)))
+
+    def error_at(self, hazard: Array) -> Array:
+        return np.log(hazard)

@@ -86,3 +86,9 @@ class AcceleratedPredictive(AveragedPredictive):
 
         lower, upper = capped_exp(self._interval(log_mean, level))
         return lower, upper
+
+    def median_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the interval for the median of T given T > since, from that for its log."""
+        ends = self._interval(lambda family, eta: family.log_median(since[:, None], eta), level)
+        lower, upper = capped_exp(ends)
+        return lower, upper

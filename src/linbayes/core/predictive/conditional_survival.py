@@ -4,12 +4,13 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import cast
 
 import numpy as np
 
 from linbayes.common.arrays import Vector
 from linbayes.core.families.jet import Values
-from linbayes.core.predictive.protocol import Lifetime
+from linbayes.core.predictive.protocol import Lifetime, LifetimeWithMean
 
 _LEAST_SURVIVAL = 1e-10  # below this P(T > since), the conditional answers have no digits left
 
@@ -79,3 +80,6 @@ class ConditionalSurvival:
     def survival_interval(self, time: float, level: float) -> tuple[Vector, Vector]:
         """Return the credible or confidence interval for P(T > time | T > since)."""
         return self.unconditional.survival_interval(time, self.since, level)
+
+    def median_interval(self, level: float) -> tuple[Vector, Vector]:
+        return cast(LifetimeWithMean, self.unconditional).median_interval(self.since, level)

@@ -19,7 +19,16 @@ import numpy as np
 from scipy.special import ndtri
 
 from linbayes.common import checks
-from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, log_sum_exp, runs
+from linbayes.common.arrays import (
+    Array,
+    Indices,
+    Mask,
+    Matrix,
+    Vector,
+    capped_exp,
+    log_sum_exp,
+    runs,
+)
 from linbayes.core.families.accelerated import Accelerated
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
@@ -408,6 +417,15 @@ class JointPredictive:
             return _moment_above(family, eta, since[rows], 1) / _survival(family, eta, since[rows])
 
         return self._interval(mean, LOG, level)
+
+    def median_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the interval for the median of T, given that T > since."""
+
+        def median(family: CompoundFamily, eta: Array, rows: Indices) -> Array:
+            of_rows = cast(Accelerated, family.univariate(eta))
+            return capped_exp(of_rows.log_median(since[rows], eta[0]))
+
+        return self._interval(median, LOG, level)
 
 
 def _survival(family: CompoundFamily, eta: Array, since: Vector) -> Array:

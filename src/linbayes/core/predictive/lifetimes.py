@@ -10,7 +10,7 @@ import numpy as np
 from linbayes.common.arrays import Vector
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
-from linbayes.core.predictive.protocol import Lifetime, Predictive
+from linbayes.core.predictive.protocol import Lifetime, LifetimeWithMean, Predictive
 from linbayes.core.summaries.bounds import are_bounds
 from linbayes.core.summaries.clock import Clock
 
@@ -66,6 +66,9 @@ class _Forwarding:
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         return self._lifetime.typical_interval(since, level)
+
+    def median_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        return cast(LifetimeWithMean, self.inner).median_interval(since, level)
 
 
 @dataclass(frozen=True)

@@ -186,3 +186,9 @@ class MixedPredictive:
 
     def survival_interval(self, time: float, level: float) -> tuple[Vector, Vector]:
         return self.shares.interval(self.versions.survival_interval(time, level), level)
+
+    def median_interval(self, level: float) -> tuple[Vector, Vector]:
+        """Pool the versions' intervals on the log scale, on which they are about Gaussian."""
+        lower, upper = np.log(self.versions.median_interval(level))
+        lower, upper = np.exp(self.shares.interval((lower, upper), level))
+        return lower, upper

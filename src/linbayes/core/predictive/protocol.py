@@ -54,3 +54,10 @@ class Lifetime(Predictive, Protocol):
 
     def typical_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
         """Return the credible or confidence interval for that mean or median."""
+
+
+class LifetimeWithMean(Lifetime, Protocol):
+    """A `Lifetime` whose point prediction is its mean, so that its median is asked for apart."""
+
+    def median_interval(self, since: Vector, level: float) -> tuple[Vector, Vector]:
+        """Return the credible or confidence interval for the median of T."""

@@ -29,7 +29,7 @@ from linbayes.model.predicting.denied_means import FEW_ROWS
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import Request
-from linbayes.model.responses.number_columns import named_summaries, summaries
+from linbayes.model.responses.number_columns import MEDIAN_COLUMNS, named_summaries, summaries
 
 MOST_ROWS, MOST_TOTALS = 5_000_000, 10_000
 
@@ -186,7 +186,7 @@ def _frame(request: Request, rows: Chunk, edges: Indices) -> tuple[pl.DataFrame,
     _require_one_cost(request, rows, np.repeat(edges[:-1], sizes))
     # A total of one row is that row's own prediction.
     columns, n_responses = Prediction(request).columns(first_rows)
-    frame = pl.DataFrame(columns, nan_to_null=True)
+    frame = pl.DataFrame(columns, nan_to_null=True).drop(MEDIAN_COLUMNS, strict=False)
     if not (has_several := sizes > 1).any():
         return frame, n_responses
     first_rows = first_rows.filter(has_several)

@@ -39,6 +39,10 @@ class CensoredNumbers(Numeric[CensoredScores]):
     def describes(state: State) -> bool:
         return bool(state.design.censored)
 
+    @property
+    def adds_median(self) -> bool:
+        return self.state.method.response_family.of_times and self.typical_name == "mean"
+
     def _bounds(self, rows: Chunk) -> Bounds:
         bounds = self.design.bounds(rows)
         assert bounds is not None

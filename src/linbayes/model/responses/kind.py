@@ -167,6 +167,11 @@ class ResponseKind(ABC, Generic[Forecast, Sums]):
         return "mean"
 
     @property
+    def adds_median(self) -> bool:
+        """Whether `predict` gives a median, with its interval, beside the mean."""
+        return False
+
+    @property
     def trial_columns(self) -> list[str]:
         """The columns that `trials` reads."""
         return []

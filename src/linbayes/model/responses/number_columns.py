@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from linbayes.model.predicting.request import Request
 
 _NEEDING_A_MEAN = ("mean", "std", "mean_lower", "mean_upper")
+MEDIAN_COLUMNS = ("median", "median_lower", "median_upper")
 _WIDE = 64  # numbers for each row, above which a tile of the usual size has few rows
 
 
@@ -35,7 +36,7 @@ def number_columns(request: Request, rows: Chunk, block: Block) -> tuple[Columns
     values = map_rows(work, block, width=width, cells=cells)
     if since is not None:
         values[np.isnan(since)] = np.nan
-    columns = named_summaries(request, values, rows)
+    columns = named_summaries(request, values, rows, with_median=request.response.adds_median)
     if request.denied_mean:
         denied = request.denied_rows(rows)
         for name in (*_NEEDING_A_MEAN, "risk") if request.unit_loss else _NEEDING_A_MEAN:
@@ -50,14 +51,20 @@ def _summarise_tile(
     span = slice(tile.first, tile.first + len(tile))
     costs = None if costs is None else costs[:, span]
     since = None if since is None else since[span]
-    return np.stack(
-        [summaries(request, predictive, costs, since) for predictive in request.predictives(tile)],
-        axis=1,
-    )
+    by_response = [
+        summaries(request, predictive, costs, since, with_median=request.response.adds_median)
+        for predictive in request.predictives(tile)
+    ]
+    return np.stack(by_response, axis=1)
 
 
 def summaries(
-    request: Request, predictive: Predictive, costs: Matrix | None, since: Vector | None = None
+    request: Request,
+    predictive: Predictive,
+    costs: Matrix | None,
+    since: Vector | None = None,
+    *,
+    with_median: bool = False,
 ) -> Matrix:
     """Return all that is asked of a distribution, in the order of `_names`: (rows, summaries).
 
@@ -73,11 +80,13 @@ def summaries(
         values.append(predictive.std())
     values += [*predictive.interval(level), *predictive.mean_interval(level)]
     n_rows = len(values[0])
-    for time in request.times:
-        if survivors is None:
-            survivors = _given_survival(predictive, np.zeros(n_rows))
-        values.append(np.minimum(predictive.cdf_and_sf(np.full(n_rows, time))[1], 1.0))
-        values += survivors.survival_interval(time, level)
+    if with_median or request.times:
+        survivors = survivors or _given_survival(predictive, np.zeros(n_rows))
+        if with_median:
+            values += [predictive.quantile(0.5), *survivors.median_interval(level)]
+        for time in request.times:
+            values.append(np.minimum(predictive.cdf_and_sf(np.full(n_rows, time))[1], 1.0))
+            values += survivors.survival_interval(time, level)
     values += map(predictive.quantile, request.quantiles)
     if request.ranges:
         values += list(request.ranges.probabilities(predictive).T)
@@ -86,11 +95,13 @@ def summaries(
     return np.array(values).T
 
 
-def _names(request: Request) -> list[str]:
+def _names(request: Request, with_median: bool) -> list[str]:
     """List the names of the `summaries`. A median has no standard deviation beside it."""
     typical = request.response.typical_name
     names = ["mean", "std"] if typical == "mean" else [str(typical)]
     names += ["lower", "upper", f"{typical}_lower", f"{typical}_upper"]
+    if with_median:
+        names += MEDIAN_COLUMNS
     for time in map(label_of, request.times):
         names += [f"p_after_{time}", f"lower_after_{time}", f"upper_after_{time}"]
     names += [f"q_{label_of(probability)}" for probability in request.quantiles]
@@ -101,9 +112,11 @@ def _names(request: Request) -> list[str]:
     return names
 
 
-def named_summaries(request: Request, values: Array, rows: Chunk) -> Columns:
+def named_summaries(
+    request: Request, values: Array, rows: Chunk, *, with_median: bool = False
+) -> Columns:
     """Turn (rows, responses, summaries) into columns, with any decision among the ranges."""
-    names = _names(request)
+    names = _names(request, with_median)
     table = values.reshape(-1, len(names))
     columns: Columns = dict(zip(names, table.T, strict=True))
     if request.loss is not None:
