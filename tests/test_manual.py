@@ -92,11 +92,14 @@ def test_the_demo_shows_no_negative_intake():
         assert len(numbers) > 10 and min(map(float, numbers)) > 0
 
 
-@pytest.mark.parametrize(
-    "page",
-    [p for p in PAGES if re.search(r"```python|\nlinbayes ", p.read_text("utf-8"))],
-    ids=lambda p: p.name,
-)
+def has_code(page):
+    return any(
+        language == "python" or re.search(r"^linbayes ", code, re.M)
+        for language, code, _ in CODE.findall(page.read_text("utf-8"))
+    )
+
+
+@pytest.mark.parametrize("page", list(filter(has_code, PAGES)), ids=lambda page: page.name)
 def test_the_code_on_a_page_runs(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     run("demo", "--save", ".")
@@ -203,6 +206,12 @@ def test_every_page_is_in_the_readme_and_the_site():
     for page in ROOT.glob("docs/**/*.md"):
         name = page.relative_to(ROOT / "docs").with_suffix("").as_posix()
         assert f"(docs/{name}.md)" in readme and f"   {name}\n" in index
+
+
+def test_the_chinese_readme_lists_every_recipe():
+    chinese = (ROOT / "README.zh.md").read_text("utf-8")
+    for page in ROOT.glob("docs/gallery/*.md"):
+        assert f"(docs/gallery/{page.name})" in chinese
 
 
 def test_the_hints_of_every_public_call_resolve():

@@ -66,6 +66,15 @@ def test_an_unpenalised_ordinal_fit_fails_only_the_checks_whose_classes_are_sepa
     assert all(isinstance(own.__cause__ or own, lb.SeparationError) for own in failures)
 
 
+@pytest.mark.filterwarnings("ignore::UserWarning")
+@pytest.mark.parametrize("estimator", [lb.BetaRegression(), lb.BayesianBetaRegression()], ids=repr)
+def test_a_beta_fit_fails_only_the_checks_whose_responses_are_not_shares(estimator):
+    results = check_estimator(estimator, on_fail=None)
+    failures = [result["exception"] for result in results if result["status"] == "failed"]
+    assert len(failures) < len(results)
+    assert all("share" in str(own.__cause__ or own.__context__ or own) for own in failures)
+
+
 def test_priors_survive_cloning():
     data = table().to_pandas()
     for prior in (lb.Prior({"a": (1, 0.1)}), lb.NormalInverseGamma(0, 1, 1, 1)):

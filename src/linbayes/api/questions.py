@@ -162,8 +162,9 @@ class Questions(Fitted):
     def anova(self) -> Frame:
         """Test each term after all the others that don't contain it (type II tests).
 
-        The table has ``term, df, statistic, p_value``. The statistic is F for `ols` and `reml`, and
-        Wald's chi-square otherwise. Where the test is by F, ``df_error`` comes last.
+        The table has ``term, df, statistic, p_value``. Each is a Wald test. The statistic is F
+        where the coefficients have t tests, and ``df_error`` then comes last. Otherwise it is
+        chi-square.
         """
         from linbayes.model.questions import coefficients
 
