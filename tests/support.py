@@ -165,6 +165,9 @@ SEVERAL = {
     "probit-groups": ("c", " + (1 | h)", "bayes-logistic", {"link": "probit"}),
     "probit-ratings": ("r", "", "bayes-ordinal", {"link": "probit"}),
     "probit-ends": ("se", "", "beta", {"link": "probit"}),
+    "cloglog": ("c", "", "bayes-logistic", {"link": "cloglog"}),
+    "additive": ("v", "", "bayes-gamma", {"link": "identity"}),
+    "fixed-power": ("vz", "", "tweedie", {"power": 1.4}),
     "laplace": ("m", " + (1 | h)", "poisson", {}),
 }
 

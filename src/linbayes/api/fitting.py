@@ -48,11 +48,12 @@ def fit(
         "sampling". A proportion's trials need no kind.
     **options
         The matching estimator's options (but `C` is infinite by default); ``baseline={column:
-        level}``; ``event=label``; ``order=[lowest, ...]``; ``link="probit"`` for two classes,
-        ordered ones or shares; ``noise="~ x"`` for noise that varies;
-        ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros; ``errors="robust"`` or
-        ``"classical"``; ``cluster=column`` and ``survey_strata=column``; ``se=column`` for known
-        errors; ``subject=column`` for spans of ``Surv``, and ``censored=[value, ...]`` for its
+        level}``; ``event=label``; ``order=[lowest, ...]``; ``link="probit"``, ``"cloglog"``,
+        ``"log"`` or ``"identity"``; ``power=1.5`` for a fixed Tweedie power; ``noise="~ x"`` for
+        noise that varies; ``zeros="~ x"`` or ``hurdle="~ x"`` for extra zeros;
+        ``errors="robust"`` or ``"classical"``; ``cluster=column`` and ``survey_strata=column``;
+        ``se=column`` for known errors;
+        ``subject=column`` for spans of ``Surv``, and ``censored=[value, ...]`` for its
         status; ``impute=True`` to keep rows that lack a predictor; ``check=True`` to test an
         approximate posterior; and the reading options `sheet`, `encoding`, `separator`, `decimal`,
         `date_format`, `skip_rows`, `missing`, `names` and `comment`.

@@ -69,10 +69,13 @@ LABELS = {
     "calibration_slope": "Calibration slope (1 is right)",
     "calibration_intercept": "Calibration intercept (0 is right)",
 }
-_SHOWN_WITHOUT_INTERVALS = {"response", "class", "term", "estimate", "odds_ratio", "ratio", "sd"}
+_SHOWN_WITHOUT_INTERVALS = {"response", "class", "term", "estimate", "sd"}
+_SHOWN_WITHOUT_INTERVALS |= {"odds_ratio", "risk_ratio", "ratio"}
 _SHORT_HEADERS = {
     "odds_ratio_lower": "or_lower",
     "odds_ratio_upper": "or_upper",
+    "risk_ratio_lower": "rr_lower",
+    "risk_ratio_upper": "rr_upper",
     "hazard_ratio_lower": "hr_lower",
     "hazard_ratio_upper": "hr_upper",
     "time_ratio_lower": "tr_lower",

@@ -273,7 +273,7 @@ class BetaRegression(FamilyRegressor):
     Parameters
     ----------
     fit_intercept : bool
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog", "log", "identity"}
         The link of the mean.
 
     Examples
@@ -298,7 +298,7 @@ class BayesianBetaRegression(BayesianFamilyRegressor):
     ----------
     prior, method, fit_intercept
         As in `BayesianPoissonRegression`.
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog", "log", "identity"}
         The link of the mean.
 
     Examples
@@ -329,6 +329,8 @@ class TweedieRegression(FamilyRegressor):
     Parameters
     ----------
     fit_intercept : bool
+    power : float or None
+        A fixed p, between 1 and 2. By default it is learned.
 
     Examples
     --------
@@ -341,6 +343,10 @@ class TweedieRegression(FamilyRegressor):
     dispersion_ = Statistic("dispersion", "The estimate of φ.")
     power_ = Statistic("power", "The estimate of p.")
 
+    def __init__(self, *, fit_intercept: bool = True, power: float | None = None) -> None:
+        super().__init__(fit_intercept=fit_intercept)
+        self.power = power
+
 
 class BayesianTweedieRegression(WidenedFamilyRegressor):
     """Amounts with exact zeros and a variance of φ μ ** p, with φ and p integrated out.
@@ -349,6 +355,8 @@ class BayesianTweedieRegression(WidenedFamilyRegressor):
     ----------
     prior, method, errors, fit_intercept
         As in `BayesianPoissonRegression`, but with no expectation propagation.
+    power : float or None
+        As in `TweedieRegression`.
 
     Examples
     --------
@@ -360,3 +368,15 @@ class BayesianTweedieRegression(WidenedFamilyRegressor):
     _model = "bayes-tweedie"
     dispersion_ = Statistic("dispersion", "The estimate of φ.")
     power_ = Statistic("power", "The estimate of p.")
+
+    def __init__(
+        self,
+        *,
+        prior: Prior | None = None,
+        method: str = "auto",
+        errors: str = "auto",
+        fit_intercept: bool = True,
+        power: float | None = None,
+    ) -> None:
+        super().__init__(prior=prior, method=method, errors=errors, fit_intercept=fit_intercept)
+        self.power = power

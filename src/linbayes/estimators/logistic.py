@@ -110,7 +110,7 @@ class LogisticRegression(LogisticClassifier):
     cv : int or splitter
         For ``C="cv"``: the number of folds, to which each class is dealt in turn; or a splitter
         such as `StratifiedKFold`.
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog", "log", "identity"}
         The link of the event's probability. More than two classes need the logit.
 
     Examples
@@ -179,7 +179,7 @@ class BayesianLogisticRegression(LogisticClassifier):
     predictive : {"quadrature", "probit", "plugin"}
         How probabilities are averaged over the posterior.
     fit_intercept : bool
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog", "log", "identity"}
         As in `LogisticRegression`. The default prior's sds are converted to the link's units.
 
     Examples

@@ -82,7 +82,7 @@ class OrdinalRegression(OrdinalClassifier):
     ----------
     order : sequence or None
         The classes, from the lowest up. By default, that of an ordered category, or sorted.
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog"}
         The logit gives proportional odds.
 
     Examples
@@ -108,7 +108,7 @@ class BayesianOrdinalRegression(OrdinalClassifier):
         As in `OrdinalRegression`.
     prior : Prior or None
         By default, sd 2.5 on the slopes of standardised columns.
-    link : {"logit", "probit"}
+    link : {"logit", "probit", "cloglog"}
         As in `OrdinalRegression`. The default prior's sds are converted to the link's units.
 
     Examples

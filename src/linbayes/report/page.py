@@ -35,6 +35,8 @@ _GLOSSARY = {
     ),
     "Standard error": "The typical size of an estimate's error.",
     "Odds ratio": "The factor by which the odds of the event change for one unit of a column.",
+    "Risk ratio": "The factor by which the chance of the event changes for one unit of a column.",
+    "Risk difference": "The change in the chance of the event for one unit of a column.",
     "Hazard ratio": "The factor by which the rate of events changes for one unit of a column.",
     "Time ratio": "The factor by which every time is stretched for one unit of a column.",
     "Censored": "Of a row whose value is known only to lie beyond a limit, or between two.",
@@ -158,7 +160,7 @@ def write_report(
             word: meaning
             for word, meaning in _GLOSSARY.items()
             if (state.design.classes or word != "Precision")
-            and re.search(rf"(?<!odds )(?<!hazard )(?<!time )\b{word.casefold()}", words)
+            and re.search(rf"(?<!odds )(?<!risk )(?<!hazard )(?<!time )\b{word.casefold()}", words)
         },
         sample=_sample_sentence(table),
     )

@@ -13,16 +13,18 @@ from linbayes.core.families.composed import composed
 from linbayes.core.families.links import LOG, LOGIT
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, Ordinal
 from linbayes.core.families.poisson import Poisson
-from linbayes.core.families.registry import probability_links
+from linbayes.core.families.registry import probability_link
 from linbayes.errors import InputError
 from tests.support import close
 
-# Each link is symmetric, and has its inverse in mpmath and in SciPy here.
+# The symmetric links, with their inverses in mpmath and in SciPy. test_edges.py has the others.
 EXACT = {
     "logit": (lambda x: 1 / (1 + mp.exp(-x)), stats.logistic),
     "probit": (mp.ncdf, stats.norm),
 }
-every_link = pytest.mark.parametrize("link", probability_links(), ids=lambda link: link.name)
+every_link = pytest.mark.parametrize(
+    "link", list(map(probability_link, EXACT)), ids=lambda link: link.name
+)
 
 
 @every_link

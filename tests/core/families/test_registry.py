@@ -1,7 +1,4 @@
-"""Models under each registered link, and under one that this file adds with one class and one line.
-
-That one is the complementary log-log link, which is not symmetric.
-"""
+"""Models under the probit link, and under the complementary log-log, which is not symmetric."""
 
 import json
 import math
@@ -23,64 +20,6 @@ from tests.support import cases, close, run, same_models, same_tables, shared, w
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 NODES, WEIGHTS = np.polynomial.hermite_e.hermegauss(40)
 WEIGHTS = WEIGHTS / WEIGHTS.sum()
-
-
-@dataclass(frozen=True)
-class Gumbel(ProbabilityLink):
-    """F(η) is 1 - exp(-exp(η)) or, for the mirror, exp(-exp(-η)). Its far tails are rough."""
-
-    is_mirror: bool = False
-
-    name = scale = "cloglog"
-    unit = 0.7
-    latent_variance = math.pi**2 / 6
-
-    @property
-    def mirrored(self):
-        return Gumbel(not self.is_mirror)
-
-    def __call__(self, mean):
-        mean = np.clip(mean, 1e-300, 1 - 1e-16)
-        return -np.log(-np.log(mean)) if self.is_mirror else np.log(-np.log1p(-mean))
-
-    def inverse(self, eta):
-        return np.exp(self.log_inverse(eta))
-
-    def log_inverse(self, eta):
-        return self.log_inverse_terms(eta, 0)[0]
-
-    def log_inverse_terms(self, eta, order):
-        rate = np.exp(np.clip(-eta if self.is_mirror else eta, -200, 200))
-        if self.is_mirror:
-            return [-rate, rate, -rate, rate][: order + 1]
-        first = 1 / special.exprel(np.minimum(rate, 700))
-        growth = 1 - np.minimum(rate, 700) - first
-        third = first * (growth**2 - np.minimum(rate, 700) - first * growth)
-        return [np.log(-np.expm1(-rate)), first, first * growth, third][: order + 1]
-
-    def log_mean_terms(self, mean, variance):
-        return self.log_mean_power_terms(mean, variance, np.ones(len(mean)))
-
-    def _averaged(self, function, eta, variance):
-        return function(np.asarray(eta)[..., None] + np.sqrt(variance)[..., None] * NODES) @ WEIGHTS
-
-    def mean(self, eta, variance):
-        return self._averaged(self.inverse, eta, variance)
-
-    def derivatives(self, eta, variance=0.0):
-        def both(points):
-            logs, first, second = self.log_inverse_terms(points, 2)
-            return np.exp(logs) * np.array([first, first**2 + second])
-
-        return tuple(self._averaged(both, eta, variance))
-
-    def moments(self, eta, variance):
-        return self.mean(eta, variance), self._averaged(
-            lambda x: self.inverse(x) ** 2, eta, variance
-        )
-
-
-CLOGLOG = Gumbel()
 # By link: the distribution F, that of minus its variable, and the link in statsmodels.
 PEERS = {
     "probit": (stats.norm, stats.norm, sm.families.links.Probit()),
@@ -92,8 +31,7 @@ Y = DATA["event"].to_numpy()
 
 
 @pytest.fixture(params=list(PEERS))
-def link(request, monkeypatch):
-    monkeypatch.setitem(PROBABILITY_LINKS, "cloglog", f"{__name__}.CLOGLOG")
+def link(request):
     return request.param
 
 
@@ -137,11 +75,13 @@ def test_the_null_model_without_an_intercept(link):
     "case",
     cases(
         "designs/classical.json",
-        lambda every: [c for c in every if c.get("options", {}).get("link") == "probit"],
+        lambda every: [c for c in every if "link" in c["options"]],
     ),
 )
 def test_trials_match_r(case):
-    model = lb.fit(case["formula"], shared(f"designs/{case['file']}"), "logistic", link="probit")
+    model = lb.fit(
+        case["formula"], shared(f"designs/{case['file']}"), "logistic", **case["options"]
+    )
     terms = model.coefficients()["term"]
     expected = ([case["result"][key][term] for term in terms] for key in ("coef", "stderr"))
     same_estimates(model, *expected, 1e-5)
@@ -451,10 +391,10 @@ def test_diagnose_passes_the_model_that_made_the_rows_and_faults_another(link):
     assert 'model="bayes-logistic"' in remedy and 'link="logit"' in remedy
 
 
-def test_the_report_of_a_probit_model_has_no_odds(tmp_path):
-    lb.fit("c ~ a", DATA, link="probit").report(DATA, tmp_path / "page.html")
+def test_the_report_has_no_odds(link, tmp_path):
+    lb.fit("c ~ a", DATA, link=link).report(DATA, tmp_path / "page.html")
     page = (tmp_path / "page.html").read_text()
-    assert "probit scale" in page and "odds" not in page.lower()
+    assert f"{probability_link(link).scale} scale" in page and "odds" not in page.lower()
 
 
 def test_a_plan_counts_the_expected_information(link):
@@ -492,8 +432,9 @@ def test_every_interface_gives_one_model(formula, name, family, estimator, tmp_p
         ("k ~ a", "logistic", {}, 'link="probit" is for two classes, and there are 3'),
         ("k ~ a + (1 | h)", "auto", {}, "use bayes-ordinal"),
         ("c ~ a", "bayes-logistic", {"predictive": "probit"}, 'predictive="probit" is a shortcut'),
-        ("m ~ a", "poisson", {}, "has no option .link"),
-        ("c ~ a", "logistic", {"link": "cloglog"}, "link must be"),
+        ("m ~ a", "poisson", {}, 'link must be "log" or "identity"'),
+        ("y ~ a", "ols", {}, "has no option .link.*is the identity"),
+        ("c ~ a", "logistic", {"link": "cauchit"}, "link must be"),
     ],
 )
 def test_what_has_no_meaning_is_refused(formula, name, options, message):

@@ -55,6 +55,7 @@ def fieller(model, slope, height, t, extra=0.0):
     [
         ("logit", stats.logistic.ppf, [1.54659480599, 2.26214640740, 3.69324961022]),
         ("probit", stats.norm.ppf, [1.51884473283, 2.25806769002, 3.66261436815]),
+        ("cloglog", stats.gumbel_l.ppf, [1.60528181506, 2.44104311362, 3.58203113704]),
     ],
 )
 def test_lethal_doses_are_those_of_dose_p_with_fiellers_limits(link, inverse, of_mass):

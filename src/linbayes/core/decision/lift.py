@@ -11,6 +11,7 @@ import numpy as np
 
 from linbayes.common.arrays import Vector, or_one
 from linbayes.core.decision.ranking import Ranking, auc_within
+from linbayes.core.families.additive import Additive
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.poisson import Poisson
 from linbayes.core.families.tweedie import Tweedie
@@ -26,6 +27,7 @@ def unit_deviances(family: UnivariateFamily | None, y: Vector, mean: Vector) -> 
     A negative binomial keeps its θ. The deviance is NaN for a family that has none in its mean.
     """
     eta = np.log(np.maximum(mean, 1e-300))
+    family = family.base if isinstance(family, Additive) else family
     if isinstance(family, Poisson):
         return 2 * family.loss(y, eta)
     if isinstance(family, Gamma):

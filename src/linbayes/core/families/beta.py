@@ -17,6 +17,7 @@ from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import Response
+from linbayes.core.families.risks import LOG_RISK, LOG_SHARE
 from linbayes.core.families.univariate import ETA, UnivariateFamily
 
 _MOST_LOG_ODDS = 100.0  # past which the mean is held, so that the shapes' polygammas stay finite
@@ -40,7 +41,8 @@ class Beta(UnivariateFamily):
 
     @property
     def links(self) -> tuple[ProbabilityLink, ...]:
-        return probability_links()
+        """Those of a probability, but that a ratio of two means is no risk ratio."""
+        return tuple(LOG_SHARE if link is LOG_RISK else link for link in probability_links())
 
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
         return tuple(cut for cut, has in ((LOWER_CUT, has_low), (UPPER_CUT, has_high)) if has)

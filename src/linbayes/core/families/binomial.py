@@ -9,12 +9,15 @@ from typing import Self
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
-from linbayes.core.families.family import EvidenceDerivatives, Family, RowTerms
-from linbayes.core.families.jet import Jet
+from linbayes.core.families.family import EvidenceDerivatives, Family, Responses, RowTerms
+from linbayes.core.families.jet import Jet, Values
 from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.registry import probability_links
 from linbayes.core.families.response import CLASS
+
+_OfLink = Callable[..., Sequence[Array] | Matrix]
+"""It takes a link and some arrays of one shape, and gives several terms of that shape."""
 
 
 @dataclass(frozen=True)
@@ -29,32 +32,47 @@ class Binomial(Family):
 
     response = CLASS
 
+    def __post_init__(self) -> None:
+        if not isinstance(self.link, ProbabilityLink):  # any is right, so none need be imported
+            super().__post_init__()
+
     @property
     def links(self) -> tuple[ProbabilityLink, ...]:
         return probability_links()
 
     def at(self, dispersion: object, curvature: str = "observed") -> Self:
-        expected = curvature == "expected" and not self.link.canonical
+        # Under the log link an event has no observed curvature, from which a search could start.
+        expected = curvature == "expected" or (curvature == "irls" and not self.link.is_latent)
+        expected = expected and not self.link.canonical
         return self if expected == self.expected else replace(self, expected=expected)
 
-    def link_variance(self, eta: Array) -> float:
-        return self.link.latent_variance
+    def starting_eta(self, y: Responses) -> Array:
+        """Return 0, unless that is an edge. A share of events is then taken as it is."""
+        if self.link.is_latent:
+            return super().starting_eta(y)
+        return self.link(np.where((y > 0) & (y < 1), y, 0.5))
+
+    def link_variance(self, eta: Array) -> Values:
+        return self.link.latent_variance if self.link.is_latent else 1 / self.information(eta)
 
     @property
     def coding(self) -> Matrix:
         """The matrix that takes the free predictors to the two classes' η."""
         return np.array([[0.0], [1.0]])
 
-    def _by_class(
-        self, y: Indices, evaluate: Callable[[ProbabilityLink], Sequence[Array] | Matrix]
-    ) -> Sequence[Array] | Matrix:
+    def _by_class(self, y: Indices, evaluate: _OfLink, *arrays: Array) -> Sequence[Array] | Matrix:
         """Evaluate some terms with the link in rows of class 1, and its mirror in the others."""
         if self.link.mirrored is self.link:
-            return evaluate(self.link)
-        return np.where(y == 1, evaluate(self.link), evaluate(self.link.mirrored))
+            return evaluate(self.link, *arrays)
+        is_event, *whole = np.broadcast_arrays(y == 1, *arrays)
+        of_events = evaluate(self.link, *(array[is_event] for array in whole))
+        terms = np.empty((len(of_events), *is_event.shape))
+        terms[:, is_event] = of_events
+        terms[:, ~is_event] = evaluate(self.link.mirrored, *(array[~is_event] for array in whole))
+        return terms
 
     def _signed_terms(self, y: Indices, signed: Array, order: int) -> Sequence[Array] | Matrix:
-        return self._by_class(y, lambda link: link.log_inverse_terms(signed, order))
+        return self._by_class(y, lambda link, eta: link.log_inverse_terms(eta, order), signed)
 
     def terms(self, y: Indices, eta: Matrix, hessian: bool) -> RowTerms:
         sign = 2.0 * y - 1.0
@@ -72,7 +90,10 @@ class Binomial(Family):
     def mean_terms(self, y: Indices, eta: Matrix, covariances: Array) -> tuple[Matrix, Matrix]:
         sign = 2.0 * y - 1.0
         first, second = self._by_class(
-            y, lambda link: link.mean_log_derivatives(sign * eta[0], covariances[..., 0, 0])
+            y,
+            lambda link, *moments: link.mean_log_derivatives(*moments),
+            sign * eta[0],
+            covariances[..., 0, 0],
         )
         return (-sign * first)[None], -second[None]
 
@@ -97,20 +118,17 @@ class Binomial(Family):
             flat = self.tilted(y.ravel(), mean.ravel(), variance.ravel(), power)
             return flat.reshape(3, *mean.shape)
         sign = 2.0 * y - 1.0
-        signed = sign * mean
-
-        def with_link(link: ProbabilityLink) -> Matrix:
-            terms = link.log_mean_terms(signed, variance)
-            if isinstance(power, np.ndarray) and (rows := power < 1).any():
-                terms[:, rows] = link.log_mean_power_terms(
-                    signed[rows], variance[rows], power[rows]
-                )
-            return terms
-
-        terms = np.asarray(self._by_class(y, with_link))
+        terms = np.asarray(self._by_class(y, _tilted, sign * mean, variance, np.asarray(power)))
         terms[1] *= sign
         return terms
 
     def log_likelihood(self, y: Indices, eta: Array) -> Matrix:
         signed = (2.0 * y - 1.0) * eta[0]
-        return self._by_class(y, lambda link: [link.log_inverse(signed)])[0]
+        return self._by_class(y, lambda link, eta: [link.log_inverse(eta)], signed)[0]
+
+
+def _tilted(link: ProbabilityLink, mean: Vector, variance: Vector, power: Vector) -> Matrix:
+    terms = link.log_mean_terms(mean, variance)
+    if power.ndim and (rows := power < 1).any():
+        terms[:, rows] = link.log_mean_power_terms(mean[rows], variance[rows], power[rows])
+    return terms

@@ -149,6 +149,10 @@ class Family(ABC):
         """
         return self
 
+    def in_units(self, unit: float) -> Self:
+        """Return the family of a response of this typical size, if its link needs to know that."""
+        return self
+
     def with_precisions(self, precision: Values) -> Self:
         """Return the family of rows with these precisions, which divide any dispersion it has."""
         return self

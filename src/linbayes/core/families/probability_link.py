@@ -7,12 +7,15 @@ from abc import ABC, abstractmethod
 import numpy as np
 from scipy.special import expit
 
-from linbayes.common.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp
+from linbayes.common.arrays import Array, Matrix, Vector, log_softmax, log_sum_exp, runs
 from linbayes.core.families.jet import Jet, Values
-from linbayes.core.integration.rules import sinh_rule
+from linbayes.core.integration.rules import moved_hermite, sinh_rule
 
 LOGIT_INTERCEPT_SD = 10.0  # of the default prior on a centred intercept or a cut point, in logits
 _NODES = 128  # enough for 1e-8 at an sd of 30
+_HERMITE_NODES = np.array([5, 12, 32])  # which do as well, each up to an sd in `_NARROW`
+_NARROW = np.array([0.1, 0.6, 1.3])  # in the link's units
+_AT_ONCE = 2**16  # nodes times rows, so that the arrays stay in the processor's cache
 _NEWTON_STEPS = 60  # at most, towards the mode of a tilted Gaussian
 
 
@@ -28,6 +31,7 @@ class ProbabilityLink(ABC):
     unit: float  # the change in η that does about as much as one logit
     latent_variance: float  # of the distribution F
     canonical = False  # whether a binomial row's observed information is its expected one
+    is_latent = True  # whether that error may take any value, as cut points need
 
     linear = mean_can_diverge = False
 
@@ -119,10 +123,14 @@ class ProbabilityLink(ABC):
             (weights * second).sum(axis=0).reshape(means.shape),
         )
 
+    def tilted_start(self, mean: Vector, variance: Vector, power: Vector) -> Vector:
+        """Return where to start the search for the mode of F ** power times a Gaussian."""
+        return mean
+
     def log_mean_power_terms(self, mean: Vector, variance: Vector, power: Vector) -> Matrix:
         """Return `log_mean_terms` for F ** power, which a row of fractional weight contributes."""
         variance = np.maximum(variance, 1e-12)
-        mode = mean
+        mode = self.tilted_start(mean, variance, power)
         for _ in range(_NEWTON_STEPS):
             _, first, second = self.log_inverse_terms(mode, 2)
             tilted_variance = variance / (1 - power * second * variance)
@@ -131,12 +139,25 @@ class ProbabilityLink(ABC):
             if not moving.any():
                 break
             mode = np.where(moving, mode + step, mode)
-        eta, log_weights = self._nodes(mean, np.sqrt(variance), mode, np.sqrt(tilted_variance))
+        sd, width, terms = np.sqrt(variance), np.sqrt(tilted_variance), np.empty((3, len(mean)))
+        tiers = _NARROW.searchsorted(sd / self.unit)
+        for tier, count in enumerate([*_HERMITE_NODES.tolist(), _NODES]):
+            for rows in runs(np.flatnonzero(tiers == tier), _AT_ONCE // count):
+                if count == _NODES:
+                    eta, logs = self._nodes(mean[rows], sd[rows], mode[rows], width[rows])
+                else:
+                    eta, logs = moved_hermite(count, sd[rows], mode[rows] - mean[rows], width[rows])
+                    eta += mean[rows]
+                terms[:, rows] = self._tilted_terms(eta, logs, power[rows])
+        return terms
+
+    def _tilted_terms(self, eta: Matrix, log_weights: Matrix, power: Vector) -> Matrix:
         logs, first, second = (power * term for term in self.log_inverse_terms(eta, 2))
-        tilted = np.exp(log_softmax(log_weights + logs, axis=0))
+        total = log_sum_exp((log_weights + logs).T)
+        tilted = np.exp(log_weights + logs - total)
         gradient = (tilted * first).sum(axis=0)
         hessian = (tilted * (second + (first - gradient) ** 2)).sum(axis=0)
-        return np.array([log_sum_exp((log_weights + logs).T), gradient, -hessian])
+        return np.array([total, gradient, -hessian])
 
     def _nodes(
         self, mean: Vector, sd: Vector, mode: Vector, width: Vector

@@ -15,6 +15,9 @@ if TYPE_CHECKING:
 PROBABILITY_LINKS = {
     "logit": "linbayes.core.families.links.LOGIT",
     "probit": "linbayes.core.families.probit.PROBIT",
+    "cloglog": "linbayes.core.families.cloglog.CLOGLOG",
+    "log": "linbayes.core.families.risks.LOG_RISK",
+    "identity": "linbayes.core.families.risks.IDENTITY_RISK",
 }
 """Where each link is defined. The first is the default."""
 

@@ -39,6 +39,7 @@ class Tweedie(UnivariateFamily):
 
     power: Values = 1.5
     typical: float = 1.0
+    has_given_power: bool = False  # which its predictor then doesn't move
     link: Link = field(default=LOG, kw_only=True)
 
     links = (LOG,)
@@ -50,9 +51,18 @@ class Tweedie(UnivariateFamily):
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
         return ("power",)
 
+    def with_power(self, power: float) -> Self:
+        return replace(self, power=float(power), has_given_power=True)
+
+    def power_at(self, eta: Array) -> Array:
+        """Return the power at each value of its predictor."""
+        return self.power + 0 * eta if self.has_given_power else power_of(eta)
+
     def moved(self, name: str, eta: Array) -> Self:
         if name != "power":
             return super().moved(name, eta)
+        if self.has_given_power:
+            return self
         # A power has no formula, and one that rows share is far cheaper.
         is_shared = np.ndim(eta) and (eta == eta[..., :1]).all()
         return replace(self, power=power_of(eta[..., :1] if is_shared else eta))

@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Self
 
 import numpy as np
@@ -17,6 +18,7 @@ from linbayes.core.families.family import (
     RowTerms,
 )
 from linbayes.core.families.jet import Jet, Values
+from linbayes.core.families.links import Link
 from linbayes.core.integration.rules import hermite, moved_hermite, sinh_rule
 
 ETA, POWER = 0, 1
@@ -99,6 +101,16 @@ class OnePredictor(Family):
         """
         return self.at(self.dispersion * np.exp(2 * np.clip(eta, -100.0, 100.0)))
 
+    def bending(self, eta: Array) -> Values:
+        """Return the link's `bending`, or by row what stands for it where that depends on η."""
+        return self.link.bending
+
+    def wide_rule(
+        self, n: int, sd: Vector, centre: Vector, width: Vector, *, mean: Vector
+    ) -> tuple[Matrix, Matrix]:
+        """Return the rule over a Gaussian η of this mean, where a few Hermite nodes won't do."""
+        return sinh_rule(n, sd, centre, width)
+
     def link_variance(self, eta: Array) -> Values:
         return np.log1p(1 / self.information(np.maximum(eta, -300.0)))
 
@@ -128,10 +140,12 @@ class OnePredictor(Family):
         least = family.information(mean) if self.link.linear else self.link.bending
         variance = np.maximum(variance, 1e-12 / (family.irls(y, mean)[1] + least))
         centre, width = family._tilted_mode(y, mean, variance, power)
-        gentle = (width**2 * (1 + _GENTLE) > variance) & (variance * self.link.bending < _GENTLE)
+        gentle = (width**2 * (1 + _GENTLE) > variance) & (variance * self.bending(mean) < _GENTLE)
         terms = np.empty((3, len(y)))
-        for rule, n_nodes, chosen in ((moved_hermite, 9, gentle), (sinh_rule, 36, ~gentle)):
+        for n_nodes, chosen in ((9, gentle), (36, ~gentle)):
             for rows in runs(np.flatnonzero(chosen), _AT_ONCE // n_nodes):
+                wide_rule = partial(self.wide_rule, mean=mean[rows])
+                rule = moved_hermite if chosen is gentle else wide_rule
                 offsets, logs = rule(n_nodes, np.sqrt(variance[rows]), centre[rows], width[rows])
                 logs -= power[rows] * self.at(dispersion[rows]).loss(y[rows], mean[rows] + offsets)
                 top = logs.max(axis=0)
@@ -188,6 +202,19 @@ class UnivariateFamily(OnePredictor):
         """Return two terms by row, such that the ratio of their sums estimates the dispersion."""
         return (y - mean) ** 2 / self.at(1.0).variance(mean, mean**2), np.ones(len(y))
 
+    def with_link(self, name: str) -> UnivariateFamily:
+        """Return the family under the link of this name, which its model's options have checked."""
+        if links := [link for link in self.links if link.name == name]:
+            return replace(self, link=links[0])  # type: ignore[call-arg]
+        from linbayes.core.families.additive import Additive
+
+        return Additive(base=self)
+
+    def rough_scale(self, eta: Vector, variance: Vector) -> tuple[Link, Vector, Vector]:
+        """Return a scale on which Y is roughly Gaussian, and its mean and sd there."""
+        noise = self.dispersion if self.link.linear else self.link_variance(eta)
+        return self.link, eta, np.sqrt(variance + noise)
+
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
         """Name the family's further parameters, given which ends of its range occur in the rows."""
         return ()
@@ -211,7 +238,7 @@ class UnivariateFamily(OnePredictor):
 
         All arguments are of one length. A `sharp` function is a density, which may lie far out.
         """
-        sharpness = variance * np.maximum(self.information(mean), self.link.bending)
+        sharpness = variance * np.maximum(self.information(mean), self.bending(mean))
         tiers = _TIERS.searchsorted(sharpness, "right")
         sd = np.sqrt(variance)
         focus = np.maximum(y, 0.0) + 0.5 if self.response.whole else y
@@ -230,7 +257,7 @@ class UnivariateFamily(OnePredictor):
                     continue
                 family = self._of_rows(rows)
                 centre, width = family._tilted_mode(focus[rows], mean[rows], variance[rows], 1.0)
-                offsets, logs = sinh_rule(n_nodes, sd[rows], centre, width)
+                offsets, logs = self.wide_rule(n_nodes, sd[rows], centre, width, mean=mean[rows])
                 yield rows, offsets, log_softmax(logs, axis=0)
 
     def averaged(self, function: str, y: Vector, mean: Vector, variance: Vector) -> Vector:

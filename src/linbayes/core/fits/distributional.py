@@ -13,7 +13,7 @@ from linbayes.core.families.composed import composed
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.normal import Normal
-from linbayes.core.families.tweedie import Tweedie, power_of
+from linbayes.core.families.tweedie import Tweedie
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.draws import named_dispersions
 from linbayes.core.fits.fit import Columns
@@ -42,7 +42,7 @@ def tweedie_power(fit: RegressionFit) -> float | None:
     """Return the estimate of a Tweedie family's power, which is the last coefficient."""
     if "power" not in fit.stacking.names:
         return None
-    return float(power_of(fit.responses[0].centred[-1]))
+    return float(cast(Tweedie, fit.family).power_at(fit.responses[0].centred[-1]))
 
 
 @dataclass(frozen=True)
@@ -144,7 +144,7 @@ class Distributional(Numbers):
         """
         columns = {} if layout.noise else named_dispersions(fit, dispersions)
         if "power" in fit.stacking.names:
-            columns["power"] = power = power_of(raw[:, -1])
+            columns["power"] = power = cast(Tweedie, fit.family).power_at(raw[:, -1])
             if not layout.noise:  # var(Y) = φ μᵖ, so φ has the unit of Y to the power 2 - p
                 columns["dispersion"] = columns["dispersion"] * self.response_unit ** (2 - power)
         formulas = zip(layout.formulas.items(), fit.stacking.places[1:], strict=False)

@@ -105,6 +105,7 @@ class RegressionFit(Fit):
     periods: Clock | None = None  # of times whose events are known only to within one
     median_of_mean: bool = False  # whether the mean time is reported by its posterior median
     weight_unit: float = 1.0  # the precision of the row whose dispersion the posterior holds
+    link_unit: float = 1.0  # the mean response, under the identity link of a count or an amount
     variance_test: VarianceTest | None = None
     row_effects: RowEffects | None = None  # of new rows, where that test denies the family
 
@@ -397,7 +398,7 @@ class RegressionFit(Fit):
         return np.stack([root @ root.T for root in roots])
 
     def with_family(self, family: Family) -> Self:
-        return replace(self, family=family)
+        return replace(self, family=family.in_units(self.link_unit))
 
     def with_posterior(self, posterior: Posterior) -> Self:
         """Give a fit of one response another posterior."""

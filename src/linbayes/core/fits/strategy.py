@@ -33,6 +33,7 @@ class Reason(StrEnum):
     SMALL_MODEL = "small_model"
     SMALL_GROUPS = "small_groups"
     FEW_ROWS_FOR_EACH = "few_rows_for_each"
+    LINK_HAS_EDGE = "link_has_edge"
     MANY_ROWS = "many_rows"
     MANY_COEFFICIENTS = "many_coefficients"
     NO_EP = "no_ep"

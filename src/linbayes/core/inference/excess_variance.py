@@ -15,6 +15,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, capped_exp
+from linbayes.core.families.additive import Additive
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.joint import CompoundFamily
@@ -48,7 +49,7 @@ class _Sums(NamedTuple):
 
 def has_variance_function(family: Family) -> bool:
     """Say whether this is a natural exponential family that the test suits."""
-    return isinstance(family, Poisson | Gamma | Tweedie)
+    return isinstance(family, Poisson | Gamma | Tweedie | Additive)
 
 
 def _moments(family: UnivariateFamily, mean: Vector, *, above_zero: bool) -> Matrix:
@@ -102,6 +103,8 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector
         y = rows.y.reshape(len(rows))
         eta = predictor.eta(rows)
         eta_variance = predictor.first_variances(rows)
+        if isinstance(family, Additive):
+            eta[0], eta_variance = family.in_logs(eta[0], eta_variance)
         mean = capped_exp(eta[0] + np.minimum(eta_variance, 4.0) / 2)
         mean = np.maximum(mean, least_mean)
         dispersion = typical_dispersion(family) / predictor.precision(rows)

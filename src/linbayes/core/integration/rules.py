@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from functools import cache
+from itertools import pairwise
 
 import numpy as np
 from scipy.special import gammaincinv, ndtr
@@ -45,6 +47,32 @@ def sinh_rule(n: int, sd: Vector, centre: Vector, width: Vector) -> tuple[Matrix
     # This is du = width cosh(t) dt, times the Gaussian's constant.
     spacing = (exp_t + 1 / exp_t) * (step * width / sd / math.sqrt(8 * math.pi))
     return offsets, np.log(spacing) - (offsets / sd) ** 2 / 2
+
+
+@cache
+def _legendre(n: int) -> tuple[Matrix, Matrix]:
+    """Return columns of the n Gauss-Legendre nodes and weights on [0, 1]."""
+    nodes, weights = np.polynomial.legendre.leggauss(n)
+    return (nodes[:, None] + 1) / 2, weights[:, None] / 2
+
+
+def split_rule(
+    n: int, sd: Vector, centre: Vector, width: Vector, cuts: Sequence[Vector]
+) -> tuple[Matrix, Matrix]:
+    """Return what `sinh_rule` does, for an f that has corners at the rising `cuts`.
+
+    Each stretch of t between them has a Gauss-Legendre rule of n nodes.
+    """
+    first = np.arcsinh((-_REACH * sd - np.maximum(centre, 0.0)) / width)
+    last = np.arcsinh((_REACH * sd - np.minimum(centre, 0.0)) / width)
+    corners = (np.clip(np.arcsinh((cut - centre) / width), first, last) for cut in cuts)
+    nodes, weights = _legendre(n)
+    stretches = list(pairwise([first, *corners, last]))
+    t = np.vstack([low + (high - low) * nodes for low, high in stretches])
+    steps = np.vstack([(high - low) * weights for low, high in stretches])
+    offsets = centre + width * np.sinh(t)
+    spacing = steps * np.cosh(t) * (width / sd / math.sqrt(math.tau))
+    return offsets, np.log(spacing + 1e-300) - (offsets / sd) ** 2 / 2
 
 
 @cache

@@ -18,6 +18,7 @@ from linbayes.core.factors.owners import Owners
 from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.factors.registry import kind_of
 from linbayes.core.factors.structure import Structure
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Family, Skewed
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import are_bounds
@@ -83,7 +84,9 @@ class SkewByRow:
     ) -> Coefficients:
         eta, covariances = self.eta(rows, gaussians.mean), self.covariances(rows, gaussians)
         if not (whole or family.link.linear):
-            covariances = damped_where_loose(covariances)
+            # Only under a link with an edge can the unit of η be far from a logit.
+            square = family.link.unit**2 if isinstance(family.link, Edged) else 1.0
+            covariances = damped_where_loose(covariances / square) * square
         skew = cast(Skewed, family).skew(rows.y, eta, covariances)
         return self.summed(rows, rows.weighted(skew / -2))
 

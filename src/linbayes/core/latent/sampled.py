@@ -6,7 +6,7 @@ are fitted to them. The other nodes take the same ones, in their own standard co
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 
 import numpy as np
@@ -24,12 +24,15 @@ from linbayes.common.arrays import (
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import plain_gaussians
 from linbayes.core.factors.protocol import Gaussians
+from linbayes.core.families.family import Family
 from linbayes.core.families.joint import has_noise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.latent.designs import Designs
 from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import Integrated
+from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.skew import SLIGHT, split
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
@@ -64,6 +67,26 @@ def resampled(problem: FamilyEvidence, integrated: Integrated) -> GaussianMixtur
         # Counts near the Poisson limit hide the mean's tails from the node's Gaussian.
         rounds.append(_FOR_LOOSE_COUNTS)
 
+    if (sample := _adapted(log_density, size, rounds)) is None:
+        return None
+    signs, z, weights, mean, root = sample
+    is_measured = has_noise(problem.family) and not problem.family.response.whole
+    if is_measured and 1 / (weights @ weights) < _ENOUGH_FOR_TAILS:
+        return None
+
+    shares, steps, roots = _mixture(
+        np.asarray(np.linalg.solve(root, (z - mean).T).T, float), weights
+    )
+    mean, root = signs * mean, signs[:, None] * root
+    if is_loose:
+        root = _no_narrower(root, node_roots[heaviest, : problem.layout.further[0][1].start])
+    return split(posterior, node_roots, shares, mean + steps @ root.T, root @ roots)
+
+
+def _adapted(
+    log_density: Callable[[Matrix], Vector], size: int, rounds: Sequence[int]
+) -> tuple[Vector, Matrix, Vector, Vector, Matrix] | None:
+    """Return the axes' signs and, along those, weighted points with their mean and root."""
     # Each axis points to its heavier tail, so that the sign of a column plays no part.
     up, down = np.split(log_density(2 * np.vstack([np.eye(size), -np.eye(size)])), 2)
     signs = np.where(up >= down, 1.0, -1.0)
@@ -78,15 +101,29 @@ def resampled(problem: FamilyEvidence, integrated: Integrated) -> GaussianMixtur
             return None
         mean = weights @ z
         root = np.linalg.cholesky((z - mean).T * weights @ (z - mean))
-    is_measured = has_noise(problem.family) and not problem.family.response.whole
-    if is_measured and n_effective < _ENOUGH_FOR_TAILS:
-        return None
+    return signs, z, weights, mean, root
 
-    shares, steps, roots = _mixture(np.linalg.solve(root, (z - mean).T).T, weights)
-    mean, root = signs * mean, signs[:, None] * root
-    if is_loose:
-        root = _no_narrower(root, node_roots[heaviest, : problem.layout.further[0][1].start])
-    return split(posterior, node_roots, shares, mean + steps @ root.T, root @ roots)
+
+def sampled_moments(
+    rows: LatentRows, family: Family, solution: Solution, n_points: int
+) -> tuple[Vector, Matrix] | None:
+    """Return the mean and a root of the covariance of u, whose prior is standard normal.
+
+    The model has no hyperparameters. The result is None if too few points count.
+    """
+    centre, root = solution.point.flat[0], solution.factor.plain_root()[0]
+    basis = solution.factor.roots.columns.times(np.eye(len(centre))[None])[0]
+
+    def log_density(z: Matrix) -> Vector:
+        u = centre + z @ root.T
+        by_run = (Coefficients.of_plain(run @ basis.T) for run in runs(u, 128))
+        logs = np.concatenate([rows.log_likelihoods(family, run) for run in by_run])
+        return np.asarray(logs - row_squares(u) / 2)
+
+    if (sample := _adapted(log_density, root.shape[1], [_ADAPTING_POINTS, n_points])) is None:
+        return None
+    signs, _, _, mean, spread = sample
+    return centre + root @ (signs * mean), root @ (signs[:, None] * spread)
 
 
 def _square_roots(posterior: GaussianMixture, heaviest: int) -> Array:

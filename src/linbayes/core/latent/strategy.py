@@ -19,6 +19,7 @@ from linbayes.core.factors.level_sums import LevelSums, sum_levels, unit_informa
 from linbayes.core.factors.registry import settled_structure, structure_for
 from linbayes.core.factors.structure import Structure
 from linbayes.core.families.distributional import DistributionalFamily
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Averageable, Family, Tiltable
 from linbayes.core.families.joint import JointFamily
 from linbayes.core.families.softmax import Softmax
@@ -228,6 +229,8 @@ def _approximation(family: Family | None, sizes: Sizes) -> tuple[Approximation, 
         n_columns = sizes.n_coefficients if structure is None else structure.n_columns
         if sizes.weight < _ROWS_FOR_EACH_COLUMN * n_columns and not sizes.takes_mode:
             return Approximation.EP, Reason.FEW_ROWS_FOR_EACH
+        if isinstance(family.link, Edged) and sizes.n_coefficients <= _MOST_EP_COEFFICIENTS:
+            return Approximation.EP, Reason.LINK_HAS_EDGE
     if sizes.weight > _MOST_EP_WEIGHT:
         return Approximation.CORRECTED, Reason.MANY_ROWS
     return Approximation.CORRECTED, Reason.MANY_COEFFICIENTS
@@ -242,7 +245,16 @@ def _can_mend_overshoot(family: Family | None, sizes: Sizes) -> bool:
 
 def _refinement(family: Family | None, sizes: Sizes, approximation: Approximation) -> Refinement:
     """Choose the step that gives a small posterior, under a fixed prior, more than two moments."""
-    if family is None or sizes.structure is None or sizes.n_prior_hyperparameters:
+    if family is None or sizes.n_prior_hyperparameters:
+        return Refinement.NONE
+    if approximation is Approximation.EP and isinstance(family.link, Edged):
+        # Near an edge, the sites of a few like events leave the posterior's sd a tenth too small,
+        # and the quadrature of its third cumulants would reach past the edge.
+        is_few = sizes.weight <= _SAMPLED_ROWS / _importance_points(sizes)
+        is_narrow = sizes.n_coefficients <= _MOST_SAMPLED_COEFFICIENTS
+        has_groups = sizes.structure is not None and sizes.structure.n_levels
+        return Refinement.IMPORTANCE if is_few and is_narrow and not has_groups else Refinement.NONE
+    if sizes.structure is None:
         return Refinement.NONE
     if approximation is Approximation.EP and not family.log_concave:
         is_small = sizes.n_coefficients <= _MOST_SKEWED_COEFFICIENTS

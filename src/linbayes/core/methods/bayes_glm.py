@@ -133,6 +133,11 @@ class BayesFamily(FamilyMethod):
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         """Rebuild the fit's latent model, and test its posterior by importance sampling."""
+        return self.in_units(fit.link_unit)._check(fit, source, draws, seed)
+
+    def _check(
+        self, fit: RegressionFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
         if fit.is_widened:  # it is the approximation that is tested, and not the family
             fit = replace(self.fit(source), moments=fit.moments, levels=fit.levels)
         rows = self.rows(source.map(fit.as_fitted) if fit.periods else source)

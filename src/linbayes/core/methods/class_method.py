@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 
@@ -12,11 +13,18 @@ from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.methods.edges import require_inside
 from linbayes.core.methods.method import F, Method
 from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, quoted
+
+_TITLES = {"log": "log-binomial", "identity": "identity-link binomial"}
+_MEANINGS = {
+    "log": "logs of risk ratios, each of which is the factor on its chance for one unit",
+    "identity": "risk differences, each of which is the change in its chance for one unit",
+}
 
 
 @dataclass(frozen=True)
@@ -47,8 +55,16 @@ class NominalRegression(ClassRegression):
     def title(self) -> str:
         if self.link is LOGIT:
             return super().title
-        name = self.link.name
+        name = _TITLES.get(self.link.name, self.link.scale)
         return super().title.replace("logistic", name).replace("Logistic", name.capitalize())
+
+    def run(
+        self, source: Source, previous: RegressionFit | None = None, **how: Any
+    ) -> RegressionFit:
+        source = source if self.link.is_latent else source.kept()
+        fit = super().run(source, previous, **how)
+        require_inside(fit, source)
+        return fit
 
     def require_terms(self, layout: Layout) -> None:
         self._require_link(layout)
@@ -72,8 +88,9 @@ class NominalRegression(ClassRegression):
         """Say what the coefficients are. With `class_scores`, no class is the baseline."""
         first, second, *others = map(quoted, layout.outcomes)
         if self.link is not LOGIT:
-            scale = self.link.scale
-            return f"The event is {second}: coefficients are on the {scale} scale of its chance."
+            on_scale = f"on the {self.link.scale} scale of its chance"
+            meaning = _MEANINGS.get(self.link.name, on_scale)
+            return f"The event is {second}: coefficients are {meaning}."
         if not others:
             return f"The event is {second}: coefficients are log odds of {second} against {first}."
         if class_scores:

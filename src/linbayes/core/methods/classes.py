@@ -107,6 +107,14 @@ class OrdinalLikelihood(ClassRegression):
 
     is_ordinal = True
 
+    def __post_init__(self) -> None:
+        if not self.link.is_latent:
+            raise InputError(
+                f'link="{self.link.name}" is for two classes. Between cut points it would give '
+                'chances below 0. Use "logit", "probit" or "cloglog", and ask effects for '
+                "differences or ratios."
+            )
+
     def takes_scales(self) -> bool:
         return True
 

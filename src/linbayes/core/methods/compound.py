@@ -12,7 +12,9 @@ import numpy as np
 
 from linbayes.common.arrays import row_squares
 from linbayes.common.notices import Notice
+from linbayes.core.families.additive import Additive
 from linbayes.core.families.composed import composed
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT
 from linbayes.core.families.precisions import WithPrecisions
@@ -126,6 +128,11 @@ class CompoundModel:
                     f"{layout.outcomes[0]} has no zeros, so {option}= has nothing to model. "
                     "Drop it."
                 )
+        if isinstance(link := self.family.link, Edged) and self.stacking.n_cuts:
+            raise InputError(
+                f'{layout.outcomes[0]} is exactly 0 or 1 in some rows, and link="{link.name}" '
+                "can't say how likely that is. Drop link, and ask effects for the effect."
+            )
         if self.precisions and self.stacking.n_cuts:
             raise InputError(
                 f"{layout.outcomes[0]} is exactly 0 or 1 in some rows, and a precision can't say "
@@ -145,7 +152,9 @@ class CompoundModel:
         base = self.likelihood
         design = None
         if flat:
-            mean, design = flat_prior(source, in_units=base.link.linear)
+            mean, design = flat_prior(
+                source, in_units=base.link.linear or isinstance(base, Additive)
+            )
         else:
             mean = prior_for_rows(base, source, stated)
         parts = [PlainPrior.of(mean, design)]
@@ -155,7 +164,9 @@ class CompoundModel:
         )
         for name in self.stacking.names[len(parts) - 1 :]:
             sd = _POWER_SD if name == "power" else base.link.intercept_sd  # else it is a cut point
-            parts.append(PlainPrior.constant(sd, flat=flat))
+            is_learned = not (isinstance(base, Tweedie) and base.has_given_power)
+            part = PlainPrior.constant(sd, flat=flat)
+            parts.append(part if is_learned else replace(part, dense=part.dense.without_level()))
         if isinstance(base, Tweedie):
             base = replace(base, typical=self._typical)
         if self.precisions:

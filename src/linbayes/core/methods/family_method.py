@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 from abc import abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
+from linbayes.core.families.additive import Additive
 from linbayes.core.families.censored import LocationFamily
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Family
 from linbayes.core.families.precisions import WithPrecisions
 from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.compound import CompoundModel
+from linbayes.core.methods.edges import require_inside
 from linbayes.core.methods.method import (
     Method,
     require_one_response,
@@ -44,10 +47,18 @@ class FamilyMethod(Method[RegressionFit]):
     noise: str | None = field(default=None, kw_only=True)
     zeros: str | None = field(default=None, kw_only=True)
     hurdle: str | None = field(default=None, kw_only=True)
+    power: float | None = field(default=None, kw_only=True)  # of a Tweedie, if it is given
 
     def __post_init__(self) -> None:
         if self.zeros is not None and self.hurdle is not None:
             raise InputError("Give zeros or hurdle, not both.")
+        if isinstance(link := self.family.link, Edged) and (
+            self.noise or self.zeros or self.hurdle
+        ):
+            raise InputError(
+                f'link="{link.name}" takes no noise, zeros or hurdle. Drop link, and ask effects '
+                "for differences or ratios."
+            )
         if self.precisions:
             self._require_one_dispersion(self.row_design.weights or "weight")
 
@@ -68,6 +79,20 @@ class FamilyMethod(Method[RegressionFit]):
             )
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if not isinstance(self.family.link, Edged):
+            return self._fit_rows(source, previous)
+        source, unit = source.kept(), 1.0 if previous is None else previous.link_unit
+        if previous is None and isinstance(self.family, Additive):
+            unit = self.checked_sums(source)[2]
+        fit = self.in_units(unit)._fit_rows(source, previous)
+        require_inside(fit, source)
+        return replace(fit, link_unit=unit)
+
+    def in_units(self, unit: float) -> Self:
+        """Return the method for a response of this typical size."""
+        return replace(self, family=self.family.in_units(unit))
+
+    def _fit_rows(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         fit_family = partial(self.fit_family, previous=previous)
         return fit_with_precisions(fit_family, source) if self.precisions else fit_family(source)
 
@@ -108,6 +133,12 @@ class FamilyMethod(Method[RegressionFit]):
 
     def require_terms(self, layout: Layout) -> None:
         require_one_response(layout, self.name)
+        if layout.offset and isinstance(self.family, Additive):
+            raise InputError(
+                'With link="identity" an offset would be added to the mean, where an exposure '
+                "multiplies it. Drop link, and ask effects for differences. Or multiply each term "
+                "by the exposure, as in y ~ 0 + years + years:x."
+            )
         super().require_terms(layout)
 
     def likelihood_family(self, layout: Layout) -> OnePredictor:
@@ -129,8 +160,12 @@ class FamilyMethod(Method[RegressionFit]):
                 f"Coefficients are on the {link.scale} scale: each {link.ratio.replace('_', ' ')} "
                 f"is the factor on the {link.multiplies} for one unit."
             )
+        elif link.scale == "identity":
+            sentences.append("The link is the identity: coefficients are differences in the mean.")
         elif not link.linear:
             sentences.append(f"Coefficients are on the {link.scale} scale of the mean.")
+        if self.power is not None:
+            sentences.append(f"The power is fixed at {self.power:g}.")
         if fit.precisions and (parameter := self.family.dispersion_parameter):
             sentences.append(
                 f"Weights are precisions, so {parameter.name} is that of a row of weight 1."

@@ -11,6 +11,7 @@ from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.laplace import estimated_scale_sentences, with_errors
+from linbayes.core.methods.pearson import PEARSON, with_pearson_errors
 from linbayes.core.methods.plain_glm import PlainGlm
 from linbayes.core.methods.precisions import pearson_factor
 from linbayes.core.summaries.blocks import Source
@@ -35,7 +36,18 @@ class MaximumLikelihood(FamilyMethod):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         scales = estimated_scale_sentences(fit, layout)
-        return [*super().describe(fit, layout), *scales]
+        pearson = [PEARSON] if self._takes_pearson_errors(layout) else []
+        return [*super().describe(fit, layout), *scales, *pearson]
+
+    def _takes_pearson_errors(self, layout: Layout) -> bool:
+        is_plain = not (layout.has_scales or layout.formulas or self.sandwiched)
+        return is_plain and self.power is not None
+
+    def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
+        if not self._takes_pearson_errors(source.layout):
+            return super().fit(source, previous)
+        source = source.kept()
+        return with_pearson_errors(super().fit(source, previous), source, self.row_design)
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         """Maximise the likelihood: as a plain GLM if it is one, and else as a latent model."""

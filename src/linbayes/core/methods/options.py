@@ -9,6 +9,7 @@ import math
 from collections.abc import Callable, Collection, Mapping, Set
 from dataclasses import dataclass, replace
 from functools import partial
+from numbers import Real
 from typing import Any
 
 from linbayes.common.checks import choice, number, whole_number
@@ -183,6 +184,30 @@ def _registered_link(name: str, value: object) -> None:
 
 LINK = replace(
     _choice("link", *PROBABILITY_LINKS, help="the link of a probability"), check=_registered_link
+)
+MEAN_LINK = _choice("link", "log", "identity", help="the link of the mean")
+
+
+def _log_link_alone(name: str, value: object) -> None:
+    if value != "log":
+        raise InputError(
+            "A Tweedie model has only the log link, as under another its likelihood has a spike at "
+            "each zero. For a difference between means, ask effects."
+        )
+
+
+def _tweedie_power(name: str, value: object) -> None:
+    if isinstance(value, Real) and value in (0, 1, 2):
+        model = ("ols", "poisson", "gamma")[int(float(value))]
+        raise InputError(f"A Tweedie of power {value} is another family. Use {model}.")
+    number(name, value, low=1.01, high=1.99, strict=True)
+
+
+TWEEDIE = (
+    Option("link", "log", "", _log_link_alone),
+    Option(
+        "power", None, "the variance's power, if it is not to be learned.", _tweedie_power, float
+    ),
 )
 AVERAGING = _choice("predictive", "quadrature", "probit", "plugin", help="the averaging")
 

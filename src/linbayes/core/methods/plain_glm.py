@@ -12,6 +12,7 @@ from scipy.linalg import block_diag
 
 from linbayes.common.arrays import Array, Matrix, Vector, affine
 from linbayes.common.notices import Notice, dependent_columns
+from linbayes.core.families.additive import Additive
 from linbayes.core.families.family import LOG_DISPERSION, Family
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.history import History
@@ -130,6 +131,10 @@ class PlainGlm:
             reject_zeros_apart(source, objective.likelihood.shift, self.name)
         if not optimum.converged:
             optimum = newton(objective, optimum.point, history, tolerance, _MOST_STEPS)
+        if isinstance(self.family, Additive):  # whose Hessian is not the expected information
+            expected = _under(objective, self._first_family.at(1.0, "expected"))
+            information = np.asarray(expected.at(optimum.point, hessian=True).hessian)
+            optimum = replace(optimum, factor=damped_cholesky(information))
         return design, objective, optimum
 
     def _with_dispersion(

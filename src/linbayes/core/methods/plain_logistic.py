@@ -19,13 +19,14 @@ from linbayes.core.families.binomial import Binomial
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.fits.classes import MultivariateNormal
 from linbayes.core.fits.history import History
-from linbayes.core.fits.strategy import Approximation, Reason, Strategy
+from linbayes.core.fits.strategy import Approximation, Reason, Refinement, Strategy
 from linbayes.core.latent.class_evidence import closer_evidence
 from linbayes.core.latent.correction import corrected
 from linbayes.core.latent.designs import Designs, OneDesign, SharedDesign
 from linbayes.core.latent.ep import propagate
 from linbayes.core.latent.newton import find_mode
 from linbayes.core.latent.rows import LatentRows
+from linbayes.core.latent.sampled import sampled_moments
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.strategy import EP_FAILED, after_failed_ep
 from linbayes.core.posterior.several import for_each_predictor
@@ -97,9 +98,15 @@ class PlainModel:
         evidence = float(solution.log_mass[0])
         if isinstance(self.family, Softmax):
             evidence = closer_evidence(rows, self.family, mode, solution, strategy)
+        point, root = solution.point.flat, solution.factor.plain_root()
+        if strategy.refinement is Refinement.IMPORTANCE:
+            if sampled := sampled_moments(rows, self.family, solution, strategy.importance_points):
+                point, root = sampled[0][None], sampled[1][None]
+            else:
+                strategy = replace(strategy, refinement=Refinement.NONE)
         return PlainPosterior(
-            mean=prior.mean + about_centre.times(solution.point.flat[:, :, None])[0, :, 0],
-            root=about_centre.times(solution.factor.plain_root())[0],
+            mean=prior.mean + about_centre.times(point[:, :, None])[0, :, 0],
+            root=about_centre.times(root)[0],
             log_evidence=evidence,
             history=History(
                 history.objective + mode.history.objective,

@@ -142,18 +142,25 @@ MODELS = {
         special_case_of=("ols",),
     ),
     **_both(
-        "poisson", "Poisson", "poisson.Poisson", o.ZEROS, o.HURDLE, special_case_of=("negbin",)
+        "poisson",
+        "Poisson",
+        "poisson.Poisson",
+        o.ZEROS,
+        o.HURDLE,
+        o.MEAN_LINK,
+        special_case_of=("negbin",),
     ),
     **_both(
         "negbin",
         "negative binomial",
         "negbin.NegativeBinomial",
         *o.FORMULAS,
+        o.MEAN_LINK,
         dispersion_can_vanish=True,
     ),
-    **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE),
+    **_both("gamma", "gamma", "gamma.Gamma", o.NOISE, o.HURDLE, o.MEAN_LINK),
     **_both("beta", "beta", "beta.Beta", o.NOISE, o.LINK),
-    **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, method=_JOINT),
+    **_both("tweedie", "Tweedie", "tweedie.Tweedie", o.NOISE, *o.TWEEDIE, method=_JOINT),
     **_both("weibull", "Weibull", "weibull.Weibull", o.NOISE, o.SUBJECT, method=_JOINT),
     **_both(
         "lognormal",
@@ -277,19 +284,31 @@ def make_method(
         if key not in options:
             others = owners(key)
             hint = f"It belongs to {listing(others)}." if others else suggestion(key, options)
+            if key == o.LINK.name and MODELS[name].likelihood == "gaussian":
+                hint += " This one's is the identity. For ratios of means, use gamma or tweedie."
             raise InputError(f"The {name} model has no option {quoted(key)}. {hint}")
         if value is not values[key] and not (key == "prior" and value is None):
             options[key].check(key, value)
             values[key] = value
-    if o.LINK.name in values:
-        values[o.LINK.name] = probability_link(values[o.LINK.name])
+    method = _imported(f"methods.{MODELS[name].method}")
+    link = values.pop(o.LINK.name, None)
     if MODELS[name].family:
-        family = _imported(f"families.{MODELS[name].family}")
-        of_family = {field.name for field in fields(family)} & values.keys()
-        values["family"] = family(**{key: values.pop(key) for key in of_family})
+        kind = _imported(f"families.{MODELS[name].family}")
+        of_family = _field_names(kind) & values.keys() - _field_names(method)
+        family = kind(**{key: values.pop(key) for key in of_family})
+        if (power := values.get("power")) is not None:
+            family = family.with_power(power)
+        values["family"] = family if link is None else family.with_link(link)
+    elif link is not None:
+        values[o.LINK.name] = probability_link(link)
     row_design = row_design or RowDesign.of(None, values)
     values = {key: value for key, value in values.items() if key not in ROW_OPTIONS}
-    return _imported(f"methods.{MODELS[name].method}")(name, row_design=row_design, **values)
+    fitting: Method[Any] = method(name, row_design=row_design, **values)
+    return fitting
+
+
+def _field_names(kind: Any) -> set[str]:
+    return {field.name for field in fields(kind)}
 
 
 def options_of(method: Method[Any]) -> dict[str, Any]:
@@ -313,6 +332,8 @@ def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
     if given.get("event") is not None or given.get("check") or given.get("loo"):
         return not given.get("loo")
     for key, value in given.items():
+        if MODELS["poisson"].takes(key, value) and key == o.LINK.name:
+            continue  # such a link says nothing of the response, as counts and amounts have it too
         takers = [kind for kind, model in AUTO.items() if MODELS[model].takes(key, value)]
         if len(takers) == 1:
             return takers[0]

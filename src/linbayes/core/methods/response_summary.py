@@ -10,6 +10,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.common.arrays import Mask, Matrix, Vector
+from linbayes.core.families.additive import Positive
 from linbayes.core.families.family import Family
 from linbayes.core.families.normal import Normal
 from linbayes.core.integration.mode import FromValues, maximise
@@ -58,6 +59,8 @@ def summarise_response(family: Family, source: Source, columns: ColumnSummary) -
         loose = events < _FEW_EVENTS and family.dispersion_parameter is not None
         level = (log_times / weight, _LEVEL_SD) if loose else None
         return ResponseSummary(events, 1.0, level, _is_closed_above if above < weight else None)
+    if isinstance(family.link, Positive):
+        return ResponseSummary(weight, size, (size, math.inf))
     if not family.link.mean_can_diverge:
         return ResponseSummary(weight, size)
     positive, above_one, log_rates = source.total(_positive_sums)

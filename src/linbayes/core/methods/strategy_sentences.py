@@ -19,6 +19,7 @@ _REASONS = {
     Reason.SMALL_MODEL: ", since the model is small enough to afford it",
     Reason.SMALL_GROUPS: ", since the groups have few rows each",
     Reason.FEW_ROWS_FOR_EACH: ", since the rows are few for so many coefficients",
+    Reason.LINK_HAS_EDGE: ", since rows near the edge of the link's range skew it",
     Reason.MANY_ROWS: ", since the rows are many",
     Reason.MANY_COEFFICIENTS: ", since the coefficients are many",
     Reason.NO_EP: ", since expectation propagation doesn't apply to this model",

@@ -158,7 +158,7 @@ class AveragedPredictive:
         information = family.information(self.eta + 2 * np.sqrt(variance))
         if not family.log_concave:  # such a density has a sharper peak than its information says
             information = 2 * information
-        sharpness = variance * np.maximum(information, family.link.bending)
+        sharpness = variance * np.maximum(information, family.bending(self.eta))
         rules = row_rules(mixture, dispersions, sharpness)
         for rule in rules:
             places[rule.rows] = np.arange(len(rule.rows))
@@ -235,12 +235,12 @@ class AveragedPredictive:
         mixture = self.eta_mixture
         dispersions = np.broadcast_to(self.family.dispersion, mixture.squares.shape)
         family = self.family.at(dispersions @ mixture.weights)
-        noise = family.dispersion if family.link.linear else family.link_variance(self.eta)
-        sd = np.sqrt((mixture.squares + mixture.offsets**2) @ mixture.weights + noise)
+        variance = (mixture.squares + mixture.offsets**2) @ mixture.weights
+        scale, centre, sd = family.rough_scale(self.eta, variance)
         z = ndtri(probabilities) + np.zeros(len(self.eta))
         is_known = np.isfinite(self.eta + sd + z)
         rows = np.nonzero(is_known)[1]
-        centre, sd, z = self.eta[rows], sd[rows], z[is_known]
+        centre, sd, z = centre[rows], sd[rows], z[is_known]
 
         def cdf(y: Vector, active: Indices) -> Vector:
             return self._averaged("cdf", y, rows[active])
@@ -250,5 +250,5 @@ class AveragedPredictive:
             least_sd = np.where(centre < 0, 0.1, 0.0)
             quantiles[is_known] = count_quantiles(cdf, centre, sd, z, least_sd)
         else:
-            quantiles[is_known] = continuous_quantiles(cdf, family.link, centre, sd, z)
+            quantiles[is_known] = continuous_quantiles(cdf, scale, centre, sd, z)
         return quantiles

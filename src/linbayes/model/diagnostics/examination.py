@@ -11,6 +11,7 @@ from scipy.special import ndtr, ndtri
 
 from linbayes.common.arrays import Indices, Matrix, Vector, dense
 from linbayes.common.columns import Categories, Chunk
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Family
 from linbayes.core.inference.residual_tests import Pattern, Residuals, ResidualTest, bends, ranked
 from linbayes.core.summaries.blocks import Block
@@ -183,8 +184,10 @@ class Examination:
 
     def evidence(self, about: str, claim: str, pattern: Pattern) -> Evidence:
         """Return a pattern in the mean as evidence, judging whether it is large."""
+        link = fit.family.link if (fit := self.state.fit.regression) else None
+        least = _IN_ETA * (link.unit if link and isinstance(link, Edged) else 1.0)
         is_large = pattern.share > SHARE or (
-            not self.in_units and self.residuals.in_eta(pattern.share) > _IN_ETA
+            not self.in_units and self.residuals.in_eta(pattern.share) > least
         )
         return Evidence(about, claim, pattern.test, pattern.share, is_large)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections.abc import Callable, Mapping
 from functools import cache
 
@@ -10,6 +11,9 @@ import numpy as np
 from scipy.special import gammaln
 
 from linbayes.common.arrays import Vector
+from linbayes.core.families.cloglog import ERROR_WEIGHTS, ERRORS
+from linbayes.core.families.edges import Edged
+from linbayes.core.families.links import Link
 from linbayes.export import tree
 from linbayes.export.tree import Expression, call, shared, where
 from linbayes.model.exporting.predictors import Gaussian
@@ -59,13 +63,61 @@ def averaged(function: Callable[[Expression], Expression], eta: Gaussian) -> Exp
     return _if_new(eta, lambda mean: function(shared(mean)), by_quadrature)
 
 
+def _cloglog(eta: Expression) -> Expression:
+    """Return 1 - exp(-exp(η)), by a series where that would cancel."""
+    hazard = tree.exp(eta)
+    series = tree.polynomial(hazard, [0, 1, -1 / 2, 1 / 6])
+    return where(call("<", hazard, 1e-4), series, 1 - tree.exp(-hazard))
+
+
+def _mean_cloglog(eta: Gaussian) -> Expression:
+    """Average over η if it is narrow, and otherwise over the latent error."""
+    if eta.variance.equals(0):
+        return _cloglog(shared(eta.mean))
+    mean, variance = map(shared, eta)
+    sd, rule = tree.sqrt(variance), zip(ERRORS, ERROR_WEIGHTS, strict=True)
+    of_wide = tree.total(weight * call("normal_cdf", (mean - error) / sd) for error, weight in rule)
+    return where(call(">", variance, 1), of_wide, averaged(_cloglog, Gaussian(mean, variance)))
+
+
+def _mean_above_zero(mean: Expression, variance: Expression) -> Expression:
+    """Return E max(η, 0)."""
+    sd = tree.sqrt(variance)
+    z = shared(mean / sd)
+    return mean * call("normal_cdf", z) + sd * tree.exp(z * z / -2) / math.sqrt(math.tau)
+
+
+def _mean_within_one(mean: Expression, variance: Expression) -> Expression:
+    both = _mean_above_zero(mean, variance) - _mean_above_zero(shared(mean - 1), variance)
+    return tree.clip(both, 0, 1)
+
+
+def _mean_capped_exp(mean: Expression, variance: Expression) -> Expression:
+    """Return E min(exp(η), 1)."""
+    sd = tree.sqrt(variance)
+    below = tree.exp(mean + variance / 2) * call("normal_cdf", -(mean + variance) / sd)
+    return below + call("normal_cdf", mean / sd)
+
+
 MEANS: Mapping[str, Callable[[Gaussian], Expression]] = {
     "identity": lambda eta: eta.mean,
     "log": lambda eta: tree.exp(eta.mean + eta.variance / 2),
     "logit": lambda eta: _if_new(eta, tree.logistic, _mean_logistic),
     "probit": lambda eta: call("normal_cdf", eta.mean / tree.sqrt(1 + eta.variance)),
+    "cloglog": _mean_cloglog,
 }
 """The mean of each link's inverse, by the link's name."""
+
+
+def mean_under(link: Link, eta: Gaussian) -> Expression:
+    """Return the mean of a link's inverse, which stays at its end past any edge."""
+    if not isinstance(link, Edged):
+        return MEANS[link.name](eta)
+    if link.name == "log":
+        return _if_new(eta, lambda x: tree.exp(x, 0.0), _mean_capped_exp)
+    if math.isfinite(link.edges[1]):
+        return _if_new(eta, lambda x: tree.clip(x, 0, 1), _mean_within_one)
+    return _if_new(eta, lambda x: tree.clip(x, 0, sys.float_info.max), _mean_above_zero)
 
 
 def log_factorial(x: Expression) -> Expression:

@@ -19,6 +19,7 @@ from linbayes.core.families.ordinal import LOWER_CUT, UPPER_CUT, Ordinal
 from linbayes.core.families.softmax import Softmax
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.families.weibull import Weibull
+from linbayes.core.fits.classes import link_of
 from linbayes.core.fits.fit import linear
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.predictive.residuals import TABULATED_SDS
@@ -27,7 +28,13 @@ from linbayes.export import tree
 from linbayes.export.tree import Expression, call, shared
 from linbayes.formula.exporting.row import Row
 from linbayes.formula.exporting.terms import is_usable
-from linbayes.model.exporting.averages import MEANS, averaged, log_factorial, truncated_mean
+from linbayes.model.exporting.averages import (
+    MEANS,
+    averaged,
+    log_factorial,
+    mean_under,
+    truncated_mean,
+)
 from linbayes.model.exporting.predictors import Gaussian, RowPredictors
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.effects import request_of
@@ -148,9 +155,12 @@ def _probability(predictors: RowPredictors, chosen: int) -> Expression:
         mean = mean / tree.sqrt(1 + math.pi / 8 * variance)
     if fit.classes.predictive != "quadrature":
         variance = tree.constant(0)
-    inverse = MEANS[family.link.name]
+    link = link_of(fit)
+    inverse = partial(mean_under, link)
     if not isinstance(family, Ordinal):
-        return inverse(Gaussian(mean if chosen else -mean, variance))
+        if chosen or link.mirrored is link:
+            return inverse(Gaussian(mean if chosen else -mean, variance))
+        return 1 - inverse(Gaussian(mean, variance))
     of_absent_classes = family.with_unseen(np.zeros(family.n_cuts + 1))
     if not family.present[chosen]:
         return tree.constant(of_absent_classes[chosen])
@@ -229,7 +239,7 @@ class _Mean:
             dispersion = shared(self._dispersion()) if is_dispersed else tree.constant(0)
             mean = averaged(partial(truncated_mean, dispersion), eta)
         else:
-            mean = MEANS[family.link.name](eta)
+            mean = mean_under(family.link, eta)
         if zeros := hurdle or predictors.named("zeros"):
             return mean * MEANS["logit"](zeros._replace(mean=-zeros.mean))
         return mean
@@ -248,7 +258,7 @@ class _Mean:
         """Return the mean of a share that can be exactly 0 or 1."""
 
         def inverse(x: Expression) -> Expression:
-            return MEANS[self._family.link.name](Gaussian(x, tree.constant(0)))
+            return mean_under(self._family.link, Gaussian(x, tree.constant(0)))
 
         above_zero = inverse(eta + lower.mean) if lower else tree.constant(1)
         at_one = inverse(eta + upper.mean) if upper else tree.constant(0)

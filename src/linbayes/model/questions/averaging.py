@@ -261,7 +261,7 @@ class Averaging:
         means = list(map(request.smeared, means))
         link, slope = means[0].link, None
         if slope_of is not None:
-            slopes = None if link.linear else means[0].predictor.centred[:, 1:]
+            slopes = None if link.name == "identity" else means[0].predictor.centred[:, 1:]
             slope = Slope(design, slope_of, slopes, request.state.average)
         diverges = link.mean_can_diverge and (any(new) or means[0].logged)
         predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()

@@ -139,7 +139,7 @@ class RegressionRecord(FitRecord, tag="regression", kw_only=True):
     `periods` is the clock of a Weibull or lognormal fit to whole periods. With `median_of_mean`, a
     mean time is reported by its posterior median. The posterior's dispersions are those of a row
     whose precision is `weight_unit`. There are `row_effects` where `variance_test` denies the
-    family.
+    family. Under the identity link of a count or an amount, `link_unit` is the mean response.
     """
 
     holds = RegressionFit
@@ -178,6 +178,7 @@ class RegressionRecord(FitRecord, tag="regression", kw_only=True):
     periods: ClockRecord | None = None
     median_of_mean: bool = False
     weight_unit: float = 1.0
+    link_unit: float = 1.0
     variance_test: VarianceTestRecord | None = None
     row_effects: RowEffectsRecord | None = None
 
