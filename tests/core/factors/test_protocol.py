@@ -11,6 +11,7 @@ import pytest
 from scipy.linalg import block_diag
 
 from linbayes.core.factors import kept_levels
+from linbayes.core.factors.moved import with_moves
 from linbayes.core.factors.protocol import ConstantProducts, joined_information
 from linbayes.core.factors.registry import KINDS, kind_of, structure_for
 from linbayes.core.linalg.chains import transposed
@@ -399,6 +400,32 @@ def test_the_marginal_of_some_levels(problem, monkeypatch):
     close(problem.to_dense(marginal.mean, structure=kept.structure), means[:, is_kept])
     for node, expected in enumerate(problem.covariances):
         close(covariance_of_sums(marginal, node, identity), expected * np.outer(is_kept, is_kept))
+
+
+def test_moves_of_every_coefficient_add_their_outer_products(problem):
+    rng, size, design = np.random.default_rng(1), problem.design.shape[1], problem.design
+    columns, sigma = rng.normal(size=(2, size)), np.array([2, 0.5])
+    moved = with_moves(problem.gaussians, problem.from_dense(columns).flat.T).widened(sigma)
+    covariances = (problem.covariances + columns.T @ columns) * sigma[:, None, None] ** 2
+    variances = np.sum(design @ covariances * design, axis=2)
+    close(moved.variances(problem.rows), variances)
+    loadings, rest = moved.loadings(problem.rows, slice(None))
+    close((loadings**2).sum(axis=2) + rest, variances)
+
+    of_terms = tuple((np.arange(p.n_terms) + at) % 2 for at, p in enumerate(problem.priors))
+    owners = problem.structure.owners(Stacking(("second",), (1, 1), of_terms))
+    of_columns = np.concatenate([[0, 0, 1, 1], *map(np.repeat, of_terms, problem.sizes)])
+    designs = np.array([design * (of_columns == predictor) for predictor in (0, 1)])
+    expected = np.einsum("njrc,krc->nrjk", designs @ covariances[:, None], designs)
+    close(moved.covariances(problem.rows, owners), expected)
+
+    identity, given = problem.from_dense(np.eye(size)), moved.given_plain(N_PLAIN)
+    n = 2 * size + problem.structure.n_innermost_effects + 10  # or more than a draw needs
+    for node, expected in enumerate(covariances):
+        close(covariance_of_sums(moved, node, identity), expected)
+        close(covariance_of_sums(given, node, identity), conditional(expected, np.arange(N_PLAIN)))
+        offsets = problem.to_dense(moved.draws(node, n, Identity(n)) - moved.mean.take([node]))
+        close(offsets.T @ offsets, expected)
 
 
 def test_gradients_of_the_evidence(problem):

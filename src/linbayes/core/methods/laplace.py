@@ -205,7 +205,7 @@ def _moves(maximum: Maximum[Profile], axes: Matrix) -> Matrix | None:
     problem = replace(maximum.likelihood, ample_gain=0.0)
     points = maximum.mode.point + _MOVE * np.vstack([axes.T, -axes.T])
     means = Coefficients.joined([conditionals_of(fit).mean for _, fit in problem.solved(points)])
-    up, down = np.hsplit(problem.structure.root_columns(means), 2)
+    up, down = np.hsplit(means.flat.T, 2)
     return np.ascontiguousarray((up - down) / (2 * _MOVE))
 
 

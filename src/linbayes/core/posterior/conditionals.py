@@ -14,6 +14,7 @@ import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
+from linbayes.core.factors.moved import with_moves
 from linbayes.core.factors.protocol import Factor, Gaussians, Information, joined_information
 from linbayes.core.factors.structure import Structure
 from linbayes.core.priors.roots import Roots
@@ -53,7 +54,7 @@ class Conditionals:
     unit: Vector
     mean: Coefficients
     shared: Indices | None = None  # each node's information; None if one serves all, or one each
-    moves: Matrix | None = None  # root columns for the errors of estimated hyperparameters
+    moves: Matrix | None = None  # for the errors of estimated hyperparameters: see `with_moves`
 
     @staticmethod
     def joined(parts: Sequence[Conditionals]) -> Conditionals:
@@ -85,7 +86,7 @@ class Conditionals:
     def gaussians(self, structure: Structure) -> Gaussians:
         gaussians = self.factor(structure).about(self.mean)
         if self.moves is not None:
-            gaussians = gaussians.with_last_columns(self.moves)
+            gaussians = with_moves(gaussians, self.moves)
         return gaussians.widened(self.unit)
 
     def with_mean(self, mean: Coefficients) -> Conditionals:

@@ -107,7 +107,9 @@ class FromInformationRecord(Record, tag_field="kind", tag="from_information"):
     With the prior's root W, whose blocks are `priors`, a component has covariance
     unit^2 W (P + W'JW)^-1 W', where P is the prior's precision. Of several informations,
     `information_of` says which each component has. With none, it is that of the fit's
-    `level_sums`. `hyperparameter_errors` are further columns of the covariance's root.
+    `level_sums`. `hyperparameter_errors` are further columns of the covariance's root. Their
+    rows are in the order of `means`. If they end with its dense block, the eliminated levels follow
+    that block by regression.
     """
 
     holds = Conditionals
