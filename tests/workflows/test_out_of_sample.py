@@ -189,3 +189,20 @@ def test_sorted_rows_do_not_flatter_a_model_of_noise(folds):
     model = lb.fit("y ~ C(cell)", rows, "lda")
     optimism = model.validate(rows, folds=folds)["log_loss"] - model.evaluate(rows)["log_loss"]
     assert 0.6 < optimism / (20 / 6000) < 1.7
+
+
+def test_a_small_classical_model_with_a_noise_formula_is_refitted_for_each_row():
+    rng, x = np.random.default_rng(0), np.random.default_rng(1).lognormal(0, 0.5, 45)
+    data = pl.DataFrame({"x": x, "y": np.exp(x) * rng.gamma(8, 1 / 8, 45)})
+    fits = (lb.fit("y ~ x", data.filter(x != own), "gamma", noise="~ x") for own in x)
+    errors = [data["y"][at] - fit.predict(data[at])["mean"][0] for at, fit in enumerate(fits)]
+    scores = lb.fit("y ~ x", data, "gamma", noise="~ x").validate(data)
+    assert scores["folds"] == "loo"
+    close(scores["rmse"], np.sqrt(np.mean(np.square(errors))), 1e-4)
+
+
+def test_rows_that_were_left_out_in_batches_are_not_said_to_be_left_out_alone(monkeypatch):
+    monkeypatch.setattr("linbayes.model.scoring.held_out._MOST_REFITS", 50)
+    fitted = lb.fit("y ~ x", data := DATA.select(x="a", y=pl.col("b").exp()), "gamma")
+    assert fitted.validate(data)["folds"] == 30
+    assert fitted.validate(data[:40])["folds"] == "loo"

@@ -78,7 +78,11 @@ def validate(
     else:
         folds = leave_each_out(held_out, seed, refits=refits)
     total = _announced_total(held_out)
-    further: Report = {"folds": folds, "by": by, "n_unpredicted": held_out.n_unpredicted}
+    further: Report = {
+        "folds": held_out.n_batches or folds,
+        "by": by,
+        "n_unpredicted": held_out.n_unpredicted,
+    }
     if after is not None:
         further["after"] = after
     if request.response.is_ranked(request):

@@ -92,6 +92,7 @@ class HeldOut(Generic[S]):
     n_unpredicted: int = 0
     warnings: list[Notice] = field(default_factory=list)
     in_large_folds: bool = False  # whether `one_by_one` left every row out in one of a few batches
+    n_batches: int | None = None  # those that it dealt all the rows to, if it left none out alone
 
     @property
     def total(self) -> S | None:
@@ -165,9 +166,10 @@ class HeldOut(Generic[S]):
         The request's model must be a fit to these rows or, without `refits`, to more.
         """
         state, weights = self.request.state, self.rows.weights
-        most = _MOST_REFITS if state.fit.classical and not is_maximised(state.fit) else _BATCHES
+        most = _MOST_REFITS if _is_quick_to_refit(state) else _BATCHES
         if clusters := Clusters.of(state, self.rows):
-            return self._in_clusters(clusters, len(clusters) if len(clusters) <= most else _BATCHES)
+            self.n_batches = None if len(clusters) <= most else _BATCHES
+            return self._in_clusters(clusters, self.n_batches or len(clusters))
         pieces = self._pieces(self.rows).numbered(len, placed).kept()
         spanned = has_spans(self.rows)  # no formula leaves out several rows together
         if not spanned and (not refits or n_held_fixed(state) <= _MOST_OPTIMISM * state.fit.n):
@@ -184,6 +186,8 @@ class HeldOut(Generic[S]):
             self.in_large_folds = batches <= DEALT_FOLDS and not (
                 weights or state.design.has_trials
             )
+        if unsafe is None and batches < count:
+            self.n_batches = batches
         deck = Deck(count, batches, 0)
         places = None if unsafe is None else np.array(unsafe)
         if (pieces.fold(len, operator.add) or 0) <= _MOST_SORTED:
@@ -206,6 +210,13 @@ class HeldOut(Generic[S]):
         for batch in range(count):
             others = tagged.map(partial(_without_batch, whole, self.rows.weights, batch))
             self._refit_and_score(others, tagged.map(partial(_only, batch, True)), keeps)
+
+
+def _is_quick_to_refit(state: State) -> bool:
+    """Say whether it is classical, and has no groups or smooths whose scales take a search."""
+    layout = state.layout
+    has_scales = bool(layout.groups or layout.smooths)
+    return state.fit.classical and not (is_maximised(state.fit) and has_scales)
 
 
 def _enough_folds(state: State) -> int:
