@@ -1,6 +1,7 @@
 """The estimators over frames are `fit` and `search`, within scikit-learn's tools."""
 
 import pickle
+import re
 
 import numpy as np
 import pytest
@@ -64,3 +65,26 @@ def test_a_search_does_not_take_weights_of_importance_for_evidence():
     rng = np.random.default_rng(0)
     noise, weights = rng.normal(size=(500, 6)), rng.uniform(50, 150, 500)
     assert lb.FormulaRegressor().fit(noise[:, 1:], noise[:, 0], weights).formula_ == "1"
+
+
+@pytest.mark.parametrize("kind", [lb.FormulaRegressor, lb.FormulaClassifier])
+def test_whole_weights_and_repeats_choose_the_terms_that_the_rows_alone_do(kind):
+    rng = np.random.default_rng(0)
+    x, weights = rng.normal(size=(200, 6)), rng.integers(1, 11, 200)
+    y = 2 * x[:, 0] + rng.logistic(size=200)
+    y = y > 0 if kind is lb.FormulaClassifier else y
+    weighted, repeated = (
+        kind().fit(x, y, weights),
+        kind().fit(x.repeat(weights, 0), y.repeat(weights)),
+    )
+    assert weighted.formula_ == repeated.formula_
+    assert set(re.findall(r"x\d", weighted.formula_)) == {"x0"}
+    close(weighted.model_.stats["log_evidence"], repeated.model_.stats["log_evidence"], 1e-6)
+
+
+@pytest.mark.parametrize("chance", [0.3, 0.003])
+def test_the_counts_of_a_table_of_few_values_are_still_evidence(chance):
+    rng, cells = np.random.default_rng(0), np.indices((2, 5, 5, 4)).reshape(4, -1).T
+    events = rng.binomial(400, chance * np.where(cells[:, 0], 2.5, 1.0))
+    x, y = np.vstack([cells, cells]), np.repeat([1, 0], len(cells))
+    assert "x0" in lb.FormulaClassifier().fit(x, y, np.append(events, 400 - events)).formula_

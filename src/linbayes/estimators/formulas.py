@@ -93,7 +93,8 @@ class _FormulaEstimator(BaseEstimator):
             raise InputError(f"{model} is a model for {other}.")
         added = {_unused("y", frame): y}
         if (weights := inputs.checked_weights(sample_weight, len(y))) is not None:
-            # scikit-learn's weights are repeats, which add evidence. Fractions can't be meant so.
+            # scikit-learn's weights are repeats, and a search counts copies once. Fractions are
+            # no repeats.
             kind = "sampling" if self.formula is None and (weights % 1).any() else "count"
             options = {"weight_type": kind, **options, "weights": _unused("weight", frame)}
             added[options["weights"]] = weights

@@ -14,6 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector, dense
 from linbayes.common.columns import Chunk
 from linbayes.core.methods.method import Method
+from linbayes.core.selection.copies import evidence_of
 from linbayes.core.selection.responses import WorkingResponse, for_family
 from linbayes.core.selection.stepwise import Variable
 from linbayes.core.selection.working import WIDE_SD, WorkingModel
@@ -90,13 +91,17 @@ class Examples:
             is_shaped = name in search.shapes
             nodes.append(axis.node)
             variables.append(Variable(axis.margin, values, is_shaped, not is_shaped))
+        shares = stands_for * responses[0].weights
+        if rows.row_design.copies and not design.has_trials:
+            counts = _evidence(variables, block)
+            responses = [replace(one, weights=counts, copies=counts) for one in responses]
         work = n_rows * (1 if responses[0].is_gaussian else _PASSES)
         most = min(max(math.sqrt(_MOST_WORK / work), _FEWEST_COLUMNS), _MOST_COLUMNS)
         return Examples(
             candidates,
             design,
             sample,
-            stands_for * responses[0].weights,
+            shares,
             nodes,
             variables,
             set_aside,
@@ -197,6 +202,17 @@ def _responses(
         for code in range(len(design.classes) == 2, len(design.classes)):
             is_event = (response.y == code).astype(np.float64)
             yield replace(response, y=is_event, link="logit", learns_dispersion=False)
+
+
+def _evidence(variables: list[Variable], block: Block) -> Vector:
+    """Return the rows' counts, with a row and its copies counted once."""
+    groups = [group.codes for group in block.groups]
+    offsets = [] if block.offset is None else [block.offset]
+    inputs = [*(variable.values for variable in variables), *dense(block.x).T, *groups, *offsets]
+    sizes = [len(variable.margin.labels) for variable in variables]
+    n_levels = max([*sizes, *(len(np.unique(codes)) for codes in groups)], default=0)
+    y = np.ravel(block.y).astype(np.float64)
+    return evidence_of(inputs, y, block.weighted(np.ones(len(block))), n_levels)
 
 
 def _written_columns(design: Design, block: Block) -> Iterator[tuple[Matrix, bool]]:
