@@ -185,3 +185,13 @@ def test_the_default_prior_widens_for_classes_that_lie_far_apart():
     least = -log_softmax(truth, axis=1)[np.arange(len(new)), new["y"]].mean()
     assert default.evaluate(new)["log_loss"] < 1.25 * least < weak.evaluate(new)["log_loss"]
     assert "prior_widening" not in lb.fit("C(y) ~ .", rows(1000, 1)).stats
+
+
+def test_the_prior_of_separated_classes_stops_widening_once_that_gains_nothing(monkeypatch):
+    x, new = np.random.default_rng(0).normal(size=200), {"x": np.linspace(-0.1, 0.1, 21)}
+    data = {"x": x, "y": (x > 0) * 1}
+    stopped = lb.fit("y ~ x", data, "bayes-logistic")
+    monkeypatch.setattr("linbayes.core.methods.wider_prior._NO_GAIN", 0.0)
+    widest = lb.fit("y ~ x", data, "bayes-logistic")
+    assert 100 * stopped.stats["prior_widening"] < widest.stats["prior_widening"]
+    close(stopped.predict(new)["p_1"], widest.predict(new)["p_1"], 0, 0.02)

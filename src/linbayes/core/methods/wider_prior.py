@@ -44,6 +44,7 @@ _HIDDEN = 100.0  # a column's sd over its bulk's, past which the weak prior hide
 _LEVEL_SLACK = 4.0  # an intercept's weak sd over a slope's
 _WIDEST = 2.0**22  # past this, cross-products lose the bulk of the rows in rounding
 _MOST_FITS = 10
+_NO_GAIN = 0.05  # in log evidence, from a widening that changes no prediction to speak of
 _ROWS_FOR_EACH = 5  # informative rows for each coordinate that is kept out of a shared scale
 _RIDGE = 1e-11  # which picks the shortest of redundant coordinates, as a category has
 
@@ -249,9 +250,13 @@ def fit_or_widen(
             if trial is weak and weak.converged and skews.max() > _HIDDEN:
                 raise prior.too_skewed(int(skews.argmax()))
             break
+        # Under complete separation the posterior only grows with the prior, and stays strained.
+        is_level = trial is not weak and abs(again.log_evidence - trial.log_evidence) < _NO_GAIN
         widths, trial = wider, again
         is_better |= trial.log_evidence - weak.log_evidence > prior.handicap(widths, skews > 1)
         sizes, sds = prior.strain(trial, widths)
+        if is_level:
+            break
     if trial is weak or not (is_better or prior.overrules(weak, trial, widths)):
         return weak.result, {}
     if (is_held_back := (skews > _WIDEST) & (sizes > _STILL_STRAINED)).any():

@@ -48,6 +48,13 @@ def _columns_by_curve(term: Smoothing, margin: int, curve: Smooth, columns: Indi
 
 def _sd_of_fine_part(predictor: Predictor, by_curve: Indices) -> float:
     """Return the sd of a coefficient that no row informs, which is the unit of that part's size."""
+    mixture = predictor.as_mixture
+    if mixture and not (predictor.classical or mixture.stretch) and (nodes := mixture.conditionals):
+        # At each node its posterior is its prior, which spares factoring and keeping them all.
+        columns, places = nodes.roots.columns, by_curve[:, -N_UNKNOWN]
+        loadings = columns.mixed(1.0 * (np.arange(columns.shape[0])[:, None] == places))
+        variances = columns.values**2 @ loadings**2
+        return float(np.sqrt(np.mean(mixture.weights * nodes.unit**2 @ variances)))
     contrasts = np.zeros((len(by_curve), len(predictor.mean)))
     contrasts[np.arange(len(by_curve)), by_curve[:, -N_UNKNOWN]] = 1.0
     return float(np.sqrt(np.mean(predictor.error_distribution(contrasts).std() ** 2)))
