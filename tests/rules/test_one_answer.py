@@ -63,6 +63,8 @@ KINDS |= {
     "series": ("y ~ a + g + ar1(t)", "bayes-linear", {}),
     "calendar": ("y ~ a + g + month(date) + holiday(date, 'US', before=0, after=0)", "reml", {}),
     "seasons": ("m ~ a + trend(t) + season(t, 4)", "bayes-poisson", {}),
+    "varying": ("Surv(u, e) ~ tv(a) + g + s(b)", "cox", {}),
+    "varying levels": ("Surv(u, e) ~ a + tv(g, k=5) + (1 | h)", "bayes-hazard", {}),
     "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
     "classes": ("k ~ a + g", "bayes-logistic", {}),
     "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),
@@ -203,10 +205,10 @@ QUESTIONS = {
 LATER = wide_table(N, seed=1).with_columns(t=DATA["t"] + N, holed="b", w=DATA["w"])
 # A question is asked of every other kind above, unless it is slow or few answer it.
 CHOSEN = {
-    "fit": [kind for kind in QUICK_KINDS if kind != "imputed"],
+    "fit": [kind for kind in QUICK_KINDS if kind != "imputed"] + ["varying", "varying levels"],
     "threshold": ["logistic", "trials"],
     "check": ["bayes-poisson", "bayes-weibull"],
-    "survival": ["cox", "bayes-weibull"],
+    "survival": ["cox", "bayes-weibull", "varying"],
     "validate": ["logistic", "groups", "tuned", "counted"],
     "validate by": ["cox", "trials", "gaussian", "surveyed"],
     "validate after": ["series", "ordinal*", "logistic", "bayes-linear"],

@@ -139,13 +139,21 @@ class Model(Questions, Exports):
         conjugates = self._state.fit.conjugates()
         return conjugates[0] if len(conjugates) == 1 else coefficients.as_prior(self._state)
 
-    def coefficients(self, level: float = 0.95, *, part: str | None = None) -> Frame:
+    @question
+    def coefficients(
+        self, level: float = 0.95, *, part: str | None = None, times: Sequence[float] | None = None
+    ) -> Frame:
         """Return a table of the coefficients, with intervals of probability `level`.
 
         Its columns are ``term, estimate, std_error, lower, upper``, and then what suits the model.
-        `part` names another of the model's formulas, such as "noise".
+        `part` names another of the model's formulas, such as "noise". In a hazard model that has
+        ``tv(x)``, `times` gives a row for each term at each of those times, with a ``time`` column.
         """
         fit, layout = self._state.fit, self._state.layout
+        if part is None and times is not None:
+            from linbayes.model.responses.over_time import coefficients_at
+
+            return self._table(coefficients_at(self._state, times, level))
         if part is None:
             return self._table(fit.coefficients(layout, level))
         if not isinstance(part, str) or part not in (parts := fit.parts(layout, level)):

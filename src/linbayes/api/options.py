@@ -216,6 +216,15 @@ class Report(Level, LossOption, Outcomes, Diagnose, total=False):
     after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
 
 
+class Coefficients(Level, total=False):
+    """The options of `coefficients`."""
+
+    part: Annotated[str | None, Flag("Another of the model's formulas, such as noise.")]
+    times: Annotated[
+        Numbers, Flag("The times at which to give ratios that vary with time.", float, many=True)
+    ]
+
+
 class FindThreshold(LossOption, Target, Frequencies, ReadingOptions, total=False):
     """The options of `threshold`."""
 
@@ -374,6 +383,7 @@ QUESTIONS: dict[str, tuple[type, ...]] = {
     "evaluate": (LossOption, Evaluate),
     "validate": (Validate,),
     "diagnose": (Diagnose,),
+    "coefficients": (Coefficients,),
     "report": (Report,),
     "threshold": (FindThreshold,),
     "update": (ReadingOptions,),

@@ -146,6 +146,14 @@ def contrast(model_file: str, weights: Sequence[str], as_json: bool, **rest: Any
 
 @question
 @options.as_json
+@options.of("coefficients")
+def coefficients(model_file: str, as_json: bool, **rest: Any) -> None:
+    """List the coefficients: of one formula, or at some times where they vary with time."""
+    show_table(load_model(model_file).coefficients(**given(rest)), as_json)
+
+
+@question
+@options.as_json
 def covariance(model_file: str, as_json: bool) -> None:
     """List the covariance of the coefficients."""
     show_table(load_model(model_file).covariance(), as_json)
@@ -182,4 +190,16 @@ def groups(model_file: str, as_json: bool, **rest: Any) -> None:
     show_table(load_model(model_file).groups(**given(rest)), as_json)
 
 
-COMMANDS = (means, effects, inverse, contrast, covariance, anova, explain, scales, groups, boundary)
+COMMANDS = (
+    means,
+    effects,
+    inverse,
+    coefficients,
+    contrast,
+    covariance,
+    anova,
+    explain,
+    scales,
+    groups,
+    boundary,
+)

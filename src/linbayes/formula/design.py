@@ -15,6 +15,7 @@ from linbayes.common.columns import Chunk, Kind
 from linbayes.common.labels import sorted_labels
 from linbayes.core.summaries.blocks import Block, Responses
 from linbayes.core.summaries.bounds import Bounds, midpoints
+from linbayes.core.summaries.event_spread import EventSpread
 from linbayes.core.summaries.layout import INTERCEPT, LargeCategory, Layout, TermColumns, labelled
 from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
@@ -41,6 +42,7 @@ from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Smoothing
 from linbayes.formula.terms.symmetry import term_priors, with_own_priors
 from linbayes.formula.terms.term import Learned, Term, standardised
+from linbayes.formula.terms.varying import Varying, varying_ratios
 
 _BLOCK_CELLS = 2**21  # 16 megabytes of float64
 
@@ -84,6 +86,7 @@ class Design:
     redundant: tuple[str, ...] = ()  # the groupings that are another one under a second name
     relative: bool = False  # a baseline hazard, or cut points, take the place of the intercept
     breaks: tuple[float, ...] | None = None  # between its pieces, where it has those
+    events: EventSpread | None = None  # their times, where a hazard ratio varies with time
     timelines: dict[str, Timeline] = field(default_factory=dict)  # by series term
     ahead: Mapping[str, frozenset[NewLevel]] = field(default_factory=dict)  # see `expecting`
     origins: dict[str, float] = field(default_factory=dict)  # by factor; see `movable`
@@ -224,6 +227,7 @@ class Design:
             self.levels,
             self.extents,
             centred=centred,
+            events=self.events,
             timelines=self.timelines,
             ahead=self.ahead,
             origins=origins,
@@ -247,7 +251,9 @@ class Design:
         """The factors of interactions that may be fitted about any origin, and reported raw."""
         if not self.formula.intercept:
             return set()
-        smoothed = {node for smooth in self.smooths for node in smooth.node.children}
+        smoothed = {
+            node for term in (*self.smooths, *self.over_time) for node in term.node.children
+        }
         return movable(self.coding.terms, self.coding.pieces, self._varying_factors | smoothed)
 
     @cached_property
@@ -291,6 +297,11 @@ class Design:
     def smooths(self) -> list[Smoothing]:
         """The formula's smooths: its curves, its varying slopes and its surfaces."""
         return [cast(Smoothing, self.factors[n]) for n in self.formula.factors() if n.op in SMOOTHS]
+
+    @cached_property
+    def over_time(self) -> list[Varying]:
+        """The terms whose hazard ratios vary with time."""
+        return [term for term in self.factors.values() if isinstance(term, Varying)]
 
     @cached_property
     def within_smooths(self) -> dict[str, str]:
@@ -387,6 +398,7 @@ class Design:
             strata=self.strata,
             relative=self.relative,
             breaks=self.breaks,
+            varying=varying_ratios(pieces, self.breaks),
             constants=range(len(coding.names), len(coding.names) + n_constants),
         )
 

@@ -17,7 +17,7 @@ SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process
 GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
 FLEXIBLE = ("flex", "fixed")  # they take columns of any kind, with their empty cells
 # The terms whose columns have a learned scale, and come last.
-PENALISED = (*SMOOTHS, "holiday", "flex")
+PENALISED = (*SMOOTHS, "holiday", "flex", "tv")
 STANDARDISERS = ("center", "scale")
 LEARNED = (*STANDARDISERS, "median")  # the ops that take a number from the training rows
 
@@ -185,6 +185,11 @@ class Node:
     @property
     def is_varying_slope(self) -> bool:
         return self.op == "s:"
+
+    @property
+    def varies_with_time(self) -> bool:
+        """Whether it is tv(x), a hazard ratio that varies with time."""
+        return self.op == "tv"
 
     @property
     def is_surface(self) -> bool:

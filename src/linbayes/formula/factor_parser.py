@@ -321,6 +321,8 @@ class FactorParser:
         if op in ("cbind", *CENSORED) and any(part.op == "median" for part in node.walk()):
             self.fail(f"within {op}(), fill() needs its value, as in fill(x, 0).")
         for child in children:
+            if op == "tv" and (child.op == "C" or child.bare.gives_labels):
+                continue
             if child.bare.gives_labels and not _takes_labels(node, child) and op not in FLEXIBLE:
                 self.fail(f"{child.bare.text} is a category, so it can't be used as a number.")
             if child.op in TERMS and child is not options.get("by"):

@@ -42,6 +42,7 @@ _APART = {
     "te": "",
     "holiday": " For holidays that differ by level, fit the levels apart.",
     "flex": " For two columns that act together, write flex(x, z).",
+    "tv": " For a product of numbers whose ratio varies, write tv(x * z).",
     "offset": "",
     "group": "",
     "strata": "",
@@ -208,7 +209,9 @@ class _Parser(FactorParser):
         ]
         names = (name for node in spent for name in node.columns_outside(lambda p: p.is_calendar))
         unwanted = set(map(column_node, names)) - self.typed
-        unwanted -= {factor for op in SMOOTHS for node in apart[op] for factor in node.children}
+        unwanted -= {
+            factor for op in (*SMOOTHS, "tv") for node in apart[op] for factor in node.children
+        }
         return sorted((term for key, term in plain.items() if not key & unwanted), key=len), apart
 
     def bar_follows(self) -> bool:

@@ -39,7 +39,7 @@ def _uses(node: Node, use: _Use, stored: Mapping[str, Kind]) -> Iterator[tuple[s
     elif node.op in LABELLERS or node.is_grouping or node.fills_with_label:
         for child in node.children:
             yield from _uses(child.bare, "category", stored)
-    elif node.is_flexible:
+    elif node.is_flexible or node.varies_with_time:
         for child in node.children:
             yield from _uses(child, "as it is", stored)
     elif node.op == SERIES:

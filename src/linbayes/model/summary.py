@@ -14,6 +14,7 @@ from linbayes.display.results import plain, statistics
 from linbayes.display.summary import Summary, Table
 from linbayes.errors import counted, listing
 from linbayes.model.imputation.missing_values import fillable_names
+from linbayes.model.responses.over_time import log_ratios, usual_times
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 
@@ -56,7 +57,7 @@ def summary_of(state: State, level: float) -> Summary:
     return Summary(
         of_fit.heading,
         sentences,
-        [*tables, *_studies(state, level), *_imputed(state)],
+        [*tables, *_over_time(state, level), *_studies(state, level), *_imputed(state)],
         warnings,
     )
 
@@ -77,6 +78,16 @@ def _of_search(state: State) -> list[Table]:
         Table("Left out", {"why": reasons, "columns": [listing(n, most=8) for n in names]}),
     ]
     return [table for table, rows in zip(tables, (sds, left_out), strict=True) if rows]
+
+
+def _over_time(state: State, level: float) -> list[Table]:
+    """Tabulate the hazard ratios that vary with time, early, midway and late among the events."""
+    if (varying := state.layout.varying) is None:
+        return []
+    table = log_ratios(state, varying.sources, usual_times(state), level)
+    shown = {"term": table["term"], "time": table["time"], "hazard ratio": table["hazard_ratio"]}
+    shown |= {end: table[f"hazard_ratio_{end}"] for end in ("lower", "upper")}
+    return [Table(f"Hazard ratios over time, with {100 * level:.6g}% intervals", shown)]
 
 
 def _imputed(state: State) -> list[Table]:

@@ -14,6 +14,7 @@ from linbayes.plot.over_time import components
 from linbayes.plot.penalties import penalty
 from linbayes.plot.priors import prior
 from linbayes.plot.questions import effects, explanation
+from linbayes.plot.ratios import hazard_ratio
 from linbayes.plot.schoenfeld import schoenfeld
 from linbayes.plot.scores import calibration, net_benefit, residuals, roc, thresholds
 from linbayes.plot.simulated import quantile_residuals, simulations
@@ -35,6 +36,7 @@ __all__ = [
     "explanation",
     "forecast",
     "groups",
+    "hazard_ratio",
     "net_benefit",
     "path",
     "penalty",

@@ -27,8 +27,8 @@ def schoenfeld(
 ) -> Axes:
     """Draw a coefficient's log hazard ratio over time, from its scaled Schoenfeld residuals.
 
-    If hazards are proportional, the curve keeps to the dashed line. The default `term` is the one
-    that drifts most. Time is on Kaplan and Meier's scale, as in `diagnose`'s test.
+    If the model is right, the curve keeps to its dashed line. The default `term` is the one that
+    drifts most. Time is on Kaplan and Meier's scale, as in `diagnose`'s test.
 
     Examples
     --------
@@ -46,6 +46,6 @@ def schoenfeld(
     ax.fill_between(
         view.grid, view.lower, view.upper, color=BLUE, alpha=0.2, linewidth=0, label=text
     )
-    ax.axhline(view.coefficient, color=GREY, linestyle="--", label="The model's")
+    ax.plot(view.grid, view.coefficient, color=GREY, linestyle="--", label="The model's")
     ax.set_xticks(view.tick_positions, [f"{time:.4g}" for time in view.tick_times])
     return finish(ax, label(view.time_name, 50), f"Log hazard ratio of {label(view.term, 22)}")

@@ -8,7 +8,9 @@ import numpy as np
 
 from linbayes.common.labels import label_of
 from linbayes.display.rounding import number
-from linbayes.errors import counted
+from linbayes.errors import counted, listing
+from linbayes.formula.describing import time_with_unit
+from linbayes.formula.design import Design
 from linbayes.model.diagnostics.findings import p_value_phrase
 from linbayes.model.predicting.request import Request
 from linbayes.report.effects import MOST_LEGS, Contrast, Effect, Row, Shape
@@ -38,6 +40,7 @@ class _Teller:
     subject: str
     is_chance: bool
     level: float
+    design: Design
 
     def value(self, value: float | str) -> str:
         """Write one of the column's values. A date is kept as a number of days."""
@@ -74,12 +77,16 @@ class _Teller:
             f"{self.value(contrast.start)}, {self.subject} is {self.difference(contrast)}."
             f"{self._doubt_of_the_largest() or _doubt(contrast.row)}"
         )
-        if (ratio := self.effect.hazard_ratio) is None:
+        if not (ratios := self.effect.hazard_ratios):
             return text
-        return (
-            f"{text} The hazard ratio is {number(ratio['estimate'])} ({100 * self.level:g}% "
-            f"interval: {number(ratio['lower'])} to {number(ratio['upper'])})."
-        )
+        told = [
+            f"{number(ratio['estimate'])} ({100 * self.level:g}% interval: "
+            f"{number(ratio['lower'])} to {number(ratio['upper'])})"
+            + (f" at {time_with_unit(self.design, ratio['time'])}" if "time" in ratio else "")
+            for ratio in ratios
+        ]
+        opening = "changes over time. It is" if len(told) > 1 else "is"
+        return f"{text} The hazard ratio {opening} {listing(told)}."
 
     def _leg(self, leg: Contrast) -> str:
         start, end = self.value(leg.start), self.value(leg.end)
@@ -113,7 +120,8 @@ class _Teller:
 def effect_sentences(request: Request, effect: Effect, level: float) -> str:
     """Return the few sentences that tell one effect."""
     subject = request.response.effect_subject(request, effect.contrast.row)
-    teller = _Teller(effect, subject, request.response.has_effects_on_chances(request), level)
+    is_chance = request.response.has_effects_on_chances(request)
+    teller = _Teller(effect, subject, is_chance, level, request.state.design)
     shape = effect.shape
     if shape is None:
         return teller.main_contrast()

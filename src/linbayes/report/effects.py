@@ -27,7 +27,7 @@ from linbayes.model.questions.averaging import counting
 from linbayes.model.questions.coefficients import p_value_of_smooths
 from linbayes.model.questions.effects import Question
 from linbayes.model.questions.explain import Explanation
-from linbayes.model.questions.hazard_ratios import hazard_ratio
+from linbayes.model.questions.hazard_ratios import hazard_ratios
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.subjects.asking import first_spans_of
 from linbayes.report.wording import has_interval
@@ -81,7 +81,7 @@ class Effect:
     contrast: Contrast  # between usual values
     size: float  # by which it is ranked
     shape: Shape | None = None
-    hazard_ratio: Row | None = None
+    hazard_ratios: Sequence[Row] = ()  # one, or one for each of a few times
     n_pairs: int = 1  # of a category's levels, of which the contrast is the largest
 
 
@@ -346,7 +346,7 @@ def largest_effects(request: Request, table: SampledTable, level: float) -> list
                 effect = _over_all_rows(_Asker(request, table, level), effect)
         if state.method.has_baseline:
             values = effect.contrast.start, effect.contrast.end
-            ratio = hazard_ratio(state, table.rows, effect.variable, values, level)
-            effect = replace(effect, hazard_ratio=ratio)
+            ratios = hazard_ratios(state, table.rows, effect.variable, values, level)
+            effect = replace(effect, hazard_ratios=ratios)
         chosen.append(effect)
     return sorted(chosen, key=lambda effect: -effect.size)

@@ -171,9 +171,17 @@ def _for_times(
         (title, caption, partial(plot.survival, model, table, by, level=level))
         for title, by in titles.items()
     ]
+    drawings += [
+        (
+            f"The hazard ratio of {term.node.children[0].name} over time",
+            "The band is what the model is unsure of. Marks show when the events came.",
+            partial(plot.hazard_ratio, model, term.node.name, level=level),
+        )
+        for term in request.state.design.over_time[:6]
+    ]
     drift = (
         "Does the hazard ratio hold over time?",
-        "For the term that drifts most. If hazards are proportional, the curve stays level.",
+        "For the term that drifts most. If the model is right, the curve keeps to the dashes.",
         partial(plot.schoenfeld, model, table, level=level),
     )
     return [*drawings, drift]

@@ -103,6 +103,11 @@ def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:
         sentences.append(
             f"It lets the effect of {listing(curves)} bend, as far as the rows support."
         )
+    if varying := [term.node.children[0].name for term in design.over_time]:
+        sentences.append(
+            f"It lets the hazard ratio of {listing(varying)} change over time, as far as the rows "
+            "support."
+        )
     for name, n_levels in stats.get("n_groups", {}).items():
         text = f"It allows for differences between the {n_levels:,} levels of {name}."
         if (share := stats["variance_share"][name]) is not None:

@@ -180,14 +180,15 @@ def test_validation_and_comparison_prefer_the_true_terms():
 
 
 @pytest.mark.parametrize("model", HAZARDS)
-def test_crossing_hazards_are_found_and_strata_mend_them(model):
+def test_crossing_hazards_are_found_and_mended(model):
     rng = np.random.default_rng(0)
     g, x = rng.choice(["new", "old"], 400), rng.normal(size=400)
     time = (rng.exponential(size=400) / np.exp(x / 2)) ** np.where(g == "new", 0.5, 1.2)
     data = pl.DataFrame({"t": time.clip(0, 2), "e": time < 2, "g": g, "x": x})
     found = lb.fit("Surv(t, e) ~ x + g", data, model).diagnose(data)
-    assert found.filter(check="proportional hazards")["remedy"].to_list() == ["strata(g)"]
-    assert lb.fit("Surv(t, e) ~ x + strata(g)", data, model).diagnose(data)["passed"].all()
+    assert found.filter(check="proportional hazards")["remedy"].to_list() == ["tv(g)"]
+    for term in "tv(g)", "strata(g)":
+        assert lb.fit(f"Surv(t, e) ~ x + {term}", data, model).diagnose(data)["passed"].all()
 
 
 @quick_and_long("repeats, most", (30, 0.15), (300, 0.08))

@@ -76,13 +76,13 @@ def test_a_remedy_mends_its_fault_and_keeps_the_effect(check, data, formula, opt
     assert 0 < row["lower"] < effect < row["upper"]
 
 
-def test_strata_keep_the_effect_on_survival():
+def test_a_varying_ratio_keeps_the_effect_on_survival():
     rng, times = np.random.default_rng(0), np.arange(1, 3)
     data = BASE.with_columns(t=np.where(ARM, rng.weibull(2.5, N), rng.exponential(size=N)), e=1)
     formula = "Surv(t, e) ~ arm + x"
     (remedy,) = remedies(lb.fit(formula, data, "cox"), data).values()
     mended = refitted(remedy, formula, data, {"model": "cox"})
-    assert (remedy.written(), mended.coefficients()["term"].to_list()) == ("strata(arm)", ["x"])
+    assert remedy.written() == "tv(arm)"
     assert mended.diagnose(data)["passed"].all()
     for time in times * 0.7:
         (row,) = mended.effects("arm", data, time=time, level=0.995).to_dicts()

@@ -14,6 +14,7 @@ from linbayes.formula.exporting.terms import AXES
 from linbayes.formula.functions import FUNCTIONS
 from linbayes.formula.terms.kinds import TERMS
 from linbayes.formula.terms.series import Times
+from linbayes.formula.terms.varying import Varying
 from linbayes.model.exporting.averages import MEANS
 from linbayes.model.fitted import state_of
 from tests.export.engines import in_sqlite, scores
@@ -141,7 +142,10 @@ def test_a_searched_model_answers_every_row():
 
 
 def test_nothing_lacks_an_export():
-    assert set(TERMS.values()) - AXES.keys() == {Times}
+    assert set(TERMS.values()) - AXES.keys() == {
+        Times,
+        Varying,
+    }  # which have no one value for a row
     assert FUNCTIONS.keys() - VALUES.keys() == {"I", "coalesce", "fill", "isna"}
     assert MEANS.keys() >= PROBABILITY_LINKS.keys()
 

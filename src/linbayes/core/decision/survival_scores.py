@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -18,7 +18,7 @@ from linbayes.core.decision.proportions import as_count
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING, Bounds, is_exact, with_ties
-from linbayes.core.summaries.concordance import concordance
+from linbayes.core.summaries.concordance import RiskShifts, concordant_pairs, share_of_pairs
 
 
 class FollowUp(NamedTuple):
@@ -49,6 +49,7 @@ class CensoredScores:
     """
 
     batches: tuple[_ScoredRows, ...]
+    shifts: tuple[RiskShifts, ...] = ()  # by batch, where the risks vary with time
 
     @staticmethod
     def of(
@@ -94,8 +95,31 @@ class CensoredScores:
     def n_subjects(self) -> int:
         return sum(int(batch.is_first_span.sum()) for batch in self.batches)
 
+    def with_shifts(self, shifts: RiskShifts) -> CensoredScores:
+        """Say how the risks of one batch of rows vary with time."""
+        return replace(self, shifts=(shifts,))
+
     def merge(self, other: CensoredScores) -> CensoredScores:
-        return CensoredScores(self.batches + other.batches)
+        return CensoredScores(self.batches + other.batches, self.shifts + other.shifts)
+
+    def _pairs(self) -> Vector:
+        """Count the concordant pairs, and then the comparable ones.
+
+        Risks that vary with time are compared only where one and the same fit gave them.
+        """
+        if not self.shifts:
+            rows = _joined(self.batches)
+            return concordant_pairs(rows.risk, rows.bounds, rows.strata, rows.weight)
+        by_fit: dict[bytes, list[int]] = {}
+        for number, shifts in enumerate(self.shifts):
+            by_fit.setdefault(shifts.curves.tobytes(), []).append(number)
+        counts = np.zeros(2)
+        for numbers in by_fit.values():
+            rows = _joined([self.batches[number] for number in numbers])
+            z = np.concatenate([self.shifts[number].z for number in numbers])
+            shifts = replace(self.shifts[numbers[0]], z=z)
+            counts += shifts.concordant_pairs(rows.risk, rows.bounds, rows.strata, rows.weight)
+        return counts
 
     def report(self, times: Sequence[float], *, events: bool) -> dict[str, float]:
         """Return the scores by name, with a count of the `events` or else of the censored rows."""
@@ -106,7 +130,7 @@ class CensoredScores:
         else:
             scores = {"n_censored": as_count(float(weight @ ~is_exact(rows.bounds)))}
         scores["log_score"] = float(weight @ rows.log_likelihood / weight[first].sum())
-        scores["concordance"] = concordance(rows.risk, rows.bounds, rows.strata, weight)
+        scores["concordance"] = share_of_pairs(self._pairs(), weight)
         for time, survival in zip(times, rows.survival[first].T, strict=True):
             name = f"brier_{label_of(time)}"
             scores[name] = brier(time, survival, rows.subject_bounds[first], weight[first])
@@ -125,8 +149,8 @@ def concordance_within(fits: Sequence[CensoredScores]) -> float:
         for number, fit in enumerate(fits)
         for batch in fit.batches
     ]
-    rows = _joined(batches)
-    return concordance(rows.risk, rows.bounds, rows.strata, rows.weight)
+    scores = CensoredScores(tuple(batches), tuple(shifts for fit in fits for shifts in fit.shifts))
+    return share_of_pairs(scores._pairs(), np.concatenate([batch.weight for batch in batches]))
 
 
 def product_limit(bounds: Bounds, weight: Vector, *, of_censoring: bool = False) -> Matrix:

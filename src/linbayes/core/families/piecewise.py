@@ -23,7 +23,8 @@ from linbayes.core.summaries.bounds import Bounds, is_exact
 from linbayes.core.summaries.clock import Pieces
 
 # The columns of prepared rows. The first two and `_END` number the constants of all the strata.
-_FIRST, _LAST, _IN_FIRST, _IN_LAST, _END, _SEEN, _LENGTH = range(7)
+N_PREPARED = 7
+_FIRST, _LAST, _IN_FIRST, _IN_LAST, _END, _SEEN, _LENGTH = range(N_PREPARED)
 
 
 def survived(pieces: Pieces, bounds: Bounds, strata: Indices) -> tuple[Vector, Vector, Vector]:
@@ -154,6 +155,20 @@ class PieceLikelihood(Hazard):
         in_last = stop - np.maximum(edges[last], start)
         ends = before + self.pieces.of_events(rows.bounds["low"])
         return np.array([first, last, in_first, in_last, ends, is_exact(rows.bounds), lengths]).T
+
+    def by_piece(self, y: Matrix) -> tuple[Matrix, Indices, Vector, Vector]:
+        """Return prepared rows' exposures in the pieces of their own strata: (rows, pieces).
+
+        The other results are the `ends`, `seen` and `lengths` of `Exposures`.
+        """
+        n_pieces, rows = len(self.pieces), np.arange(len(y))
+        strata, first = np.divmod(y[:, _FIRST].astype(np.intp), n_pieces)
+        last, pieces = y[:, _LAST].astype(np.intp) % n_pieces, np.arange(n_pieces)
+        lengths = np.diff(self._edges, append=self._edges[:, -1:])
+        exposures = lengths[strata] * ((pieces > first[:, None]) & (pieces < last[:, None]))
+        exposures[rows, first] = y[:, _IN_FIRST]
+        exposures[rows, last] += y[:, _IN_LAST]
+        return exposures, y[:, _END].astype(np.intp), y[:, _SEEN], y[:, _LENGTH]
 
     def spans(self, y: Matrix) -> Exposures:
         """Return the exposures of prepared rows."""

@@ -91,7 +91,7 @@ def sample(fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator)
     """Tabulate draws of the coefficients, the hyperparameters and the groups' effects."""
     from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_values
 
-    if fit.scales is None:
+    if fit.scales is None or not len(fit.scales.values):  # as in Cox's model, which draws no scale
         coefficients, dispersions = coefficient_draws(fit, layout, n, rng)
         named = named_dispersions(fit, dispersions)
         return drawn(layout.terms, coefficients, "response", layout.outcomes, **named)

@@ -27,12 +27,14 @@ from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
+from linbayes.core.summaries.varying import VaryingRatios, by_owner, in_baseline
 
 if TYPE_CHECKING:
     from linbayes.core.predictive.cox import StepBaseline
     from linbayes.core.summaries.risk_sets import RowGradients
 
 _STEP = 1e-3  # of central differences in a log hazard
+_SPLIT_CELLS = 2**21  # of the spans that some rows are cut into, at one time
 
 
 class Baseline(Outcome):
@@ -41,6 +43,8 @@ class Baseline(Outcome):
     In the methods that take draws, `coefficients` are the dense ones about the fit's centre, with
     shape (draws, coefficients). `eta`, `hazards` and the results are (rows, draws).
     """
+
+    varying: VaryingRatios | None  # the ratios that vary with time, which shift η in each period
 
     @property
     def baseline(self) -> Self:
@@ -62,16 +66,42 @@ class Baseline(Outcome):
         """The longest time for which a row was watched, by stratum."""
 
     @abstractmethod
+    def _proportional_log_likelihood(
+        self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
+    ) -> Matrix:
+        """Return the log likelihood by draw, of rows throughout which η holds."""
+
     def log_likelihood(
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
         """Return each row's log likelihood by draw."""
+        if (varying := self.varying) is None:
+            return self._proportional_log_likelihood(fit, rows, eta, coefficients)
+        logs = np.empty_like(eta)
+        width = varying.n_periods * (len(coefficients) + len(fit.centre))
+        for run in rows.spans(_SPLIT_CELLS, width=width):
+            spans, owners = varying.split(rows.piece(run))
+            shifts = spans.x[:, varying.columns] @ coefficients[:, varying.places].T
+            of_spans = self._proportional_log_likelihood(
+                fit, spans, eta[run][owners] + shifts, coefficients
+            )
+            logs[run] = by_owner(of_spans, owners)
+        return logs
+
+    def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
+        """Return each row's gradient and Hessian of the loss in η, by central differences."""
+        steps = eta.T + _STEP * np.array([-1.0, 0.0, 1.0])
+        coefficients = np.tile(fit.responses[0].centred, (3, 1))
+        below, middle, above = self.log_likelihood(fit, rows, steps, coefficients).T
+        gradients = (below - above) / (2 * _STEP)
+        curvatures = (2 * middle - above - below) / _STEP**2
+        return gradients[:, None], curvatures[:, None, None]
 
     @abstractmethod
     def times_at(
-        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+        self, fit: RegressionFit, rows: Block, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
-        """Return the times at which the cumulative baseline reaches `hazards`, or NaN if never."""
+        """Return when each row's cumulative hazard is exp(η) × `hazards`, or NaN if it never is."""
 
     def predict(self, fit: RegressionFit, rows: Block) -> Matrix:
         """Return η, the log of the factor on the baseline hazard."""
@@ -81,7 +111,7 @@ class Baseline(Outcome):
         self, fit: RegressionFit, rows: Block, eta: Array, dense: Matrix, dispersions: Vector
     ) -> Matrix:
         """Return each row's median time by draw."""
-        return self.times_at(fit, rows.stratum, math.log(2) * capped_exp(-eta[0]), dense)
+        return self.times_at(fit, rows, math.log(2) * capped_exp(-eta[0]), dense)
 
     def n_held_fixed(self, fit: RegressionFit) -> float:
         return math.inf
@@ -97,6 +127,11 @@ def piecewise_baseline(fit: RegressionFit) -> PiecewiseBaseline | None:
     return None if fit.outcome.baseline is None else fit.outcome.baseline.piecewise
 
 
+def varying_of(fit: RegressionFit) -> VaryingRatios | None:
+    """Return a fit's hazard ratios that vary with time, if it has any."""
+    return None if fit.outcome.baseline is None else fit.outcome.baseline.varying
+
+
 def _cumulative_hazards(baseline: StepBaseline, change: Vector) -> Vector:
     """Return a cumulative baseline after a change in the slopes, to first order in its log."""
     return baseline.hazards * np.exp(-(baseline.slopes @ change) / or_one(baseline.hazards))
@@ -110,6 +145,9 @@ class CoxBaseline(Baseline):
     # The sums behind the score residuals, for a sandwich covariance. It is computed straight after
     # the fit, so they are not saved.
     row_gradients: RowGradients | None = field(default=None, compare=False)
+    # Where smooths are penalised, the sandwich needs the rows' own information about the slopes.
+    information: Matrix | None = field(default=None, compare=False)
+    varying: VaryingRatios | None = None
 
     @property
     def steps(self) -> Self:
@@ -134,7 +172,7 @@ class CoxBaseline(Baseline):
             totals[members] = np.maximum(steps[end] - steps[entry], 0.0)
         return totals
 
-    def log_likelihood(
+    def _proportional_log_likelihood(
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
         """Return event × η - H₀ exp(η), which leaves out the log of the baseline's jump."""
@@ -144,23 +182,31 @@ class CoxBaseline(Baseline):
         return is_exact(rows.bounds)[:, None] * eta - baselines * capped_exp(eta)
 
     def times_at(
-        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+        self, fit: RegressionFit, rows: Block, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
-        """Return the first event times at which each draw's baseline reaches `hazards`."""
-        times = np.empty_like(hazards)
+        """Return the first event times at which each draw's baseline reaches what it must."""
+        times, strata, varying = np.empty_like(hazards), rows.stratum, self.varying
         changes = coefficients[:, 1:] - fit.responses[0].centred[1:]
         for stratum in np.unique(strata):
             baseline = self.baselines[stratum]
             members = strata == stratum
+            if varying is not None:
+                z = varying.z(rows.x)[members]
+                ends = np.concatenate([[0], baseline.passed(varying.breaks), [-1]])
             for draw, change in enumerate(changes):
                 steps = np.maximum.accumulate(_cumulative_hazards(baseline, change))
-                places = np.searchsorted(steps, hazards[members, draw])
+                wanted = hazards[members, draw]
+                if varying is not None:
+                    ratios = capped_exp(z @ varying.curves(coefficients[draw, varying.places]))
+                    wanted = in_baseline(wanted, ratios, np.append(0.0, steps)[ends])
+                places = np.searchsorted(steps, wanted)
                 times[members, draw] = np.append(baseline.times, np.nan)[places]
         return times
 
     def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, which is NaN where the data leaves η undetermined."""
         from linbayes.core.predictive.cox import CoxPredictive
+        from linbayes.core.predictive.varying import VaryingCoxPredictive
 
         posterior = fit.responses[0].posterior
         assert isinstance(posterior, SharedBasis)
@@ -170,7 +216,14 @@ class CoxBaseline(Baseline):
         x = dense(rows.x) - fit.centre
         root = posterior.root(classical=True)[1:, : posterior.basis.shape[1]]
         last = self.last_times[rows.stratum]
-        return [CoxPredictive(eta, last, self.baselines, rows.stratum, x, root, posterior.dof)]
+        shared = eta, last, self.baselines, rows.stratum, x, root, posterior.dof
+        if (varying := self.varying) is None:
+            return [CoxPredictive(*shared)]
+        ratios = capped_exp(varying.shifts(rows.x, fit.responses[0].centred))
+        return [VaryingCoxPredictive(*shared, varying, varying.z(rows.x), ratios)]
+
+    def width(self, fit: RegressionFit) -> int:
+        return super().width(fit) + (0 if self.varying is None else self.varying.n_periods)
 
     def recentred(self, fit: RegressionFit, gap: Vector, coefficients: Matrix) -> Matrix:
         """Leave the coefficients, since it is the baseline that depends on the centre."""
@@ -187,6 +240,7 @@ class PiecewiseBaseline(Baseline):
     # See `PieceTotals.risk_drift`. It decides straight after the fit whether the pieces must be
     # finer, so it is not saved.
     risk_drift: float = field(default=0.0, compare=False)
+    varying: VaryingRatios | None = None  # whose periods are the pieces
 
     @property
     def piecewise(self) -> Self:
@@ -201,7 +255,9 @@ class PiecewiseBaseline(Baseline):
         return Pieces(self.breaks, self.clock)
 
     def width(self, fit: RegressionFit) -> int:
-        return len(fit.posterior.weights) * (len(self.breaks) + 1)
+        width = len(fit.posterior.weights) * (len(self.breaks) + 1)
+        # Where ratios vary, a row may have a covariance of the pieces to itself.
+        return width if self.varying is None else width * (1 + len(self.breaks) // 4)
 
     def places(self, fit: RegressionFit) -> Indices:
         """Return the places of the log hazards among the coefficients, by stratum and piece."""
@@ -209,7 +265,7 @@ class PiecewiseBaseline(Baseline):
         count = len(self.longest) * (len(self.breaks) + 1)
         return np.arange(size - count, size).reshape(len(self.longest), -1)
 
-    def log_likelihood(
+    def _proportional_log_likelihood(
         self, fit: RegressionFit, rows: Block, eta: Matrix, coefficients: Matrix
     ) -> Matrix:
         """Return the log density of each row's event, if it has one, less its cumulative hazard."""
@@ -228,18 +284,10 @@ class PiecewiseBaseline(Baseline):
         at_event = event_terms(eta + coefficients[:, of_events].T, lengths[:, None])[0]
         return is_exact(rows.bounds)[:, None] * at_event - baselines * capped_exp(eta)
 
-    def row_terms(self, fit: RegressionFit, rows: Block, eta: Matrix) -> tuple[Matrix, Array]:
-        """Return each row's gradient and Hessian of the loss in η, by central differences."""
-        steps = eta.T + _STEP * np.array([-1.0, 0.0, 1.0])
-        coefficients = np.tile(fit.responses[0].centred, (3, 1))
-        below, middle, above = self.log_likelihood(fit, rows, steps, coefficients).T
-        gradients = (below - above) / (2 * _STEP)
-        curvatures = (2 * middle - above - below) / _STEP**2
-        return gradients[:, None], curvatures[:, None, None]
-
     def predictives(self, fit: RegressionFit, rows: Block, pooled: bool) -> list[Predictive]:
         """Return the rows' distribution, from the joint posterior of η and the log hazards."""
         from linbayes.core.predictive.piecewise import PiecewisePredictive
+        from linbayes.core.predictive.varying import piece_moments
 
         posterior, strata = fit.posterior, rows.stratum
         places = self.places(fit)
@@ -254,34 +302,50 @@ class PiecewiseBaseline(Baseline):
             variances = row_squares(loadings) + unshared + posterior.new_variances(rows)
             offsets = posterior.offsets_of(arranged)
             eta_mixture = Mixture(posterior.weights, offsets.T, variances.T, np.inf)
-        with_eta = loadings @ roots[:, strata[0] if len(strata) else 0].swapaxes(1, 2)
-        for stratum in np.unique(strata[strata != strata[:1]]):
-            members = strata == stratum
-            with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
+        means, own_curves = nodes.mean.plain(places), None
+        if (varying := self.varying) is not None:
+            of_gamma, of_theta = (
+                np.concatenate([nodes.mean.plain(at)[..., None], nodes.plain_root(at)], axis=-1)
+                for at in (places, varying.places)
+            )
+            own_curves, means, covariances, with_eta = piece_moments(
+                varying, varying.z(rows.x), strata, of_gamma, of_theta, loadings
+            )
+        else:
+            covariances = roots @ roots.swapaxes(2, 3)
+            with_eta = loadings @ roots[:, strata[0] if len(strata) else 0].swapaxes(1, 2)
+            for stratum in np.unique(strata[strata != strata[:1]]):
+                members = strata == stratum
+                with_eta[:, members] = loadings[:, members] @ roots[:, stratum].swapaxes(1, 2)
         predictive = PiecewisePredictive(
             eta=fit.linear_predictor(rows, 0),
             last=self.longest[strata],
             eta_mixture=eta_mixture,
             pieces=self.pieces,
             strata=strata,
-            piece_means=nodes.mean.plain(places),
-            piece_covariances=roots @ roots.swapaxes(2, 3),
+            piece_means=means,
+            piece_covariances=covariances,
             cross_covariances=with_eta,
+            own_curves=own_curves,
         )
         return [predictive]
 
     def times_at(
-        self, fit: RegressionFit, strata: Indices, hazards: Matrix, coefficients: Matrix
+        self, fit: RegressionFit, rows: Block, hazards: Matrix, coefficients: Matrix
     ) -> Matrix:
         """Invert each draw's cumulative baseline, which is piecewise linear in clock readings."""
-        readings = np.empty_like(hazards)
+        readings, strata, varying = np.empty_like(hazards), rows.stratum, self.varying
         for stratum in np.unique(strata):
             members = strata == stratum
             last = self.clock.read(self.longest[[stratum]], np.array([stratum]))
             edges = np.minimum(self.pieces.edges(stratum), last)
             rates = capped_exp(coefficients[:, self.places(fit)[stratum]])
             totals = np.pad((rates * np.diff(edges)).cumsum(axis=1), ((0, 0), (1, 0)))
+            z = np.zeros((0, 0)) if varying is None else varying.z(rows.x)[members]
             for draw, wanted in enumerate(hazards[members].T):
+                if varying is not None:
+                    ratios = capped_exp(z @ varying.curves(coefficients[draw, varying.places]))
+                    wanted = in_baseline(wanted, ratios, totals[draw])
                 readings[members, draw] = np.interp(wanted, totals[draw], edges, right=np.nan)
         by_draw = np.repeat(strata, readings.shape[1])
         return self.clock.time_at(readings.ravel(), by_draw).reshape(readings.shape)

@@ -16,8 +16,9 @@ from linbayes.core.fits.hazards import CoxBaseline
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.score_sums import RowScores, ScoreSums, Units, summed
 from linbayes.core.predictive.cox import StepBaseline
-from linbayes.core.summaries.blocks import Block
+from linbayes.core.summaries.blocks import TILE_CELLS, Block
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.varying import by_owner
 
 # The shares of the event times at which a baseline's variance is estimated.
 _SHARES = np.array([0.1, 0.3, 0.5, 0.7, 0.9, 1.0])
@@ -49,7 +50,21 @@ class CoxScorer:
 
     def __call__(self, units: Units) -> ScoreSums:
         """Sum the units' scores: for the slopes, the baselines, and the martingale residual."""
-        fit, rows = self.fit, units.rows
+        rows = units.rows
+        if (varying := self.cox.varying) is None:
+            scores, with_last = self._of_rows(rows)
+        else:
+            by_run = []
+            for run in rows.pieces(4 * TILE_CELLS, width=varying.n_periods * len(self.root)):
+                spans, owners = varying.split(run)
+                by_run.append([by_owner(values, owners) for values in self._of_rows(spans)])
+            scores, with_last = map(np.concatenate, zip(*by_run, strict=True))
+        row_scores = RowScores(scores * units.power[:, None], 0.0, with_last * units.power[:, None])
+        return summed(row_scores, units.copies, units.clusters, units.strata, self.stratum_factors)
+
+    def _of_rows(self, rows: Block) -> tuple[Matrix, Matrix]:
+        """Return the `scores` and `with_last` of rows whose hazards are proportional."""
+        fit = self.fit
         assert self.cox.row_gradients is not None and rows.bounds is not None
         x = dense(rows.x) - fit.centre
         eta = fit.linear_predictor(rows, 0)
@@ -60,8 +75,7 @@ class CoxScorer:
         of_baselines = self._baseline_scores(rows, capped_exp(eta))
         scores = np.column_stack([of_slopes, of_baselines, is_exact(rows.bounds) - expected_events])
         with_last = np.column_stack([x @ self.root[1:], np.ones(len(x))]) * expected_events[:, None]
-        row_scores = RowScores(scores * units.power[:, None], 0.0, with_last * units.power[:, None])
-        return summed(row_scores, units.copies, units.clusters, units.strata, self.stratum_factors)
+        return scores, with_last
 
     def _baseline_scores(self, rows: Block, risks: Vector) -> Matrix:
         """Return each row's share of the error of Breslow's estimate, over the model's sd of it.

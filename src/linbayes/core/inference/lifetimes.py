@@ -39,6 +39,7 @@ from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING
+from linbayes.core.summaries.clock import Clock
 from linbayes.errors import InputError
 
 _NODES = 32  # of the integral over time of a smooth survival curve
@@ -68,6 +69,11 @@ class Horizon:
         nodes, weights = np.polynomial.legendre.leggauss(_NODES)
         shares = (nodes + 1) / 2  # squared, as a hazard may be infinite at 0
         return self.within * shares**2, self.within * weights * shares
+
+    def rule_by(self, clock: Clock) -> tuple[Vector, Vector]:
+        """Return the same for a curve that has corners where this clock jumps or stops."""
+        is_smooth = self.within is None or clock.is_plain
+        return self.rule() if is_smooth else clock.quadrature(self.within or 0.0)
 
 
 @dataclass(frozen=True)
@@ -149,10 +155,7 @@ def _piecewise_curves(
     draws: Matrix,
 ) -> Curves:
     """Return the curves of a baseline whose log hazards are the coefficients at `places`."""
-    if horizon.within is None or baseline.clock.is_plain:
-        times, weights = horizon.rule()
-    else:
-        times, weights = baseline.clock.quadrature(horizon.within)
+    times, weights = horizon.rule_by(baseline.clock)
     log_rates = predictor.mean[places]  # by stratum and piece
     n_strata = len(log_rates)
     strata = np.repeat(np.arange(n_strata), len(times))

@@ -133,7 +133,9 @@ def pooled(
     )
     if (cox := cox_baseline(kept)) is not None:
         baselines = _baselines(regressions, kept, rules[0])
-        return replace(result, outcome=replace(cox, baselines=baselines))
+        by_fit = [fit.scales for fit in regressions if fit.scales]
+        of_smooths = _hyperparameters(by_fit, classical=True) if by_fit else None
+        return replace(result, outcome=replace(cox, baselines=baselines), scales=of_smooths)
     if kept.scales is None:
         return result
     if kept.dispersion_root is not None:  # the covariance's root has gained its first columns
@@ -286,6 +288,12 @@ def _hyperparameters(by_fit: Sequence[Hyperparameters], classical: bool) -> Hype
     def averaged(tables: list[dict[str, float]]) -> dict[str, float]:
         return {name: float(np.mean([table[name] for table in tables])) for name in tables[0]}
 
+    if not len(by_fit[0].values):  # Cox's smooths keep only their degrees of freedom
+        return replace(
+            by_fit[0],
+            edf=averaged([scales.edf for scales in by_fit]),
+            test_ranks=averaged([scales.test_ranks for scales in by_fit]),
+        )
     mixed = Hyperparameters.of_sample(
         np.hstack([scales.values for scales in by_fit]),
         np.hstack([scales.weights for scales in by_fit]) / len(by_fit),

@@ -11,7 +11,7 @@ import math
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from operator import add
 
 import numpy as np
@@ -20,11 +20,11 @@ from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline
+from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline, varying_of
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
-from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units
+from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units, VaryingScorer
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
@@ -125,14 +125,16 @@ class Sandwich:
             return Scorer(influence, None, None, factors)
         whitening = directions.flat()
         of_level = np.eye(len(whitening), 1)
+        varying = varying_of(fit)
+        scorer = Scorer if varying is None else partial(VaryingScorer, varying=varying)
         if not (weights := self.sampling.level_weights):
-            return Scorer(influence, np.hstack([whitening, of_level]), None, factors)
+            return scorer(influence, np.hstack([whitening, of_level]), None, factors)
         # A cluster's score is marginal over its own effects, whose prior takes their weight.
         groupings = range(len(self.predictor.level_means))
         weighted = directions.flat([1 - weights.get(number, 0.0) for number in groupings])
         unweighted = directions.flat([float(number not in weights) for number in groupings])
         scored = np.hstack([weighted, unweighted, of_level])
-        return Scorer(influence, scored, np.hstack([whitening, of_level]), factors)
+        return scorer(influence, scored, np.hstack([whitening, of_level]), factors)
 
     @cached_property
     def sums(self) -> ScoreSums:
@@ -210,6 +212,12 @@ class Sandwich:
     def _information(self) -> tuple[Matrix, Matrix]:
         """The derivative of the estimating equations, H + P, and the prior's part of it, P."""
         size = self.directions.size
+        cox = cox_baseline(linear(self.fit))
+        if cox is not None and cox.information is not None:
+            root = self.directions.root[1:-1]
+            of_rows = root.T @ cox.information @ root
+            prior = at_least(np.eye(size) - of_rows, 0.0)
+            return of_rows + prior, prior
         if self._is_textbook:
             return np.eye(size), np.zeros((size, size))
         information = np.asarray(self.sums.information)[:-1, :size]
@@ -288,7 +296,8 @@ class Sandwich:
             fit = replace(fit, dispersion_root=self._dispersion_root(fit, root))
         if isinstance(scorer := self._scorer, CoxScorer):
             variances = self._variance_of_scores.diagonal()[directions.size : -1]
-            fit = replace(fit, outcome=CoxBaseline(scorer.baselines(variances)))
+            baselines = scorer.baselines(variances)
+            fit = replace(fit, outcome=CoxBaseline(baselines, varying=scorer.cox.varying))
         return fit
 
     def _dispersion_root(self, fit: RegressionFit, root: Matrix) -> Vector:

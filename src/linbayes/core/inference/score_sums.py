@@ -30,6 +30,7 @@ from linbayes.common.columns import Categories
 from linbayes.common.row_design import RowDesign
 from linbayes.core.inference.influence import Derivatives, Influence
 from linbayes.core.summaries.blocks import TILE_CELLS, Block
+from linbayes.core.summaries.varying import VaryingRatios, by_owner
 
 _FULL_LEVERAGE = 1 - 1e-8  # a leverage of 1, but for rounding
 
@@ -287,6 +288,32 @@ class Scorer:
         return RowScores(
             _scaled(columns, -gradient), information, with_last, of_alone, int(alone.sum())
         )
+
+
+@dataclass(frozen=True, kw_only=True)
+class VaryingScorer(Scorer):
+    """The same for a hazard whose ratios vary with time. A row's score is the sum of its spans'."""
+
+    varying: VaryingRatios
+
+    def _of_tiles(self, units: Units) -> Iterator[ScoreSums]:
+        assert self.directions is not None
+        width = self.varying.n_periods * self.directions.shape[1]
+        for run in units.rows.spans(4 * TILE_CELLS, width=width):
+            spans, owners = self.varying.split(units.rows.piece(run))
+            derivatives, power = self._derivatives(spans), units.power[run][owners, None]
+            gradients = derivatives.gradients * power
+            hessians, copies = derivatives.hessians * power[:, None], units.copies[run]
+            of_spans = self._in_directions(spans, gradients, hessians, copies[owners], False)
+            scores = replace(
+                of_spans,
+                scores=by_owner(of_spans.scores, owners),
+                with_last=by_owner(of_spans.with_last, owners),
+            )
+            clusters, strata = (
+                None if labels is None else labels[run] for labels in (units.clusters, units.strata)
+            )
+            yield summed(scores, copies, clusters, strata, self.stratum_factors)
 
 
 def _fixes_a_coefficient(leverages: Array) -> Mask:

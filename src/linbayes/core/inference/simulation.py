@@ -98,7 +98,7 @@ class Simulation:
             scale = capped_exp(-self.eta(rows)[0])
             hazards = math.log(2) * scale, rng.standard_exponential(scale.shape) * scale
             median, time = (
-                baseline.times_at(regression, rows.stratum, reached, self.coefficients)
+                baseline.times_at(regression, rows, reached, self.coefficients)
                 for reached in hazards
             )
             return median, time

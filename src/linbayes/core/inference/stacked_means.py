@@ -19,6 +19,7 @@ from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, r
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import LOG, LOGIT, Log, log_mean_factor
 from linbayes.core.fits.fit import Fit, linear
+from linbayes.core.fits.hazards import varying_of
 from linbayes.core.inference.averages import (
     MeanResponse,
     RowFunction,
@@ -29,6 +30,7 @@ from linbayes.core.inference.averages import (
 )
 from linbayes.core.inference.few_draws import DrawnMeans
 from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
+from linbayes.core.inference.varying_lifetimes import VaryingLifetime
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.integration.several import lower_roots
@@ -246,5 +248,6 @@ def mean_response(
     if predictor.n_predictors > 1 and regression.scales is not None:
         return StackedMeans.asked(predictor, n_rows(), horizon, shift=shift, population=population)
     if predictor.family.of_times:
-        return MeanLifetime.asked(regression, predictor, horizon, n_rows(), population=population)
+        kind = MeanLifetime if varying_of(regression) is None else VaryingLifetime
+        return kind.asked(regression, predictor, horizon, n_rows(), population=population)
     return MeanResponse.of(predictor, n_rows, shift=shift, population=population, ratio=ratio)

@@ -190,6 +190,9 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     constants = slice(prior.layout.constants.start + 1, None)
     # A constant is the average row's log hazard, less what that row's columns add to it.
     averages = totals.averages
+    if (varying := prior.layout.varying) is not None:
+        z = varying.z(averages + prior.shift)
+        averages[:, varying.columns] = z[:, varying.owners] * np.tile(varying.basis, (n_strata, 1))
     basis, mean = others.basis.copy(), others.mean.copy()
     basis[constants] -= averages @ others.basis[1:]
     mean[constants] -= averages @ others.mean[1:]

@@ -19,6 +19,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.designs import Designs, OneDesign
 from linbayes.core.latent.pieces import PieceDesign
+from linbayes.core.latent.varying_pieces import VaryingPieceDesign
 from linbayes.core.methods.baseline import (
     PieceTotals,
     baseline_clock,
@@ -105,7 +106,13 @@ class BayesHazard(HazardMethod):
             for_walk = totals
         dense_prior = with_random_walk(prior, pieces, for_walk)
         # A `PieceDesign` makes each pass's sums itself, so it needs only a part of `Designs`.
+        piece_design: Callable[[OneDesign], PieceDesign]
         piece_design = partial(PieceDesign, family=family, columns=layout.constants)
+        if (varying := layout.varying) is not None:
+            constants = range(varying.first_column, layout.constants.stop)
+            piece_design = partial(
+                VaryingPieceDesign, family=family, columns=constants, varying=varying
+            )
         designs = cast("Callable[[OneDesign], Designs]", piece_design)
         model = LatentModel.under(
             family, source, [replace(prior, dense=dense_prior)], "corrected", designs
@@ -122,7 +129,9 @@ class BayesHazard(HazardMethod):
         fit, drift = self._fitted(source, pieces)
         if drift >= _STRONG_DRIFT:
             fit, _ = self._fitted(source, pieces, fit)
-        baseline = PiecewiseBaseline(pieces.breaks, last_times(source), pieces.clock, drift)
+        baseline = PiecewiseBaseline(
+            pieces.breaks, last_times(source), pieces.clock, drift, source.layout.varying
+        )
         return replace(fit.with_statistics([counts]), family=Hazard(), outcome=baseline)
 
     def _fitted(
@@ -139,7 +148,10 @@ class BayesHazard(HazardMethod):
             _, fit = weak.fit_or_widen(lambda: self._model(source, pieces, pilot, steep=True)[0])
         else:
             fit = weak.fit()
-        log_hazards = fit.responses[0].centred[-totals.events.size :].reshape(totals.events.shape)
+        centred = fit.responses[0].centred
+        log_hazards = centred[-totals.events.size :].reshape(totals.events.shape)
+        if (varying := source.layout.varying) is not None:
+            log_hazards = log_hazards + varying.shifts(fit.centre[None], centred)
         return fit, totals.risk_drift(log_hazards)
 
     def check(

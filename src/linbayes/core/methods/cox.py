@@ -4,53 +4,44 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from scipy.linalg import block_diag
 from scipy.special import chdtrc
 
-from linbayes.common.arrays import Matrix, Vector, dense
+from linbayes.common.arrays import Matrix, Vector, dense, row_squares
 from linbayes.common.notices import dependent_columns
 from linbayes.core.families.piecewise import Hazard
 from linbayes.core.fits.hazards import CoxBaseline
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
-from linbayes.core.linalg.factor import invert
+from linbayes.core.latent.integral import by_smooth
+from linbayes.core.methods.cox_maximum import Maximum, maximise
 from linbayes.core.methods.event_counts import count_events
-from linbayes.core.methods.finite import FlatDesign
+from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
 from linbayes.core.methods.hazards import HazardMethod, last_times
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent_prior import summarise_columns
-from linbayes.core.methods.method import refuse_update
-from linbayes.core.posterior.shared_basis import SharedBasis
+from linbayes.core.methods.method import refuse_update, scale_sentences
+from linbayes.core.posterior.hyperparameters import Hyperparameters
+from linbayes.core.posterior.shared_basis import NullSpace, SharedBasis
 from linbayes.core.predictive.cox import StepBaseline
-from linbayes.core.solvers.newton import newton
-from linbayes.core.solvers.partial_likelihood import PartialLikelihood, RiskEvaluation
+from linbayes.core.priors.learned import DensePrior
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import ROUNDING
-from linbayes.core.summaries.concordance import concordance
+from linbayes.core.summaries.concordance import RiskShifts, concordant_pairs, share_of_pairs
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.risk_sets import FARTHEST, RiskSets, RiskSums
-from linbayes.errors import InputError
+from linbayes.core.summaries.varying_risk_sets import VaryingRiskSets, VaryingSums
+from linbayes.errors import InputError, SeparationError
 from linbayes.parallel.parts import LocalParts
 
 MOST_CELLS = 50_000_000  # rows × (columns + 5), which the fit holds in memory
-_MOST_STEPS = 60  # of Newton's method
-_DECREMENT = 4e-10  # the relative Newton decrement at which it stops
 _OFF_CENTRE = 10.0  # a log hazard ratio of the mean row to the median one, past which it is far
 
 _Entry = TypeVar("_Entry", bound=np.generic)
-
-
-class _Maximum(NamedTuple):
-    """Where the search for the maximum of the partial likelihood ended."""
-
-    slopes: Vector
-    sums: RiskSums  # at those slopes
-    factor: Matrix  # the upper Cholesky factor of the observed information
-    null_log_likelihood: float  # with all the slopes at 0
-    converged: bool
 
 
 @dataclass(frozen=True)
@@ -59,6 +50,9 @@ class Cox(HazardMethod):
 
     with_scales = ("bayes-hazard",)
 
+    def takes_smooths(self) -> bool:
+        return True
+
     def centres_powers(self, layout: Layout) -> bool:
         return True
 
@@ -66,62 +60,141 @@ class Cox(HazardMethod):
         return [
             *super().describe(fit, layout),
             "The likelihood is the partial one, with Efron's rule for ties.",
+            *scale_sentences(layout, "are learned from the rows, and the intervals allow for that"),
         ]
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         """Estimate the slopes, their covariance, and each stratum's cumulative baseline hazard.
 
         The search runs in whitened columns, (x - median) @ basis, which leave out any dependent
-        directions. The intercept only takes the mean offset out of η.
+        directions. A smooth's are those in which its prior is standard. The intercept only takes
+        the mean offset out of η.
         """
         if previous is not None:
             raise refuse_update(self.name, "the order of the events is")
         layout = source.layout
         rows = _in_memory(source)
-        assert rows.bounds is not None
         source = replace(source, parts=LocalParts.of([rows]))
-        counts = count_events(source)
-        design = FlatDesign(summarise_columns(source).moments, layout, source=source)
-        basis = design.span.basis * math.sqrt(design.moments.weight)
+        counts, columns = count_events(source), summarise_columns(source)
+        design = FlatDesign(columns.moments, layout.plain, source=source)
+        prior = _prior(design.span.basis * math.sqrt(design.moments.weight), layout)
+        basis = prior.basis[1:]
         # One far row can drag the mean so far that every other row's risk would overflow.
         median = np.median(rows.x, axis=0)
+        sets = _risk_sets(rows, median, basis, layout)
         weight = rows.weighted(np.ones(len(rows)))
-        n_strata = len(layout.strata) or 1
-        sets = RiskSets.of((rows.x - median) @ basis, rows.bounds, rows.stratum, n_strata, weight)
         offset = rows.plus_offset(np.zeros(len(rows)))
         mean_offset = weight @ offset / weight.sum()
+        offset = offset - mean_offset
 
         history = History()
-        maximum = _maximise(sets, offset - mean_offset, history)
+        maximum = maximise(sets, offset, prior, history)
         centred = np.append(-mean_offset, basis @ maximum.slopes)
-        root = np.pad(basis @ invert(maximum.factor), ((1, 0), (0, 0)))
-        sds = design.moments.sd[: layout.n_slopes]
+        root = np.pad(basis @ maximum.root, ((1, 0), (0, 0)))
+        _require_finite_trends(maximum, layout)
+        sds = np.ones(layout.n_slopes)
+        sds[: layout.n_plain] = design.moments.sd[: layout.n_plain]
         if not maximum.converged and np.abs(maximum.sums.eta).max() > FARTHEST - 1:
             # Only the range of a float has stopped the column with the largest effect.
-            root[1 + np.abs(centred[1:] * sds).argmax()] = np.inf
+            root[1 + np.abs(centred[1:] * sds)[: layout.n_plain].argmax()] = np.inf
         design.require_finite(self.name, root, 1.0, converged=maximum.converged)
         stats = counts | _statistics(maximum, rows, counts["n_events"])
         notices = history.notices(maximum.converged, "Try bayes-hazard.")
         if design.span.directions is not None:
-            notices.append(dependent_columns(np.array(layout.names)[design.span.dependent]))
+            names = np.array(design.layout.names)
+            notices.append(dependent_columns(names[design.span.dependent]))
 
-        to_columns = dense(np.linalg.pinv(basis * sds[:, None])) * sds  # from the whitened ones
-        centre, sums = _reference_row(maximum, design.centre, median, basis, to_columns)
-        baselines = _baselines(sums, to_columns, last_times(source))
-        row_gradients = sums.row_gradients().in_columns(to_columns) if self.sandwiched else None
-        posterior = SharedBasis.single(root, 1.0, math.inf, design.null_space)
+        to_columns = _to_columns(basis, sds, layout)
+        shift = (median - columns.means(layout)) @ basis
+        centre, sums = columns.means(layout), maximum.sums
+        if abs(shift @ maximum.slopes) > _OFF_CENTRE:  # the median row's hazard is the baseline
+            centre = centre + shift @ to_columns
+        else:
+            sums = sets.moved(shift).with_slopes(offset, maximum.slopes)
+        outcome = CoxBaseline(
+            _baselines(sums, to_columns, last_times(source)), varying=layout.varying
+        )
+        if self.sandwiched:
+            outcome = replace(outcome, row_gradients=sums.row_gradients().in_columns(to_columns))
+        if self.sandwiched and maximum.smooths is not None:
+            information = to_columns.T @ maximum.smooths.information @ to_columns
+            outcome = replace(outcome, information=information)
+        posterior = SharedBasis.single(root, 1.0, math.inf, _null_space(design, layout))
         return RegressionFit(
             centre,
             responses=(ResponseFit(centred, layout.raw(centred, centre), stats, posterior),),
             moments=None,
             family=Hazard(),
-            outcome=CoxBaseline(baselines, row_gradients),
-            method="maximum partial likelihood",
+            outcome=outcome,
+            scales=_degrees_of_freedom(maximum, layout),
+            method=f"maximum {'penalised ' if layout.smooths else ''}partial likelihood",
             n_rows=len(rows),
             weight=float(weight.sum()),
             notices=tuple(notices),
             classical=True,
         )
+
+
+def _prior(whitening: Matrix, layout: Layout) -> DensePrior:
+    """Return the smooths' prior, after the plain terms' whitened coordinates, which are flat."""
+    size = whitening.shape[1]
+    basis = np.pad(whitening, ((1, 0), (0, 0)))
+    plain = DensePrior(np.zeros(len(basis)), basis, np.zeros(size), (None,) * size)
+    return plain.completed(layout, np.zeros(layout.n_slopes))
+
+
+def _risk_sets(
+    rows: Block, centre: Vector, basis: Matrix, layout: Layout
+) -> RiskSets | VaryingRiskSets:
+    """Return the risk sets, whose slopes are the coordinates of `basis`."""
+    assert rows.bounds is not None
+    varying, weight = layout.varying, rows.weighted(np.ones(len(rows)))
+    n_fixed = basis.shape[1] - (0 if varying is None else len(varying.owners))
+    x = (rows.x - centre) @ basis[:, :n_fixed]
+    sets = RiskSets.of(x, rows.bounds, rows.stratum, len(layout.strata) or 1, weight)
+    if varying is None:
+        return sets
+    root = basis[varying.columns, n_fixed:]
+    return VaryingRiskSets.of(sets, rows.stratum, varying, varying.z(rows.x), root)
+
+
+def _to_columns(basis: Matrix, sds: Vector, layout: Layout) -> Matrix:
+    """Return the matrix that takes rows from the whitened columns back to the design's."""
+    n_whitened = basis.shape[1] - sum(smooth.root.shape[1] for smooth in layout.smooths)
+    sds = sds[: layout.n_plain]
+    of_plain = np.linalg.pinv(basis[: layout.n_plain, :n_whitened] * sds[:, None]) * sds
+    return dense(block_diag(of_plain, *(np.linalg.pinv(s.root) for s in layout.smooths)))
+
+
+def _null_space(design: FlatDesign, layout: Layout) -> NullSpace | None:
+    """Return the directions that the rows leave open, none of which has a smooth's columns."""
+    if (plain := design.null_space) is None:
+        return None
+    more = 0, layout.n_slopes - layout.n_plain
+    return replace(plain, scale=np.pad(plain.scale, more), seen=np.pad(plain.seen, (more, (0, 0))))
+
+
+def _require_finite_trends(maximum: Maximum, layout: Layout) -> None:
+    """Refuse a ratio whose line in time, which has no penalty, is unbounded."""
+    start = len(maximum.slopes) - sum(smooth.root.shape[1] for smooth in layout.smooths)
+    for smooth in layout.smooths:
+        if not (row_squares(maximum.root[start : start + smooth.n_weak]) < UNBOUNDED**2).all():
+            raise SeparationError(
+                f"The cox model has no finite estimate for {smooth.name}: the rows are fitted ever "
+                "better as its trend steepens, or say nothing of it. Drop it, or use bayes-hazard."
+            )
+        start += smooth.root.shape[1]
+
+
+def _degrees_of_freedom(maximum: Maximum, layout: Layout) -> Hyperparameters | None:
+    """Return each smooth's effective degrees of freedom, and the rank of its test."""
+    if not layout.smooths:
+        return None
+    shares = (
+        np.ones((2, len(maximum.slopes))) if maximum.smooths is None else maximum.smooths.shares
+    )
+    edf, ranks = (by_smooth(layout, of_each) for of_each in shares)
+    return Hyperparameters(np.zeros(0), np.zeros((0, 0)), np.zeros(0), edf, {}, ranks)
 
 
 def _in_memory(source: Source) -> Block:
@@ -155,45 +228,21 @@ def _joined(arrays: list[NDArray[_Entry] | None]) -> NDArray[_Entry] | None:
     return np.concatenate(present) if present else None
 
 
-def _maximise(sets: RiskSets, offset: Vector, history: History) -> _Maximum:
-    """Maximise the partial likelihood by Newton's method, from slopes of 0."""
-    objective = PartialLikelihood(sets, offset, sets.at(offset))
-    optimum = newton(objective, np.zeros(len(sets.columns) - 1), history, _DECREMENT, _MOST_STEPS)
-    last = optimum.evaluation
-    assert isinstance(last, RiskEvaluation) and optimum.factor is not None
-    null = objective.null.log_likelihood
-    return _Maximum(last.point, last.sums, optimum.factor, null, optimum.converged)
-
-
-def _statistics(maximum: _Maximum, rows: Block, n_events: float) -> dict[str, float]:
+def _statistics(maximum: Maximum, rows: Block, n_events: float) -> dict[str, float]:
     """Return the likelihood's statistics, the concordance, and the test that all slopes are 0."""
     assert rows.bounds is not None
-    log_likelihood = maximum.sums.log_likelihood
-    n_slopes = len(maximum.slopes)
-    statistic = max(2 * (log_likelihood - maximum.null_log_likelihood), 0.0)
-    weight = maximum.sums.sets.weight
-    return likelihood_statistics(log_likelihood, n_slopes, n_events) | {
-        "concordance": concordance(maximum.sums.eta, rows.bounds, rows.stratum, weight),
+    sums, n_parameters = maximum.sums, maximum.n_parameters
+    statistic = max(2 * (maximum.log_likelihood - maximum.null_log_likelihood), 0.0)
+    weight, count = rows.weighted(np.ones(len(rows))), concordant_pairs
+    if isinstance(sums, VaryingSums):
+        count = RiskShifts(sums.rows.varying, sums.rows.z, sums.curves).concordant_pairs
+    pairs = count(sums.row_eta, rows.bounds, rows.stratum, weight)
+    return likelihood_statistics(maximum.log_likelihood, n_parameters, n_events) | {
+        "concordance": share_of_pairs(pairs, weight),
         "lr_statistic": statistic,
-        "lr_df": n_slopes,
-        "lr_p_value": float(chdtrc(n_slopes, statistic)) if n_slopes else math.nan,
+        "lr_df": n_parameters,
+        "lr_p_value": float(chdtrc(n_parameters, statistic)) if n_parameters else math.nan,
     }
-
-
-def _reference_row(
-    maximum: _Maximum, mean: Vector, median: Vector, basis: Matrix, to_columns: Matrix
-) -> tuple[Vector, RiskSums]:
-    """Return the row whose hazard is to be the baseline, and the risk sums about that row.
-
-    It is the mean row, unless that is far from the median one, about which the search ran.
-    """
-    shift = (median - mean) @ basis
-    log_ratio = shift @ maximum.slopes
-    if abs(log_ratio) > _OFF_CENTRE:
-        return mean + shift @ to_columns, maximum.sums
-    sets = maximum.sums.sets
-    about_mean = replace(sets, columns=sets.columns + np.append(0.0, shift)[:, None])
-    return mean, about_mean.at(maximum.sums.eta + log_ratio)
 
 
 def _baselines(sums: RiskSums, to_columns: Matrix, longest: Vector) -> tuple[StepBaseline, ...]:

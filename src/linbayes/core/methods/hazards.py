@@ -18,6 +18,10 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 _RATIOS = "Each hazard ratio is the factor on the rate of events for one unit, at any time."
+_VARYING_RATIOS = (
+    "Each hazard ratio is the factor on the rate of events for one unit. Where it varies with "
+    "time, the coefficient is its log's average over the events."
+)
 
 
 @dataclass(frozen=True)
@@ -51,9 +55,10 @@ class HazardMethod(Method[RegressionFit]):
             )
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
+        ratios = _RATIOS if layout.varying is None else _VARYING_RATIOS
         if not layout.strata:
-            return [_RATIOS]
-        return [_RATIOS, f"Each of {len(layout.strata):,} strata has a baseline hazard of its own."]
+            return [ratios]
+        return [ratios, f"Each of {len(layout.strata):,} strata has a baseline hazard of its own."]
 
 
 def last_times(source: Source) -> Vector:

@@ -20,7 +20,7 @@ from linbayes.core.priors.registry import process_of
 from linbayes.core.solvers.problem import LeastSquaresProblem
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.fingerprints import fingerprints, first_copies
-from linbayes.core.summaries.layout import Layout
+from linbayes.core.summaries.layout import OVER_TIME, Layout
 from linbayes.core.summaries.moments import summarise
 from linbayes.errors import InputError, listing, quoted
 
@@ -89,6 +89,10 @@ class Method(ABC, Generic[F]):
         """Say whether it fits terms that have hyperparameters: groups, smooths and series."""
         return False
 
+    def takes_smooths(self) -> bool:
+        """Say whether it fits smooths, as some do that fit no other term with hyperparameters."""
+        return self.takes_scales()
+
     def learns_scales(self, fit: F, layout: Layout) -> bool:
         """Say whether some of its prior is learned from the rows."""
         return layout.has_scales
@@ -114,9 +118,13 @@ class Method(ABC, Generic[F]):
 
     def require_terms(self, layout: Layout) -> None:
         """Refuse the terms that it can't fit."""
-        if layout.has_scales and not self.takes_scales():
+        kinds = {smooth.kind for smooth in layout.smooths}
+        has_only_smooths = not layout.groups and kinds <= {"smooths", OVER_TIME}
+        takes_them = self.takes_smooths() if has_only_smooths else self.takes_scales()
+        if layout.has_scales and not takes_them:
             instead = " or ".join(self.with_scales)
-            what = "series" if layout.paths else "groups or smooths"
+            what = "groups" if self.takes_smooths() else "groups or smooths"
+            what = "series" if layout.paths else what
             if any(smooth.kind == "holidays" for smooth in layout.smooths):
                 what = "holidays, whose effects are shrunk"
             if any(smooth.kind == FLEX for smooth in layout.smooths):

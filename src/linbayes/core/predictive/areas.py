@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import pairwise
 
 import numpy as np
 
@@ -65,6 +66,29 @@ class SteppedHazard:
             sides = np.arange(len(lengths)) - places[rows, None]
             below[rows] += (dead * (sides < 0)) @ lengths
             above[rows] += ((1 - dead) * (sides > 0)) @ lengths
+        return below, above
+
+    def varying_areas(
+        self, breaks: Vector, at_edges: Vector, risks: Matrix, amounts: Vector
+    ) -> tuple[Vector, Vector]:
+        """Return the same for rows that have a relative risk in each period between some breaks.
+
+        `at_edges` is H₀ where the first period begins, and where each ends.
+        """
+        edges = np.concatenate([[0.0], breaks, [np.inf]]).clip(0.0, self.times[-1])
+        below, above = np.zeros((2, len(amounts)))
+        lasting = np.ones(len(amounts))  # until the period begins
+        for period, (start, stop) in enumerate(pairwise(edges)):
+            if start < stop:
+                first = np.searchsorted(self.times, start, side="right") - 1
+                last = np.searchsorted(self.times, stop)
+                times = self.times[first : last + 1].clip(start, stop) - start
+                hazards = np.maximum(self.hazards[first:last] - at_edges[period], 0.0)
+                within = np.clip(amounts - start, 0.0, stop - start)
+                dead, alive = SteppedHazard(times, hazards).areas(risks[:, period], within)
+                below += (1 - lasting) * within + lasting * dead
+                above += lasting * alive
+            lasting *= np.exp(-risks[:, period] * (at_edges[period + 1] - at_edges[period]))
         return below, above
 
 

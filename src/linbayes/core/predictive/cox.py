@@ -113,10 +113,25 @@ class CoxPredictive(HazardPredictive):
     def _stepped(self, stratum: int) -> SteppedHazard:
         return self.baselines[stratum].stepped
 
+    def _cumulative(
+        self, stratum: int, rows: Indices, times: Vector
+    ) -> tuple[Vector, Vector, Matrix]:
+        """Return what `StepBaseline.at` does, for the hazard that some rows' exp(η) multiplies."""
+        return self.baselines[stratum].at(times)
+
+    def _in_baseline(self, stratum: int, rows: Indices, hazards: Vector) -> Vector:
+        """Return the values of H₀ at which that hazard reaches these values."""
+        return hazards
+
+    @property
+    def _corners(self) -> Vector:
+        """Further times after which an end of an interval may fall."""
+        return np.zeros(0)
+
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
         hazard = capped_exp(self.eta)
         for stratum, rows in by_stratum(self.strata):
-            hazard[rows] *= self.baselines[stratum].at(time[rows])[0]
+            hazard[rows] *= self._cumulative(stratum, rows, time[rows])[0]
         return -np.expm1(-hazard), np.exp(-hazard)
 
     def _peaks(self, since: Vector, level: float) -> Peaks:
@@ -126,7 +141,7 @@ class CoxPredictive(HazardPredictive):
         for stratum, rows in by_stratum(self.strata):
             baseline = self.baselines[stratum]
             with np.errstate(divide="ignore", invalid="ignore"):
-                from_start = baseline.peaks(z, from_start=True)
+                from_start = np.append(baseline.peaks(z, from_start=True), self._corners)
                 from_later = baseline.peaks(z, from_start=False) if since.any() else from_start
             for time in np.union1d(from_start, from_later):
                 affected = rows[(since[rows] < time) & ((since[rows] > 0) | (time in from_start))]
@@ -151,13 +166,16 @@ class CoxPredictive(HazardPredictive):
         ends = np.empty((2, len(rows)))
         z = t_quantile((1 + level) / 2, self.dof)
         for stratum, chosen in by_stratum(self.strata[rows]):
-            baseline = self.baselines[stratum]
-            # A `since` of 0 sets no condition, so it comes before any event at time 0.
-            at_start = baseline.at(np.where(since[chosen] > 0, since[chosen], -1.0))
-            at_stop = baseline.at(time[chosen])
-            hazard, variance, slopes = (
-                stop - start for start, stop in zip(at_start, at_stop, strict=True)
-            )
+            hazard, variance, slopes = self._cumulative(stratum, rows[chosen], time[chosen])
+            if since[chosen].any():
+                # A `since` of 0 sets no condition, so it comes before any event at time 0.
+                starts = np.where(since[chosen] > 0, since[chosen], -1.0)
+                before = self._cumulative(stratum, rows[chosen], starts)
+                hazard, variance, slopes = (
+                    hazard - before[0],
+                    variance - before[1],
+                    slopes - before[2],
+                )
             has_events = hazard > 0
             hazard = np.maximum(hazard, 1e-150)
             gradients = (self.x[rows[chosen]] - slopes / hazard[:, None]) * has_events[:, None]
@@ -193,6 +211,7 @@ class CoxPredictive(HazardPredictive):
             times, hazards = self.baselines[stratum].times, self.baselines[stratum].hazards
             low, high = np.zeros(len(rows), np.intp), np.full(len(rows), len(times))
             wanted, attempt = capped_exp(LOG_HAZARD_AT_MEDIAN - self.eta[rows]), 0
+            wanted = self._in_baseline(stratum, rows, wanted)
             while len(active := np.flatnonzero(low < high)):
                 tried = (low[active] + high[active]) // 2
                 if (attempt := attempt + 1) <= _STEPS_BEFORE_BISECTION:
@@ -215,7 +234,9 @@ class CoxPredictive(HazardPredictive):
         quantiles = np.full(len(needed), np.nan)
         for stratum, rows in by_stratum(self.strata):
             baseline = self.baselines[stratum]
-            places = np.searchsorted(baseline.hazards, needed[rows])
+            places = np.searchsorted(
+                baseline.hazards, self._in_baseline(stratum, rows, needed[rows])
+            )
             is_found = places < len(baseline.times)
             quantiles[rows[is_found]] = baseline.times[places[is_found]]
         return quantiles

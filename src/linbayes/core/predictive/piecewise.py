@@ -10,6 +10,8 @@ with η, and wₖ = eₖ exp(mₖ) / Σ e exp(m) the pieces' shares of the hazar
 
 These come from expanding log H about m, to the second order for the mean and to the first for the
 variance. Times are converted to readings of the baseline's `Clock`, in which H is continuous.
+
+A curve is one set of the γₖ. Each stratum has one or, if ratios vary with time, each kind of row.
 """
 
 from __future__ import annotations
@@ -61,6 +63,7 @@ _GRID = np.append(0.0, np.geomspace(1e-7, 1.0, 2048))
 # many nodes are enough for its integral.
 _NODES_FOR_MOVES = ((1e-3, 5), (1e-2, 16), (np.inf, 96))
 _CELLS_AT_ONCE = 2**15  # nodes times components times rows, which then stay in the cache
+_FEW_CURVES = 32  # up to which each takes its own product, for all its rows
 _SPENT = 12.0  # a cumulative hazard after which next to nothing of a curve's area is left
 
 
@@ -93,11 +96,21 @@ def _rule_in_roots(n_nodes: int) -> tuple[Vector, Vector]:
     return ((nodes + 1) / 2) ** 2, weights * (nodes + 1) / 2
 
 
+def _each_times(vectors: Array, matrices: Array, curves: Indices) -> Array:
+    """Multiply each row's vector by its curve's matrix: (..., rows, k) by (..., curves, k, k)."""
+    if matrices.shape[-3] > _FEW_CURVES:
+        return np.asarray(vectors[..., None, :] @ matrices[..., curves, :, :])[..., 0, :]
+    products = np.empty_like(vectors)
+    for curve, rows in by_stratum(curves):
+        products[..., rows, :] = vectors[..., rows, :] @ matrices[..., curve, :, :]
+    return products
+
+
 class _RunningSums(NamedTuple):
     """Sums over the whole pieces j and l before each piece k, where hⱼ = eⱼ exp(mⱼ)."""
 
-    starts: Matrix  # (strata, pieces): the reading at which k begins
-    # By component, and by stratum and piece on one axis: exp(mₖ), Cₖₖ, Σ hⱼ, Σ hⱼ Cⱼⱼ, 2 Σ hⱼ Cⱼₖ
+    starts: Matrix  # (curves, pieces): the reading at which k begins
+    # By component, and by curve and piece on one axis: exp(mₖ), Cₖₖ, Σ hⱼ, Σ hⱼ Cⱼⱼ, 2 Σ hⱼ Cⱼₖ
     # and Σ hⱼ hₗ Cⱼₗ.
     of_baseline: Array
     with_eta: Array  # (components, rows, pieces): Σ hⱼ cⱼ
@@ -112,9 +125,14 @@ class PiecewisePredictive(HazardPredictive):
     eta_mixture: Mixture  # the posterior of η about `eta`
     pieces: Pieces
     strata: Indices  # by row
-    piece_means: Array  # m: (components, strata, pieces)
-    piece_covariances: Array  # C: (components, strata, pieces, pieces)
+    piece_means: Array  # m: (components, curves, pieces)
+    piece_covariances: Array  # C: (components, curves, pieces, pieces)
     cross_covariances: Array  # c: (components, rows, pieces)
+    own_curves: Indices | None = None  # by row, unless the curves are the strata's
+
+    @property
+    def curves(self) -> Indices:
+        return self.strata if self.own_curves is None else self.own_curves
 
     def _read(self, time: Vector) -> Vector:
         """Return the reading of each row's clock at its time."""
@@ -129,20 +147,18 @@ class PiecewisePredictive(HazardPredictive):
 
         The third result, with a last axis of pieces, is the covariance of log H with η + γₖ.
         """
-        strata = self.strata[rows]
-        exposures = np.ascontiguousarray(self.pieces.exposures(start, stop, strata))
-        shares = np.exp(self.piece_means)[:, strata] * exposures
+        curves = self.curves[rows]
+        exposures = np.ascontiguousarray(self.pieces.exposures(start, stop, self.strata[rows]))
+        shares = np.exp(self.piece_means)[:, curves] * exposures
         totals = np.maximum(shares.sum(axis=2), 1e-300)
         shares /= totals[:, :, None]
 
         def weighted_mean(by_piece: Array) -> Matrix:
             return np.einsum("nrk,nrk->nr", shares, by_piece)
 
-        with_pieces = np.empty_like(shares)
-        for stratum, chosen in by_stratum(strata):
-            with_pieces[:, chosen] = shares[:, chosen] @ self.piece_covariances[:, stratum]
+        with_pieces = _each_times(shares, self.piece_covariances, curves)
         baseline_variance = weighted_mean(with_pieces)
-        piece_variances = np.einsum("nskk->nsk", self.piece_covariances)[:, strata]
+        piece_variances = np.einsum("nskk->nsk", self.piece_covariances)[:, curves]
         second_order = (weighted_mean(piece_variances) - baseline_variance) / 2
         means = self.eta[rows] + self.eta_mixture.offsets[rows].T + np.log(totals) + second_order
 
@@ -155,60 +171,79 @@ class PiecewisePredictive(HazardPredictive):
     @cached_property
     def _running_sums(self) -> _RunningSums:
         """The sums with which `_moments_from_zero` needs no pass over the pieces."""
-        n_strata = self.piece_means.shape[1]
-        starts = np.array([self.pieces.edges(stratum)[:-1] for stratum in range(n_strata)])
+        starts = np.zeros(self.piece_means.shape[1:])
+        for stratum, rows in by_stratum(self.strata):
+            starts[self.curves[rows]] = self.pieces.edges(stratum)[:-1]
         rates = np.exp(self.piece_means)
         variances = np.einsum("nskk->nsk", self.piece_covariances)
         hazards = rates * _lengths(starts)
-        earlier = self.piece_covariances * _is_before(starts.shape[1])
-        with_earlier = 2 * np.einsum("nsj,nsjk->nsk", hazards, earlier)
+        earlier = self.piece_covariances * _is_before(self.piece_means.shape[2])
+        with_earlier = 2 * (hazards[:, :, None] @ earlier)[:, :, 0]
         factors = [np.ones_like(rates), variances, with_earlier + hazards * variances]
         totals, of_variances, quadratic_forms = _sums_before(hazards * np.array(factors))
         by_piece = np.array([rates, variances, totals, of_variances, with_earlier, quadratic_forms])
-        of_rows = hazards if n_strata == 1 else hazards[:, self.strata]
+        of_rows = hazards if len(starts) == 1 else hazards[:, self.curves]
         with_eta = _sums_before(of_rows * self.cross_covariances)
         return _RunningSums(starts, by_piece.reshape(6, len(rates), -1), with_eta)
 
     @staticmethod
-    def _piece_of(starts: Matrix, strata: Indices, values: Vector) -> Indices:
-        """Return the piece that holds each value, given each stratum's values at their starts."""
+    def _piece_of(starts: Matrix, curves: Indices, values: Vector) -> Indices:
+        """Return the piece that holds each value, given each curve's values at their starts."""
         if len(starts) == 1:
             return starts[0, 1:].searchsorted(values)
-        return np.asarray((starts[strata, 1:] < values[:, None]).sum(axis=1))
+        return np.asarray((starts[curves, 1:] < values[:, None]).sum(axis=1))
 
     @cached_property
     def _estimate(self) -> tuple[Matrix, Matrix]:
-        """The baseline's estimated rate in each piece, and H₀ at its start: (strata, pieces)."""
+        """The baseline's estimated rate in each piece, and H₀ at its start: (curves, pieces)."""
         rates = np.exp(np.einsum("n,nsk->sk", self.eta_mixture.weights, self.piece_means))
         starts = self._running_sums.starts
         return rates, _sums_before(rates * _lengths(starts))
 
-    def _baseline_at(self, reading: Vector, strata: Indices) -> Vector:
+    def _baseline_at(self, reading: Vector, curves: Indices) -> Vector:
         """Return the estimate of H₀ at each reading."""
         starts, (rates, hazards) = self._running_sums.starts, self._estimate
-        place = strata, self._piece_of(starts, strata, reading)
+        place = curves, self._piece_of(starts, curves, reading)
         return hazards[place] + rates[place] * (reading - starts[place])
 
-    def _reading_at(self, hazard: Vector, strata: Indices) -> Vector:
+    def _reading_at(self, hazard: Vector, curves: Indices) -> Vector:
         """Return the reading at which the estimate of H₀ reaches each value."""
         starts, (rates, hazards) = self._running_sums.starts, self._estimate
-        place = strata, self._piece_of(hazards, strata, hazard)
+        place = curves, self._piece_of(hazards, curves, hazard)
         return starts[place] + (hazard - hazards[place]) / rates[place]
 
     def _stepped(self, stratum: int) -> SteppedHazard:
-        clock, last = self.pieces.clock, self.last[np.argmax(self.strata == stratum)]
-        times = np.union1d(last * _GRID, clock.steps[(clock.steps > 0) & (clock.steps < last)])
+        """Return the estimated H₀ of the stratum's first row."""
+        clock, row = self.pieces.clock, np.argmax(self.strata == stratum)
+        corners = clock.steps
+        if self.own_curves is not None:
+            corners = np.append(corners, self.pieces.breaks)
+        last = self.last[row]
+        times = np.union1d(last * _GRID, corners[(corners > 0) & (corners < last)])
         times = times if len(times) > 1 else np.zeros(2)
-        strata = np.full(len(times) - 1, stratum)
-        readings = clock.read((times[:-1] + times[1:]) / 2, strata)
-        return SteppedHazard(times, self._baseline_at(readings, strata))
+        readings = clock.read((times[:-1] + times[1:]) / 2, np.full(len(times) - 1, stratum))
+        curves = np.full(len(readings), self.curves[row])
+        return SteppedHazard(times, self._baseline_at(readings, curves))
+
+    def _estimated_areas(self, amount: Vector) -> Matrix:
+        if self.own_curves is None:
+            return super()._areas(amount)
+        areas, (rates, hazards) = np.empty((2, len(amount))), self._estimate
+        for stratum, rows in by_stratum(self.strata):
+            curves = self.own_curves[rows]
+            risks = capped_exp(self.eta[rows, None]) * rates[curves] / rates[curves[0]]
+            at_edges = np.append(hazards[curves[0]], hazards[curves[0], -1])
+            areas[:, rows] = self._stepped(stratum).varying_areas(
+                self.pieces.breaks, at_edges, risks, amount[rows]
+            )
+        return areas
 
     def _areas(self, amount: Vector) -> Matrix:
         """Add to the areas at the estimates what the posterior changes in them."""
-        below, above = super()._areas(amount)
+        below, above = self._estimated_areas(amount)
         amount = np.clip(amount, 0.0, self.last)
-        spent = self._baseline_at(self._read(amount), self.strata) + _SPENT * capped_exp(-self.eta)
-        end = self.pieces.clock.time_at(self._reading_at(spent, self.strata), self.strata)
+        spent = self._baseline_at(self._read(amount), self.curves) + _SPENT * capped_exp(-self.eta)
+        end = self.pieces.clock.time_at(self._reading_at(spent, self.curves), self.strata)
         below -= self._area_moved(np.zeros(len(amount)), amount, amount)
         above += self._area_moved(amount, np.fmax(np.fmin(end, self.last), amount), self.last)
         return np.maximum([below, above], 0.0)
@@ -226,7 +261,7 @@ class PiecewisePredictive(HazardPredictive):
             moves = np.empty((n_nodes, len(rows)))
             for node, share in enumerate(shares):
                 reading = self.pieces.clock.read(start[rows] + share * lengths, strata)
-                estimated = np.expm1(-risks * self._baseline_at(reading, strata))
+                estimated = np.expm1(-risks * self._baseline_at(reading, self.curves[rows]))
                 moves[node] = -self._tails_at_reading(reading, rows)[0] - estimated
             areas[rows] = weights @ moves * lengths
             if not len(rows := rows[np.abs(moves).max(axis=0) > most]):
@@ -238,15 +273,15 @@ class PiecewisePredictive(HazardPredictive):
 
         Each sum is that over the whole pieces before the reading, plus a part of the last piece.
         """
-        sums, strata = self._running_sums, self.strata[rows]
-        piece = self._piece_of(sums.starts, strata, stop)
+        sums, curves = self._running_sums, self.curves[rows]
+        piece = self._piece_of(sums.starts, curves, stop)
         n_pieces = sums.starts.shape[1]
-        in_stratum, in_row = strata * n_pieces + piece, rows * n_pieces + piece
-        by_piece = sums.of_baseline.take(in_stratum, axis=2)
+        in_curve, in_row = curves * n_pieces + piece, rows * n_pieces + piece
+        by_piece = sums.of_baseline.take(in_curve, axis=2)
         rates, piece_variances, hazards, weighted_variances, with_earlier, quadratic_forms = (
             by_piece
         )
-        part = rates * (stop - sums.starts.take(in_stratum))
+        part = rates * (stop - sums.starts.take(in_curve))
         part_variance = part * piece_variances
         total = np.maximum(hazards + part, 1e-300)
 
@@ -305,7 +340,7 @@ class PiecewisePredictive(HazardPredictive):
         peaks = []
         for stratum, rows in by_stratum(self.strata):
             edges = np.minimum(self.pieces.edges(stratum), last[rows[0]])
-            falls = self._falls(stratum, edges, start[rows], z, rows)
+            falls = self._falls(edges, start[rows], z, rows)
             for piece in np.flatnonzero(falls.any(axis=0)):
                 affected = rows[falls[:, piece]]
                 stop = np.full(len(affected), edges[piece])
@@ -318,29 +353,36 @@ class PiecewisePredictive(HazardPredictive):
         """The components' mean of c, with shape (rows, pieces)."""
         return np.asarray(self.eta_mixture.weights @ self.cross_covariances.swapaxes(0, 1))
 
-    def _falls(self, stratum: int, edges: Vector, start: Vector, z: float, rows: Indices) -> Mask:
+    @cached_property
+    def _merged(self) -> tuple[Matrix, Array, Array]:
+        """The mean of m, each component's deviation from it, and the whole covariance, by curve."""
+        weights = self.eta_mixture.weights
+        means = np.tensordot(weights, self.piece_means, 1)
+        deviations = (self.piece_means - means).swapaxes(0, 1)
+        between = (deviations.swapaxes(1, 2) * weights) @ deviations
+        return means, deviations, np.tensordot(weights, self.piece_covariances, 1) + between
+
+    def _falls(self, edges: Vector, start: Vector, z: float, rows: Indices) -> Mask:
         """Say, by row and piece, whether an end of E log H ± z sd falls as the piece begins.
 
         It does if z times the sd changes faster than the mean rises. The rates of change are in
         the log of Σ eₖ exp(mₖ), with the posterior's components merged into one Gaussian.
         """
         weights, offsets = self.eta_mixture.weights, self.eta_mixture.offsets[rows]
-        means = weights @ self.piece_means[:, stratum]
-        deviations = self.piece_means[:, stratum] - means
-        covariance = np.einsum("n,njk->jk", weights, self.piece_covariances[:, stratum])
-        covariance += (deviations.T * weights) @ deviations
+        curves, (means, deviations, covariances) = self.curves[rows], self._merged
+        own = curves[0] if self.own_curves is None else curves
         cross_covariances = self._mean_cross_covariances[rows]
-        cross_covariances += (offsets * weights) @ deviations
+        cross_covariances += ((offsets * weights)[:, None] @ deviations[own])[:, 0]
         eta_variance = ((self.eta_mixture.squares[rows] + offsets**2) @ weights)[:, None]
-        variances = np.diag(covariance)
+        variances = np.einsum("ckk->ck", covariances)[own]
 
         exposures = np.maximum(edges[1:] - np.maximum(edges[:-1], start[:, None]), 0.0)
-        hazards = np.exp(means) * exposures
+        hazards = np.exp(means[own]) * exposures
         totals = _sums_before(hazards)
         can_fall = (totals > 0) & (hazards > 0)
         totals = np.maximum(totals, 1e-150)
 
-        with_earlier = hazards @ (covariance * _is_before(len(means)))
+        with_earlier = _each_times(hazards, covariances * _is_before(len(edges) - 1), curves)
         quadratic_forms = _sums_before(hazards * (2 * with_earlier + hazards * variances))
         baseline_variance = quadratic_forms / totals**2
         with_eta = _sums_before(hazards * cross_covariances) / totals
@@ -413,13 +455,13 @@ class PiecewisePredictive(HazardPredictive):
         guesses = log_hazards - self.eta
         is_sought = (start < last) & (guesses < np.inf)
         places, rows = np.flatnonzero(is_sought), is_sought.nonzero()[1]
-        strata, first, last = self.strata[rows], start[rows], last[rows]
-        origin = self._baseline_at(first, strata)
-        tops = np.log(np.maximum(self._baseline_at(last, strata) - origin, 1e-250))
+        curves, first, last = self.curves[rows], start[rows], last[rows]
+        origin = self._baseline_at(first, curves)
+        tops = np.log(np.maximum(self._baseline_at(last, curves) - origin, 1e-250))
 
         def reading_at(logs: Vector, active: Indices | slice) -> Vector:
             hazards = origin[active] + np.exp(np.maximum(np.minimum(logs, tops[active]), -600.0))
-            readings = self._reading_at(hazards, strata[active])
+            readings = self._reading_at(hazards, curves[active])
             return np.minimum(np.maximum(readings, first[active]), last[active])
 
         # The search is for moves from these, so that its tolerance is the same in any unit.
@@ -434,7 +476,7 @@ class PiecewisePredictive(HazardPredictive):
         logs = starts + rising_root(miss_after, np.zeros(len(starts)))
         readings = np.where(logs <= tops, reading_at(logs, slice(None)), np.nan)
         times = np.full(guesses.shape, np.nan)
-        times[is_sought] = self.pieces.clock.time_at(readings, strata)
+        times[is_sought] = self.pieces.clock.time_at(readings, self.strata[rows])
         return times
 
     def quantile(self, probability: Values) -> Vector:
@@ -475,11 +517,11 @@ class PiecewisePredictive(HazardPredictive):
         means, variances, with_pieces = self._moments(start, stop, rows)
 
         # For Gaussian logs, E h exp(-H) = E h × E exp(-H) with log H moved by cov(log h, log H).
-        log_h_mean = self.eta + mixture.offsets.T + self.piece_means[:, self.strata, piece]
+        log_h_mean = self.eta + mixture.offsets.T + self.piece_means[:, self.curves, piece]
         log_h_variance = (
             mixture.squares.T
             + 2 * self.cross_covariances[:, rows, piece]
-            + self.piece_covariances[:, self.strata, piece, piece]
+            + self.piece_covariances[:, self.curves, piece, piece]
         )
         log_mean_h = log_h_mean + log_h_variance / 2
         by_component = _log_survival(means + is_instant * with_pieces[:, rows, piece], variances)

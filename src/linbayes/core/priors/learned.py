@@ -160,7 +160,8 @@ class DensePrior(HierarchicalPrior):
 
 def _owners(smooth: SmoothColumns) -> list[Owner]:
     if smooth.shares is None:
-        return [smooth.scales[0]] * smooth.root.shape[1]
+        weak: list[Owner] = [None] * smooth.n_weak
+        return [*weak, *[smooth.scales[0]] * (smooth.root.shape[1] - smooth.n_weak)]
     return [Blend(smooth.scales, tuple(shares)) for shares in smooth.shares]
 
 

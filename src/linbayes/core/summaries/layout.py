@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -12,7 +12,11 @@ from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.linalg import doubled
 from linbayes.core.summaries.timeline import Timeline
 
+if TYPE_CHECKING:
+    from linbayes.core.summaries.varying import VaryingRatios
+
 INTERCEPT = "Intercept"
+OVER_TIME = "ratios over time"  # the kind of a smooth of time in a hazard model
 
 
 def labelled(label: str, name: str) -> str:
@@ -77,6 +81,7 @@ class SmoothColumns:
     lines: tuple[str, ...]  # the plain terms that are its straight part
     shares: Matrix | None = None  # of a surface: by z, and by direction
     kind: str = "smooths"  # or "holidays", which have such a prior too
+    n_weak: int = 0  # the first of z, which have no τ: their root is that of a weak prior
 
 
 @dataclass(frozen=True)
@@ -192,6 +197,7 @@ class Layout:
     strata: tuple[str, ...] = ()  # their labels
     relative: bool = False  # a baseline takes the intercept's place, so that is not reported
     breaks: tuple[float, ...] | None = None  # between the pieces of a baseline hazard
+    varying: VaryingRatios | None = None  # the hazard ratios that vary with time
     # The columns after the formula's own: of a baseline's pieces, or of further predictors.
     constants: range = range(0)
     further: tuple[tuple[Layout, slice], ...] = ()  # each of those, and its coefficients' places
@@ -223,6 +229,7 @@ class Layout:
             names=self.names[: self.n_plain],
             smooths=(),
             groups=(),
+            varying=None,
             constants=range(0),
             further=(),
             cuts=range(0),

@@ -14,7 +14,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -143,6 +143,18 @@ class RiskSets:
         counts = (totals / n_terms)[term_times]
         return RiskSets(times, spans, columns, weight, term_times, fractions, counts)
 
+    @property
+    def n_slopes(self) -> int:
+        return len(self.columns) - 1
+
+    def moved(self, shift: Vector) -> RiskSets:
+        """Return the same with `shift` added to the columns of x."""
+        return replace(self, columns=self.columns + np.append(0.0, shift)[:, None])
+
+    def with_slopes(self, offset: Vector, slopes: Vector) -> RiskSums:
+        """Return the sums over the risk sets, where η is this offset plus x @ slopes."""
+        return self.at(offset + slopes @ self.columns[1:])
+
     def at(self, eta: Vector) -> RiskSums:
         """Return the sums over the risk sets at these linear predictors."""
         spans, size = self.spans, self.times.edges[-1] + 1
@@ -234,6 +246,16 @@ class RiskSums:
         # At the time of its own event, a row is only 1 - f at risk.
         hazards[spans.events] -= (by_time * self.efron(1, 1))[spans.last[spans.events] - 1]
         return hazards * self.risks
+
+    @property
+    def row_eta(self) -> Vector:
+        """The η of each of the table's rows, which a subclass may have cut into parts."""
+        return self.eta
+
+    @property
+    def row_expected(self) -> Vector:
+        """The expected events of each of those rows."""
+        return self.expected()
 
     def gradient(self, by_time: Vector | float = 1.0) -> Vector:
         """Return the gradient in the slopes: Σ over events of w x - Σ over terms of c m."""

@@ -13,6 +13,7 @@ from linbayes.formula.terms.series import Times
 from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.formula.terms.term import Learned, Offset, Term
+from linbayes.formula.terms.varying import Varying
 
 TERMS: dict[str, type[Term]] = {
     "poly": Polynomial,
@@ -27,6 +28,7 @@ TERMS: dict[str, type[Term]] = {
     "holiday": Holiday,
     "flex": Flex,
     "fixed": Fixed,
+    "tv": Varying,
     "offset": Offset,
 }
 

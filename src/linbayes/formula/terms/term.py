@@ -11,6 +11,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk, Kind
+from linbayes.core.summaries.event_spread import EventSpread
 from linbayes.core.summaries.layout import SmoothColumns
 from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
@@ -42,6 +43,7 @@ class Learned:
     calendars: Mapping[str, HolidayCalendar] = field(default_factory=dict)  # by holiday term
     margins: Mapping[str, Margin] = field(default_factory=dict)  # by input of a flexible term
     hole_sizes: Mapping[str, float] = field(default_factory=dict)  # see `Design`
+    events: EventSpread | None = None  # where a hazard ratio varies with time
 
 
 class Entries(NamedTuple):

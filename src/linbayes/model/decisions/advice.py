@@ -122,6 +122,11 @@ class _Study:
     @staticmethod
     def of(choice: Choice, rows: Listed, options: Listed | None) -> _Study:
         """Sort the unknowns that these rows and options depend on into the three sets."""
+        for term in choice.state.design.over_time:
+            raise InputError(
+                f"suggest and plan take no ratio that varies with time, such as {term.node.name}. "
+                f"Use best, or plan with {term.node.children[0].text} in its place."
+            )
         valued = None if options is None else choice.in_every_group(options.rows)
         rows, completing = _completed(choice, rows)
         grid = ReferenceGrid.of(choice, valued, rows.rows)

@@ -218,7 +218,8 @@ class Examination:
     def adding(self, *terms: str) -> Remedy:
         """Return the remedy of some groups, smooths or series, with a model that takes them."""
         method = self.state.method
-        if method.takes_scales():
+        are_smooths = all(term.startswith("s(") for term in terms)
+        if method.takes_smooths() if are_smooths else method.takes_scales():
             return Remedy(terms, has_scales=True)
         name = "bayes-logistic" if self.response.has_classes else method.with_scales[-1]
         return Remedy(terms, options={"model": name}, has_scales=True)

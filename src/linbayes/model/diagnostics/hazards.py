@@ -18,6 +18,8 @@ from linbayes.model.diagnostics.findings import CHANCE, Evidence, Finding, judge
 from linbayes.model.diagnostics.remedies import Remedy
 from linbayes.model.state import State
 
+_CHECK = "proportional hazards"
+_MOST_LEVELS = 10  # of a category, past which strata are the remedy
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
 
 
@@ -28,10 +30,21 @@ def share_ended_before(block: Block, times: Vector) -> Vector:
     return 1 - np.append(1.0, lasting)[np.searchsorted(steps, times * (1 - 1e-12))]
 
 
+def n_plain_in(state: State, sums: RiskSums) -> int:
+    """Count the design's first columns that the sums have, before any of ratios over time."""
+    varying = state.layout.varying
+    return sums.sets.n_slopes - (0 if varying is None else len(varying.owners))
+
+
 def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
-    """Return Grambsch and Therneau's score test of each term, on the Kaplan-Meier time scale."""
-    size = len(sums.sets.columns) - 1
+    """Return Grambsch and Therneau's score test of each term, on the Kaplan-Meier time scale.
+
+    A ratio that the model lets vary is not tested, and the other tests allow for it.
+    """
+    size, varying = n_plain_in(state, sums), state.layout.varying
     owners = [term for term in state.layout.owners if term.columns and term.columns.stop <= size]
+    if varying is not None:
+        owners = [term for term in owners if term.columns.start not in varying.sources]
     if not owners:
         return []
     counts = sums.efron(0, 0)
@@ -61,25 +74,32 @@ def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums
         names = [fault.about for fault in faults]
         text = (
             f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
-            "only its average, and the curves are wrong early or late. With strata, ask effects "
-            "for its effect on survival at a time."
+            "only its average, and the curves are wrong early or late."
         )
         return text, _remedy(state, rows, names[0])
 
-    clear = "No hazard ratio is seen to drift over time."
-    return judged(
-        "proportional hazards", drifts(state, block, sums), CHANCE, if_clear=clear, if_fault=explain
-    )
+    clear, evidence = "No hazard ratio is seen to drift over time.", drifts(state, block, sums)
+    if free := [term.node.children[0].name for term in state.design.over_time]:
+        allowed = f"The model lets the hazard ratio of {listing(free, most=3)} change over time."
+        if not evidence:
+            return Finding(_CHECK, "note", allowed)
+        clear = f"{allowed} No other is seen to drift."
+    return judged(_CHECK, evidence, CHANCE, if_clear=clear, if_fault=explain)
 
 
 def _remedy(state: State, rows: Chunk, name: str) -> Remedy:
-    """Return strata in place of a category, or beside a number that is cut at its median."""
+    """Return a ratio that varies with time, or strata for a term that can't have one.
+
+    Those take the place of a category, or stand beside a number that is cut at its median.
+    """
     term = next(term for term in state.design.coding.terms if name_of(term) == name)
+    model = "bayes-hazard" if state.bayesian else "cox"
+    options = {} if state.method.has_baseline else {"model": model}
+    if len(term) == 1 and not term[0].basis and len(term[0].levels) <= _MOST_LEVELS:
+        return Remedy((f"tv({term[0].node.text})",), options=options, has_scales=True)
     column = term[0].node.columns()[0]
     written, values = column_node(column).text, rows.columns[column]
     replaced: tuple[str, ...] = (term[0].node.text,) if len(term) == 1 else ()
     if isinstance(values, np.ndarray) and len(np.unique(values)) > 5:
         written, replaced = f"{written} > {np.median(values):.6g}", ()
-    model = "bayes-hazard" if state.bayesian else "cox"
-    options = {} if state.method.has_baseline else {"model": model}
     return Remedy((f"strata({written})",), replaced, options=options)

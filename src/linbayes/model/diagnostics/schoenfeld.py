@@ -13,10 +13,11 @@ from scipy.special import ndtri
 
 from linbayes.common.arrays import Vector, dense
 from linbayes.common.columns import resolve_name
+from linbayes.core.fits.fit import linear
 from linbayes.errors import InputError
 from linbayes.io.tables import Table
 from linbayes.model.data.subsample import sample_rows
-from linbayes.model.diagnostics.hazards import drifts, share_ended_before
+from linbayes.model.diagnostics.hazards import drifts, n_plain_in, share_ended_before
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.registry import response_of
 from linbayes.model.scoring.evaluation import labelled_rows
@@ -30,7 +31,7 @@ class SchoenfeldResiduals:
     """One coefficient's residuals. Arrays have an entry for each event, in order of time."""
 
     name: str
-    coefficient: float
+    coefficient: Vector  # at that time
     times: Vector
     ranks: Vector  # the share of rows whose event has come before, by Kaplan and Meier
     values: Vector
@@ -60,28 +61,37 @@ def schoenfeld_residuals(state: State, table: Table, term: str | None) -> Schoen
         raise usable.none_left()
     block = state.design.encode(sample[0], usable.weights, labelled=True)
     sums = response_of(state).risk_sums(block)
-    if sums is None or not (tests := drifts(state, block, sums)):
+    varying = state.layout.varying
+    if sums is None or not ((tests := drifts(state, block, sums)) or varying):
         raise InputError("These rows have no events, so they have no Schoenfeld residuals.")
-    sets, names = sums.sets, state.layout.names[: len(sums.sets.columns) - 1]
-    if term is None:
+    sets, size = sums.sets, n_plain_in(state, sums)
+    names = state.layout.names[:size]
+    if term is None and varying is not None and not tests:
+        column = int(varying.sources[0])
+    elif term is None:
         worst = min(tests, key=lambda evidence: evidence.test.p_value).about
         column = next(owner.columns.start for owner in state.layout.owners if owner.name == worst)
     else:
         column = names.index(resolve_name(term, dict.fromkeys(names), " among the coefficients"))
     events, counts = sets.spans.events, sums.efron(0, 0)
     time_of_event = sets.spans.last[events] - 1
-    residuals = sets.columns[1:, events] - (sums.means(0, 0) / counts)[:, time_of_event]
+    residuals = (sets.columns[1:, events] - (sums.means(0, 0) / counts)[:, time_of_event])[:size]
     # The risk sets hold standardised columns.
     raw = dense(block.x[:, [column]])[:, 0]
     unit = np.ptp(sets.columns[1 + column]) / (np.ptp(raw) or 1.0)
-    scaling = counts.sum() * np.linalg.pinv(sums.information(), 1e-10, hermitian=True)[column]
+    information = sums.information()[:size, :size]
+    scaling = counts.sum() * np.linalg.pinv(information, 1e-10, hermitian=True)[column]
     table_of_terms = state.fit.coefficients(state.layout, 0.95)
-    coefficient = float(table_of_terms["estimate"][table_of_terms["term"].index(names[column])])
+    average = float(table_of_terms["estimate"][table_of_terms["term"].index(names[column])])
     times, weights = np.concatenate(sets.times.times)[time_of_event], sets.weight[events]
+    coefficient = np.full(len(times), average)
+    if varying is not None and column in varying.sources:
+        curves = varying.curves(linear(state.fit).responses[0].centred[varying.places])
+        coefficient += curves[varying.sources == column][0, varying.period_of(times)]
     order = np.argsort(times, kind="stable")
     return SchoenfeldResiduals(
         names[column],
-        coefficient,
+        coefficient[order],
         times[order],
         share_ended_before(block, times)[order],
         (coefficient + unit * scaling @ residuals)[order],

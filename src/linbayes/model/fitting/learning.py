@@ -29,6 +29,7 @@ from linbayes.model.fitting.origins import with_near_origins
 from linbayes.model.fitting.responses import are_two_classes, is_class
 from linbayes.model.fitting.series import lone_times, with_timelines
 from linbayes.model.fitting.survival_tables.lengths import require_events_after_zero
+from linbayes.model.fitting.varying import with_event_spread
 
 
 class LearnedDesign(NamedTuple):
@@ -61,6 +62,7 @@ def learn(bound: BoundFormula, rows: UsableRows, method: Method[Any] | None) -> 
     design = with_nesting(design, rows)
 
     method = (method or automatic_method(bound, design)).for_classes(design.classes)
+    design = with_event_spread(design, method, rows)
     if design.censored:
         method = method.for_censored(design.censored)
         require_events_after_zero(design, method.response_family.response, rows)

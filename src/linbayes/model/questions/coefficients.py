@@ -22,6 +22,7 @@ from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
+from linbayes.formula.terms.varying import Varying
 from linbayes.model.questions.monotone import before_projection, is_flat
 from linbayes.model.state import State
 
@@ -165,6 +166,8 @@ def _smooth_tests(
         if piece.owner[0].node.is_penalised and not piece.owner[0].node.is_smooth:
             for part in piece.owner[0].smooths(piece.start):
                 columns = np.eye(design.layout.n_slopes)[part.columns]
+                if isinstance(varying := piece.owner[0], Varying):
+                    columns = varying.tested() @ columns
                 yield part.name, smooth_test(predictor, columns, ranks[part.name], residual_dof)
 
 

@@ -40,6 +40,10 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
     baseline = affine(average.slopes[None], predictor.centre[:size], reported)
     if state.ordinal:  # the cut points are beside the raw columns
         baseline -= design.layout.raw(reported, predictor.centre[:size])[0]
+    # A ratio that varies with time counts by its average, which its plain term holds.
+    merged = {term.node.name: term.node.children[0].name for term in design.over_time}
+    merged = {name: design.within_smooths.get(x, x) for name, x in merged.items()}
+    merged |= design.within_smooths
     for owner in state.layout.owners:
         columns = slice(owner.columns.start, owner.columns.stop)
         part = affine(
@@ -47,7 +51,7 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
             average.slopes[columns],
             np.pad(reported[1:][columns], ((1, 0), (0, 0))),
         )
-        name = design.within_smooths.get(owner.name, owner.name)
+        name = merged.get(owner.name, owner.name)
         by_term[name] = by_term.get(name, 0.0) + part
     predictor = predictor.expecting([group.new for group in rows.groups])
     parts = zip(

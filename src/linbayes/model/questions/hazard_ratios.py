@@ -4,16 +4,21 @@ from __future__ import annotations
 
 import numpy as np
 
+from linbayes.common.arrays import Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.fits.fit import linear
+from linbayes.formula.terms.varying import curves_of
 from linbayes.model.questions.settings import FocalVariable
+from linbayes.model.responses.over_time import usual_times
 from linbayes.model.state import State
 
 
-def hazard_ratio(
+def hazard_ratios(
     state: State, rows: Chunk, variable: FocalVariable, values: tuple[object, object], level: float
-) -> dict[str, float] | None:
+) -> list[dict[str, float]]:
     """Return the ratio at the second value against the first, with its interval.
+
+    If it varies with time, there is one for each of a few usual times, which has that `time` too.
 
     Where it differs between rows, as in an interaction, this is its geometric mean over them. A
     column that sets the stratum or the group has no ratio.
@@ -21,11 +26,11 @@ def hazard_ratio(
     design = state.design
     apart = [*design.formula.strata, *(group.levels.node for group in design.groups)]
     if any(variable.name in node.columns() for node in apart):
-        return None
+        return []
     needed = [name for name in design.predictors if name in rows.columns]
     rows = rows.filter(design.nullable.complete(rows, needed))
     if not len(rows):
-        return None
+        return []
     first, second = (
         design.encode(variable.set_to(variable.label(value, "at"), rows)) for value in values
     )
@@ -34,6 +39,18 @@ def hazard_ratio(
     shares = np.full((1, 1, len(rows)), 1 / len(rows))
     weights = predictor.gradient_of(second, shares) - predictor.gradient_of(first, shares)
     log_ratio = (predictor.eta(second) - predictor.eta(first)).mean(axis=1)
+    times: dict[str, Vector] = {}
+    moves = [
+        (term, slice(start + 1, start + 1 + term.n_functions), weights[0, column + 1])
+        for term, column, start in curves_of(design.coding.pieces)
+        if variable.name in term.node.columns()
+    ]
+    if moves:
+        times["time"] = usual_times(state)
+        changes = np.zeros((len(times["time"]), weights.shape[1]))
+        for term, places, move in moves:
+            changes[:, places] = move * term.functions(times["time"])
+        weights, log_ratio = weights + changes, log_ratio + changes @ predictor.mean
     lower, upper = predictor.error_distribution(weights).interval(level, log_ratio)
-    ends = {"estimate": log_ratio, "lower": lower, "upper": upper}
-    return {name: float(np.exp(value[0])) for name, value in ends.items()}
+    table = {"estimate": np.exp(log_ratio), "lower": np.exp(lower), "upper": np.exp(upper)} | times
+    return [{name: float(table[name][row]) for name in table} for row in range(len(weights))]

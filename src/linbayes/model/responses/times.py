@@ -9,11 +9,13 @@ import numpy as np
 
 from linbayes.common.arrays import Vector, dense, or_one
 from linbayes.common.columns import Chunk
+from linbayes.core.decision.survival_scores import CensoredScores
 from linbayes.core.families.weibull import Weibull
 from linbayes.core.fits.fit import linear
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
+from linbayes.core.summaries.concordance import RiskShifts
 from linbayes.model.responses.censored import CensoredNumbers
 from linbayes.model.responses.kind import ScoreResiduals
 from linbayes.model.state import State
@@ -21,6 +23,7 @@ from linbayes.model.state import State
 if TYPE_CHECKING:
     from linbayes.core.inference.residual_tests import Residuals
     from linbayes.core.summaries.risk_sets import RiskSums
+    from linbayes.model.predicting.request import Request
 
 _MOST_COLUMNS = 200  # in the sums over risk sets, whose cost grows as the square of that
 _LEAST_EXPECTED = 1e-12  # events in a row, that a residual is divided by the root of
@@ -48,6 +51,7 @@ class EventTimes(CensoredNumbers):
 
     def risk_sums(self, block: Block) -> RiskSums | None:
         from linbayes.core.summaries.risk_sets import RiskSets
+        from linbayes.core.summaries.varying_risk_sets import VaryingRiskSets
 
         if block.bounds is None or not is_exact(block.bounds).any():
             return None
@@ -58,7 +62,15 @@ class EventTimes(CensoredNumbers):
         x = x - weight @ x / weight.sum()
         x /= or_one(np.sqrt(weight @ x**2 / weight.sum()))
         sets = RiskSets.of(x, block.bounds, block.stratum, len(layout.strata) or 1, weight)
-        return sets.at(log_ratios - np.median(log_ratios))
+        log_ratios = log_ratios - np.median(log_ratios)
+        if (varying := layout.varying) is None:
+            return sets.at(log_ratios)
+        # The curves' coefficients follow the plain ones, for columns of about the same size.
+        z = varying.z(block.x)
+        units = 1 / or_one(np.sqrt(weight @ z**2 / weight.sum()))[varying.owners]
+        theta = linear(self.state.fit).responses[0].centred[varying.places]
+        over_time = VaryingRiskSets.of(sets, block.stratum, varying, z, np.diag(units))
+        return over_time.with_slopes(log_ratios, np.append(np.zeros(x.shape[1]), theta / units))
 
     @property
     def axis_label(self) -> str:
@@ -96,6 +108,15 @@ class HazardTimes(EventTimes):
     def risk(self, eta: Vector) -> Vector:
         return eta
 
+    def score_sums(
+        self, request: Request, rows: Chunk, block: Block, forecast: list[Predictive]
+    ) -> CensoredScores:
+        sums = super().score_sums(request, rows, block, forecast)
+        if (varying := self.state.layout.varying) is None:
+            return sums
+        coefficients = linear(self.state.fit).responses[0].centred
+        return sums.with_shifts(RiskShifts.of(varying, block.x, coefficients))
+
     def log_hazard_ratios(self, block: Block) -> Vector:
         (predictor,) = linear(self.state.fit).predictors()
         eta: Vector = predictor.eta(block)[0]
@@ -106,15 +127,16 @@ class HazardTimes(EventTimes):
     ) -> list[ScoreResiduals]:
         if (sums := self.risk_sums(block)) is None:
             return []
-        return [ScoreResiduals("The hazard", martingale_residuals(sums), sums.eta)]
+        return [ScoreResiduals("The hazard", martingale_residuals(sums), sums.row_eta)]
 
 
 def martingale_residuals(sums: RiskSums) -> Residuals:
     """Return each row's events less those expected of it, over the root of those expected."""
     from linbayes.core.inference.residual_tests import Residuals
 
-    counts, events = sums.sets.weight, np.zeros(len(sums.eta))
+    events = np.zeros(len(sums.row_eta))
+    counts = sums.sets.weight[: len(events)]
     events[sums.sets.spans.events] = 1.0
-    expected = np.maximum(sums.expected() / counts, _LEAST_EXPECTED)
+    expected = np.maximum(sums.row_expected / counts, _LEAST_EXPECTED)
     sharpness = np.sqrt(expected)
     return Residuals((events - expected) / sharpness, sharpness, counts, is_observed=True)

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from linbayes.common.columns import Kind
+from linbayes.core.summaries.event_spread import EventSpread
 from linbayes.core.summaries.margin import Margin
 from linbayes.core.summaries.timeline import Timeline
 from linbayes.formula.design import Design
@@ -90,6 +91,15 @@ class MarginRecord(Record):
     rare: tuple[int, ...] = ()
 
 
+class EventSpreadRecord(Record):
+    """Times of events, and how many each stands for, which set the time scale of `tv` terms."""
+
+    holds = EventSpread
+
+    times: tuple[float, ...]
+    counts: tuple[float, ...]
+
+
 class DesignRecord(Record):
     """The formula, and what it learned from the training rows.
 
@@ -139,6 +149,7 @@ class DesignRecord(Record):
     intercept_replaced: bool = False
     timelines: dict[str, TimelineRecord] = {}
     baseline_breaks: tuple[float, ...] | None = None
+    events: EventSpreadRecord | None = None
     basis_sizes: dict[str, int] = {}
     rough_smooths: dict[str, float] = {}
     continuations: dict[str, list[float]] = {}

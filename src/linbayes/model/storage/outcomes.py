@@ -8,6 +8,7 @@ from linbayes.core.fits.history import History
 from linbayes.core.fits.many_classes import ManyClasses
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.summaries.clock import Clock
+from linbayes.core.summaries.varying import VaryingRatios
 from linbayes.model.storage.priors import NormalPriorRecord
 from linbayes.model.storage.records import Floats, Integers, Record
 
@@ -134,6 +135,24 @@ class ClockRecord(Record):
     unwatched: Floats
 
 
+class VaryingRatiosRecord(Record):
+    """Log hazard ratios that vary with time, and are level in each period between `breaks`.
+
+    The design's columns from `first_column` on are 0 in every row. In a period, each of their
+    coefficients multiplies its entry of `basis`, and the column of `sources` that `owners` gives
+    the place of, less that column's entry of `centres`.
+    """
+
+    holds = VaryingRatios
+
+    sources: Integers
+    centres: Floats
+    first_column: int
+    owners: Integers
+    basis: Floats
+    breaks: Floats
+
+
 class PiecewiseHazardRecord(OutcomeRecord, tag="piecewise_hazard"):
     """A hazard that is constant between its breaks, with the last time watched in each stratum."""
 
@@ -143,6 +162,7 @@ class PiecewiseHazardRecord(OutcomeRecord, tag="piecewise_hazard"):
     breaks: Floats
     last_times: Floats
     clock: ClockRecord
+    varying: VaryingRatiosRecord | None = None
 
 
 class StepBaselineRecord(Record):
@@ -169,3 +189,4 @@ class CoxRecord(OutcomeRecord, tag="cox"):
     holds = CoxBaseline
 
     baselines: tuple[StepBaselineRecord, ...]
+    varying: VaryingRatiosRecord | None = None

@@ -24,7 +24,7 @@ class RatioOverTime:
 
     term: str
     time_name: str
-    coefficient: float
+    coefficient: Vector  # the model's, along the grid
     event_positions: Vector
     residuals: Vector
     grid: Vector
@@ -49,7 +49,7 @@ def ratio_over_time(state: State, data: Data, term: str | None, level: float) ->
     return RatioOverTime(
         term=events.name,
         time_name=time_name(state),
-        coefficient=events.coefficient,
+        coefficient=np.interp(grid, events.ranks, events.coefficient),
         event_positions=events.ranks[shown],
         residuals=events.values[shown],
         grid=grid,

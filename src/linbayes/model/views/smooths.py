@@ -62,7 +62,7 @@ def smooth_curves(state: State, x: str | None, level: float) -> SmoothCurves:
     if not smooths:
         raise InputError(
             "The formula has no smooth of one column, such as s(x) or flex(x). For te(), use "
-            "plot.surface."
+            "plot.surface, and for tv(), plot.hazard_ratio."
         )
     by_name = {
         name: term
