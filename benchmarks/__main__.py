@@ -24,6 +24,7 @@ GROUPS = [
     "nuts",
     "growth",
     "questions",
+    "areas",
     "every_question",
     "gaussian",
     "classes",

@@ -251,12 +251,13 @@ class Model(Questions, Exports):
         """
         _require_one_way_out(output, batches)
         reading, asked = Reading.split(options)
-        keep, total, by = (asked.pop(name) for name in ("keep", "total", "by"))
+        keep, by, weights = (asked.pop(name) for name in ("keep", "by", "weights"))
+        total = asked["total"]
         request = Request.checked(self._state, reading=reading, **asked)
         data = as_one_row(data)
         table = self._state.table(data, reading)
         self._protect(output, table, options["loss"])
-        if not total and by is None:
+        if not total and by is None and weights is None:
             return self._by_row(Prediction(request), data, table, keep, output, batches)
         from linbayes.model.predicting.totals import totals
 
@@ -265,7 +266,7 @@ class Model(Questions, Exports):
                 "A total needs known levels, so it takes no unseen. Fit the category as a group, "
                 "as in (1 | g), whose levels may be new."
             )
-        frame = totals(request, table, by, total=total, keep=keep)
+        frame = totals(request, table, by, total=total, keep=keep, weights=weights)
         if output is not None:
             write_table(iter([frame]), output)
             return None

@@ -165,9 +165,15 @@ class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
             metavar="null|average",
         ),
     ]
-    total: Annotated[bool, Flag("One row, for the sum of the rows' responses.", bool, False)]
+    total: Annotated[
+        bool, Flag("One row, for the sum of the rows' responses or events.", bool, False)
+    ]
     by: Annotated[
         str | None, Flag("With total, one row for each value of this column.", metavar="COLUMN")
+    ]
+    weights: Annotated[
+        str | None,
+        Flag("With total, the column that counts each row's copies or trials.", metavar="COLUMN"),
     ]
 
 
@@ -238,11 +244,19 @@ class Average(Level, Units, Horizon, ReadingOptions, total=False):
         Flag("Values at which to set other columns first.", metavar="COLUMN=VALUE"),
     ]
     groups: Annotated[
-        str,
+        str | None,
         Flag(
-            'Groups stand for their "population", or are "known" and keep their own effects.',
-            default="population",
+            'Groups stand for their "population", as they do by default where a column is set, or '
+            'are "known" and keep their own effects.',
             metavar="known",
+        ),
+    ]
+    weights: Annotated[
+        str | None,
+        Flag(
+            "The column that says how much each row counts, such as a census's counts. By default "
+            "rows count by the model's own weights and trials, if they have those.",
+            metavar="COLUMN",
         ),
     ]
 

@@ -66,12 +66,15 @@ class Questions(Fitted):
 
     @question
     def means(
-        self, column: str | Sequence[str], data: Data, **options: Unpack[declared.Means]
+        self, column: str | Sequence[str] | None, data: Data, **options: Unpack[declared.Means]
     ) -> Frame:
         """Average the predictions over `data`, with `column` set to each level or value in `at`.
 
         The table has that column, then ``estimate, std_error, lower, upper``, in the response's
         units or as a probability. Several columns give every combination of their values.
+
+        With None for the column, the rows are averaged as they stand, each in its own groups. That
+        is post-stratification (MRP): `data` is a census, `weights` its counts and `by` its areas.
 
         Examples
         --------

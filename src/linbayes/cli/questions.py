@@ -27,7 +27,7 @@ def _averaging(name: str) -> options.Decorator:
     """Return the arguments and flags of `means` or `effects`, whichever is named."""
     return options.together(
         click.argument("data"),
-        click.argument("columns", nargs=-1, required=True, metavar="COLUMN..."),
+        click.argument("columns", nargs=-1, required=name != "means", metavar="COLUMN..."),
         options.as_json,
         options.of(name),
         options.cluster,
@@ -72,12 +72,14 @@ def _average(
     """Run `means` or `effects`, whichever is named, and print its table."""
     model = load_model(model_file)
     predictors = [name for name, column in model.columns.items() if column.is_predictor]
-    if data in predictors and not os.path.exists(data):  # in the order of the Python call
+    if (
+        columns and data in predictors and not os.path.exists(data)
+    ):  # in the order of the Python call
         data, columns = columns[-1], [data, *columns[:-1]]
     columns = options.listed(columns, predictors)
     known = known_levels(model)
     at: list[str] | dict[str, list[str]]
-    if len(columns) == 1:
+    if len(columns) <= 1:
         at = options.listed(rest["at"], known)
     else:
         at = {}
@@ -85,14 +87,17 @@ def _average(
             at.setdefault(column, []).extend(options.listed([text], known))
     rest |= {"at": at or None, "given": _given_values(rest["given"])}
     with located(data, workers, scheduler) as rows:
-        table = getattr(model, name)(columns, rows, **given(rest))
+        table = getattr(model, name)(columns or None, rows, **given(rest))
     show_table(table, as_json)
 
 
 @question
 @_averaging("means")
 def means(**arguments: Any) -> None:
-    """Average the predictions, with COLUMN set to each level or value."""
+    """Average the predictions, with COLUMN set to each level or value.
+
+    With no COLUMN, the rows are averaged as they stand, as in post-stratification.
+    """
     _average("means", **arguments)
 
 

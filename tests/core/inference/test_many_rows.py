@@ -9,7 +9,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.core.inference import few_draws, large_sums, remainders, sums, thinned_rows
-from linbayes.model.questions import averaging
+from linbayes.model.questions import passes
 from linbayes.model.scoring import held_out
 from tests.support import close, numbers, same_tables, wide_table
 
@@ -115,7 +115,9 @@ def test_large_totals_are_those_of_simulating_every_row(
     learned = recorded(monkeypatch, large_sums.LargeSums, "of")
     data = rows()[:1000].with_columns(shop=pl.int_range(1000) < 3)
     quick = fitted.predict(data, total=True, by="shop", **asked)
-    assert learned[0].holds.tolist() == [True, False]
+    assert [each.holds.tolist() for each in learned] == [
+        [True]
+    ]  # the shop of three rows is not tried
     monkeypatch.setattr(sums, "_FEW_ROWS", np.inf)
     whole = fitted.predict(data, total=True, by="shop", **asked)
     sd, of_mean = whole["std"][0], (whole["mean_upper"] - whole["mean_lower"])[0] / 4
@@ -148,14 +150,25 @@ def test_large_totals_are_those_of_simulating_every_row(
 )
 def test_a_sampled_remainder_is_that_of_all(monkeypatch, formula, model, options, column, asked):
     fitted, data = lb.fit(formula, rows(), model, **options), rows()[:3000]
-    monkeypatch.setattr(averaging, "_FEW_ROWS", 0)
+    monkeypatch.setattr(passes, "_FEW_ROWS", 0)
     monkeypatch.setattr("linbayes.core.inference.averages._DRAWS", ((np.inf, 512),))
     factors = recorded(monkeypatch, remainders.Bending, "factors")
     quick = fitted.effects(column, data, **asked)
     assert np.count_nonzero(np.concatenate(factors)) < len(data) / 2
     same_tables(fitted.effects(column, data.reverse(), **asked), quick, 1e-7)
-    monkeypatch.setattr(averaging, "_FEW_ROWS", np.inf)
+    monkeypatch.setattr(passes, "_FEW_ROWS", np.inf)
     assert largest_gap(quick, fitted.effects(column, data, **asked)) < 0.04
+
+
+def test_many_settings_sample_their_remainder_from_fewer_rows(monkeypatch):
+    data = rows()[:1500].with_columns(m=pl.format("m{}", pl.int_range(1500) % 24))
+    fitted = lb.fit("k ~ a + m", data, "bayes-logistic")
+    monkeypatch.setattr("linbayes.core.inference.averages._DRAWS", ((np.inf, 512),))
+    factors = recorded(monkeypatch, remainders.Bending, "factors")
+    quick = fitted.effects("m", data)
+    assert np.count_nonzero(np.concatenate(factors)) < len(data) / 2
+    monkeypatch.setattr(passes, "_FEW_ROWS", np.inf)
+    assert largest_gap(quick, fitted.effects("m", data)) < 0.04
 
 
 def test_a_sampled_slope_is_the_same_in_blocks_of_any_size(monkeypatch):

@@ -93,7 +93,7 @@ def test_an_incomplete_row_leaves_its_total_unknown():
 @pytest.mark.parametrize(
     "formula, asked, message",
     [
-        ("c ~ a", {"total": True}, "model of numbers"),
+        ("k ~ a", {"total": True}, "regression of numbers"),
         ("y ~ a", {"by": "g"}, "needs total"),
         ("y ~ a", {"total": True, "keep": ["g"]}, "give by"),
         ("y ~ a", {"total": True, "loss": lb.UnitLoss("v", 1)}, "one value of the cost v"),

@@ -32,6 +32,9 @@ RowFunction: TypeAlias = Callable[[CompoundFamily, Array], Array]
 LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
 _MOST_DRAWN_CELLS = 2**24  # draws times coefficients: 128 MB
 _FEWEST_DRAWS = 128
+_POOL, _MOST_POOLED_CELLS = 32_768, 2**20  # draws, and those times the coefficients
+_LONG_TAIL = 0.7  # in logs: an interval for a mean that ends at twice its median
+_DRAWS_FOR_LONG_TAIL = 2048
 _DRAWS = ((100, 32_768), (2000, 8192), (50_000, 2048), (math.inf, 512))  # (most rows, draws)
 _CELLS_AT_ONCE = 2**17  # rows times draws, so that they stay in the cache
 
@@ -43,7 +46,30 @@ def shared_draws(predictor: Predictor, wanted: float) -> tuple[Matrix, VarianceC
     question always has the same answer.
     """
     count = max(min(int(wanted), _MOST_DRAWN_CELLS // len(predictor.mean)), _FEWEST_DRAWS)
+    family, pool = predictor.family, min(_POOL, _MOST_POOLED_CELLS // len(predictor.mean))
+    if (
+        count < pool
+        and predictor.level_means
+        and family.link.mean_can_diverge
+        and not family.of_times
+    ):
+        return _stratified(predictor, count, pool)
     return predictor.draws_in_batches(count, np.random.default_rng(0))
+
+
+def _stratified(predictor: Predictor, count: int, pool: int) -> tuple[Matrix, VarianceComponents]:
+    """Choose draws from a larger pool, at even ranks of the log of a typical row's population mean.
+
+    With few groups that has a long tail, which a few hundred plain draws would give to a quarter.
+    """
+    rng = np.random.default_rng(0)
+    offsets, components = predictor.draws_in_batches(pool, rng)
+    logs = offsets[0] + sum(covariance[:, 0, 0] for covariance in components.groups) / 2
+    if np.ptp(np.quantile(logs, [0.5, 0.975])) > _LONG_TAIL:
+        count = min(max(count, _DRAWS_FOR_LONG_TAIL), pool)
+    ranks = ((np.arange(count) + 0.5) * pool / count).astype(np.intp)
+    chosen = rng.permutation(np.argsort(logs)[ranks])  # so that the first few are a fair sample
+    return offsets[:, chosen], components.take(chosen)
 
 
 def estimate_and_moves(predictor: Predictor) -> tuple[VarianceComponents, VarianceComponents]:

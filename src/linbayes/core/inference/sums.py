@@ -5,15 +5,16 @@ The rows share the coefficients and their groups' effects, so they are not indep
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import pairwise, starmap
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Matrix, Numbers, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Numbers, Vector, or_one, runs
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.response import CLASS
 from linbayes.core.inference.large_sums import LargeSums, RowNumbers, gradients_of_sums, trial_draws
 from linbayes.core.inference.simulation import Simulation
 from linbayes.core.inference.smearing import Smearing
@@ -32,8 +33,15 @@ _MOST_DRAWS = 100_000
 _CELLS = 2**22  # the numbers that are held at once: 32 MB
 _FEW_ROWS = 3000  # up to which every row is simulated at every draw
 _LARGE_SUM_DRAWS = 20_000
+_TIERS = np.array([16, 256])  # the most rows of the small sums that share a budget
 _N_PAIRS = 24  # of opposite draws, which measure how far draws overstate a sum
 _FAR_TAIL = 2e-4  # the share of the draws that come from hyperparameters which no row supports
+
+
+def _winsorised(draws: Matrix) -> Matrix:
+    """Clip the far tails of sorted draws, so that no single one decides a moment."""
+    far = int(_FAR_TAIL * draws.shape[1])
+    return np.clip(draws, draws[:, [far]], draws[:, [-1 - far]])
 
 
 @dataclass(frozen=True)
@@ -43,15 +51,22 @@ class DrawnPredictive:
     mean: Vector
     draws: Matrix  # (sums, draws), sorted
     means: Matrix  # the same of each sum's mean, given the coefficients
+    # Where they are known: the sum of the rows' own variances, and the share of the variance of a
+    # sum's mean that is from the covariances of its rows.
+    own_variances: Vector | None = None
+    shared: Vector | float = 0.0
 
     @cached_property
     def _winsorised(self) -> Matrix:
-        """The draws with their far tails clipped, so that no single one decides a moment."""
-        far = int(_FAR_TAIL * self.draws.shape[1])
-        return np.clip(self.draws, self.draws[:, [far]], self.draws[:, [-1 - far]])
+        return _winsorised(self.draws)
 
     def std(self) -> Vector:
-        return self._winsorised.std(axis=1)
+        """Return the sd. Draws give that of a few skewed rows poorly, so their own are used."""
+        of_draws = self._winsorised.std(axis=1)
+        if self.own_variances is None:
+            return of_draws
+        variances = self.own_variances + self.shared * _winsorised(self.means).var(axis=1)
+        return np.where(variances > 0, np.sqrt(np.abs(variances)), of_draws)
 
     def quantile(self, probability: Numbers) -> Vector:
         """Return the quantiles at one probability, or at one for each sum. NaN gives NaN."""
@@ -75,39 +90,80 @@ class DrawnPredictive:
         return np.maximum(gaps, 0.0).mean(axis=1), np.maximum(-gaps, 0.0).mean(axis=1)
 
 
-def predictives_of_sums(
-    predictor: Predictor,
-    rows: Block,
-    edges: Indices,
-    means: Vector,
-    shift: float | None,
-    shares: Shares | None,
-    smearing: Smearing | None,
-) -> Sequence[Predictive | DrawnPredictive]:
-    """Return the distributions of the sums of the rows between each two edges, in runs of sums.
+@dataclass(frozen=True)
+class Addends:
+    """Rows to be summed between each two edges, with what is known of each."""
 
-    `means` are those sums' means. With `shift`, the model is of log(y + shift) and the sums are of
-    y. With `shares`, the rows are versions of fewer rows, and each draw takes one version of each.
+    rows: Block
+    edges: Indices
+    means: Vector
+    variances: Vector | None = None  # of the rows' own predictive distributions
+    # With these the rows are versions of fewer rows, and each draw takes one version of each.
+    shares: Shares | None = None
+
+    @property
+    def sizes(self) -> Indices:
+        return np.diff(self.edges)
+
+    def totals(self, values: Vector) -> Vector:
+        return np.add.reduceat(values, self.edges[:-1])
+
+    def of_sums(self, chosen: Mask) -> Addends:
+        """Return the rows of some of the sums. Rows with versions can only be chosen whole."""
+        if chosen.all():
+            return self
+        rows = np.flatnonzero(np.repeat(chosen, self.sizes))
+        return Addends(
+            self.rows.take(rows).piece(slice(None)),
+            np.append(0, self.sizes[chosen].cumsum()),
+            self.means[rows],
+            None if self.variances is None else self.variances[rows],
+        )
+
+
+def predictives_of_sums(
+    predictor: Predictor, addends: Addends, shift: float | None, smearing: Smearing | None
+) -> Iterator[tuple[Indices, Predictive | DrawnPredictive]]:
+    """Yield the numbers of some of the sums with their distributions, until each has had its own.
+
+    With `shift`, the model is of log(y + shift) and the sums are of y. For two classes, a sum
+    counts the events, and the weight of a row is its number of trials.
     """
     predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
-    spans = [slice(*ends) for ends in pairwise(edges)]
-    if shift is not None or shares is not None or not isinstance(predictor.family, Gaussian):
-        numbers = partial(_numbers, shift, smearing)
-        is_whole = shift is None and predictor.family.response.whole
-        of_means, draws = np.sort(_simulated(predictor, numbers, rows, edges, shares))
-        if predictor.classical and not predictor.family.link.linear and shares is None:
-            excess = _excess_of_draws(predictor, numbers, rows, edges)[:, None]
-            of_means, draws = of_means / excess, draws / excess
-        return [DrawnPredictive(means, _rounded(draws) if is_whole else draws, of_means)]
-    size = max(_CELLS // len(predictor.mean), 1)
-    return [
-        _exact(
-            predictor,
-            [rows.piece(span) for span in spans[start : start + size]],
-            means[start : start + size],
-        )
-        for start in range(0, len(spans), size)
-    ]
+    if shift is None and addends.shares is None and isinstance(predictor.family, Gaussian):
+        means, spans = addends.totals(addends.means), list(starmap(slice, pairwise(addends.edges)))
+        for run in runs(np.arange(len(spans)), _CELLS // len(predictor.mean)):
+            yield run, _exact(predictor, [addends.rows.piece(spans[at]) for at in run], means[run])
+        return
+    # A small sum is skewed and needs many draws, which large ones would leave it no budget for.
+    tiers = _TIERS.searchsorted(addends.sizes) * (addends.shares is None)
+    for tier in np.unique(tiers):
+        some = addends.of_sums(tiers == tier)
+        if some.sizes.max() > _TIERS[-1]:
+            some = replace(some, variances=None)
+        yield np.flatnonzero(tiers == tier), _drawn(predictor, some, shift, smearing)
+
+
+def _drawn(
+    predictor: Predictor, addends: Addends, shift: float | None, smearing: Smearing | None
+) -> DrawnPredictive:
+    """Return the distributions of some sums, from a simulation that they share."""
+    rows, edges, shares = addends.rows, addends.edges, addends.shares
+    is_binary = predictor.family.response is CLASS
+    numbers = _events if is_binary else partial(_numbers, shift, smearing)
+    sums, shared = _simulated(predictor, numbers, rows, edges, shares)
+    sums.sort()
+    if predictor.classical and not predictor.family.link.linear and shares is None:
+        sums /= _excess_of_draws(predictor, numbers, rows, edges)[:, None]
+    if is_binary:  # a scaled or a gamma draw can pass the counts that are possible
+        trials = rows.weighted(np.ones(len(rows))) * (1.0 if shares is None else shares.weights)
+        np.clip(sums, 0.0, np.rint(addends.totals(trials))[:, None], out=sums)
+    of_means, draws = sums
+    is_whole = shift is None and predictor.family.response.whole
+    own = None if addends.variances is None else addends.totals(addends.variances)
+    return DrawnPredictive(
+        addends.totals(addends.means), _rounded(draws) if is_whole else draws, of_means, own, shared
+    )
 
 
 def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Predictive:
@@ -133,14 +189,29 @@ def _numbers(
     return smearing.numbers(simulation.predictor, stretched, rows, rng)
 
 
+def _events(simulation: Simulation, rows: Block, rng: np.random.Generator) -> tuple[Matrix, Matrix]:
+    """Return the same for the events among the rows' trials."""
+    chances = simulation.predictor.family.link.inverse(simulation.eta(rows)[0])
+    if rows.weight is None:
+        return chances, (rng.random(chances.shape) < chances).astype(float)
+    trials = rows.weight[:, None]
+    return trials * chances, rng.binomial(trials.astype(np.int64), chances).astype(float)
+
+
 def _simulated(
     predictor: Predictor, numbers: RowNumbers, rows: Block, edges: Indices, shares: Shares | None
-) -> Array:
-    """Draw the sums of the rows' means and of their responses: (2, sums, draws)."""
+) -> tuple[Array, Vector]:
+    """Draw the sums of the rows' means and of their responses: (2, sums, draws).
+
+    Also return `DrawnPredictive.shared`, which is NaN for a sum whose rows are not all drawn.
+    """
     size, sizes = len(predictor.mean), np.diff(edges)
-    n = int(np.clip(_WORK / (len(rows) + size), _LEAST_DRAWS, _MOST_DRAWS))
+    n = int(
+        np.clip(min(_WORK / (len(rows) + size), 2 * _CELLS / len(sizes)), _LEAST_DRAWS, _MOST_DRAWS)
+    )
     large = None
-    if shares is None and len(rows) > _FEW_ROWS and len(sizes) * size <= _CELLS:
+    is_worth_trying = len(rows) > _FEW_ROWS and sizes.max() > _TIERS[0]
+    if shares is None and is_worth_trying and len(sizes) * size <= _CELLS:
         large = _large_sums(predictor, numbers, rows, edges, n)
     is_large = np.zeros(len(sizes), dtype=bool) if large is None else large.holds
     if is_large.any():
@@ -150,7 +221,7 @@ def _simulated(
     sum_of_row = np.repeat(np.flatnonzero(~is_large), sizes[~is_large])
     batch = int(np.clip(_CELLS // (size + (len(rows) if shares else 0)), 1, max(n // 8, 1)))
 
-    def of_batch(seed: int) -> Array:
+    def of_batch(seed: int) -> tuple[Array, Array]:
         """Each batch of draws has its own seed, so threads change nothing."""
         rng = np.random.default_rng(seed)
         simulation = Simulation.of(predictor, batch, rng)
@@ -158,15 +229,22 @@ def _simulated(
         if shares is not None:
             np.put_along_axis(is_included, shares.drawn(rng, batch), True, axis=0)
         sums = np.zeros((2, len(sizes), batch))
+        variances = np.zeros((2, len(sizes)))  # of the rows' means, summed, and of their sum
         for span in rows.spans(2**18, width=batch):
             values = np.where(is_included[span], numbers(simulation, rows.piece(span), rng), 0.0)
             _add_by_sum(sums, sum_of_row[span], values)
+            _add_by_sum(variances[:1], sum_of_row[span], values[:1].var(axis=2))
         if large is not None:
             sums[:, is_large] = large.drawn(simulation, rng)
-        return sums
+        variances[1] = sums[0].var(axis=1)
+        return sums, variances
 
     with threaded_pass():
-        return np.concatenate(list(ordered_map(of_batch, range(-(-n // batch)))), axis=2)
+        by_batch, variances = zip(*ordered_map(of_batch, range(-(-n // batch))), strict=True)
+    of_rows, of_sums = np.sum(variances, axis=0)
+    return np.concatenate(by_batch, axis=2), np.where(
+        is_large, np.nan, 1 - of_rows / or_one(of_sums)
+    )
 
 
 def _rounded(draws: Matrix) -> Matrix:

@@ -104,6 +104,18 @@ def row_counts(trials: Node | None, weights: str | None, chunk: Chunk) -> Vector
     return count if weight is None else count * weight
 
 
+def given_counts(name: str, chunk: Chunk) -> Vector:
+    """Return the column that says how much each row counts, as a census's cells do."""
+    counts = np.asarray(chunk.columns[name])
+    if (bad := (counts < 0) | np.isinf(counts)).any():
+        first = int(bad.argmax())
+        raise InputError(
+            f"{name} is {counts[first]:g} in {chunk.row(first)}, but a weight is finite and not "
+            "negative."
+        )
+    return counts
+
+
 def tally(
     response: Node, extents: Mapping[str, Extent], weights: str | None, chunk: Chunk
 ) -> tuple[int, int, float]:

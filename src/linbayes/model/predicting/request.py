@@ -38,6 +38,7 @@ from linbayes.model.predicting.denied_means import (
 from linbayes.model.predicting.empty_groups import with_empty_groups_named
 from linbayes.model.predicting.unseen import UnseenLevels
 from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
+from linbayes.model.responses.numbers import Numbers
 from linbayes.model.responses.options import LossTable, Options
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
@@ -75,11 +76,17 @@ class Request:
         *,
         worth: object = None,
         unseen: str | None = None,
+        total: bool = False,
         **options: Any,
     ) -> Request:
         """Check a user's options, which are those of `Options`, against the kind of response."""
         request = Request(state, None if level is None else checks.interval_level(level))
-        request = request.response.accept(request, Options(**options))
+        given, kind = Options(**options), request.response
+        if total and kind.has_classes and kind.has_total:  # it is a number, of events
+            if given.priors is not None or given.threshold is not None:
+                raise InputError("A total counts the events, so it takes no priors or threshold.")
+            kind = Numbers(state)
+        request = kind.accept(request, given)
         if request.unit_loss is not None and denies_all_rows(state):
             request.require_mean()
         if unseen is not None:
@@ -307,6 +314,18 @@ class Request:
         """Return the name of the model's column of weights, if the table has it."""
         name = self.state.weights
         return name if name and match_name(name, table.names) else None
+
+    def column_of_counts(self, given: object, table: Table) -> str:
+        """Return the column that a question's own option `weights` names."""
+        if not isinstance(given, str):
+            raise InputError("weights must be the name of one column, such as a census's counts.")
+        kinds = self.state.design.kinds
+        name = next(iter(match_name(given, kinds)), None) or resolve_name(
+            given, table.names, " for weights"
+        )
+        if kinds.get(name, "number") != "number":
+            raise InputError(f"weights needs a column of numbers, and {name} is not read as one.")
+        return name
 
     def with_precisions(self, block: Block, rows: Chunk) -> Block:
         """Give the block of some new rows their precisions.

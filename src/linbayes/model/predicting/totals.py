@@ -3,23 +3,29 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
 from typing import cast
 
 import numpy as np
 import polars as pl
 
-from linbayes.common.arrays import Array, Indices, Mask, Matrix
-from linbayes.common.columns import Categories, Chunk, Kind, typed_labels
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.common.columns import Categories, Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import sorted_labels
 from linbayes.common.notices import Notice, announce
-from linbayes.common.row_design import RowDesign
 from linbayes.core.decision.loss import cost_columns
 from linbayes.core.factors.kept_levels import levels_in
+from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import linear, of_numbers
-from linbayes.core.inference.sums import predictives_of_sums
+from linbayes.core.inference.sums import Addends, predictives_of_sums
 from linbayes.core.predictive.lifetimes import MedianOfMean
 from linbayes.core.predictive.protocol import Predictive
-from linbayes.errors import InputError, counted
+from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError, counted, listing
+from linbayes.formula.design import Design
+from linbayes.formula.knots import Counts
+from linbayes.formula.responses import trials
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import label_kind
 from linbayes.model.data.subsample import all_rows, in_own_order
@@ -29,37 +35,62 @@ from linbayes.model.predicting.denied_means import FEW_ROWS
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.prediction import Prediction
 from linbayes.model.predicting.request import Request
-from linbayes.model.responses.number_columns import MEDIAN_COLUMNS, named_summaries, summaries
+from linbayes.model.responses.number_columns import (
+    MEDIAN_COLUMNS,
+    named_summaries,
+    summaries,
+    summary_names,
+)
 
 MOST_ROWS, MOST_TOTALS = 5_000_000, 10_000
+_MOST_TRIALS = 10**15
+_TOTALS_AT_ONCE = 256  # whose closed forms share one marginal posterior
+_TRIALS = " trials"
 
 
 def totals(
-    request: Request, table: Table, by: str | None, *, total: bool, keep: Sequence[str]
+    request: Request,
+    table: Table,
+    by: str | None,
+    *,
+    total: bool,
+    keep: Sequence[str],
+    weights: str | None = None,
 ) -> pl.DataFrame:
-    """Return the columns of `predict`, with a row for each total and response."""
+    """Return the columns of `predict`, with a row for each total and response.
+
+    Of two classes, a total is the number of events. `weights` counts the copies of each row.
+    """
     if not total:
-        raise InputError("by splits a total, so it needs total=True (--total).")
+        what = "by splits" if by is not None else "weights counts the rows of"
+        raise InputError(f"{what} a total, so it needs total=True (--total).")
     if keep:
         raise InputError("A total has no row to keep columns of. To split it by one, give by.")
     _require_summable(request)
     state = request.state
     kinds = Prediction(request).kinds(table)
-    if counts := _column_of_counts(request, table):
-        kinds[counts] = "number"
+    counts, counted_by = _counting(request, table, weights)
+    kinds |= dict.fromkeys(counted_by, "number")
     if by is not None:
         by, kind = label_kind(table, by, kinds, "by")
         kinds[by] = kind
     rows = all_rows(table.chunks(kinds), MOST_ROWS, "A total")
     labels, total_of_row = _split(rows, by, by is not None and kinds[by] == "boolean", table)
     rows = request.with_empty_groups_named(rows)
-    is_null = np.bincount(total_of_row, ~_complete(request, rows, counts), len(labels)) > 0
+    is_null = np.bincount(total_of_row, ~_complete(request, rows, counted_by), len(labels)) > 0
     # An order that the values decide makes the sums the same from any source.
     order = in_own_order(rows)
     order = order[~is_null[total_of_row[order]]]
     order = order[np.argsort(total_of_row[order], kind="stable")]
-    if counts:
-        order = np.repeat(order, _copies(state.row_design, rows.take(order)))
+    if counted_by:
+        copies = np.zeros(len(rows))
+        copies[order] = _whole(
+            counts(rows.take(order)), counted_by, is_held=not state.design.classes
+        )
+        if state.design.classes:  # the copies of a row are then its trials
+            rows = replace(rows, columns={**rows.columns, _TRIALS: copies})
+        else:
+            order = np.repeat(order, copies[order].astype(np.intp))
     if request.denied_mean:
         excess = np.bincount(total_of_row[order], request.denied_rows(rows)[order] - FEW_ROWS)
         if (excess > 0).any():  # in some total, more than a few rows have no mean
@@ -80,7 +111,8 @@ def _require_summable(request: Request) -> None:
     state = request.state
     if not request.response.has_total:
         raise InputError(
-            f"A total is for a model of numbers that have means, and this is {state.name}."
+            "A total is for a regression of numbers that have means, of two classes or of trials, "
+            f"and this {state.name} model is none of those."
         )
     if request.times or request.worth or request.since is not None:
         raise InputError(
@@ -103,22 +135,39 @@ def _require_summable(request: Request) -> None:
         announce([Notice("data", text)])
 
 
+def _counting(request: Request, table: Table, given: str | None) -> tuple[Counts, list[str]]:
+    """Return what says how many copies or trials each row stands for, and the columns it reads."""
+    if given is not None:
+        name = request.column_of_counts(given, table)
+        return partial(trials.given_counts, name), [name]
+    response, names = request.state.design.formula.responses[0], request.response.trial_columns
+    if lacking := [name for name in names if not match_name(name, table.names)]:
+        raise InputError(
+            f"A total of successes needs each row's trials, and these rows have no "
+            f"{listing(lacking)}. Add that, or name the column of trials with weights=."
+        )
+    weights = _column_of_counts(request, table)
+    count = trials.number_of(response) if response.is_trials else None
+    read = list(dict.fromkeys([*names, *filter(None, [weights])]))
+    return partial(trials.row_counts, count, weights), read
+
+
 def _column_of_counts(request: Request, table: Table) -> str | None:
     """Return the table's column of weights, if those say how many copies of each row there are."""
     name = None if request.state.precisions else request.weights_in(table)
     if name and request.state.row_design.sampled:
         raise InputError(
             f"A total is of the rows as they stand, and {name} holds sampling weights, whose "
-            "size means nothing. Drop that column to count each row once, or multiply a weighted "
-            "mean, from means, by the size of the population."
+            "size means nothing. Drop that column to count each row once, name a column of counts "
+            "with weights=, or multiply a weighted mean, from means, by the size of the population."
         )
     return name
 
 
-def _complete(request: Request, rows: Chunk, counts: str | None) -> Mask:
+def _complete(request: Request, rows: Chunk, counted_by: list[str]) -> Mask:
     """Mark the rows that have all that the model can't impute, and warn of any others."""
     design = request.state.design
-    needed = (design.predictors.keys() | {counts}) - set(request.state.fillable)
+    needed = (design.predictors.keys() | set(counted_by)) - set(request.state.fillable)
     complete = design.nullable.complete(rows, (name for name in rows.columns if name in needed))
     if not complete.all():
         lacking = counted(int((~complete).sum()), "row")
@@ -159,15 +208,17 @@ def _with_labels(
     return frame.insert_column(0, column)
 
 
-def _copies(row_design: RowDesign, rows: Chunk) -> Indices:
-    """Return the rows' weights, which must be whole numbers."""
-    counts, weights = row_design.weights_of(rows), row_design.weights
-    if (counts % 1).any() or counts.sum() > MOST_ROWS:
+def _whole(counts: Vector | None, names: list[str], *, is_held: bool) -> Vector:
+    """Return the copies of each row, which must be whole, and not too many if each `is_held`."""
+    assert counts is not None
+    most = MOST_ROWS if is_held else _MOST_TRIALS
+    if not ((counts >= 0) & (counts % 1 == 0)).all() or counts.sum() > most:
         raise InputError(
-            f"In a total, {weights} counts the copies of each row, so it needs whole numbers that "
-            f"add up to at most {MOST_ROWS:,}. Drop that column to count each row once."
+            f"In a total, {listing(names)} counts the copies of each row, so it needs whole "
+            f"numbers that add up to at most {most:,}. Drop that column to count each row once, or "
+            "use means with no column for an average."
         )
-    return counts.astype(np.intp)
+    return counts
 
 
 def _require_one_cost(request: Request, rows: Chunk, first_of_total: Indices) -> None:
@@ -184,6 +235,9 @@ def _frame(request: Request, rows: Chunk, edges: Indices) -> tuple[pl.DataFrame,
     """Answer for the rows between each two edges as one total. Count the responses too."""
     sizes, first_rows = np.diff(edges), rows.take(edges[:-1])
     _require_one_cost(request, rows, np.repeat(edges[:-1], sizes))
+    if request.state.design.classes:
+        values = _summaries_of_sums(request, rows, edges, request.unit_costs(first_rows))
+        return pl.DataFrame(named_summaries(request, values, first_rows), nan_to_null=True), 1
     # A total of one row is that row's own prediction.
     columns, n_responses = Prediction(request).columns(first_rows)
     frame = pl.DataFrame(columns, nan_to_null=True).drop(MEDIAN_COLUMNS, strict=False)
@@ -199,12 +253,31 @@ def _frame(request: Request, rows: Chunk, edges: Indices) -> tuple[pl.DataFrame,
     return pl.concat([frame, summed], how="vertical_relaxed")[places], n_responses
 
 
-def _row_means(request: Request, rows: Chunk) -> Matrix:
-    """Return the predictive means of complete rows: (responses, rows)."""
+def _row_moments(request: Request, rows: Chunk, *, with_variances: bool) -> Array:
+    """Return the predictive means of complete rows and perhaps their variances, by response.
+
+    The shape is (responses, 1 or 2, rows). Of two classes, the mean is that of a row's events.
+    """
+    block = _encoded(request, request.state.design, rows)
+    if request.state.design.classes:
+        return block.weighted(np.exp(request.log_proba(block)[:, 1]))[None, None]
     fit = of_numbers(request.state.fit)
-    block = request.with_precisions(request.state.design.encode(rows), rows)
     by_piece = (request.in_units(fit.predictives(piece)) for piece in block.pieces(width=fit.width))
-    return np.hstack([[predictive.mean for predictive in predictives] for predictives in by_piece])
+    moments = [
+        [[each.mean, each.std() ** 2] if with_variances else [each.mean] for each in predictives]
+        for predictives in by_piece
+    ]
+    return np.concatenate(moments, axis=2)
+
+
+def _encoded(request: Request, design: Design, rows: Chunk) -> Block:
+    """Encode rows with their precisions or, for two classes, their trials as weights."""
+    block = request.with_precisions(design.encode(rows), rows)
+    return (
+        replace(block, weight=np.asarray(rows.columns[_TRIALS]))
+        if _TRIALS in rows.columns
+        else block
+    )
 
 
 def _summaries_of_sums(
@@ -215,29 +288,41 @@ def _summaries_of_sums(
     Its mean is the sum of the rows' own. An incomplete row enters as a mixture of its versions.
     """
     state, shares = request.state, None
+    if not len(rows):
+        return np.zeros((0, 1, len(summary_names(request))))
+    predictors = linear(state.fit).predictors()
     if state.imputation and state.imputation.incomplete(rows).any():
         rows, shares = state.imputation.fillings(state.design, rows, COARSE)
         edges = np.append(shares.starts, len(rows))[edges]
-    row_means = _row_means(request, rows)
+    is_exact = isinstance(predictors[0].family, Gaussian) and request.shift is None and not shares
+    if is_exact and len(edges) - 1 > _TOTALS_AT_ONCE and state.design.groups:
+        # Each closed form has a weight for every level in play, so those are kept few.
+        batches = []
+        for first in range(0, len(edges) - 1, _TOTALS_AT_ONCE):
+            some = edges[first : first + _TOTALS_AT_ONCE + 1]
+            own_costs = None if costs is None else costs[:, first : first + _TOTALS_AT_ONCE]
+            own_rows = rows.take(slice(some[0], some[-1]))
+            batches.append(_summaries_of_sums(request, own_rows, some - some[0], own_costs))
+        return np.concatenate(batches)
+    with_variances = not (is_exact or shares or predictors[0].median_of_mean)
+    moments = _row_moments(request, rows, with_variances=with_variances)
     if shares is not None:
-        row_means = row_means * shares.weights
-    total_means = np.add.reduceat(row_means, edges[:-1], axis=1)
+        moments = moments * shares.weights
     # Rows of one new group share its effect, so the design must number such groups.
     design, new_levels = state.design.foreseeing(state.design.new_levels(rows))
-    block = request.with_precisions(design.encode(rows), rows)
-    by_response = []
-    for predictor, means in zip(linear(state.fit).predictors(), total_means, strict=True):
+    block = _encoded(request, design, rows)
+    values = np.empty((len(edges) - 1, len(predictors), len(summary_names(request))))
+    for response, (predictor, (means, *variances)) in enumerate(
+        zip(predictors, moments, strict=True)
+    ):
         expecting = predictor.expecting(new_levels, levels_in(block))
-        predictives = predictives_of_sums(
-            expecting, block, edges, means, request.shift, shares, request.smearing
-        )
-        batches, start = [], 0
-        for predictive in predictives:
-            span = slice(start, start + len(predictive.mean))
+        addends = Addends(block, edges, means, next(iter(variances), None), shares)
+        for chosen, predictive in predictives_of_sums(
+            expecting, addends, request.shift, request.smearing
+        ):
             reported = cast(Predictive, predictive)
             if predictor.median_of_mean:
                 reported = MedianOfMean(reported)
-            batches.append(summaries(request, reported, None if costs is None else costs[:, span]))
-            start = span.stop
-        by_response.append(np.vstack(batches))
-    return np.stack(by_response, axis=1)
+            own_costs = None if costs is None else costs[:, chosen]
+            values[chosen, response] = summaries(request, reported, own_costs)
+    return values

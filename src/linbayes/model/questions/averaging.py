@@ -1,26 +1,24 @@
-"""One pass over a table, which averages the mean response under each of some settings."""
+"""A question to a table, which averages the mean response under each of some settings."""
 
 from __future__ import annotations
 
 import operator
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any
+from itertools import compress
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Vector, runs
-from linbayes.common.columns import Categories, Chunk, Kind, match_name, typed_labels
+from linbayes.common.arrays import Vector, runs
+from linbayes.common.columns import Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import label_of, sorted_labels
 from linbayes.common.notices import Notice, announce
-from linbayes.core.fits.fit import Columns, linear, of_numbers
-from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows
+from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS
+from linbayes.core.fits.fit import Columns, linear
+from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
-from linbayes.core.inference.remainders import Bending, summed_by_sample
 from linbayes.core.inference.stacked_means import mean_response
-from linbayes.core.summaries.blocks import Block, add_each
 from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.calendar_variables import calendar_variable, calendar_variables
 from linbayes.formula.design import Design
@@ -32,7 +30,8 @@ from linbayes.model.data.complete_rows import label_kind, no_trials
 from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
-from linbayes.model.questions.population import GroupRule, GroupsSeen, as_part
+from linbayes.model.questions.passes import SHARE, Pass, labels_of, merge_sums, with_sample
+from linbayes.model.questions.population import WAYS, GroupRule, GroupsSeen
 from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
 from linbayes.model.state import State
@@ -41,11 +40,9 @@ from linbayes.parallel.parts import Parts
 
 MOST_CELLS = 2000
 _MOST_GRADIENTS = 2**23  # numbers, of all the averages of one pass
-_FEW_ROWS = 4000  # up to which every row takes the posterior's draws
-_SHARE, _PLACE, _FACTOR = " share", " place", " factor"
-
-_Sums = tuple[dict[str, tuple[Any, ...]], Outside, int]
-"""What `_Pass.sums` returns."""
+MOST_AREAS = 10_000  # values of `by`, where no column is set
+_AREAS_AT_ONCE = 256  # which share one marginal posterior
+_AREA = " area"
 
 
 @dataclass(frozen=True)
@@ -58,17 +55,16 @@ class Cell:
     labels: Columns
 
 
-def _labels(design: Design, name: str, kind: Kind, chunk: Chunk) -> Categories:
-    if name not in chunk.columns:
-        return calendar_variables(design)[name].labels(chunk)
-    return Categories.of(chunk.columns[name], boolean=kind == "boolean")
-
-
-def counting(request: Request, table: Table) -> tuple[Counts, dict[str, Kind]]:
+def counting(
+    request: Request, table: Table, given: str | None = None
+) -> tuple[Counts, dict[str, Kind]]:
     """Return what says how often each row counts, and the columns that it reads.
 
-    A row counts by its weight and its trials, where the table has them.
+    A row counts by the `given` column, or else by any weight and trials that the table has.
     """
+    if given is not None:
+        name = request.column_of_counts(given, table)
+        return partial(trials.given_counts, name), {name: "number"}
     state, schema = request.state, table.schema
     weights = None if state.precisions else request.weights_in(table)
     response, names = state.design.formula.responses[0], [weights] if weights else []
@@ -90,14 +86,14 @@ def _filled(state: State, chunk: Chunk) -> Iterator[Chunk]:
         yield chunk.filter(~holes)
     for rows in chunk.filter(holes).pieces(4096) if holes.any() else ():
         filled, shares = state.imputation.fillings(state.design, rows, COARSE)
-        yield replace(filled, columns={**filled.columns, _SHARE: shares.weights})
+        yield replace(filled, columns={**filled.columns, SHARE: shares.weights})
 
 
 def _with_shares(counts: Counts, chunk: Chunk) -> Vector | None:
     row_counts = counts(chunk)
-    if _SHARE not in chunk.columns:
+    if SHARE not in chunk.columns:
         return row_counts
-    return np.asarray(chunk.columns[_SHARE]) * (1.0 if row_counts is None else row_counts)
+    return np.asarray(chunk.columns[SHARE]) * (1.0 if row_counts is None else row_counts)
 
 
 class Averaging:
@@ -113,6 +109,7 @@ class Averaging:
         set_columns: Sequence[str],
         by: str | None,
         horizon: Horizon,
+        counts: str | None = None,
     ) -> None:
         """Prepare the rows to average over. The table need not have the columns that are set."""
         state = request.state
@@ -120,7 +117,8 @@ class Averaging:
         self.table = table
         self.horizon = horizon
         self.predictors = linear(state.fit).predictors()
-        self.counts, counted_by = counting(request, table)
+        self.counts, counted_by = counting(request, table, counts)
+        self.counts_trials = counts is None
         self.kinds = request.present(state.design.predictors, table)
         self.by = by
         self.calendar = calendar_variables(state.design)
@@ -171,7 +169,7 @@ class Averaging:
             raise InputError(too_many)
         kind, design = self.kinds[name], self.request.state.design
         labels = self.rows.parts.fold(
-            lambda chunk: merge(_labels(design, name, kind, chunk).present(), set()), merge
+            lambda chunk: merge(labels_of(design, name, kind, chunk).present(), set()), merge
         )
         if labels is None:
             raise self.rows.none_left()
@@ -190,66 +188,96 @@ class Averaging:
         names_no_groups: bool = False,
         slope_of: str | None = None,
         ratio: bool = False,
+        areas: bool = False,
     ) -> Iterator[Cell]:
         """Yield the averages under every setting, for each value of `by` and each response.
 
-        With `slope_of`, they are of the derivative in that column.
+        With `slope_of`, they are of the derivative in that column. With `areas`, the values of `by`
+        may be many, and each says how its own groups were treated.
         """
         state, by = self.request.state, self.by
-        most = MOST_CELLS // len(settings)
+        most = MOST_AREAS if areas else MOST_CELLS // len(settings)
         names = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
-        rule, seen = GroupRule.of(state.design, settings, self.asked, population), GroupsSeen()
+        rule = GroupRule.of(state.design, settings, self.asked, population)
         rule = replace(rule, names_no_groups=names_no_groups)
-        if state.design.groups:
-            seen = self.rows.parts.fold(rule.seen, GroupsSeen.merge) or seen
-        work = self._work(rule, seen, slope_of, ratio)
-        pieces = self.rows.parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
-        pieces = _with_sample(work, pieces)
-        # Each average has a gradient for every level in play, so many take several passes.
-        size = len(settings) * len(work.means[0].predictor.mean)
-        per_pass = _MOST_GRADIENTS // size if state.design.groups else len(names)
         values = dict(zip(names, typed_labels(names, self.kinds[by]) if by else names, strict=True))
-        outside, n_empty, any_sums = Outside(), 0, False
-        for batch in runs(names, per_pass):
-            if (folded := pieces.fold(partial(work.sums, frozenset(batch)), _merge)) is None:
-                raise self.rows.none_left()
-            sums, more_outside, n_empty = folded
-            outside, any_sums = outside.merge(more_outside), any_sums or bool(sums)
-            for response, mean in enumerate(work.means):
-                for name in filter(sums.__contains__, batch):
-                    weight, predicted, *totals = sums[name]
-                    labels: Columns = {by: values[name]} if by else {}
-                    if len(work.means) > 1:
-                        labels["response"] = state.layout.outcomes[response]
-                    if state.design.groups:
-                        labels["groups"] = str(seen)
-                    averages = [
-                        total * (1 / weight) for total in totals[response :: len(work.means)]
-                    ]
-                    yield Cell(
-                        mean, averages, predicted / weight if work.predicts else None, labels
-                    )
+        n_rows = cache(lambda: self.n_passes * (self.rows.parts.fold(len, operator.add) or 0))
+        outside, all_seen, n_empty, any_sums = Outside(), GroupsSeen(), 0, False
+        is_divided = areas and len(names) > _AREAS_AT_ONCE
+        for some_names, parts in self._divided(names) if is_divided else [(names, self.rows.parts)]:
+            seen = GroupsSeen()
+            if state.design.groups:
+                seen = parts.fold(rule.seen, GroupsSeen.merge) or seen
+            all_seen = all_seen.merge(replace(seen, kept={}))
+            work = self._work(rule, seen, n_rows, slope_of, ratio, is_divided=is_divided)
+            pieces = parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
+            pieces = with_sample(work, pieces)
+            # Each average has a gradient for every level in play, so many take several passes.
+            size = len(settings) * len(work.means[0].predictor.mean)
+            per_pass = _MOST_GRADIENTS // size if state.design.groups else len(names)
+            for batch in runs(some_names, per_pass):
+                if (
+                    folded := pieces.fold(partial(work.sums, frozenset(batch)), merge_sums)
+                ) is None:
+                    raise self.rows.none_left()
+                sums, more_outside, n_empty_here = folded
+                outside, any_sums = outside.merge(more_outside), any_sums or bool(sums)
+                for response, mean in enumerate(work.means):
+                    for name in filter(sums.__contains__, batch):
+                        weight, predicted, ways, *totals = sums[name]
+                        labels: Columns = {by: values[name]} if by else {}
+                        if len(work.means) > 1:
+                            labels["response"] = state.layout.outcomes[response]
+                        if state.design.groups:
+                            own = GroupsSeen(frozenset(compress(WAYS, ways))) if areas else seen
+                            labels["groups"] = str(own)
+                        of_response = totals[response :: len(work.means)]
+                        averages = [total * (1 / weight) for total in of_response]
+                        yield Cell(
+                            mean, averages, predicted / weight if work.predicts else None, labels
+                        )
+            n_empty += n_empty_here
         if not any_sums:
-            raise InputError("No rows are left: none has any trials.")
+            what = "any trials" if self.counts_trials else "a weight above 0"
+            raise InputError(f"No rows are left: none has {what}.")
         if dropped := self.rows.census().n_dropped:
             text = f"Left out of the average as incomplete: {counted(dropped, 'row')}."
             announce([Notice("data", text)])
         announce(
             [
-                *no_trials(n_empty),
-                *replace(outside, new=state.design.new_groups(seen.new)).notices(state),
+                *no_trials(n_empty if self.counts_trials else 0),
+                *replace(outside, new=state.design.new_groups(all_seen.new)).notices(state),
             ]
         )
 
-    def _work(self, rule: GroupRule, seen: GroupsSeen, slope_of: str | None, ratio: bool) -> _Pass:
+    def _divided(self, names: list[str]) -> Iterator[tuple[Sequence[str], Parts[Chunk]]]:
+        """Yield some values of `by` at a time with their rows, so that few levels are in play."""
+        assert self.by is not None
+        batches = {name: place // _AREAS_AT_ONCE for place, name in enumerate(names)}
+        design, kind = self.request.state.design, self.kinds[self.by]
+        marked = self.rows.parts.map(partial(_with_batches, design, self.by, kind, batches)).kept()
+        for number, batch in enumerate(runs(names, _AREAS_AT_ONCE)):
+            yield batch, marked.map(partial(_in_batch, number)).kept()
+
+    def _work(
+        self,
+        rule: GroupRule,
+        seen: GroupsSeen,
+        n_rows: Callable[[], int],
+        slope_of: str | None,
+        ratio: bool,
+        *,
+        is_divided: bool,
+    ) -> Pass:
         """Return what a pass over the rows needs, with room for the new groups that were seen."""
         request, design = self.request, self.request.state.design
         design, new = design.foreseeing(seen.new)
-        n_rows = cache(lambda: self.n_passes * (self.rows.parts.fold(len, operator.add) or 0))
+        # Every batch draws anew, so it is never cheap to draw the levels that it doesn't need.
+        n_draws = MOST_DRAWN_CELLS if is_divided else USUAL_DRAWS
         means = [
             mean_response(
                 request.state.fit,
-                predictor.expecting(new, seen.levels(design)),
+                predictor.expecting(new, seen.levels(design), n_draws),
                 n_rows,
                 self.horizon,
                 shift=request.shift,
@@ -264,141 +292,22 @@ class Averaging:
             slopes = None if link.name == "identity" else means[0].predictor.centred[:, 1:]
             slope = Slope(design, slope_of, slopes, request.state.average)
         diverges = link.mean_can_diverge and (any(new) or means[0].logged)
+        # A classical mean is at the estimates, but `predict` averages over a new group's effect.
+        is_one_mean = len(request.state.design.classes) <= 2 and not link.linear
+        diverges |= any(new) and is_one_mean and request.state.fit.classical
         predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()
         by = None if self.by is None else (self.by, self.kinds[self.by])
-        return _Pass(request, design, rule, means, self.counts, by, slope, predicts)
+        return Pass(request, design, rule, means, self.counts, by, slope, predicts)
 
 
-@dataclass(frozen=True)
-class _Pass:
-    """One pass over the rows. It holds none of them, so that it alone travels to workers."""
-
-    request: Request
-    design: Design  # which numbers the new levels
-    rule: GroupRule
-    means: list[MeanResponse]
-    counts: Counts
-    by: tuple[str, Kind] | None
-    slope: Slope | None
-    predicts: bool
-
-    def sums(self, wanted: frozenset[str], chunk: Chunk) -> _Sums:
-        """Return the sums for each wanted value of `by`.
-
-        Also return what lies outside the training rows, and the number of rows with no trials.
-        """
-        rows, cells = self._cells(chunk, wanted)
-        sums = {}
-        outside = Outside()
-        for name, cell in cells.items():
-            sums[name] = self._of_cell(cell)
-            # Some of the values that stand for a hole are far out by design.
-            for setting in () if _SHARE in cell.columns else self.rule.settings:
-                outside = outside.merge(Outside.far(self.request.state, setting.applied(cell)))
-        return sums, outside, len(chunk) - len(rows)
-
-    def _cells(self, chunk: Chunk, wanted: frozenset[str] | None) -> tuple[Chunk, dict[str, Chunk]]:
-        """Return the rows that count, and those of each value of `by`, or of the `wanted` ones."""
-        counts = self.counts(chunk)
-        rows = chunk if counts is None else chunk.filter(counts > 0)
-        if self.by is None:
-            return rows, {"": rows} if len(rows) else {}
-        labels = _labels(self.design, *self.by, rows)
-        return rows, {
-            labels.labels[code]: rows.filter(labels.codes == code)
-            for code in np.unique(labels.codes)
-            if wanted is None or labels.labels[code] in wanted
-        }
-
-    def _weights(self, chunk: Chunk) -> Vector:
-        counts = self.counts(chunk)
-        return np.ones(len(chunk)) if counts is None else counts
-
-    def _parts(self, chunk: Chunk) -> Iterator[list[tuple[Chunk, WeightedRows]]]:
-        """Yield, for each setting, each version of the rows as it was set and as it is summed."""
-        state, weight, averaged = (
-            self.request.state,
-            self._weights(chunk),
-            self.rule.averaged(chunk),
-        )
-        for setting in self.rule.settings:
-            yield [
-                (rows, as_part(state.with_precisions(block, rows), weight * factor, averaged))
-                for rows, block, factor in self._versions(setting, chunk)
-            ]
-
-    def bending(self, chunk: Chunk) -> list[tuple[str, Indices, Vector, Bending]]:
-        """Return each value of `by` with its rows' places, their weights and their `Bending`."""
-        measured = []
-        for name, cell in self._cells(chunk, None)[1].items():
-            settings = ([part for _, part in versions] for versions in self._parts(cell))
-            places, weight = np.asarray(cell.columns[_PLACE], np.intp), self._weights(cell)
-            measured.append((name, places, weight, Bending.of(self.means[0], settings, weight)))
-        return measured
-
-    def _of_cell(self, chunk: Chunk) -> tuple[Any, ...]:
-        """Return the rows' weight, their summed predictions, and totals by setting and response."""
-        totals = []
-        predicted = np.zeros(len(self.rule.settings))
-        for index, versions in enumerate(self._parts(chunk)):
-            parts = [part for _, part in versions]
-            if self.predicts:
-                predicted[index] = sum(part.weight @ self._predicted(r) for r, part in versions)
-            if (factors := chunk.columns.get(_FACTOR)) is None:
-                totals += [mean.summed(parts) for mean in self.means]
-            else:
-                totals.append(summed_by_sample(self.means[0], parts, np.asarray(factors)))
-        return float(self._weights(chunk).sum()), predicted, *totals
-
-    def _versions(
-        self, setting: Setting, chunk: Chunk
-    ) -> Sequence[tuple[Chunk, Block, Vector | float]]:
-        """Return the rows under a setting, encoded, with a multiplier. A slope has two versions."""
-        rows = setting.applied(chunk)
-        setting.require_defined(self.design, rows)
-        if self.slope is None:
-            return [(rows, self.design.encode(rows), 1.0)]
-        return self.slope.versions(rows)
-
-    def _predicted(self, rows: Chunk) -> Vector:
-        state = self.request.state
-        block = state.with_precisions(state.design.encode(rows), rows)
-        pieces = block.pieces(width=state.fit.width)
-        return np.concatenate(
-            [self.request.in_units(of_numbers(state.fit).predictives(p))[0].mean for p in pieces]
-        )
+def _with_batches(
+    design: Design, by: str, kind: Kind, batches: Mapping[str, int], chunk: Chunk
+) -> Chunk:
+    labels = labels_of(design, by, kind, chunk)
+    of_label = np.array([batches.get(label, -1) for label in labels.labels], float)
+    return replace(chunk, columns={**chunk.columns, _AREA: of_label[labels.codes]})
 
 
-def _with_sample(work: _Pass, pieces: Parts[Chunk]) -> Parts[Chunk]:
-    """Give many rows the column `_FACTOR`, which picks those that take the posterior's draws."""
-    mean = work.means[0]
-    if mean.draws is None or mean.link.linear:
-        return pieces
-    if (n_rows := pieces.fold(len, operator.add) or 0) <= _FEW_ROWS:
-        return pieces
-    pieces = pieces.numbered(len, _placed)
-    by_cell = defaultdict(list)
-    for name, *measured in pieces.fold(work.bending, operator.add) or []:
-        by_cell[name].append(measured)
-    factors = np.zeros(n_rows)
-    for cell in by_cell.values():
-        places, weights, bendings = zip(*cell, strict=True)
-        factors[np.concatenate(places)] = Bending.joined(bendings).factors(np.concatenate(weights))
-    return pieces.map(partial(_with_factors, factors))
-
-
-def _placed(chunk: Chunk, before: int) -> Chunk:
-    return replace(
-        chunk, columns={**chunk.columns, _PLACE: before + np.arange(len(chunk), dtype=float)}
-    )
-
-
-def _with_factors(factors: Vector, chunk: Chunk) -> Chunk:
-    places = np.asarray(chunk.columns[_PLACE], np.intp)
-    return replace(chunk, columns={**chunk.columns, _FACTOR: factors[places]})
-
-
-def _merge(left: _Sums, right: _Sums) -> _Sums:
-    shared = left[0].keys() & right[0].keys()
-    both = {cell: add_each(left[0][cell], right[0][cell]) for cell in shared}
-    return left[0] | right[0] | both, left[1].merge(right[1]), left[2] + right[2]
+def _in_batch(number: int, chunk: Chunk) -> Chunk | None:
+    rows = chunk.filter(np.asarray(chunk.columns[_AREA]) == number)
+    return rows if len(rows) else None

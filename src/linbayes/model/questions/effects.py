@@ -6,14 +6,14 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import combinations, product
+from itertools import combinations, groupby, product
 from typing import Any, cast
 
 import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.common import checks
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Vector, runs
 from linbayes.common.columns import Chunk, resolve_name, typed_labels
 from linbayes.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns
@@ -31,6 +31,9 @@ from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
 
 _FEW_VALUES = 12
+_MOST_TABULATED = (
+    2**21
+)  # numbers, in the gradients and draws of the areas that are tabulated at once
 _PASSES_OF_A_SEARCH = 128  # about how many points it tries
 
 
@@ -38,11 +41,12 @@ _PASSES_OF_A_SEARCH = 128  # about how many points it tries
 class Question:
     """The arguments that `means` and `effects` share."""
 
-    column: str | Sequence[str]
+    column: str | Sequence[str] | None  # with None, the rows are averaged as they stand
     at: object = None
     by: str | None = None
     given: Mapping[str, object] | None = None
-    groups: str = "population"
+    groups: str | None = None  # which is "population" if a column is set, and else "known"
+    weights: str | None = None
     units: str | None = None
     simultaneous: bool = False
     level: float = 0.95
@@ -60,6 +64,7 @@ class _Answer:
     cell: Cell
     quantities: list[Quantity]
     estimates: Vector | None
+    rows: list[Columns] | None = None  # in place of the quantities, if they are tabulated already
 
 
 class _Asked:
@@ -69,9 +74,13 @@ class _Asked:
         """Check the question's columns and values, and prepare the rows to average over."""
         self.state, self.question = state, question
         checks.interval_level(question.level)
-        checks.choice("groups", question.groups, ("population", "known"))
         column = question.column
         names = column if isinstance(column, list | tuple) else [cast(str, column)]
+        names = [] if column is None else names
+        self.population = bool(names)
+        if question.groups is not None:
+            groups = checks.choice("groups", question.groups, ("population", "known"))
+            self.population = groups == "population"
         self.variables = [FocalVariable.of(state, name) for name in names]
         given = {} if question.given is None else question.given
         if not isinstance(given, Mapping):
@@ -80,7 +89,7 @@ class _Asked:
         pairs = zip(fixed, given.values(), strict=True)
         self.given = tuple((variable, variable.label(value, "given")) for variable, value in pairs)
         every = [variable.name for variable in (*self.variables, *fixed)]
-        if not names or len(set(every)) < len(every):
+        if (column is not None and not names) or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
         self.averaging = Averaging(
             request_of(state, question.units, ratio),
@@ -88,6 +97,7 @@ class _Asked:
             every,
             question.by,
             horizon_of(state, question.time, question.within),
+            question.weights,
         )
         if question.holds_calendar:
             self.averaging.hold_calendar()
@@ -139,9 +149,11 @@ class _Asked:
         settings = [
             Setting((*self.given, *zip(self.variables, labels, strict=False))) for labels in values
         ]
-        population = self.question.groups == "population"
         cells = self.averaging.cells(
-            settings, population=population, names_no_groups=self.question.names_no_groups, **how
+            settings,
+            population=self.population,
+            names_no_groups=self.question.names_no_groups,
+            **how,
         )
         if (first := self.question.at_least) is None:
             return cells
@@ -162,7 +174,7 @@ class _Asked:
         tables = []
         for answer in answers:
             predictor = answer.cell.mean.predictor
-            rows = []
+            rows = list(answer.rows or [])
             for quantity in answer.quantities:
                 row_level = level if level_for is None else level_for(_dof(quantity, answer.cell))
                 rows.append(quantity.table(predictor, row_level))
@@ -262,12 +274,52 @@ def means(state: State, table: Table, question: Question) -> Columns:
     """Return the mean response over the rows, at each value of the focal variables."""
     asked = _Asked(state, table, question)
     asked.require_mean(of_effects=False)
+    if question.column is None:
+        return _post_stratified(asked)
     values = asked.combinations()
     keys = {
         variable.name: typed_labels(labels, variable.kind)
         for variable, labels in zip(asked.variables, zip(*values, strict=True), strict=True)
     }
     return _means_at(asked, values, keys)
+
+
+def _post_stratified(asked: _Asked) -> Columns:
+    """Return the average of the rows as they stand, within each of up to 10,000 values of `by`."""
+    question = asked.question
+    if question.at is not None:
+        raise InputError("at gives the values of a column to set, and no column was named.")
+    if question.simultaneous:  # which needs all the areas in one posterior
+        return _means_at(asked, [()], {})
+    # Areas that share a posterior are tabulated together, which takes little longer than for one.
+    by_mean = groupby(asked.cells([()], areas=True), lambda cell: id(cell.mean))
+    batches = (list(cells) for _, cells in by_mean)
+    answers = (
+        answer
+        for cells in batches
+        for some in runs(cells, _MOST_TABULATED // _n_numbers(cells[0]))
+        for answer in _tabulated(some, question.level)
+    )
+    return _without_tests(asked.table({}, answers), {})
+
+
+def _n_numbers(cell: Cell) -> int:
+    return cell.totals[0].gradient.size + cell.totals[0].remainder.size
+
+
+def _tabulated(cells: Sequence[Cell], level: float) -> Iterator[_Answer]:
+    """Yield the answer for each of some cells, which have one setting and one mean response."""
+    mean, parts = cells[0].mean, [cell.totals[0] for cell in cells]
+    together = replace(
+        parts[0],
+        value=np.concatenate([part.value for part in parts]),
+        gradient=np.vstack([part.gradient for part in parts]),
+        remainder=np.vstack([part.remainder for part in parts]),
+    )
+    table = Quantity.of(together, mean, mean.link).table(mean.predictor, level)
+    by_cell = {name: np.reshape(column, (len(cells), -1)) for name, column in table.items()}
+    for place, cell in enumerate(cells):
+        yield _Answer(cell, [], cell.predicted, [{k: rows[place] for k, rows in by_cell.items()}])
 
 
 def means_along(state: State, table: Table, question: Question) -> Callable[[Vector], Columns]:
@@ -291,15 +343,20 @@ def _means_at(asked: _Asked, values: Sequence[tuple[str, ...]], keys: Columns) -
         )
         for cell in asked.cells(values)
     )
-    answer = asked.table(keys, answers)
+    return _without_tests(asked.table(keys, answers), keys)
+
+
+def _without_tests(table: Columns, keys: Columns) -> Columns:
     tests = {"p_value", "p_positive"} - keys.keys()
-    return {name: column for name, column in answer.items() if name not in tests}
+    return {name: column for name, column in table.items() if name not in tests}
 
 
 def effects(
     state: State, table: Table, question: Question, *, ratio: bool = False, pairs: bool = False
 ) -> Columns:
     """Return the differences or ratios between those means, or the average slope of a number."""
+    if question.column is None:
+        raise InputError("An effect is of some column, so name one. For plain averages, use means.")
     asked = _Asked(state, table, question, ratio)
     asked.require_mean(of_effects=True)
     variable, *others = asked.variables

@@ -206,8 +206,10 @@ def _means_of(
                 f"The answer depends on {listing(unset)}. Set that with given, as in "
                 f"given={{{quoted(unset[0])}: ...}}, or give data to average over."
             )
-        if question.groups == "known" or question.by not in (None, *rows):
-            raise InputError('groups="known", and by for anything but a category, need data.')
+        if question.groups == "known" or question.weights or question.by not in (None, *rows):
+            raise InputError(
+                'weights, groups="known", and by for anything but a category, need data.'
+            )
         table = state.table(pl.DataFrame(rows))
         question = replace(question, names_no_groups=True)
     return means_along(state, table, question)
@@ -215,7 +217,7 @@ def _means_of(
 
 def _require_one_row(unset: list[str], question: Question) -> None:
     """Refuse a question that leaves open which row it is about."""
-    if unset or question.by is not None or question.groups != "population":
+    if unset or question.by is not None or question.weights or question.groups == "known":
         names = listing(unset) or "its group"
         raise InputError(
             "A reading, like a Gaussian classifier's probability, is of one row, so it takes no "

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Mask, Vector
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.summaries.blocks import Block, LevelRows
@@ -17,7 +17,7 @@ from linbayes.formula.terms.group import GroupTerm
 from linbayes.model.data.complete_rows import merge_levels
 from linbayes.model.questions.settings import Setting
 
-_WAYS = ("population", "known", "new")
+WAYS = ("population", "known", "new")
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class GroupsSeen:
         return "population" in self.ways
 
     def __str__(self) -> str:
-        return " and ".join(way for way in _WAYS if way in self.ways)
+        return " and ".join(way for way in WAYS if way in self.ways)
 
 
 @dataclass(frozen=True)
@@ -92,6 +92,15 @@ class GroupRule:
                     known |= group.levels.is_known(rows)
             masks.append(known)
         return masks
+
+    def ways(self, chunk: Chunk) -> Matrix:
+        """Count the groupings that each row treats in each of the `WAYS`, at the first setting."""
+        counts = np.zeros((len(WAYS), len(chunk)))
+        rows = self.settings[0].applied(chunk)
+        for group, averaged in zip(self.design.groups, self.averaged(chunk), strict=True):
+            is_known = group.levels.codes(rows)[0] < group.grouping.n_levels
+            counts += [averaged, ~averaged & is_known, ~averaged & ~is_known]
+        return counts
 
     def seen(self, chunk: Chunk) -> GroupsSeen:
         """Return which known and new levels these rows have, under the settings."""

@@ -56,6 +56,10 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
     def is_binary(self) -> bool:
         return len(self.outcomes) == 2
 
+    @property
+    def has_total(self) -> bool:  # type: ignore[override]
+        return self.is_binary and not self.state.ordinal and self.state.fit.densities is None
+
     def categories(self, rows: Chunk) -> Indices | None:
         classes: Indices = self.design.response(rows)
         return classes

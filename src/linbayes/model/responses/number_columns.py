@@ -66,7 +66,7 @@ def summaries(
     *,
     with_median: bool = False,
 ) -> Matrix:
-    """Return all that is asked of a distribution, in the order of `_names`: (rows, summaries).
+    """Return all that is asked of a distribution, as `summary_names` lists it: (rows, summaries).
 
     `costs` are the unit costs of too little and of too much: (2, rows). With `since`, the
     distribution is conditioned on survival until those times.
@@ -95,7 +95,7 @@ def summaries(
     return np.array(values).T
 
 
-def _names(request: Request, with_median: bool) -> list[str]:
+def summary_names(request: Request, with_median: bool = False) -> list[str]:
     """List the names of the `summaries`. A median has no standard deviation beside it."""
     typical = request.response.typical_name
     names = ["mean", "std"] if typical == "mean" else [str(typical)]
@@ -116,7 +116,7 @@ def named_summaries(
     request: Request, values: Array, rows: Chunk, *, with_median: bool = False
 ) -> Columns:
     """Turn (rows, responses, summaries) into columns, with any decision among the ranges."""
-    names = _names(request, with_median)
+    names = summary_names(request, with_median)
     table = values.reshape(-1, len(names))
     columns: Columns = dict(zip(names, table.T, strict=True))
     if request.loss is not None:
