@@ -12,6 +12,7 @@ GROUPS = [
     "scales",
     "crossed",
     "survival",
+    "over_time",
     "several",
     "series",
     "forecasts",

@@ -109,14 +109,21 @@ class Smoothness:
             columns.append(moves.T * np.sqrt(softmax(logs)))
         return np.asarray(np.linalg.qr(np.hstack(columns).T, mode="r")).T
 
-    def shares(self, theta: Vector) -> tuple[Vector, Vector]:
-        """Return the diagonals of F and of 2F - F², where F takes the free fit to this one.
-
-        They add up to the effective degrees of freedom, and to the rank of a smooth's test.
-        """
+    def _shrunk(self, theta: Vector) -> Matrix:
+        """Return I - F, where F takes the fit that has no penalty to this one."""
         inverse = invert(self._solved(theta).factor)
-        shrunk = (inverse @ inverse.T) * self.is_penalised  # I - F
-        return 1 - shrunk.diagonal(), 1 - np.einsum("jk,kj->j", shrunk, shrunk)
+        return np.asarray((inverse @ inverse.T) * self.is_penalised)
+
+    def shares(self, theta: Vector) -> tuple[Vector, Vector]:
+        """Return the diagonals of F and of 2F - F², which add up to the edf and to a test's rank.
+
+        Wood's test counts on a rank that falls to the line's where the rows show no bend. So the
+        second is taken where each scale has its greatest restricted likelihood, with no prior.
+        """
+        grids = (self._along(theta, scale)[1] for scale in range(len(theta)))
+        likeliest = [np.argmax([solved.log_likelihood for solved in grid]) for grid in grids]
+        shrunk = self._shrunk(_LOG_SCALES[likeliest])
+        return 1 - self._shrunk(theta).diagonal(), 1 - np.einsum("jk,kj->j", shrunk, shrunk)
 
     def log_volume(self, theta: Vector) -> float:
         """Return what integrating out the penalised coordinates adds to a penalised maximum."""

@@ -24,6 +24,8 @@ from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.term import Entries, Learned, Term, whole
 
 _MOST_SPLINES = 30
+# A test takes the directions of greatest variance. This factor puts a curve's trend among them.
+_TREND_FIRST = 100.0
 _DEFAULT_SPLINES = 10, 20  # between these, the cube root of the number of events
 
 
@@ -149,6 +151,7 @@ class Varying(Term):
         """
         weights = np.sqrt(self._events.counts)[:, None]
         at_events = np.linalg.qr(weights * self.functions(np.array(self._events.times)), mode="r")
+        at_events[0] *= _TREND_FIRST
         return dense(np.kron(np.linalg.inv(self.units), at_events))
 
 
