@@ -108,7 +108,8 @@ def test_an_areas_interval_is_that_of_the_posteriors_draws():
 )
 def test_areas_are_covered_whether_or_not_the_survey_saw_them(name):
     seen, unseen = [], []
-    for seed in range(40):
+    # A few binary rows say little of the areas' sd, so whole surveys err together and take more.
+    for seed in range(200 if name == "bayes-logistic" else 40):
         census, survey = world(150, seed)
         table = fitted(name, survey).means(None, census, by="area", weights="people")
         held = holds(table, by_area(census, census[ROUTES[name][1]]))
