@@ -260,5 +260,9 @@ def test_a_bayesian_ld90_is_covered_in_a_small_assay():
     for _ in range(250):
         rows = {"dose": dose, "dead": rng.binomial(10, 1 / (1 + (4 / dose) ** 1.5))}
         model = lb.fit("cbind(dead, 10 - dead) ~ log(dose)", rows, "bayes-logistic")
-        held.append(holds(model.inverse("dose", 0.9), 4 * 9 ** (1 / 1.5)))
+        try:
+            held.append(holds(model.inverse("dose", 0.9), 4 * 9 ** (1 / 1.5)))
+        except lb.InputError:  # which is right only if the slope's sign is in doubt
+            assert model.coefficients()["lower"][1] < 0
+            held.append([False])
     assert_covers(held)
