@@ -19,6 +19,7 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.classes import Classes
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline, varying_of
 from linbayes.core.fits.regression import RegressionFit
@@ -35,6 +36,9 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.parallel.parts import Parts
 
 _MOST_CORRELATION = 0.95  # the cap on that of two rows of one cluster
+# The coefficients for each unit at which the crowding is 0, a half and 1. Up to the second, few
+# rows lose any of HC3's correction, which uneven noise needs whole.
+_CROWDED = 0.2, 0.4, 1.0
 
 
 @dataclass(frozen=True)
@@ -102,10 +106,38 @@ class Sandwich:
         return Directions.of(self.predictor, self._dispersion)
 
     @property
+    def _is_shrunk(self) -> bool:
+        """Whether a prior or a penalty holds the coefficients, so that they may outnumber rows."""
+        fit = linear(self.fit)
+        penalised = isinstance(fit.outcome, Classes) and not fit.outcome.has_tests(fit)
+        return not fit.classical or penalised
+
+    @cached_property
+    def crowding(self) -> float:
+        """How far a shrunk fit is from having rows to spare, from 0 to 1.
+
+        Rows that are fitted closely leave residuals that show little of their variance. The
+        corrections for that which suit many rows, such as HC3's, then grow without bound.
+        """
+        size = self.directions.size
+        # A row of trials may have been split in two, so half of the rows bound the units below.
+        has_plenty = size < _CROWDED[0] * min(self.fit.n_rows / 2, self.fit.n)
+        if has_plenty or self.predictor.level_means or not self._is_shrunk:
+            return 0.0
+        n_units = self.sampling.units.fold(Units.count, add)
+        assert n_units is not None
+        return float(np.interp(size / n_units, _CROWDED, (0, 0.5, 1)))
+
+    @property
+    def n_spent(self) -> float:
+        """The degrees of freedom that the coefficients take, where nothing stands in for them."""
+        return (1 - self.crowding) * self.directions.size
+
+    @property
     def _is_textbook(self) -> bool:
         """Whether the fit's own covariance is the inverse of the rows' expected information."""
         joint = linear(self.fit).dispersion_root is not None
-        return self.fit.classical and not joint and self.predictor.as_mixture is None
+        return not self._is_shrunk and not joint and self.predictor.as_mixture is None
 
     @cached_property
     def _scorer(self) -> Callable[[Units], ScoreSums]:
@@ -122,13 +154,13 @@ class Sandwich:
                 self.predictor, pieces=baseline.pieces, places=baseline.places(fit).ravel()
             )
         if self._in_columns:
-            return Scorer(influence, None, None, factors)
+            return Scorer(influence, None, None, factors, self.crowding)
         whitening = directions.flat()
         of_level = np.eye(len(whitening), 1)
         varying = varying_of(fit)
         scorer = Scorer if varying is None else partial(VaryingScorer, varying=varying)
         if not (weights := self.sampling.level_weights):
-            return scorer(influence, np.hstack([whitening, of_level]), None, factors)
+            return scorer(influence, np.hstack([whitening, of_level]), None, factors, self.crowding)
         # A cluster's score is marginal over its own effects, whose prior takes their weight.
         groupings = range(len(self.predictor.level_means))
         weighted = directions.flat([1 - weights.get(number, 0.0) for number in groupings])
@@ -180,7 +212,7 @@ class Sandwich:
         """The units less the strata or, for HC3, the rows less the coefficients."""
         if self.n_clusters:
             return self.n_clusters - len(self.clusters_by_stratum)
-        return self.sums.n_units - (len(self.sampling.stratum_sizes) or self.directions.size)
+        return self.sums.n_units - (len(self.sampling.stratum_sizes) or self.n_spent)
 
     @cached_property
     def _variance_of_scores(self) -> Matrix:
@@ -206,7 +238,32 @@ class Sandwich:
     def meat(self) -> Matrix:
         """J, the variance of the total score along `directions`."""
         size = self.directions.size
-        return self._variance_of_scores[:size, :size]
+        return self._variance_of_scores[:size, :size] + self.stand_in
+
+    @property
+    def stand_in(self) -> Matrix:
+        """The part of J that is the model's own, since the residuals can't show it."""
+        size, stand_in = self.directions.size, self.sums.stand_in
+        return (
+            stand_in[:size, :size] if isinstance(stand_in, np.ndarray) else np.zeros((size, size))
+        )
+
+    @cached_property
+    def unmeasured(self) -> Matrix:
+        """The directions that no cluster's score has a part in, as orthonormal columns.
+
+        A prior leaves the scores of a cluster's own coefficient a little way from zero.
+        """
+        values, vectors = np.linalg.eigh(self.meat - self.stand_in)
+        return vectors[
+            :, values <= (1e-11 * max(values.max(), 1.0) if self.fit.classical else 1e-2)
+        ]
+
+    def with_own_variance(self, meat: Matrix) -> Matrix:
+        """Return J with the rows' information in the `unmeasured` directions."""
+        within = self.unmeasured @ self.unmeasured.T
+        lacking = np.eye(len(meat)) - self._information[1] - self.stand_in
+        return np.asarray(meat + within @ at_least(lacking, 0.0) @ within)
 
     @cached_property
     def _information(self) -> tuple[Matrix, Matrix]:
@@ -337,12 +394,3 @@ class Sandwich:
                 integrated = self.directions.moved(integrated, shift[None])
             stretched = replace(stretched, integrated=integrated)
         return replace(fit, responses=(replace(response, posterior=stretched),))
-
-
-def unmeasured(meat: Matrix, *, classical: bool) -> Matrix:
-    """Return the directions that no cluster's score has a part in, as orthonormal columns.
-
-    A prior leaves the scores of a cluster's own coefficient a little way from zero.
-    """
-    values, vectors = np.linalg.eigh(meat)
-    return vectors[:, values <= (1e-11 * max(values.max(), 1.0) if classical else 1e-2)]

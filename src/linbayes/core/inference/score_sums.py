@@ -24,6 +24,7 @@ from linbayes.common.arrays import (
     Rows,
     Vector,
     dense,
+    or_one,
     shifted,
 )
 from linbayes.common.columns import Categories
@@ -45,13 +46,20 @@ class Units:
     starts: Indices | None = None  # of the runs of rows that are one row's trials
     clusters: Categories | None = None
     strata: Categories | None = None
+    sampling_weights: Vector | None = None  # where they are a part of `power`
 
     @staticmethod
     def of(row_design: RowDesign, rows: Block) -> Units:
         """Take each row as a unit of its own."""
         ones = np.ones(len(rows))
         weights = ones if rows.weight is None or row_design.precisions else rows.weight
-        return Units(rows, ones, weights) if row_design.sampled else Units(rows, weights, ones)
+        if row_design.sampled:
+            return Units(rows, ones, weights, sampling_weights=weights)
+        return Units(rows, weights, ones)
+
+    def count(self) -> float:
+        """Count the independent units, of which a row of trials is one."""
+        return float((self.copies if self.starts is None else self.copies[self.starts]).sum())
 
 
 @dataclass(frozen=True)
@@ -88,8 +96,8 @@ class RowScores:
     scores: Rows  # (units, directions)
     information: Numbers  # between those directions and the whitening ones
     with_last: Rows  # each unit's information between each direction and the last
-    alone: Numbers = 0.0  # the information of the units that alone fix a coefficient
-    n_alone: int = 0
+    stand_in: Numbers = 0.0  # the model's own variance, for what the residuals can't show
+    n_alone: int = 0  # of the units that alone fix a coefficient
 
 
 @dataclass(frozen=True)
@@ -100,7 +108,8 @@ class ScoreSums:
     information: Numbers
     total: Vector  # of the scores
     scatter: Numbers = 0.0  # of the scores about zero, where each row is a unit
-    n_alone: int = 0  # of the units that alone fix a coefficient
+    stand_in: Numbers = 0.0
+    n_alone: int = 0
     by_label: LabelledSums = field(default_factory=LabelledSums)  # scores, by cluster or stratum
     with_last: LabelledSums = field(default_factory=LabelledSums)  # by cluster
     # With clusters: the units' sums of squares of the last column of `scores` and of `with_last`.
@@ -112,6 +121,7 @@ class ScoreSums:
             information=self.information + other.information,
             total=self.total + other.total,
             scatter=self.scatter + other.scatter,
+            stand_in=self.stand_in + other.stand_in,
             n_alone=self.n_alone + other.n_alone,
             by_label=self.by_label + other.by_label,
             with_last=self.with_last + other.with_last,
@@ -132,6 +142,7 @@ class ScoreSums:
             information=of_square(self.information),
             total=self.total @ directions,
             scatter=of_square(self.scatter),
+            stand_in=of_square(self.stand_in),
             by_label=of_labelled(self.by_label),
             with_last=of_labelled(self.with_last),
         )
@@ -161,7 +172,8 @@ def summed(
     `stratum_factors` multiply each stratum's scatter. `last` is the column that moves the linear
     predictor alone.
     """
-    sums = ScoreSums(float(copies.sum()), scores.information, np.asarray(copies @ scores.scores))
+    total = np.asarray(copies @ scores.scores)
+    sums = ScoreSums(float(copies.sum()), scores.information, total, stand_in=scores.stand_in)
     if clusters is not None:
         squares = [copies @ _column(rows, last) ** 2 for rows in (scores.scores, scores.with_last)]
         return replace(
@@ -175,7 +187,7 @@ def summed(
         sums = replace(sums, by_label=LabelledSums.of(strata, scores.scores, copies))
         factors = np.array([stratum_factors.get(label, 0.0) for label in strata.labels])
         weights = copies * factors[strata.codes]
-    scatter = dense(_scaled(scores.scores, weights).T @ scores.scores) + scores.alone
+    scatter = dense(_scaled(scores.scores, weights).T @ scores.scores)
     return replace(sums, scatter=scatter, n_alone=scores.n_alone)
 
 
@@ -187,6 +199,7 @@ class Scorer:
     directions: Matrix | None  # None for the design's own columns, which may be sparse
     whitening: Matrix | None = None  # where it is other than the directions, as with groups
     stratum_factors: Mapping[str, float] = field(default_factory=dict)
+    crowding: float = 0.0  # as in `Sandwich.crowding`
 
     def __call__(self, units: Units) -> ScoreSums:
         return reduce(add, self._of_tiles(units))
@@ -221,24 +234,56 @@ class Scorer:
             score, last = self._in_directions, -1
             width = self.directions.shape[1] * gradients.shape[1]
         is_hc3 = units.clusters is None and units.strata is None
+        weights = units.sampling_weights
+        weights = np.ones(len(rows)) if weights is None else weights[firsts]
         for span in rows.spans(4 * TILE_CELLS, width=width):
             copies = units.copies[firsts][span]
-            scores = score(rows.piece(span), gradients[span], hessians[span], copies, is_hc3)
+            of_span = Derivatives(gradients[span], hessians[span])
+            scores = score(rows.piece(span), of_span, copies, weights[span], is_hc3)
             clusters, strata = (
                 None if labels is None else labels[firsts][span]
                 for labels in (units.clusters, units.strata)
             )
             yield summed(scores, copies, clusters, strata, self.stratum_factors, last)
 
-    def _in_directions(
-        self, rows: Block, gradients: Matrix, hessians: Array, copies: Vector, is_hc3: bool
-    ) -> RowScores:
-        """Return the units' scores along `directions`, from their loss's derivatives.
+    def _allowing_for_leverage(
+        self, gradients: Matrix, leverages: Array, copies: Vector, weights: Vector, is_hc3: bool
+    ) -> tuple[Matrix, Array, int]:
+        """Return the gradients, the factors on the information that stands in, and the units alone.
 
         HC3 multiplies a unit's gradient by (I - leverage)⁻¹. A unit of leverage 1 has no residual,
         so its information stands in for the variance of its score.
+
+        In a crowded fit HC3 takes a leverage only up to 1 - crowding, and the information stands
+        in for the rest. At a crowding of 1, a squared residual e² thus becomes e² + h σ², whose
+        mean is σ² at any leverage h. That of HC3's is σ² / (1 - h). `weights` are sampling weights,
+        whose square is in a score's variance, where the information has them once.
         """
+        identity = np.eye(gradients.shape[1])
+        leverages = leverages * np.minimum(copies, 1.0)[:, None, None]
+        if self.crowding:
+            largest = np.linalg.eigvals(leverages).real.max(axis=1)[:, None, None]
+            most = 1 - self.crowding if is_hc3 else 0.0
+            whole = leverages / np.maximum(largest, 1.0)  # an approximate posterior can pass 1
+            leverages = leverages * (most / or_one(np.maximum(largest, most)))
+            share = 1 / self.crowding if is_hc3 else self.crowding
+            factors = (whole - leverages) * (share * copies * weights)[:, None, None]
+            n_alone = 0
+        else:
+            alone = _fixes_a_coefficient(leverages)
+            leverages = leverages * ~alone[:, None, None]
+            factors, n_alone = identity * alone[:, None, None], int(alone.sum())
+        if len(identity) == 1:
+            return gradients / (1 - leverages[:, 0]), factors, n_alone
+        corrected = np.linalg.solve(identity - leverages, gradients[:, :, None])[:, :, 0]
+        return np.asarray(corrected, float), factors, n_alone
+
+    def _in_directions(
+        self, rows: Block, derivatives: Derivatives, copies: Vector, weights: Vector, is_hc3: bool
+    ) -> RowScores:
+        """Return the units' scores along `directions`, from their loss's derivatives."""
         assert self.directions is not None
+        gradients, hessians = derivatives.gradients, derivatives.hessians
         whitening = self.directions if self.whitening is None else self.whitening
         left = self.influence.loadings(rows, self.directions)
         right = left if self.whitening is None else self.influence.loadings(rows, whitening)
@@ -246,48 +291,41 @@ class Scorer:
         flat = (left * copies[:, None, None]).reshape(-1, left.shape[2])
         information = flat.T @ weighted.reshape(len(flat), -1)
         information += self.influence.information_within_rows(rows, self.directions, whitening)
-        of_alone: Numbers = 0.0
+        stand_in: Numbers = 0.0
         n_alone = 0
-        if is_hc3:
+        if is_hc3 or self.crowding:
             leverages = weighted[:, :, :-1] @ left[:, :, :-1].swapaxes(1, 2)
-            leverages *= np.minimum(copies, 1.0)[:, None, None]
-            alone = _fixes_a_coefficient(leverages)
-            slack = np.eye(gradients.shape[1]) - leverages * ~alone[:, None, None]
-            if gradients.shape[1] > 1:
-                gradients = np.asarray(
-                    np.linalg.solve(slack, gradients[:, :, None])[:, :, 0], float
-                )
-            else:
-                gradients = gradients / slack[:, 0]
-            of_alone = np.tensordot(left[alone], weighted[alone], ((0, 1), (0, 1)))
-            n_alone = int(alone.sum())
+            gradients, factors, n_alone = self._allowing_for_leverage(
+                gradients, leverages, copies, weights, is_hc3
+            )
+            used = factors.any(axis=(1, 2))
+            stand_in = np.tensordot(left[used], factors[used] @ weighted[used], ((0, 1), (0, 1)))
         scores = np.einsum("rk,rkd->rd", -gradients, left)
         with_last = np.einsum("rk,rkd->rd", weighted[:, :, -1], left)
-        return RowScores(scores, information, with_last, of_alone, n_alone)
+        return RowScores(scores, information, with_last, stand_in, n_alone)
 
     def _in_columns(
-        self, rows: Block, gradients: Matrix, hessians: Array, copies: Vector, is_hc3: bool
+        self, rows: Block, derivatives: Derivatives, copies: Vector, weights: Vector, is_hc3: bool
     ) -> RowScores:
         """Return the same in the design's own columns, for a single predictor.
 
         A large category gives a row few entries in these columns, and many in any others.
         """
         predictor = self.influence.predictor
-        gradient, curvature = gradients[:, 0], hessians[:, 0, 0]
+        gradients, hessians = derivatives.gradients, derivatives.hessians
         centred = sparse.csr_array(shifted(rows.x, predictor.centre))
         columns = sparse.csr_array(sparse.hstack([np.ones((len(rows), 1)), centred]))
-        with_last = _scaled(columns, curvature)
-        alone = np.zeros(len(rows), bool)
-        if is_hc3:
-            leverages = curvature * predictor.covariances(rows)[:, 0, 0] * np.minimum(copies, 1.0)
-            alone = leverages > _FULL_LEVERAGE
-            gradient = gradient / (1 - leverages * ~alone)
-        information, of_alone = (
-            dense(_scaled(with_last, weights).T @ columns) for weights in (copies, alone)
+        with_last = _scaled(columns, hessians[:, 0, 0])
+        factors, n_alone = np.zeros_like(hessians), 0
+        if is_hc3 or self.crowding:
+            gradients, factors, n_alone = self._allowing_for_leverage(
+                gradients, hessians * predictor.covariances(rows), copies, weights, is_hc3
+            )
+        information, stand_in = (
+            dense(_scaled(with_last, each).T @ columns) for each in (copies, factors[:, 0, 0])
         )
-        return RowScores(
-            _scaled(columns, -gradient), information, with_last, of_alone, int(alone.sum())
-        )
+        scores = _scaled(columns, -gradients[:, 0])
+        return RowScores(scores, information, with_last, stand_in, n_alone)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -304,7 +342,11 @@ class VaryingScorer(Scorer):
             derivatives, power = self._derivatives(spans), units.power[run][owners, None]
             gradients = derivatives.gradients * power
             hessians, copies = derivatives.hessians * power[:, None], units.copies[run]
-            of_spans = self._in_directions(spans, gradients, hessians, copies[owners], False)
+            weights = units.sampling_weights
+            weights = np.ones(len(spans)) if weights is None else weights[run][owners]
+            of_spans = self._in_directions(
+                spans, Derivatives(gradients, hessians), copies[owners], weights, False
+            )
             scores = replace(
                 of_spans,
                 scores=by_owner(of_spans.scores, owners),

@@ -9,6 +9,7 @@ from typing import Any
 
 from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.methods.conjugate import fit_conjugate
 from linbayes.core.methods.default_rules import FLAT_NOISE, WIDEST_WITH_BASES, n_basis_columns
 from linbayes.core.methods.linear_method import LinearMethod
@@ -179,7 +180,7 @@ class BayesLinear(LinearMethod):
                 with_repeats_said,
             )
 
-            sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
+            sums, repeats = sums_for(source, previous, self.row_design, self.known_sigma)
             model = GaussianModel(
                 layout, sums.column_summary, self.precisions, stated, self.known_sigma
             )
@@ -197,6 +198,19 @@ class BayesLinear(LinearMethod):
         if previous is not None:
             _require_known_repeats(previous, fit, layout)
         return fit
+
+    def check(
+        self, fit: RegressionFit, source: Source, draws: int, seed: int | None
+    ) -> PosteriorCheck:
+        """Test the posterior by importance sampling, if a formula for the noise made it inexact."""
+        if not source.layout.noise:
+            raise InputError(
+                "check tests an approximate posterior, and this bayes-linear model has an exact "
+                "one. To test the model itself, use diagnose."
+            )
+        from linbayes.core.methods.heteroscedastic import check_uneven
+
+        return check_uneven(self.name, fit, source, self._stated, draws, seed)
 
     def _summary(
         self, previous: RegressionFit | None, source: Source

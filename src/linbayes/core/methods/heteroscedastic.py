@@ -7,6 +7,7 @@ from dataclasses import replace
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.normal import Normal
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.latent.problem import needs_proper_noise
 from linbayes.core.latent.strategy import frees_noise_level
@@ -14,7 +15,7 @@ from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.method import require_one_response
 from linbayes.core.methods.precisions import as_precisions, fit_with_precisions, rows_and_weight
 from linbayes.core.priors.stated import Prior
-from linbayes.core.summaries.blocks import Source
+from linbayes.core.summaries.blocks import Source, less_offset
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, counted
 
@@ -49,3 +50,18 @@ def fit_uneven(name: str, source: Source, stated: Prior | None, precisions: bool
         return replace(model.posterior(stated, "auto"), family=Gaussian())
 
     return fit_with_precisions(posterior, source) if precisions else posterior(source)
+
+
+def check_uneven(
+    name: str,
+    fit: RegressionFit,
+    source: Source,
+    stated: Prior | None,
+    draws: int,
+    seed: int | None,
+) -> PosteriorCheck:
+    """Test a fit of `fit_uneven` by importance sampling on its training rows."""
+    source = source.map(less_offset) if source.layout.offset else source
+    rows = (as_precisions(source) if fit.precisions else source).kept()
+    model = CompoundModel(name, Normal(), Normal(), rows, precisions=fit.precisions)
+    return model.model(stated, "auto").model.check(fit, draws, seed)

@@ -92,7 +92,7 @@ class LinearMethod(Method[RegressionFit]):
             source,
             distinct,
             summarise,
-            precisions=self.precisions,
+            precisions=not self.weights_repeat,
             all_rows=all_rows,
             earlier=previous.repeats if previous else None,
             earlier_summary=lambda: previous and previous.moments_of_all_rows(),

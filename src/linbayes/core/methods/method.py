@@ -178,6 +178,11 @@ class Method(ABC, Generic[F]):
         """Whether its weights are precisions, where by default they are counts."""
         return self.row_design.precisions
 
+    @property
+    def weights_repeat(self) -> bool:
+        """Whether a weight above 1 repeats its row, as no precision or sampling weight does."""
+        return self.row_design.copies
+
     def _fits_noise_to_rows(self, layout: Layout) -> bool:
         """Say whether it learns the noise of a measurement from the rows, and keeps no summary.
 
@@ -192,8 +197,9 @@ class Method(ABC, Generic[F]):
         """Fit with repeats counted once, if they would otherwise show that there is no noise."""
         layout = source.layout
         distinct = fingerprints(source)
-        if distinct is not None and distinct.has_repeats(self.precisions):
-            rows = first_copies(source, distinct, distinct.counted_once(self.precisions)).kept()
+        if distinct is not None and distinct.has_repeats(not self.weights_repeat):
+            weights = distinct.counted_once(not self.weights_repeat)
+            rows = first_copies(source, distinct, weights).kept()
             if layout.has_scales or spans_rows(
                 LeastSquaresProblem(summarise(rows), layout), len(distinct)
             ):

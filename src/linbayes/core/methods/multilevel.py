@@ -10,6 +10,7 @@ import numpy as np
 
 from linbayes.common.arrays import Vector
 from linbayes.common.notices import Notice
+from linbayes.common.row_design import RowDesign
 from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.coefficient_priors import of_latent_model
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
@@ -154,10 +155,10 @@ def _with_precisions_capped(source: Source, earlier: LevelSums | None) -> Source
 
 
 def sums_for(
-    source: Source, previous: RegressionFit | None, precisions: bool, sigma: float | None
+    source: Source, previous: RegressionFit | None, row_design: RowDesign, sigma: float | None
 ) -> tuple[LevelSums, Repeats | None]:
     """Sum the rows to fit. Repeats count once where they would show that there is no noise."""
-    layout = source.layout
+    layout, precisions = source.layout, row_design.precisions
     require_one_response(layout, "A model with groups or smooths")
     earlier = None if previous is None else previous.repeats
     earlier_sums = None if previous is None else previous.sums
@@ -175,7 +176,7 @@ def sums_for(
         source,
         None if has_lost_track else distinct,
         chosen_sums,
-        precisions=precisions,
+        precisions=not row_design.copies,
         all_rows=lambda: all_rows,
         earlier=earlier,
         earlier_summary=lambda: earlier_sums,

@@ -329,7 +329,7 @@ def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
     """
     if name != "auto":
         return MODELS[name].classifies
-    if given.get("event") is not None or given.get("check") or given.get("loo"):
+    if given.get("event") is not None or given.get("loo"):
         return not given.get("loo")
     for key, value in given.items():
         if MODELS["poisson"].takes(key, value) and key == o.LINK.name:
@@ -337,4 +337,4 @@ def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
         takers = [kind for kind, model in AUTO.items() if MODELS[model].takes(key, value)]
         if len(takers) == 1:
             return takers[0]
-    return None
+    return True if given.get("check") else None  # without noise=, bayes-linear has nothing to check

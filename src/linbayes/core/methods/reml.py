@@ -92,7 +92,7 @@ class RestrictedLikelihood(LinearMethod):
         if layout.noise and previous is not None:
             raise refuse_update(self.name, "the model of the noise is")
         source = source.kept() if layout.noise else source
-        sums, repeats = sums_for(source, previous, self.precisions, self.known_sigma)
+        sums, repeats = sums_for(source, previous, self.row_design, self.known_sigma)
         design = LeastSquaresProblem(sums.column_summary.moments, layout.plain, self.precisions)
         problem = self._problem(layout, sums, design)
         noise_design = None if layout.noise is None else _noise_design(source, self.precisions)

@@ -94,7 +94,7 @@ class RidgePenalty(PenalisedRegression):
         problem, new_rows = with_fingerprints(source, lambda rows: self.summarised(rows, previous))
         repeats = self.with_repeats(source, previous, new_rows, lambda: problem.moments)
         all_rows = repeats.fingerprints if repeats else None
-        repeated = repeats_in_wide_table(all_rows, layout, self.precisions)
+        repeated = repeats_in_wide_table(all_rows, layout, not self.weights_repeat)
         scales = self._scales(problem)
         penalty_stats: dict[str, float]
         if isinstance(self.alpha, str):
@@ -111,7 +111,7 @@ class RidgePenalty(PenalisedRegression):
         solver = _solve_by_svd if len(problem.root) < layout.n_slopes else _solve_by_qr
         responses = solver(problem, alpha, scales, dof if dof > 0 else math.nan)
         responses = [replace(response, path=path) for response in responses]
-        if distinct and repeated and dof > 0 and not self.precisions:
+        if distinct and repeated and dof > 0 and self.weights_repeat:
             responses = [_with_noise_of_one_copy(response, repeated) for response in responses]
         too_few = None if dof > 0 else for_noise.too_few_rows(1)
         fit = problem.result(

@@ -79,7 +79,11 @@ class LeastSquaresProblem:
     @property
     def n(self) -> float:
         """Return the number of observations, which is the total weight if weights are counts."""
-        return self.moments.n_rows if self.precisions else self.moments.weight
+        n_rows, weight = self.moments.n_rows, self.moments.weight
+        # Sampling weights add up to the rows, and their rounding must not pass for a spare row.
+        if self.precisions:
+            return n_rows
+        return float(n_rows) if math.isclose(weight, n_rows, rel_tol=1e-12) else weight
 
     @property
     def dimensions(self) -> float:

@@ -50,7 +50,7 @@ def is_class(bound: BoundFormula) -> bool | None:
     """
     responses, classifies = bound.formula.responses, bound.spec.classifies
     if bound.response.is_censored:
-        if classifies:
+        if bound.spec.without_checks().classifies:  # a censored fit can be checked too
             raise InputError(
                 f"A classifier takes no {bound.design.censored}(). Leave the model to auto."
             )

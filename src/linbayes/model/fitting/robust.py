@@ -17,7 +17,7 @@ from linbayes.common.columns import Categories, Chunk
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.inference.sandwich import Sampling, Sandwich, at_own_scales, unmeasured
+from linbayes.core.inference.sandwich import Sampling, Sandwich, at_own_scales
 from linbayes.core.inference.score_sums import ClusterRange, Units
 from linbayes.core.inference.wald import wald
 from linbayes.core.methods.method import Method
@@ -72,6 +72,8 @@ class _UnitReader:
             copies = self._copies_of_trials(chunk)
             starts = np.flatnonzero(np.diff(chunk.numbers, prepend=-1))
             units = Units(units.rows, copies, np.asarray(units.rows.weight) / copies, starts)
+            if self.row_design.sampled:
+                units = replace(units, sampling_weights=np.asarray(chunk.columns[str(weights)]))
         if self.rows_in_strata:
             return replace(units, strata=self.row_design.strata_of(chunk))
         return units
@@ -275,12 +277,10 @@ def _meats(
     surveyed = row_design.sampled or row_design.survey_strata
     if first.predictor.family.link.linear and not (surveyed or design.layout.has_scales):
         # This is the usual correction of clustered errors in a linear model, (n - 1) / (n - k).
-        residual_dof = residual_dof or fit.n - first.directions.size
+        residual_dof = residual_dof or fit.n - first.n_spent
         meats = [meat * (fit.n - 1) / max(residual_dof, 1) for meat in meats]
     if nested:
-        lacking = [unmeasured(meat, classical=fit.classical) for meat in meats]
-        # In these coordinates the model's own covariance is the identity.
-        meats = [meat + axes @ axes.T for meat, axes in zip(meats, lacking, strict=True)]
+        meats = list(map(Sandwich.with_own_variance, sandwiches, meats))
         texts.append(
             f"{listing(nested)} is nested in the clusters of {reader.name}: some of its "
             "coefficients rest on one cluster alone, and have no clustered error. The model's own "
@@ -291,10 +291,8 @@ def _meats(
 
 def _nested_terms(sandwich: Sandwich, reader: _UnitReader, pieces: Parts[Chunk]) -> list[str]:
     """Name the terms with a column, or a baseline, that only one cluster has."""
-    design, classical = reader.design, sandwich.fit.classical
-    if design.groups or not (
-        sandwich.n_clusters and unmeasured(sandwich.meat, classical=classical).size
-    ):
+    design = reader.design
+    if design.groups or not (sandwich.n_clusters and sandwich.unmeasured.size):
         return []
     ranges = pieces.fold(partial(_cluster_ranges, reader), add_each) or ()
     columns, baselines = (cluster_range.confined for cluster_range in ranges)
