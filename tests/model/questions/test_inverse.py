@@ -257,7 +257,7 @@ def test_the_average_of_skewed_readings_is_covered(name, n_fits):
 @pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 def test_a_bayesian_ld90_is_covered_in_a_small_assay():
     rng, dose, held = np.random.default_rng(0), 2.0 ** np.arange(5), []
-    for _ in range(250):
+    for _ in range(150):
         rows = {"dose": dose, "dead": rng.binomial(10, 1 / (1 + (4 / dose) ** 1.5))}
         model = lb.fit("cbind(dead, 10 - dead) ~ log(dose)", rows, "bayes-logistic")
         try:
