@@ -29,7 +29,9 @@ def fit(
     ----------
     formula : str
         Such as ``"low ~ age + poly(weight, 2) + race * smoke"``, or with a smooth and a group,
-        ``"y ~ s(age) + (1 | site)"``.
+        ``"y ~ s(age) + (1 | site)"``. A curve is named, as in ``"y ~ hill(dose)"``, or written out,
+        as in ``"y ~ a * exp(-b * t)"`` with ``start={"a": 10, "b": 0.1}``. Any of its parameters
+        may have a formula, as in ``parameters={"ed50": "~ drug + (1 | plate)"}``.
     data : path, glob, frame or dict of columns
         CSV, Parquet, Excel, Feather, JSON lines, Stata, SPSS, SAS or RDS files; a polars, pandas,
         Arrow or Dask frame. With a stated `prior`, None or a table with no rows gives the model

@@ -29,6 +29,7 @@ from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.evaluation import Scores
 from linbayes.display.summary import Summary
 from linbayes.errors import InputError, quoted
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.io.declared_options import ReadingOptions
 from linbayes.io.interop import Data, Frame, as_one_row, is_pandas
 from linbayes.io.options import Reading
@@ -146,8 +147,9 @@ class Model(Questions, Exports):
         """Return a table of the coefficients, with intervals of probability `level`.
 
         Its columns are ``term, estimate, std_error, lower, upper``, and then what suits the model.
-        `part` names another of the model's formulas, such as "noise". In a hazard model that has
-        ``tv(x)``, `times` gives a row for each term at each of those times, with a ``time`` column.
+        `part` names another of the model's formulas, such as "noise" or a curve's "ed50". In a
+        hazard model that has ``tv(x)``, `times` gives a row for each term at each of those times,
+        with a ``time`` column.
         """
         fit, layout = self._state.fit, self._state.layout
         if part is None and times is not None:
@@ -208,6 +210,11 @@ class Model(Questions, Exports):
 
         _require_one_way_out(output, batches)
         linear(self._state.fit)  # a model that has no score is refused before any rows are read
+        if isinstance(self._state.design, CurveDesign):
+            raise InputError(
+                "A curve is no sum of terms, so it has no parts to explain. Use effects for what a "
+                "column does to it, or with part= to one of its parameters."
+            )
         answer, reading = Explanation(Request(self._state)), Reading.split(options)[0]
         data = as_one_row(data)
         table = self._state.table(data, reading)
@@ -462,6 +469,10 @@ class Model(Questions, Exports):
     ) -> PosteriorCheck:
         """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
         state, rows = self._state, self._rows(data, reading)
+        if isinstance(state.design, CurveDesign):
+            from linbayes.model.fitting.curves import NO_CHECK
+
+            raise InputError(NO_CHECK)
         if state.imputation and state.imputation.n_filled:
             raise InputError("check needs complete rows, and this model filled some in.")
         source = rows.source(state.design, state.method.response_family)
@@ -529,6 +540,8 @@ class Model(Questions, Exports):
         state = self._state
         if not state.design.classes:
             raise InputError("A boundary needs a logistic or Gaussian classifier.")
+        if isinstance(state.design, CurveDesign):
+            raise InputError("A curve has no flat boundary. For where it crosses, use inverse.")
         costs = Request.checked(state, loss=loss).loss
         return boundary_of(state.fit, state.layout, state.classes, (a, b), costs)
 

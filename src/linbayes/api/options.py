@@ -261,7 +261,16 @@ class Average(Level, Units, Horizon, ReadingOptions, total=False):
     ]
 
 
-class Means(Average, total=False):
+class Part(TypedDict, total=False):
+    """The option that asks about one parameter of a curve."""
+
+    part: Annotated[
+        str | None,
+        Flag("Ask about this parameter of a curve, such as its ed50.", metavar="PARAMETER"),
+    ]
+
+
+class Means(Average, Part, total=False):
     """The options of `means`, which `effects` has too."""
 
     at: Annotated[
@@ -404,7 +413,7 @@ QUESTIONS: dict[str, tuple[type, ...]] = {
     "summary": (Level,),
     "scales": (Level,),
     "groups": (Level,),
-    "contrast": (Level,),
+    "contrast": (Level, Part),
     "covariance": (),
     "anova": (),
     "means": (Means,),

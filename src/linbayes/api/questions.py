@@ -145,14 +145,17 @@ class Questions(Fitted):
         return self._table(inverse.inverse(self._state, table, values, question, **how), data)
 
     @question
-    def contrast(self, weights: Mapping[str, float], level: float = 0.95) -> Frame:
+    def contrast(
+        self, weights: Mapping[str, float], level: float = 0.95, *, part: str | None = None
+    ) -> Frame:
         """Estimate a weighted sum of coefficients, such as ``{"a": 1, "b": -1}``.
 
-        The table has one row, with the columns of `effects`.
+        The table has one row, with the columns of `effects`. For terms in the formula of a curve's
+        parameter that is fitted on the log scale, it also has their ``ratio`` and its interval.
         """
         from linbayes.model.questions import coefficients
 
-        return self._table(coefficients.contrast(self._state, weights, level))
+        return self._table(coefficients.contrast(self._state, weights, level, part))
 
     @question
     def covariance(self) -> Frame:

@@ -95,6 +95,8 @@ _SPELLINGS: dict[str, tuple[list[str], dict[str, Any]]] = {
     "options": (["--options"], {"multiple": True}),
     "censored": (["--censored"], {"multiple": True, "metavar": "VALUES"}),
     "baseline": (["--baseline"], {"multiple": True, "metavar": "COLUMN=LEVEL"}),
+    "start": (["--start"], {"multiple": True, "metavar": "NAME=VALUE"}),
+    "parameters": (["--parameters", "--parameter"], {"multiple": True, "metavar": "NAME~TERMS"}),
 }
 
 
@@ -184,7 +186,14 @@ def _was_typed(name: str, value: object) -> bool:
 def given(options: dict[str, Any]) -> dict[str, Any]:
     """Return the options that were typed, as the Python interface takes them."""
     typed = {name: value for name, value in options.items() if _was_typed(name, value)}
-    for name, read in (("prior", _prior), ("priors", _class_priors), ("baseline", _baselines)):
+    readers: dict[str, Callable[[Any], object]] = {
+        "prior": _prior,
+        "priors": _class_priors,
+        "baseline": _baselines,
+        "start": _starting_values,
+        "parameters": _parameter_formulas,
+    }
+    for name, read in readers.items():
         if name in typed:
             typed[name] = read(typed[name])
     if "censored" in typed:
@@ -244,6 +253,24 @@ def _class_priors(text: str) -> dict[str, float]:
             f"--class-priors takes each class once, as in a=0.9,b=0.1. It got {quoted(text)}."
         )
     return {label: float(share) for label, share in pairs}
+
+
+def _starting_values(texts: Sequence[str]) -> dict[str, float | str]:
+    """Read --start, as in a=100,b=0.5, into each parameter's value."""
+    pairs = [text.partition("=") for text in listed(texts)]
+    start = {name.strip(): _number_or_word(value) for name, equals, value in pairs if equals}
+    if len(start) < len(pairs):
+        raise InputError("--start takes each parameter once, with its value, as in a=100,b=0.5.")
+    return start
+
+
+def _parameter_formulas(texts: Sequence[str]) -> dict[str, str]:
+    """Read --parameters, as in "ed50 ~ drug" or "ed50=~ drug", into each parameter's formula."""
+    matches = (re.fullmatch(r"([^=~]+)(?:=\s*~?|~)(.+)", text, re.DOTALL) for text in texts)
+    formulas = {match[1].strip(): f"~ {match[2].strip()}" for match in matches if match}
+    if len(formulas) < len(texts):
+        raise InputError('--parameters takes each parameter once, as in "ed50 ~ drug".')
+    return formulas
 
 
 def _baselines(texts: Sequence[str]) -> dict[str, str]:

@@ -7,7 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from linbayes.core.families.curves.tangent import CurveLayout
+from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import Fit
+from linbayes.core.methods.curves.sentences import curve_sentences
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.strategy_sentences import factor_sentences
 from linbayes.core.summaries.layout import Layout
@@ -99,7 +102,7 @@ def describe(
     warnings = [notice.text for notice in fit.notices]
     sentences = [
         " ".join([_rows_sentence(method, fit, stats), *notes]),
-        *method.describe(fit, layout),
+        *_method_sentences(method, fit, layout),
         *factor_sentences(fit.regression.strategy if fit.regression else None),
         *_error_sentences(method, fit, layout),
     ]
@@ -117,6 +120,12 @@ def describe(
     title = f"{method.title}: {formula}" if formula else method.title
     with_rows = [table for table in tables if any(map(len, table.columns.values()))]
     return Summary(title, sentences, with_rows, warnings)
+
+
+def _method_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
+    if isinstance(fit, CurveFit) and isinstance(layout, CurveLayout):
+        return curve_sentences(method, fit, layout)
+    return method.describe(fit, layout)
 
 
 def _rows_sentence(method: Method[Any], fit: Fit, stats: Mapping[str, object]) -> str:

@@ -37,7 +37,14 @@ _CALLABLE = tuple(filter(str.isidentifier, [*FUNCTIONS, "cut", *STANDARDISERS, *
 _DIVIDING = (*PARTS, "fill", "isna", "cut")  # the functions that may divide rows into levels
 _TAKING_LABELS = ("C", "strata", "I", "()", "isna")  # the ops whose argument may be labels
 _TAKING_DATES = (*COMPARISONS, "-", "clip", *ACCEPTING_NULLS)  # and those that take a quoted date
-_SPELLINGS = {"centers": "centres", "centre": "center", "ref": "baseline", "factor": "C"}
+_SPELLINGS = {
+    "centers": "centres",
+    "centre": "center",
+    "ref": "baseline",
+    "factor": "C",
+    "atan": "arctan",
+    "plogis": "expit",
+}
 
 
 class FactorParser:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from functools import reduce
 
 import numpy as np
-from scipy.special import xlogy
+from scipy.special import expit, xlogy
 
 from linbayes.common.arrays import Mask, Numbers, Vector
 from linbayes.formula.calendar_parts import PARTS
@@ -68,6 +68,11 @@ FUNCTIONS: Mapping[str, Function] = {
     "abs": Function(np.abs, lambda a: (np.sign(a),)),
     "sin": Function(np.sin, lambda a: (np.cos(a),)),
     "cos": Function(np.cos, lambda a: (-np.sin(a),)),
+    "log2": Function(np.log2, lambda a: (1 / (a * np.log(2)),), restricted=True, bends=True),
+    "log10": Function(np.log10, lambda a: (1 / (a * np.log(10)),), restricted=True, bends=True),
+    "arctan": Function(np.arctan, lambda a: (1 / (1 + a * a),), bends=True),
+    "tanh": Function(np.tanh, lambda a: (1 - np.tanh(a) ** 2,), bends=True),
+    "expit": Function(expit, lambda a: (expit(a) * expit(-a),), bends=True),
     "coalesce": Function(_first_present, _is_first_present, 2, variadic=True, accepts_nulls=True),
     # The parser gives fill(x) its second argument, which is the median of x.
     "fill": Function(_first_present, _is_first_present, 2, accepts_nulls=True),

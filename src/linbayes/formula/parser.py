@@ -98,10 +98,10 @@ class Formula:
 
 def parse(formula: str, columns: Sequence[str], not_in_dot: Sequence[str] = ()) -> Formula:
     """Parse a formula for a table with these columns. A "." leaves out those in `not_in_dot`."""
-    return _Parser(formula, columns, not_in_dot).formula()
+    return FormulaParser(formula, columns, not_in_dot).formula()
 
 
-class _Parser(FactorParser):
+class FormulaParser(FactorParser):
     """This parses terms by recursive descent. From loosest to tightest: + -, * /, :, and **."""
 
     def __init__(self, text: str, columns: Sequence[str], not_in_dot: Sequence[str]) -> None:
@@ -114,14 +114,19 @@ class _Parser(FactorParser):
         self.nests: list[Node] = []
         self.typed: set[Node] = set()  # the factors that were written out, and not left to "."
 
-    def formula(self) -> Formula:
-        """Read the whole formula: its responses, the "~", and its terms."""
+    def responses(self) -> list[Node]:
+        """Read the left side, and the "~" after it."""
         if not any(token.kind == "~" for token in self.tokens):
             self.fail('there is no "~". Write response ~ predictors.', self.tokens[-1])
         responses = [self.trials() or self.censored() or self.factor()]
         while responses[0].op not in ("cbind", *CENSORED) and self.take("+"):
             responses.append(self.factor())
         self.expect("~", '"~"')
+        return responses
+
+    def formula(self) -> Formula:
+        """Read the whole formula: its responses, the "~", and its terms."""
+        responses = self.responses()
         self.not_in_dot |= set(self.named)
         terms = self.sum()
         self.expect("end", 'an operator such as "+"')

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, is_dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
 
+from linbayes.common import checks
 from linbayes.common.labels import label_of
 from linbayes.common.row_design import RowDesign
 from linbayes.core.methods import registry
@@ -70,6 +72,8 @@ class Spec:
     loo: bool = False  # add the leave-one-out statistics
     check: bool = False  # test the posterior by importance sampling
     search: Search | None = None  # that found the formula, and that a fold repeats
+    start: Mapping[str, float] = field(default_factory=dict)  # by parameter of a curve
+    parameters: Mapping[str, str] = field(default_factory=dict)  # their formulas
 
     @staticmethod
     def of(formula: str, model: str, weights: str | None, given: Options) -> Spec:
@@ -96,6 +100,8 @@ class Spec:
             impute=_switch(given, "impute"),
             loo=_switch(given, "loo"),
             check=_switch(given, "check"),
+            start=_starting_values(given.get("start")),
+            parameters=_parameter_formulas(given.get("parameters")),
         )
 
     @property
@@ -194,6 +200,27 @@ def _baseline_labels(baseline: object) -> dict[str, str]:
     if not hasattr(baseline, "items"):  # which a mapping has, and so does a pandas series
         raise InputError('baseline gives a level by column: {"race": "white"}.')
     return {str(name): label_of(level) for name, level in baseline.items()}
+
+
+def _starting_values(start: object) -> dict[str, float]:
+    if start is None:
+        return {}
+    if not hasattr(start, "items") or not all(isinstance(name, str) for name, _ in start.items()):
+        raise InputError('start gives a value by parameter: {"a": 100, "b": 0.5}.')
+    return {
+        name: checks.number(f"The start of {name}", value, low=-math.inf)
+        for name, value in start.items()
+    }
+
+
+def _parameter_formulas(parameters: object) -> dict[str, str]:
+    if parameters is None:
+        return {}
+    if not isinstance(parameters, Mapping) or not all(
+        isinstance(part, str) for pair in parameters.items() for part in pair
+    ):
+        raise InputError('parameters gives a formula by parameter: {"ed50": "~ drug"}.')
+    return dict(parameters)
 
 
 def _require_one_weighting(weights: str | None, options: Options) -> None:

@@ -161,7 +161,7 @@ class State:
     @property
     def estimates(self) -> list[dict[str, object]]:
         """The coefficient table by row, for those who read a model file without linbayes."""
-        table = self.fit.coefficients(self.layout, 0.95)
+        table = self.fit.every_coefficient(self.layout, 0.95)
         shown = [
             name for name in ("response", "class", "term", "estimate", "std_error") if name in table
         ]

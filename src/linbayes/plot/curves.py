@@ -12,6 +12,7 @@ from linbayes.io.interop import Data
 from linbayes.model.fitted import Fitted, state_of
 from linbayes.model.views.bands import Curve
 from linbayes.model.views.curves import CurveOptions, Layer, fit_along
+from linbayes.model.views.doses import Mark
 from linbayes.model.views.residuals import errors_along
 from linbayes.model.views.sample import Values
 from linbayes.plot.inputs import opened, takes_reading_options
@@ -57,7 +58,8 @@ def curve(
     level of another predictor, or for a low, a middle and a high value of a number; for ratings,
     each is then the chance of the middle rating or a higher one. `groups` and `units` are as in
     `Model.means`, except that "known" draws an average group. A model with no predictors, such as
-    ``y ~ 1``, is drawn along any numeric column, or the row number.
+    ``y ~ 1``, is drawn along any numeric column, or the row number. A named curve has its ED50
+    or other position marked, and doses that span a factor of ten are drawn in logs.
 
     Along the time of a series term, it draws the longest series, or several with `by`, and a
     forecast for `ahead` units of time: by default a fifth of the time seen. Along any time,
@@ -91,6 +93,8 @@ def curve(
                 positions = positions + 0.6 * ((rank + 0.5) / n_curves - 0.5)
             _draw_curve(ax, positions, line, rank, names_bands=view.names_bands, discrete=discrete)
         _draw_posterior(ax, layer)
+        if layer.mark is not None:
+            _draw_mark(ax, layer.mark, index, is_named=index == len(view.layers) - 1)
     if view.forecast_from is not None:
         ax.axvline(view.forecast_from, color=GREY, linestyle=":", label="Forecast from here")  # type: ignore[arg-type]
     if view.of_probabilities:
@@ -117,6 +121,15 @@ def _draw_curve(
             ax.vlines(positions, *ends, linewidth=width, alpha=3 * alpha - 0.15, zorder=4, **shared)
         else:
             ax.fill_between(positions, *ends, alpha=alpha, linewidth=0, **shared)
+
+
+def _draw_mark(ax: Axes, mark: Mark, rank: int, *, is_named: bool) -> None:
+    """Draw a named curve's position as a diamond on the curve, with its interval as a bar."""
+    shared: dict[str, Any] = {"color": colour(rank), "zorder": 6}
+    ax.axvline(mark.estimate, linestyle=":", linewidth=1, **shared)
+    ax.plot([mark.lower, mark.upper], [mark.height] * 2, linewidth=2.5, **shared)
+    name = f"{mark.name}, with its interval" if is_named else None
+    ax.plot(mark.estimate, mark.height, "D", markeredgecolor="white", label=name, **shared)
 
 
 def _draw_posterior(ax: Axes, layer: Layer) -> None:

@@ -130,12 +130,19 @@ def local_average(ax: Axes, means: Matrix | None) -> None:
 
 
 def mark_axis(ax: Axes, axis: Axis) -> None:
-    """Give the horizontal axis the ticks of a category or of dates, if it is either."""
+    """Give the horizontal axis the ticks of a category, of dates or of doses in logs."""
     if axis.levels:
         named_ticks(ax, axis.levels)
         ax.set_xlim(-0.5, len(axis.levels) - 0.5)
     elif axis.is_date:
         date_axis(ax)
+    elif axis.least_in_logs is not None:
+        if axis.has_zero:  # which stands a little way before the least power of ten
+            least = 10.0 ** math.floor(math.log10(axis.least_in_logs))
+            ax.set_xscale("symlog", linthresh=least, linscale=0.6)
+        else:
+            ax.set_xscale("log")
+        ax.xaxis.set_major_formatter("{x:g}")
 
 
 def _room(ax: Axes) -> float:

@@ -12,9 +12,11 @@ from scipy.special import chdtrc, comb
 
 from linbayes.common.arrays import Matrix, Vector, dense, or_one
 from linbayes.common.columns import Chunk
+from linbayes.core.families.curves.named import NamedCurve
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.methods import registry
 from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_names
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.state import State
@@ -88,6 +90,26 @@ def _spans(wide: Design, narrow: Design, rows: UsableRows) -> bool:
     return bool(np.abs(residuals).max() < 1e-6)
 
 
+def _holds_curve(wide: Design, narrow: Design, rows: UsableRows) -> bool:
+    """Say whether two designs have one curve, with parameters at least as free in the first."""
+    if not (isinstance(wide, CurveDesign) and isinstance(narrow, CurveDesign)):
+        return False
+    outer, inner = wide.formula, narrow.formula
+    if isinstance(outer.function, NamedCurve) and isinstance(inner.function, NamedCurve):
+        is_same = (outer.function.name, outer.node.children) == (
+            inner.function.name,
+            inner.node.children,
+        )
+        is_same &= outer.function.fixed.items() <= inner.function.fixed.items()
+    else:
+        is_same = outer.written == inner.written
+    return is_same and all(
+        name in wide.of_parameters and _spans(wide.of_parameters[name], design, rows)
+        for name, design in narrow.of_parameters.items()
+        if design.layout.n_slopes
+    )
+
+
 def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
     """Say whether the narrow model is nested in the wide one, in family and in every formula."""
     outer, inner = wide.design, narrow.design
@@ -99,7 +121,9 @@ def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
         and set(scale_names(inner.layout)) <= set(scale_names(outer.layout))
     )
     further = ((outer.of_further[name], design) for name, design in inner.of_further.items())
-    return alike and _spans(outer, inner, rows) and all(_spans(*pair, rows) for pair in further)
+    is_curve = isinstance(outer, CurveDesign) or isinstance(inner, CurveDesign)
+    spans = _holds_curve if is_curve else _spans
+    return alike and spans(outer, inner, rows) and all(_spans(*pair, rows) for pair in further)
 
 
 def _variances(state: State) -> set[object]:

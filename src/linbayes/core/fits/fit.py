@@ -163,6 +163,10 @@ class Fit(ABC):
     def coefficients(self, layout: Layout, level: float) -> Columns:
         """Return one row for each term, repeated for each response or class if there are more."""
 
+    def every_coefficient(self, layout: Layout, level: float) -> Columns:
+        """Return a row for each of the layout's terms, of which `coefficients` may omit some."""
+        return self.coefficients(layout, level)
+
     def coefficient_priors(self, layout: Layout) -> Columns | None:
         """Return the prior `mean` and `sd` for each row of `coefficients`, if they are known."""
         return None

@@ -126,7 +126,8 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
             "degrees of freedom": list(edf.values()),
         }
     titles = _GAUSSIAN_TITLES if isinstance(fit.family, Gaussian) else PART_TITLES
-    return tables | {titles[name]: table for name, table in fit.parts(layout, level).items()}
+    parts = fit.parts(layout, level)
+    return tables | {titles[name]: parts[name] for name in layout.formulas if name in parts}
 
 
 def _labelled_scales(fit: RegressionFit, layout: Layout, level: float) -> Columns:

@@ -194,6 +194,11 @@ class MeanResponse:
         return 0
 
     @property
+    def is_sampled(self) -> bool:
+        """Whether its draws are the posterior itself, and not from the predictor's Gaussians."""
+        return False
+
+    @property
     def grows_exponentially(self) -> bool:
         """Whether a row's mean is about proportional to the exponential of its first predictor."""
         return self.link.mean_can_diverge

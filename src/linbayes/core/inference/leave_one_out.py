@@ -68,6 +68,8 @@ def fixed_parameters(fit: Fit) -> float:
     """Count the estimates that `left_out` holds fixed. Each adds an optimism of about 1 / N."""
     if fit.regression is None or fit.no_intervals or fit.is_widened or is_maximised(fit):
         return math.inf
+    if fit.regression.predictors()[0].is_curved:  # whose design moves with its estimates
+        return math.inf
     return fit.regression.outcome.n_held_fixed(fit.regression)
 
 

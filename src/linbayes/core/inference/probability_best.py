@@ -153,7 +153,7 @@ def _compared(
     are_means: bool,
 ) -> Columns:
     """Compare the options by joint draws. `ends` turns those into their intervals."""
-    predictor, is_linear = mean.predictor, mean.link.linear and are_means
+    predictor, is_linear = mean.predictor, mean.link.linear and are_means and not mean.is_sampled
     typical, drawn = typical_components(predictor), partial(_drawn_means, mean, moved, len(cost))
     work = len(cost) * effort + 2 * len(predictor.mean)
     n = int(np.clip(_CELLS // work, _FEWEST_DRAWS // min(mean.effort, 4), _MOST_DRAWS))
@@ -169,7 +169,7 @@ def _compared(
     means = winsorised(mean, means, are_means=are_means)
     # The offsets don't average exactly 0, which would decide between options that nearly tie. So
     # their effect is taken out, as a control variate.
-    sampling_error = at_mean_offset - central
+    sampling_error = (at_mean_offset - central) * (not mean.is_sampled)
     if predictor.classical or is_linear:
         estimate = central
     elif medians is not None:

@@ -36,6 +36,7 @@ class Drawn:
     coefficients: Matrix  # offsets from their mean, by column
     values: Matrix  # (quantities, draws)
     heavy_tailed: bool  # so that their mean and sd may be infinite
+    is_sampled: bool = False  # the draws are the posterior itself, so no Gaussian can correct them
 
 
 @dataclass(frozen=True)
@@ -122,8 +123,10 @@ class Quantity:
             lower, upper = errors.interval(level, centre)
             below, above = errors.cdf_and_sf(-centre)
         else:
-            linear = gradient @ self.drawn.coefficients
-            values = np.sort(scale(self.drawn.values) + _to_exact_quantiles(linear, errors))
+            values = scale(self.drawn.values)
+            if not self.drawn.is_sampled:
+                values = values + _to_exact_quantiles(gradient @ self.drawn.coefficients, errors)
+            values = np.sort(values)
             lower, upper = _quantiles(values, ndtri((1 + level) / 2) * np.array([-1, 1]))
             below = above = ndtr(-np.array([_score_of_zero(draws) for draws in values]))
             estimate, error = self._centre_and_error(predictor, values, self.drawn.heavy_tailed)
@@ -200,7 +203,8 @@ class Quantity:
 def _drawn(mean: MeanResponse, values: Matrix) -> Drawn:
     """Return these draws of quantities, with what their mean response knows of them."""
     assert mean.draws is not None
-    return Drawn(mean.draws, values, mean.typical is not None and mean.link.mean_can_diverge)
+    heavy_tailed = mean.typical is not None and mean.link.mean_can_diverge
+    return Drawn(mean.draws, values, heavy_tailed, mean.is_sampled)
 
 
 def _normal_scores(n: int) -> Vector:

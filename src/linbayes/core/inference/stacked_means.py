@@ -5,12 +5,10 @@ It also chooses the kind of `MeanResponse` that a fit needs.
 
 from __future__ import annotations
 
-import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import cache, partial, reduce
-from itertools import product
+from functools import partial, reduce
 from typing import cast
 
 import numpy as np
@@ -31,16 +29,15 @@ from linbayes.core.inference.averages import (
 from linbayes.core.inference.few_draws import DrawnMeans
 from linbayes.core.inference.lifetimes import Horizon, MeanLifetime
 from linbayes.core.inference.varying_lifetimes import VaryingLifetime
-from linbayes.core.integration.points import normal_points
-from linbayes.core.integration.rules import hermite
+from linbayes.core.integration.rules import normal_rule
 from linbayes.core.integration.several import lower_roots
 from linbayes.core.posterior.components import VarianceComponents
+from linbayes.core.posterior.curves import CurvePredictor
 from linbayes.core.posterior.predictor import Predictor
 
 _WORK = 6e6  # the budget of rows × draws × effort, which sets the number of draws
 _STEP = 1e-5  # of central differences in a predictor
 _SMALL_MOVE = 1e-3  # of forward differences in the variance components, in standard errors
-_NODES_BY_DIMENSION = (1, 11, 7, 5)  # on each axis of a Gauss-Hermite product rule
 
 
 def _family_means(family: CompoundFamily, eta: Array) -> Array:
@@ -59,22 +56,6 @@ def _summed_survival(times: Vector, weights: Vector, family: CompoundFamily, eta
     pairs = zip(times, weights, strict=True)
     terms = (weight * family.survival(time, eta) for time, weight in pairs)
     return np.asarray(reduce(operator.add, terms))[None]
-
-
-@cache
-def _normal_rule(size: int) -> tuple[Matrix, Vector]:
-    """Return points, by row, and weights for an average over this many standard normals.
-
-    It is a Gauss-Hermite product rule in a few dimensions, and quasi-random points in more.
-    """
-    if size >= len(_NODES_BY_DIMENSION):
-        points = normal_points(128, size)
-        return points, np.full(len(points), 1 / len(points))
-    nodes, axis_weights = hermite(_NODES_BY_DIMENSION[size])
-    points = np.array(list(product(nodes, repeat=size))).reshape(len(nodes) ** size, size)
-    weights = np.array(list(map(math.prod, product(axis_weights, repeat=size))), float)
-    matters = weights > (1e-4 if size > 1 else 0)  # which drops the corners
-    return points[matters], weights[matters] / weights[matters].sum()
 
 
 def _with_groups(predictor: Predictor) -> Indices:
@@ -106,7 +87,7 @@ class StackedMeans(DrawnMeans):
         link = predictor.family.link
         effort = predictor.n_predictors
         if population:
-            effort *= len(_normal_rule(len(_with_groups(predictor)))[1])
+            effort *= len(normal_rule(len(_with_groups(predictor)))[1])
         if shift is not None:
             function, link = partial(_unlogged_mean, shift), Log(shift)
         elif horizon != Horizon():
@@ -180,7 +161,7 @@ class StackedMeans(DrawnMeans):
         roots = np.moveaxis(lower_roots(self._group_covariances(part, components)), 2, 0)
         moved = eta.copy()
         average: Array | float = 0.0
-        for point, weight in zip(*_normal_rule(len(grouped)), strict=True):
+        for point, weight in zip(*normal_rule(len(grouped)), strict=True):
             for number, root in zip(grouped, roots, strict=True):
                 np.add(eta[number], root @ point, out=moved[number])
             average += weight * self.function(family, moved)
@@ -245,6 +226,12 @@ def mean_response(
     """
     regression = linear(fit)
     horizon = horizon or Horizon()
+    if isinstance(predictor, CurvePredictor) and (
+        population or predictor.sample is not None or any(predictor.n_new)
+    ):
+        from linbayes.core.inference.curve_means import CurveMeans
+
+        return CurveMeans.asked(predictor, n_rows, shift, population)
     if predictor.n_predictors > 1 and regression.scales is not None:
         return StackedMeans.asked(predictor, n_rows(), horizon, shift=shift, population=population)
     if predictor.family.of_times:

@@ -130,7 +130,8 @@ def predictives_of_sums(
     counts the events, and the weight of a row is its number of trials.
     """
     predictor = replace(predictor, posterior=for_new_rows(predictor.posterior))
-    if shift is None and addends.shares is None and isinstance(predictor.family, Gaussian):
+    is_gaussian = isinstance(predictor.family, Gaussian) and predictor.is_linear_in(addends.rows)
+    if shift is None and addends.shares is None and is_gaussian:
         means, spans = addends.totals(addends.means), list(starmap(slice, pairwise(addends.edges)))
         for run in runs(np.arange(len(spans)), _CELLS // len(predictor.mean)):
             yield run, _exact(predictor, [addends.rows.piece(spans[at]) for at in run], means[run])

@@ -5,14 +5,17 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from functools import cache
-from itertools import pairwise
+from itertools import pairwise, product
 
 import numpy as np
 from scipy.special import gammaincinv, ndtr
 
 from linbayes.common.arrays import Matrix, Vector
+from linbayes.core.integration.points import normal_points
 
 _REACH = 7.5  # in sds; a Gaussian has 6e-14 of its mass further out
+
+_NODES_BY_DIMENSION = (1, 11, 7, 5)  # on each axis of a Gauss-Hermite product rule
 
 
 @cache
@@ -83,3 +86,19 @@ def chi_square(dof: float) -> tuple[Vector, Vector]:
     """
     nodes, weights = hermite(2 if dof > 20_000 else 3 if dof > 3000 else 5)
     return 2 * gammaincinv(dof / 2, ndtr(nodes)) / dof, weights
+
+
+@cache
+def normal_rule(size: int) -> tuple[Matrix, Vector]:
+    """Return points, by row, and weights for an average over this many standard normals.
+
+    It is a Gauss-Hermite product rule in a few dimensions, and quasi-random points in more.
+    """
+    if size >= len(_NODES_BY_DIMENSION):
+        points = normal_points(128, size)
+        return points, np.full(len(points), 1 / len(points))
+    nodes, axis_weights = hermite(_NODES_BY_DIMENSION[size])
+    points = np.array(list(product(nodes, repeat=size))).reshape(len(nodes) ** size, size)
+    weights = np.array(list(map(math.prod, product(axis_weights, repeat=size))), float)
+    matters = weights > (1e-4 if size > 1 else 0)  # which drops the corners
+    return points[matters], weights[matters] / weights[matters].sum()

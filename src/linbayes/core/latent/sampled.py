@@ -74,7 +74,7 @@ def resampled(problem: FamilyEvidence, integrated: Integrated) -> GaussianMixtur
     if is_measured and 1 / (weights @ weights) < _ENOUGH_FOR_TAILS:
         return None
 
-    shares, steps, roots = _mixture(
+    shares, steps, roots = skewed_mixture(
         np.asarray(np.linalg.solve(root, (z - mean).T).T, float), weights
     )
     mean, root = signs * mean, signs[:, None] * root
@@ -179,7 +179,7 @@ def _no_narrower(root: Matrix, loadings: Matrix) -> Matrix:
     return np.asarray(root + (axes * np.maximum(1 / sds - 1, 0.0)) @ (axes.T @ root))
 
 
-def _mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
+def skewed_mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
     """Fit a Gaussian mixture to weighted, standardised points, and return shares, means and roots.
 
     EM starts from six components on the two most skewed axes. A slight skew gets one component.

@@ -98,6 +98,8 @@ SHARED = (
     Option("impute", False, "Keep rows that lack a predictor, and fill it in.", typed=bool),
     Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
     Option("censored", None, "In Surv(time, status), the values that mean censored."),
+    Option("start", None, "A parameter of a curve, and its starting value. Repeatable."),
+    Option("parameters", None, "The formula of a curve's parameter. Repeatable."),
 )
 
 WEIGHT_TYPE = Option(

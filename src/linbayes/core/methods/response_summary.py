@@ -39,6 +39,8 @@ class ResponseSummary:
 
 def response_size(column_summary: ColumnSummary, layout: Layout, response: int = 0) -> float:
     """Return the response's sd. With no intercept the terms carry its level, so that counts too."""
+    if layout.response_unit:
+        return layout.response_unit
     moments = column_summary.moments
     column = layout.n_plain + response
     if not varies(moments.factor[:, [column]], moments.mean[[column]] * moments.weight**0.5):
@@ -54,6 +56,8 @@ def summarise_response(family: Family, source: Source, columns: ColumnSummary) -
     if layout.censored:
         above, below, log_times = source.total(_censored_sums)
         events = min(above, below)
+        if layout.response_unit:
+            return ResponseSummary(events, size)
         if family.link.linear:
             return ResponseSummary(events, _uncensored_size(source, columns) if size else 0.0)
         loose = events < _FEW_EVENTS and family.dispersion_parameter is not None

@@ -10,7 +10,7 @@ import operator
 from collections.abc import Callable, Iterator, Sequence, Sized
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Self, TypeAlias
+from typing import TYPE_CHECKING, ClassVar, Self, TypeAlias
 
 import numpy as np
 from scipy.special import expit, logit
@@ -75,6 +75,12 @@ class Predictor:
     kept: KeptLevels | None = None  # the levels that the flat vector holds, if it lacks some
     row_effects: RowEffects | None = None  # of new rows, where the rows denied the family
     noise_shape: NoiseShape | None = None  # likewise, of Gaussian noise
+
+    is_curved: ClassVar[bool] = False  # whether its design is the tangent of a curve
+
+    def is_linear_in(self, rows: Block) -> bool:
+        """Say whether these rows' predictors may be taken as linear in the flat vector."""
+        return True
 
     @property
     def n_predictors(self) -> int:

@@ -106,6 +106,16 @@ class _CorrelatedSet:
         return partials * unexplained
 
 
+def standardiser(grouping: Grouping, mean: Vector, sd: Vector) -> Matrix:
+    """Return the matrix that takes effects on standardised columns to those with these moments."""
+    matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + grouping.shift))))
+    for first, *others in grouping.sets:
+        if grouping.is_intercept(first):
+            slopes = [term for term in others if not grouping.is_intercept(term)]
+            matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
+    return matrix
+
+
 class ExchangeablePrior(GroupPrior):
     """The prior of such a grouping. θ holds each correlated set's sds, and then its pairs."""
 
@@ -139,12 +149,9 @@ class ExchangeablePrior(GroupPrior):
     @cached_property
     def _standardiser(self) -> Matrix:
         """The matrix that takes effects on the standardised columns to those on the design's."""
-        grouping, mean, sd = self.grouping, self.columns.mean, self.columns.sd
-        matrix = np.diag(1 / or_one(np.where(sd > 0, sd, np.abs(mean + grouping.shift))))
-        for first, *slopes in grouping.sets:
-            if grouping.is_intercept(first):
-                matrix[first, slopes] = -mean[slopes] * matrix.diagonal()[slopes]
-        return matrix
+        if self.grouping.standardiser is not None:
+            return self.grouping.standardiser
+        return standardiser(self.grouping, self.columns.mean, self.columns.sd)
 
     def root(self, theta: Matrix, unit: float, fixed: Vector) -> LevelRoot:
         factors, units = [], self.units(unit)

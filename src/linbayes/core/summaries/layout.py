@@ -103,6 +103,8 @@ class Grouping:
     process: str = ""
     options: Mapping[str, float] = field(default_factory=dict)
     points: str = ""  # its columns of times and series. With the same, a row has the same level.
+    # A curve's columns are slopes and give no unit, so this takes standardised effects to its own.
+    standardiser: Matrix | None = None
 
     @property
     def n_levels(self) -> int:
@@ -202,6 +204,7 @@ class Layout:
     constants: range = range(0)
     further: tuple[tuple[Layout, slice], ...] = ()  # each of those, and its coefficients' places
     cuts: range = range(0)  # the places of those that are minus a cut point
+    response_unit: float = 0.0  # of a response in η's units, where its offset would hide that
 
     @property
     def noise(self) -> Layout | None:

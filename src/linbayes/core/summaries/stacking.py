@@ -50,8 +50,9 @@ class Stacking:
         """Return the stacking of a model's formulas, followed by these constant predictors."""
         names = (*layout.formulas, *constants)
         widths = [formula.n_slopes for formula in (layout, *layout.formulas.values())]
+        numbers = {name: number for number, name in enumerate(names, 1)}  # any other is the mean's
         of_terms = (
-            np.array([("", *names).index(label) for label in group.labels], np.intp)
+            np.array([numbers.get(label, 0) for label in group.labels], np.intp)
             for group in layout.groups
         )
         return Stacking(names, (*widths, *[0] * len(constants)), tuple(of_terms), False, n_cuts)

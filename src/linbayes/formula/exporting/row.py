@@ -81,6 +81,11 @@ VALUES: Mapping[str, Callable[..., Expression]] = {
     "exp": partial(tree.exp, most=_LARGEST_EXPONENT),
     "sqrt": tree.sqrt,
     **{name: partial(call, name) for name in ("abs", "sin", "cos")},
+    "log2": lambda a: tree.log(a) / math.log(2),
+    "log10": lambda a: tree.log(a) / math.log(10),
+    "arctan": partial(call, "atan"),
+    "tanh": lambda a: 1 - 2 / (1 + tree.exp(2 * a)),
+    "expit": lambda a: 1 / (1 + tree.exp(-a)),
     "clip": tree.clip,
     "year": _year,
     "month": _month,
@@ -92,7 +97,7 @@ VALUES: Mapping[str, Callable[..., Expression]] = {
 _DOMAINS: Mapping[str, Callable[..., Expression]] = {
     "/": lambda a, b: ALWAYS if b.is_constant and b.value else call("!=", b, 0),
     "**": _has_power,
-    "log": lambda a: call(">", a, 0),
+    **dict.fromkeys(("log", "log2", "log10"), lambda a: call(">", a, 0)),
     "exp": lambda a: call("<=", a, _LARGEST_EXPONENT),
     "sqrt": lambda a: call(">=", a, 0),
 }

@@ -347,10 +347,14 @@ def _of_term(study: _Study, replicate: learning.Replicate, place: int, sizes: li
     """Return a term's standard error afterwards, and the chance that its interval excludes 0."""
     layout, predictor = study.grid.choice.state.layout, study.grid.mean.predictor
     weights = predictor.of_raw(layout, np.eye(1, layout.n_slopes + 1, place))
+    mean, z = float(weights[0] @ predictor.mean), float(ndtri(0.975))
+    if predictor.is_curved:
+        from linbayes.model.questions.curves import planned_term
+
+        mean, weights = planned_term(study.grid.choice.state, place - 1, len(predictor.mean))
     if predictor.undetermined(weights).any():
         raise InputError("The fit leaves that term undetermined. Use a Bayesian model.")
     loadings = weights[0] @ study.unknowns.root[: weights.shape[1], study.unknowns.spans[0]]
-    mean, z = float(weights[0] @ predictor.mean), float(ndtri(0.975))
     errors, chances = np.transpose([replicate.error_and_clear(mean, loadings, n, z) for n in sizes])
     return {"std_error": errors, "p_clear": chances}
 

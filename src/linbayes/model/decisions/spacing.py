@@ -11,6 +11,7 @@ from linbayes.common.arrays import Vector
 from linbayes.common.columns import Chunk
 from linbayes.errors import InputError
 from linbayes.formula import evaluate
+from linbayes.formula.curves.design import Input
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
 from linbayes.formula.terms.smooth import Smooth
@@ -55,6 +56,9 @@ def _curves(design: Design, variable: FocalVariable, chunk: Chunk) -> Iterator[V
     for node in variable.nodes:
         for part in design.factors[node].parts():
             if (argument := part.argument()) is None:
+                continue
+            if isinstance(part, Input) and part.is_dose and argument.is_column:
+                yield from _if_monotone(part.in_logs(_evaluated(design, argument, chunk)))
                 continue
             yield from _transforms(design, argument, chunk)
             if (

@@ -35,6 +35,10 @@ def _posterior(state: State, simulation: Simulation, n: int, entropy: int) -> di
         term: by_class[0] if len(by_class) == 1 else by_class.T
         for term, by_class in zip(layout.terms, by_term, strict=True)
     }
+    if predictor.is_curved:
+        from linbayes.model.questions.curves import reported_draws
+
+        draws = reported_draws(state, simulation.coefficients)
     # From the same seed, the hyperparameters are those of the same draws.
     fit = state.fit
     if predictor.kept is not None:

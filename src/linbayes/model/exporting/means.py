@@ -35,6 +35,7 @@ from linbayes.model.exporting.averages import (
     mean_under,
     truncated_mean,
 )
+from linbayes.model.exporting.curves import curve_mean
 from linbayes.model.exporting.predictors import Gaussian, RowPredictors
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.effects import request_of
@@ -69,7 +70,15 @@ def exported(state: State, outcome: object, units: str | None, link: bool) -> Ex
     chosen = _chosen(state, outcome, link)
     predictors = RowPredictors(row, fit, fit.predictors()[0 if design.classes else chosen])
     conditions = [is_usable(row)]
-    if link:
+    if predictors.predictor.is_curved:
+        if link or request.shift is not None:
+            raise InputError(
+                "A curve is exported as its own mean, so it takes no link and no units."
+            )
+        value, of_curve = curve_mean(predictors)
+        value = 1 - value if design.classes and not chosen else value
+        conditions += of_curve
+    elif link:
         value = _linear_predictor(predictors, chosen)
     elif design.classes:
         value = _probability(predictors, chosen)

@@ -55,8 +55,8 @@ class RowPredictors:
         variances = []
         for at, group in enumerate(row.design.groups):
             owned = np.flatnonzero(predictor.stacking.of_terms[at] == number).tolist()
-            copies = len(predictor.level_means[at]) // len(self._covariates[at])
-            z = self._covariates[at] * copies  # once for each class
+            copies = len(predictor.level_means[at]) // len(self.covariates[at])
+            z = self.covariates[at] * copies  # once for each class
             coded = row.coded(group.levels.node, group.levels.levels)
             terms += (coded.lookup(predictor.level_means[at][term]) * z[term] for term in owned)
             pairs = combinations_with_replacement(owned, 2)
@@ -74,7 +74,7 @@ class RowPredictors:
         return [np.tensordot(posterior.weights, covariances, 1) for covariances in nodes.groups]
 
     @cached_property
-    def _covariates(self) -> list[list[Expression]]:
+    def covariates(self) -> list[list[Expression]]:
         """What each grouping's effects multiply."""
         return [
             [z - shift for z, shift in zip(self._columns(g), g.grouping.shift, strict=True)]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cached_property, partial
 
 from linbayes.common.columns import Kind, resolve_name
 from linbayes.common.labels import as_number
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.errors import InputError, listing
+from linbayes.formula.curves.design import CurveDesign
+from linbayes.formula.curves.parser import CurveFormula, missing_start, names_a_curve, parse_curve
 from linbayes.formula.dates import check_dates, local_clocks, require_dates
 from linbayes.formula.design import Design
 from linbayes.formula.expressions import Node
@@ -46,6 +48,7 @@ class BoundFormula:
     statuses: Statuses | None  # of `Surv`, unless its status is plainly 0 or 1
     notices: tuple[Notice, ...]
     proportion: bool = False  # the response is a share of trials
+    parameters: dict[str, Formula] = field(default_factory=dict)  # a curve's formulas, by name
 
     @property
     def response(self) -> Node:
@@ -54,13 +57,13 @@ class BoundFormula:
 
     @property
     def formulas(self) -> list[Formula]:
-        return [self.formula, *self.further.values()]
+        return [self.formula, *self.parameters.values(), *self.further.values()]
 
     @cached_property
     def design(self) -> Design:
         """The design before it has learned any levels, ranges or classes."""
         visible = {name for formula in self.formulas for name in (*formula.named, *formula.swept)}
-        return Design(
+        design = Design(
             self.text,
             columns=tuple(name for name in self.table.schema.kinds if name in visible),
             not_in_dot=tuple(name for name in self.not_in_dot if name in visible),
@@ -73,6 +76,10 @@ class BoundFormula:
             proportion=self.proportion,
             statuses=self.statuses,
         )
+        if not isinstance(self.formula, CurveFormula):
+            return design
+        texts = _parameter_texts(self.spec)
+        return CurveDesign.of(design, start=dict(self.spec.start), parameters=texts)
 
     def rows(self, optional: Sequence[str] = ()) -> UsableRows:
         """Return the table's usable rows, which may lack the `optional` predictors."""
@@ -106,14 +113,14 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
     schema = table.schema
     row_design, label_kinds = _bound_row_design(spec.row_design, table)
     not_in_dot = (*sorted(schema.empty | schema.row_labels), *row_design.columns)
-    formula = parse(text, list(schema.kinds), not_in_dot)
+    formula, parameters = _main_formula(spec, text, list(schema.kinds), not_in_dot)
     response = formula.responses[0]
     further_texts = {name: _right_side(name, text) for name, text in spec.further_formulas.items()}
     further = {
         name: _further_formula(name, f"{response.text} {right}", schema, not_in_dot)
         for name, right in further_texts.items()
     }
-    formulas = [formula, *further.values()]
+    formulas = [formula, *parameters.values(), *further.values()]
     nodes = [node for part in formulas for node in (*part.responses, *part.factors())]
     predictors = [node for part in formulas for node in part.factors()]
 
@@ -149,7 +156,37 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
         nullable=nullable,
         statuses=statuses,
         notices=tuple(Notice("data", warning) for warning in warnings),
+        parameters=parameters,
     )
+
+
+def _main_formula(
+    spec: Spec, text: str, columns: list[str], not_in_dot: Sequence[str]
+) -> tuple[Formula, dict[str, Formula]]:
+    """Parse the formula as terms or as a curve. A curve's parameters may have formulas too."""
+    if spec.start or names_a_curve(text):
+        from linbayes.model.fitting.curves import parameter_formulas, require_fittable
+
+        curve = parse_curve(text, tuple(columns), tuple(spec.start))
+        require_fittable(spec, curve)
+        parse_terms = partial(parse, columns=columns, not_in_dot=(*not_in_dot, *curve.named))
+        return curve, parameter_formulas(_parameter_texts(spec), curve, parse_terms)
+    try:
+        formula = parse(text, columns, not_in_dot)
+    except InputError as error:
+        if advice := missing_start(text, columns):
+            error.args = (f"{error}\n{advice}",)
+        raise
+    if spec.parameters:
+        raise InputError(
+            "parameters gives formulas to the parameters of a curve, and this formula is none. "
+            "Write a named curve, as in y ~ hill(dose), or give start."
+        )
+    return formula, {}
+
+
+def _parameter_texts(spec: Spec) -> dict[str, str]:
+    return {key: _right_side(f"parameter {key}", text) for key, text in spec.parameters.items()}
 
 
 def _bound_row_design(given: RowDesign, table: Table) -> tuple[RowDesign, dict[str, Kind]]:

@@ -70,7 +70,7 @@ def with_retransformation(state: State, rows: UsableRows, census: Census) -> Sta
         level_variance=level_variance,
         gaussian_fit=isinstance(family, Gaussian | Normal),
         centred=state.layout.intercept and isinstance(family, Gaussian | Normal),
-        can_smear=bool(logged) and not state.design.censored,
+        can_smear=bool(logged) and not (state.design.censored or predictor.is_curved),
     )
     return replace(state, retransformation=retransformation)
 

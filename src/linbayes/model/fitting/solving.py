@@ -15,6 +15,7 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.fitting.events import with_finer_baseline
@@ -63,6 +64,8 @@ def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | Non
     """Fit the rows or, with an imputer, pool the fits to many completed tables."""
     design, method = problem.design, problem.method
     require_shapes_hold(design, method, spec)
+    if isinstance(design, CurveDesign) and not problem.has_rows:
+        raise InputError("A curve needs rows, from which its default priors take their units.")
     if not problem.has_rows:
         from linbayes.core.methods.prior_alone import prior_alone
 
@@ -99,6 +102,8 @@ class _Solver:
     def complete(self, rows: UsableRows) -> SolvedDesign:
         """Fit rows that have no holes, and again wherever the fit calls for a finer design."""
         design, run = self.problem.design, partial(self._run, rows=rows)
+        if isinstance(design, CurveDesign):
+            return self._curve(design, rows)
         notices: list[Notice] = []
         if self.problem.is_first_fit:
             design, (fit, average), notices = fit_growing(design, self.problem.method, rows, run)
@@ -111,6 +116,18 @@ class _Solver:
         return SolvedDesign(
             design, shapes.imposed(flat), average, notices=tuple(notices), unshaped=fit
         )
+
+    def _curve(self, design: CurveDesign, rows: UsableRows) -> SolvedDesign:
+        """Fit a curve, whose design then touches it at the estimates."""
+        from linbayes.model.fitting.curves import fitted_curve
+
+        method = self.problem.method
+        rows.keep()
+        design, fit = fitted_curve(design, method, rows)
+        average = (
+            None if self.problem.only_predicts else rows.average(design, method.response_family)
+        )
+        return SolvedDesign(design, self._finished(fit, design, rows), average)
 
     def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:
         """Size the smooths on the first filling of the holes, and then pool many fillings."""

@@ -15,6 +15,7 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.errors import InputError
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, UsableRows
 from linbayes.model.fitting.fit import fit
@@ -30,6 +31,11 @@ from linbayes.model.state import State
 
 def updated(state: State, rows: UsableRows) -> State:
     """Return the model that has also seen these rows."""
+    if isinstance(state.design, CurveDesign):
+        raise InputError(
+            "A curve can't be updated, as every row's part in it depends on the estimates. Refit "
+            "on all the rows."
+        )
     if state.imputation is not None:
         raise InputError(
             "A model that imputes can't be updated: each hole is filled from all the rows at once. "

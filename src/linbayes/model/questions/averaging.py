@@ -15,6 +15,7 @@ from linbayes.common.columns import Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import label_of, sorted_labels
 from linbayes.common.notices import Notice, announce
 from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS
+from linbayes.core.families.links import Link
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
@@ -116,6 +117,8 @@ class Averaging:
         self.request = request
         self.table = table
         self.horizon = horizon
+        # The number and the scale of a curve's parameter, if that is averaged and not the response.
+        self.parameter: tuple[int, Link] | None = None
         self.predictors = linear(state.fit).predictors()
         self.counts, counted_by = counting(request, table, counts)
         self.counts_trials = counts is None
@@ -287,13 +290,19 @@ class Averaging:
             for predictor in self.predictors
         ]
         means = list(map(request.smeared, means))
+        if self.parameter is not None:
+            from linbayes.core.inference.curve_means import ParameterMeans
+
+            means = [ParameterMeans.asked(means[0].predictor, *self.parameter)]
         link, slope = means[0].link, None
         if slope_of is not None:
             slopes = None if link.name == "identity" else means[0].predictor.centred[:, 1:]
             slope = Slope(design, slope_of, slopes, request.state.average)
-        diverges = link.mean_can_diverge and (any(new) or means[0].logged)
+        diverges = link.mean_can_diverge and (any(new) or means[0].logged) and not self.parameter
         # A classical mean is at the estimates, but `predict` averages over a new group's effect.
-        is_one_mean = len(request.state.design.classes) <= 2 and not link.linear
+        is_one_mean = (
+            len(request.state.design.classes) <= 2 and not link.linear and not self.parameter
+        )
         diverges |= any(new) and is_one_mean and request.state.fit.classical
         predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()
         by = None if self.by is None else (self.by, self.kinds[self.by])

@@ -12,6 +12,7 @@ import polars as pl
 from linbayes.common import checks
 from linbayes.common.arrays import row_squares
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
@@ -23,6 +24,7 @@ from linbayes.errors import AbsentError, InputError
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
 from linbayes.formula.terms.varying import Varying
+from linbayes.model.questions import curves
 from linbayes.model.questions.monotone import before_projection, is_flat
 from linbayes.model.state import State
 
@@ -40,10 +42,14 @@ def joined(tables: Sequence[Columns]) -> Columns:
     return {key: [value for table in tables for value in table[key]] for key in tables[0]}
 
 
-def contrast(state: State, weights: Mapping[str, float], level: float) -> Columns:
+def contrast(
+    state: State, weights: Mapping[str, float], level: float, part: str | None = None
+) -> Columns:
     """Return a weighted sum of coefficients with its interval, for each class or response."""
     if not isinstance(weights, Mapping) or not weights:
         raise InputError('contrast takes a weight by term: contrast({"a": 1, "b": -1}).')
+    if part is not None:
+        weights = curves.of_part(state, weights, part)
     layout, name = state.layout, ""
     row = np.zeros((1, layout.n_slopes + 1))
     for term, weight in weights.items():
@@ -54,6 +60,8 @@ def contrast(state: State, weights: Mapping[str, float], level: float) -> Column
             name += f" - {multiple}" if weight < 0 else f" + {multiple}"
         else:
             name = f"-{multiple}" if weight < 0 else multiple
+    if isinstance(state.fit, CurveFit):
+        return {"contrast": [name], **curves.contrast(state, row[0, 1:], level)}
     tables = []
     for predictor in linear(state.fit).predictors():
         rows = predictor.of_raw(layout, row)
@@ -77,7 +85,8 @@ def covariance(state: State) -> Columns:
         root = rows[:, : predictor.centred.size] @ predictor.root
         root[predictor.undetermined(rows)] = np.nan
         blocks.append(root @ root.T)
-    matrix, terms = np.vstack(blocks), list(layout.terms)
+    matrix = curves.covariance(state) if isinstance(state.fit, CurveFit) else np.vstack(blocks)
+    terms = list(layout.terms)
     names = layout.outcomes[-(len(matrix) // len(terms)) :]
     headers = (
         terms if matrix.shape[1] == len(terms) else [f"{c}: {t}" for c in names for t in terms]
@@ -119,6 +128,9 @@ def anova(state: State) -> Columns:
 
 def _tests(state: State, predictor: Predictor) -> Iterator[tuple[str, WaldTest]]:
     """Test each plain term after those that do not contain it (type II), and then each smooth."""
+    if predictor.is_curved:
+        yield from curves.tests(state)
+        return
     design, within = state.design, state.design.within_smooths
     terms = design.coding.terms
     plain = [t for t in terms if not t[0].node.is_penalised and name_of(t) not in within]
@@ -176,6 +188,10 @@ def as_prior(state: State) -> Prior:
     fit, layout = state.fit, state.layout
     if not state.bayesian or fit.no_intervals:
         raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
+    if isinstance(fit, CurveFit):
+        raise AbsentError(
+            "A curve's posterior is no Gaussian, so it is no Prior. Refit on all the rows."
+        )
     if state.method.learns_scales(fit, layout):
         raise AbsentError(
             "This model learned some of its prior from the rows (groups, smooths, bases or "

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, groupby, product
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
 from scipy.linalg import block_diag
@@ -29,6 +29,9 @@ from linbayes.model.questions.monotone import keeps_direction
 from linbayes.model.questions.settings import MOST_SETTINGS, FocalVariable, Setting
 from linbayes.model.responses.options import require_times
 from linbayes.model.state import State
+
+if TYPE_CHECKING:
+    from linbayes.core.inference.curve_means import ParameterMeans
 
 _FEW_VALUES = 12
 _MOST_TABULATED = (
@@ -55,6 +58,7 @@ class Question:
     at_least: int | None = None  # of ordered classes: ask of this one and those above it together
     holds_calendar: bool = False  # each row keeps its own month and the like, as its date is set
     names_no_groups: bool = False  # the rows are made up, and stand for the groups' population
+    part: str | None = None  # the parameter of a curve that is asked about, in place of the mean
 
 
 @dataclass(frozen=True)
@@ -92,13 +96,19 @@ class _Asked:
         if (column is not None and not names) or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
         self.averaging = Averaging(
-            request_of(state, question.units, ratio),
+            request_of(state, question.units, ratio and question.part is None),
             table,
             every,
             question.by,
             horizon_of(state, question.time, question.within),
             question.weights,
         )
+        if question.part is not None:
+            from linbayes.model.questions.curves import parameter_of
+
+            self.averaging.parameter = parameter_of(state, question.part)
+            if question.units is not None:
+                raise InputError("units is for the response, and part asks of a parameter.")
         if question.holds_calendar:
             self.averaging.hold_calendar()
         if self.averaging.by in every[len(names) :]:
@@ -107,7 +117,7 @@ class _Asked:
     def require_mean(self, *, of_effects: bool) -> None:
         """Refuse means that the training rows deny, along any column that the question names."""
         names, averaging = [variable.name for variable in self.variables], self.averaging
-        if averaging.horizon == Horizon():
+        if averaging.horizon == Horizon() and averaging.parameter is None:
             columns = [*names, *sorted(averaging.asked.difference(names))]
             averaging.request.require_mean(columns, effects_of=names if of_effects else ())
 
@@ -155,6 +165,8 @@ class _Asked:
             names_no_groups=self.question.names_no_groups,
             **how,
         )
+        if self.averaging.parameter is not None:
+            return map(_in_own_units, cells)
         if (first := self.question.at_least) is None:
             return cells
         return (
@@ -193,6 +205,13 @@ class _Asked:
         if len(self.state.design.classes) > 2 and self.question.at_least is None:
             table["class"] = ClassLabels(table["class"])
         return table
+
+
+def _in_own_units(cell: Cell) -> Cell:
+    """Take the means of a curve's parameter from the scale that it is fitted on to its own."""
+    mean = cast("ParameterMeans", cell.mean)
+    totals, estimates = zip(*map(mean.in_own_units, cell.totals), strict=True)
+    return replace(cell, totals=list(totals), predicted=np.array(estimates))
 
 
 def horizon_of(state: State, time: float | None, within: float | None) -> Horizon:
@@ -363,6 +382,11 @@ def effects(
     if question.at is None and not (variable.is_category or others):
         if ratio or pairs:
             raise InputError(f"{variable.name} is a number, so ratio and pairs need values in at.")
+        if (parameter := asked.averaging.parameter) and not parameter[1].linear:
+            raise InputError(
+                f"{question.part} is fitted on the {parameter[1].scale} scale, so it has no one "
+                f"slope. Give two values of {variable.name} in at."
+            )
         resolve_name(variable.name, table.schema.kinds)
         announce(variable.jumps())
         if variable.name in state.design.nullable.set_aside:
@@ -405,6 +429,10 @@ def _compared(cell: Cell, pairs: list[tuple[int, int]], ratio: bool) -> _Answer:
     """Return the second mean of each pair against the first."""
     totals, mean, predicted = cell.totals, cell.mean, cell.predicted
     if ratio:
-        return _Answer(cell, [Quantity.ratio(totals[b], totals[a], mean) for a, b in pairs], None)
+        ratios = [Quantity.ratio(totals[b], totals[a], mean) for a, b in pairs]
+        estimates = (
+            None if predicted is None else np.array([predicted[b] / predicted[a] for a, b in pairs])
+        )
+        return _Answer(cell, ratios, estimates)
     gaps = None if predicted is None else np.array([predicted[b] - predicted[a] for a, b in pairs])
     return _Answer(cell, [Quantity.of(totals[b] - totals[a], mean) for a, b in pairs], gaps)

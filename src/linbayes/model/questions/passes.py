@@ -182,7 +182,7 @@ def _summed(
 def with_sample(work: Pass, pieces: Parts[Chunk]) -> Parts[Chunk]:
     """Give many rows the column `_FACTOR`, which picks those that take the posterior's draws."""
     mean = work.means[0]
-    if mean.draws is None or mean.link.linear:
+    if mean.draws is None or mean.link.linear or mean.predictor.is_curved:
         return pieces
     n_rows = pieces.fold(len, operator.add) or 0
     if n_rows * max(len(work.rule.settings) / _FEW_SETTINGS, 1) <= _FEW_ROWS:

@@ -10,6 +10,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Chunk
+from linbayes.core.families.curves.tangent import CurveBlock
 from linbayes.core.inference.averages import WeightedRows
 from linbayes.core.summaries.blocks import Block, LevelRows
 from linbayes.formula.design import Design
@@ -127,6 +128,9 @@ def as_part(rows: Block, weight: Vector, averaged: Sequence[Mask]) -> WeightedRo
     """Return the rows as part of an average, with the effects of averaged groups taken out."""
     if not any(mask.any() for mask in averaged):
         return WeightedRows(rows, weight)
+    if isinstance(rows, CurveBlock):  # whose population varies in the parameters' own columns
+        own_z = (z * mask[:, None] for z, mask in zip(rows.own_z, averaged, strict=True))
+        return WeightedRows(rows.without_effects(averaged), weight, tuple(own_z))
     pairs = list(zip(rows.groups, averaged, strict=True))
     groups = (LevelRows(np.where(m, 0, g.codes), np.where(m[:, None], 0.0, g.z)) for g, m in pairs)
     population = tuple(np.where(mask[:, None], group.z, 0.0) for group, mask in pairs)

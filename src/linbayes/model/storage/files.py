@@ -12,6 +12,7 @@ import numpy as np
 
 from linbayes import __version__
 from linbayes.common.notices import Notice, announce
+from linbayes.core.families.curves.tangent import CurveLayout
 from linbayes.core.fits.fit import of_classes, of_numbers
 from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import blank_row
@@ -145,6 +146,8 @@ def _migrated(document: Json, version: int, path: Path) -> Json:
 def _try_out(state: State) -> None:
     """Use every part once, so that parts which don't fit together fail now."""
     design, rows = state.design, blank_row(state.design.layout)
+    if isinstance(layout := design.layout, CurveLayout):
+        rows = layout.at_greatest_inputs(rows)
     if design.classes:
         n_outcomes = of_classes(state.fit).log_proba(rows).shape[1]
     else:

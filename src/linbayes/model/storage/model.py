@@ -5,19 +5,22 @@ from typing import Any, Self
 
 from linbayes.common.columns import Kind
 from linbayes.common.row_design import RowDesign
+from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.logistic import raw_coefficients
 from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import plain
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.model.state import Findings, State
+from linbayes.model.storage.curves import CurveRecord
 from linbayes.model.storage.densities import ClassDensitiesRecord
 from linbayes.model.storage.design import DesignRecord, ParsingRecord
 from linbayes.model.storage.fits import WarningRecord
 from linbayes.model.storage.imputation import ImputationRecord
-from linbayes.model.storage.records import Record, Scalar
+from linbayes.model.storage.records import Record, Scalar, to_value
 from linbayes.model.storage.regression import RegressionRecord
 from linbayes.model.storage.spec import SavedOptions, SpecRecord, option_values
 from linbayes.model.storage.training import (
@@ -81,26 +84,52 @@ class ModelRecord(Record, kw_only=True):
     imputation: ImputationRecord | None = None
     findings: FindingsRecord | None = None
     fit: RegressionRecord | ClassDensitiesRecord
+    curve: CurveRecord | None = None
 
     @classmethod
     def of(cls, state: State) -> Self:
         estimates = [{name: plain(cell) for name, cell in row.items()} for row in state.estimates]
+        design, fit = state.design, state.fit
+        parts: dict[str, object] = {"curve": None}
+        if isinstance(design, CurveDesign) and isinstance(fit, CurveFit):
+            curve = CurveRecord.copy_of(
+                design,
+                start=list(design.start.items()),
+                parameters=list(design.parameters.items()),
+                prior_moments=fit.prior_moments,
+                sample=fit.drawn,
+            )
+            parts = {
+                "design": DesignRecord.of(design),
+                "fit": RegressionRecord.of(fit),
+                "curve": curve,
+            }
         return cls.copy_of(
             state,
+            **parts,
             family=state.family.get("name"),
             link=state.family.get("link"),
             estimates=estimates,
         )
 
     def value(self) -> State:
-        design = self.design.value()
+        design, fit = self.design.value(), self.fit.value()
+        if (curve := self.curve) is not None:
+            start, parameters, point = (
+                dict(curve.start),
+                dict(curve.parameters),
+                curve.point.value(),
+            )
+            design = CurveDesign.of(design, start=start, parameters=parameters, point=point)
+            moments, sample = to_value((curve.prior_moments, curve.sample))
+            fit = CurveFit.of(fit, prior_moments=moments, drawn=sample)
         method = self._method(design)
-        fit = self.fit.value().with_family(method.response_family)
+        fit = fit.with_family(method.response_family)
         return State(
             design=design,
             method=method,
             fit=_with_raw_coefficients(fit, design.layout),
-            **self.arguments("name", "options", "weights", "design", "fit", *_FOR_READERS),
+            **self.arguments("name", "options", "weights", "design", "fit", "curve", *_FOR_READERS),
         )
 
     def _method(self, design: Design) -> Method[Any]:

@@ -67,6 +67,8 @@ class SpecRecord(Record):
     loo: bool
     check: bool
     search: SearchRecord | None = None
+    start: dict[str, float] = {}
+    parameters: dict[str, str] = {}
 
     @classmethod
     def of(cls, spec: Spec) -> Self:

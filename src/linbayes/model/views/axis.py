@@ -11,6 +11,7 @@ from linbayes.common.columns import resolve_name
 from linbayes.common.labels import label_of
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.formula.nulls import hole_name
 from linbayes.formula.parser import parse
@@ -18,6 +19,7 @@ from linbayes.io.interop import Data
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
+from linbayes.model.views.doses import doses_between, least_in_logs
 from linbayes.model.views.sample import Sample, Thinned, Values, as_sample, thinned, thinned_chunk
 from linbayes.model.views.typical import TypicalRows
 
@@ -36,6 +38,8 @@ class Axis:
     name: str
     is_date: bool = False
     levels: tuple[str, ...] = ()  # of a category, which stand at 0, 1 and so on
+    least_in_logs: float | None = None  # on an axis in logs, the least value above 0
+    has_zero: bool = False  # whether such an axis runs on down to 0
 
 
 @dataclass(frozen=True)
@@ -66,6 +70,9 @@ def grid_along(state: State, sample: Sample, x: str | None) -> AxisGrid:
     even = np.linspace(column.min(), column.max(), len(shares))
     values = np.sort(np.append(even, np.quantile(column, shares)))
     axis = Axis(name, is_date=design.kinds[name] == "date")
+    if (least := least_in_logs(design, name, column)) is not None:
+        values = doses_between(least, column, STEPS)
+        axis = Axis(name, least_in_logs=least, has_zero=bool(column.min() == 0))
     if (holes := sample.get(hole_name(name))) is not None:
         column = np.where(holes, np.nan, column)
     return AxisGrid(axis, values, on_axis(design, name, values), on_axis(design, name, column))
@@ -101,6 +108,9 @@ def sample_along(state: State, data: Data, x: str | None) -> tuple[Sample, str |
 
 def _column_to_draw(state: State, sample: Sample, x: str | None) -> str:
     """Return the model's name for `x`. The default is a number, if there is one."""
+    if not x and isinstance(design := state.design, CurveDesign):
+        inputs = list(design.formula.node.columns())
+        x = next((name for name in continuous_columns(state, sample) if name in inputs), None)
     names = [x] if x else sorted(state.design.moving)
     variables = [FocalVariable.of(state, name) for name in names]
     categories = [variable.name for variable in variables if variable.is_category]

@@ -13,6 +13,7 @@ from scipy.special import ndtri
 from linbayes.common import checks
 from linbayes.common.arrays import Matrix, Vector, dense
 from linbayes.common.columns import resolve_name
+from linbayes.core.families.curves.tangent import CurveLayout
 from linbayes.core.fits.fit import Fit
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import INTERCEPT, Layout
@@ -57,7 +58,7 @@ class Slopes:
 def clearest_slopes(model: Fitted | Estimator, data: Data, level: float) -> Slopes:
     """Return the slopes with the largest |z|, scaled by their columns' sds in any data."""
     _, fit, layout = method_fit_and_layout(model)
-    table = fit.coefficients(layout, level)
+    table = fit.every_coefficient(layout, level)
     terms = list(dict.fromkeys(table["term"]))
     outcomes = list(dict.fromkeys(table.get("class") or table.get("response") or [None]))
     are_class_means = "sd" in table
@@ -65,7 +66,9 @@ def clearest_slopes(model: Fitted | Estimator, data: Data, level: float) -> Slop
         not are_class_means and isinstance(model, Fitted) and _share_columns(state_of(model).design)
     )
     sds = None
-    if data is not None and not are_class_means and not share_columns:
+    if data is not None and not (
+        are_class_means or share_columns or isinstance(layout, CurveLayout)
+    ):
         sds = _column_sds(state_of(model), data)
     estimate, lower, upper, error = (
         table[name].reshape(len(outcomes), -1) * (1.0 if sds is None else sds)
@@ -75,6 +78,9 @@ def clearest_slopes(model: Fitted | Estimator, data: Data, level: float) -> Slop
     with np.errstate(divide="ignore", invalid="ignore"):
         clarity = np.nan_to_num(np.abs(estimate / error if has_intervals else estimate)).max(axis=0)
     not_slopes = (INTERCEPT, *layout.lines, *layout.terms[: len(layout.cuts)])
+    if isinstance(layout, CurveLayout):  # whose parameters differ in units far more than effects do
+        levels = tuple(terms[parameter.plain.start] for parameter in layout.curve.parameters)
+        not_slopes = levels if len(levels) < len(terms) else ()
     slopes = [index for index, term in enumerate(terms) if term not in not_slopes] or [0]
     shown = sorted(sorted(slopes, key=lambda index: -clarity[index])[:MOST_TERMS])
     return Slopes(
@@ -133,6 +139,8 @@ def posteriors_in_prior_units(
 ) -> PosteriorsInPriorUnits:
     """Return the coefficients with proper priors that have learned least from the rows."""
     level = checks.interval_level(level)
+    if isinstance(state.layout, CurveLayout) and state.method.bayesian:
+        raise InputError("This plot is not for a curve, whose summary lists its priors.")
     regression = state.fit.regression
     priors = None if regression is None else regression.coefficient_priors(state.layout)
     if priors is None:

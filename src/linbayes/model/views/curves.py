@@ -10,6 +10,7 @@ from linbayes.common import checks
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.formula.terms.series import Times
 from linbayes.io.interop import Data
@@ -37,6 +38,7 @@ from linbayes.model.views.bands import (
     predicted_curves,
     upper_ratings_curve,
 )
+from linbayes.model.views.doses import Mark, mark_of
 from linbayes.model.views.following import Following
 from linbayes.model.views.sample import MOST_CURVES, Sample, Values, as_chunk
 from linbayes.model.views.typical import TypicalRows
@@ -76,6 +78,7 @@ class Layer:
     curves: list[Curve]
     draw_positions: Values
     draws: Matrix  # (draw_positions, draws)
+    mark: Mark | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -144,6 +147,8 @@ def _population_differs(request: Request) -> bool:
     # Under a curved link, the population's mean is not that of an average group.
     if request.shift is not None or state.design.classes or not family.link.linear:
         return True
+    if isinstance(state.design, CurveDesign):
+        return True
     # A series, or a level for each row or two, takes up scatter that the dots must keep.
     return any(
         group.is_series or 3 * group.grouping.n_levels > state.fit.n_rows
@@ -208,7 +213,11 @@ def _along_column(
         curves, draws = curves_and_draws(text, along | repeated)
         if is_split:
             curves = [curve.with_one_band() for curve in curves]
-        layers.append(Layer(dots, positions, curves, positions, draws))
+        mark = None
+        if isinstance(design, CurveDesign):
+            rows, drawn = typical.in_average_group(along | repeated), curves[0].heights
+            mark = mark_of(state, name, rows, options.level, positions, drawn)
+        layers.append(Layer(dots, positions, curves, positions, draws, mark))
     if is_split and adjusted:
         note += ". Dots are data, adjusted to match"
     return FitAlong(

@@ -1,0 +1,1 @@
+"""Fitting a curve: its start, its search, its prior and its posterior."""

@@ -1,0 +1,1 @@
+"""Formulas whose right side is a curve with parameters of its own."""
