@@ -11,6 +11,7 @@ GROUPS = [
     "multilevel",
     "scales",
     "crossed",
+    "visits",
     "survival",
     "over_time",
     "several",

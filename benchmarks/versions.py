@@ -17,7 +17,7 @@ PYTHON_PACKAGES = [
     "dask-ml",
     "numpyro",
 ]
-R_PACKAGES = ["base", "lme4", "mgcv", "glmmTMB", "survival", "ordinal", "mice"]
+R_PACKAGES = ["base", "lme4", "mgcv", "glmmTMB", "survival", "ordinal", "mice", "mmrm", "nlme"]
 R_SCRIPT = """
 found <- installed.packages()[, "Version"]
 for (name in intersect(commandArgs(TRUE), names(found))) writeLines(paste(name, found[name]))

@@ -44,6 +44,7 @@ DATA = wide_table(N).with_columns(
     t=np.random.default_rng(0).permutation(N),
     holed=pl.when(pl.int_range(N) % 7 > 0).then("b"),
     w=pl.col("w") + 1,
+    id=pl.int_range(pl.len()).over("g"),
     date=pl.Series(19_680 + np.random.default_rng(1).integers(70, size=N)).cast(pl.Date),
 )
 # Sorted, the last class and level are first met in the last block.
@@ -65,6 +66,8 @@ KINDS |= {
     "seasons": ("m ~ a + trend(t) + season(t, 4)", "bayes-poisson", {}),
     "varying": ("Surv(u, e) ~ tv(a) + g + s(b)", "cox", {}),
     "varying levels": ("Surv(u, e) ~ a + tv(g, k=5) + (1 | h)", "bayes-hazard", {}),
+    "visits": ("y ~ a + g + us(g | id)", "bayes-linear", {}),
+    "mmrm": ("y ~ a + g + us(g | id)", "reml", {"errors": "kenward-roger"}),
     "trials": ("cbind(m, o) ~ a + g", "logistic", {}),
     "classes": ("k ~ a + g", "bayes-logistic", {}),
     "imputed": ("y ~ a + holed + g", "ols", {"impute": True}),
@@ -75,7 +78,7 @@ KINDS |= {
 QUICK_KINDS = [
     *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
     *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
-    *["calendar", "monotone"],
+    *["calendar", "monotone", "visits", "mmrm"],
 ]
 
 
@@ -202,7 +205,7 @@ QUESTIONS = {
     "validate after": lambda m, rows: dict(m.validate(rows.all, after="t", folds=2)),
     "report": reported,
 }
-LATER = wide_table(N, seed=1).with_columns(t=DATA["t"] + N, holed="b", w=DATA["w"])
+LATER = wide_table(N, seed=1).with_columns(DATA["w"], DATA["id"] + N, DATA["t"] + N, holed="b")
 # A question is asked of every other kind above, unless it is slow or few answer it.
 CHOSEN = {
     "fit": [kind for kind in QUICK_KINDS if kind != "imputed"] + ["varying", "varying levels"],

@@ -48,7 +48,8 @@ def rows_with_t(seed=0):
     data, rng = wide_table(seed=seed), np.random.default_rng([seed, 1])
     t = (pl.col("y") / 3 + rng.normal(size=150)).arctan()
     days = pl.Series(19_680 + rng.integers(70, size=150)).cast(pl.Date)  # around Christmas 2023
-    return data.with_columns(t=t, day=(5 * t).round(), date=days)
+    subjects = pl.int_range(pl.len()).over("g")
+    return data.with_columns(t=t, day=(5 * t).round(), date=days, id=subjects)
 
 
 DATA = rows_with_t()
@@ -127,6 +128,9 @@ def parameters(cases):
 
 
 every_case = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED)
+# A subject has one row at a visit, so these take no counts.
+VISITS = [Case(model, structure="us(g | id)") for model in ("reml", "bayes-linear")]
+with_visits = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED + VISITS)
 
 
 @cache
@@ -156,7 +160,7 @@ def rescaled(name, change):
     return (pl.col(name) + change[2]) * unit, unit
 
 
-@every_case
+@with_visits
 @pytest.mark.parametrize("units", UNITS)
 def test_units_and_offsets_do_not_matter(case, units):
     for_a, for_b, for_y = UNITS[units]
@@ -210,7 +214,7 @@ def test_weights_are_counts(case):
         close(weighted.stats[name], plain.stats[name], case.tolerance(exact))
 
 
-@every_case
+@with_visits
 @pytest.mark.parametrize("extra", [pl.lit(0.1), pl.lit(0.0), 2 * pl.col("a") + 1])
 def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
     data = DATA.with_columns(z=extra)
@@ -305,14 +309,14 @@ def test_too_few_rows_for_a_group_a_smooth_or_the_noise(case, most_refused, mess
     assert np.isfinite(numbers(case.fit(DATA.head(5), "a").predict(DATA.head(5)))[:, 0]).all()
 
 
-@every_case
+@with_visits
 def test_no_rows_are_refused(case):
     for terms in COLUMNS.keys() - ({"0 + a"} if case.model in HAZARDS else set()):
         with pytest.raises(lb.InputError, match="no rows"):
             case.fit(DATA.clear(), terms)
 
 
-@every_case
+@with_visits
 def test_names_not_positions(case):
     holes = pl.DataFrame(
         {"a": [None, np.nan, 1.0], "b": [1.0, 2.0, 3.0], "g": ["west", "east", None]}
@@ -505,7 +509,7 @@ def test_many_rows_find_the_true_coefficients(model, n_rows):
     assert (errors < 7 / np.sqrt(n_rows)).all()
 
 
-@every_case
+@with_visits
 def test_a_prediction_far_outside_the_rows_gets_one_warning(case, tmp_path):
     fitted(case).save(tmp_path / "m.json")
     loaded, new = lb.load(tmp_path / "m.json"), rows_with_t(seed=1)
@@ -520,7 +524,7 @@ def test_a_prediction_far_outside_the_rows_gets_one_warning(case, tmp_path):
     assert f"where b ran from {span}: 2 rows of 150" in str(warning.message)
 
 
-@every_case
+@with_visits
 def test_what_is_left_out_is_counted_with_its_cause(case):
     row = pl.int_range(150)
     data = DATA.with_columns(pl.when(row >= 3).then("a"), pl.when((row - 3).abs() > 1).then("g"))

@@ -167,7 +167,8 @@ class Model(Questions, Exports):
         """Return a table of each group sd and each correlation, with its interval.
 
         Its columns are ``group, term, with, estimate, lower, upper``, where `with` is a
-        correlation's other term. Bayesian estimates are posterior medians.
+        correlation's other term. Bayesian estimates are posterior medians. With us(visit | id),
+        the visits' sds and correlations are listed as those of a grouping `id`.
         """
         layout = self._state.layout
         table = grouped(self._state.fit, layout).group_scales(layout, level)

@@ -43,6 +43,7 @@ from linbayes.formula.terms.surface import Smoothing
 from linbayes.formula.terms.symmetry import term_priors, with_own_priors
 from linbayes.formula.terms.term import Learned, Term, standardised
 from linbayes.formula.terms.varying import Varying, varying_ratios
+from linbayes.formula.terms.visits import Visit, VisitTerm
 
 _BLOCK_CELLS = 2**21  # 16 megabytes of float64
 
@@ -192,7 +193,7 @@ class Design:
         return {
             name
             for node in self.factors
-            if node.op not in (*GROUPINGS, "offset")
+            if node.op not in (*GROUPINGS, "offset") and not node.is_visits
             for name in node.columns()
         }
 
@@ -344,6 +345,13 @@ class Design:
         )
 
     @cached_property
+    def visits(self) -> VisitTerm | None:
+        """The term us(visit | id), if the formula has one."""
+        if (node := self.formula.visits) is None:
+            return None
+        return VisitTerm(cast(Visit, self.factors[node]), cast(Levels, self.factors[node.value]))
+
+    @cached_property
     def layout(self) -> Layout:
         """What the columns mean, in the form that the fitting methods take.
 
@@ -400,6 +408,7 @@ class Design:
             breaks=self.breaks,
             varying=varying_ratios(pieces, self.breaks),
             constants=range(len(coding.names), len(coding.names) + n_constants),
+            visits=self.visits.layout if self.visits else None,
         )
 
     @property
@@ -444,6 +453,7 @@ class Design:
             further=tuple(design.encode(chunk) for design in self.of_further.values()),
             bounds=bounds,
             strata=self.strata_of(chunk),
+            visits=self.visits.rows(chunk) if self.visits else None,
         )
 
     def strata_of(self, chunk: Chunk) -> Indices | None:

@@ -11,7 +11,8 @@ from linbayes.formula.functions import BENDING
 
 COMPARISONS = ("<", "<=", ">", ">=", "==", "!=")
 CENSORED = ("Surv", "between")
-LABELLERS = ("C", "strata")
+VISITS = "us"  # the op of us(visit | id), whose child is the visit and whose value is the grouping
+LABELLERS = ("C", "strata", VISITS)
 SMOOTHS = ("s", "s:", "te")
 SERIES = "in time"  # the op of any term f(t | g) whose effects follow a process in time
 GROUPINGS = ("|", SERIES)  # what effects vary by: levels, or times
@@ -125,6 +126,11 @@ class Node:
     @property
     def is_strata(self) -> bool:
         return self.op == "strata"
+
+    @property
+    def is_visits(self) -> bool:
+        """Whether it is us(visit | id)."""
+        return self.op == VISITS
 
     @property
     def is_offset(self) -> bool:

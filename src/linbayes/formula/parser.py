@@ -14,6 +14,7 @@ from linbayes.formula.expressions import (
     SERIES,
     SMOOTHS,
     STANDARDISERS,
+    VISITS,
     Node,
     column_node,
     grouping_node,
@@ -46,6 +47,7 @@ _APART = {
     "offset": "",
     "group": "",
     "strata": "",
+    VISITS: "",
 }
 
 
@@ -86,6 +88,7 @@ class Formula:
     varying: tuple[RandomEffect, ...]
     strata: tuple[Node, ...]
     nests: tuple[Node, ...] = ()  # the factors that stand before a "/"
+    visits: Node | None = None  # us(visit | id)
 
     def factors(self) -> list[Node]:
         """List each factor once: those of the terms, then offsets, strata and groupings."""
@@ -93,6 +96,7 @@ class Formula:
         of_terms = (factor for term in products for factor in term)
         groupings = [effect.grouping for effect in self.varying]
         groupings += filter(None, [series_node(node) for node in groupings if node.op == SERIES])
+        groupings += [self.visits, self.visits.value] if self.visits else []
         return list(dict.fromkeys([*of_terms, *self.offsets, *self.strata, *groupings]))
 
 
@@ -139,6 +143,8 @@ class FormulaParser(FactorParser):
         for response in responses:
             if (response,) in ordered:
                 raise InputError(f"{response.name} is on both sides of the formula.")
+        if len(apart[VISITS]) > 1:
+            raise InputError("A formula takes one us(), for all of a subject's rows.")
         dotted = (term[0].value for term in self.dot.values())
         swept = tuple(name for name in dotted if name not in self.named)
         return Formula(
@@ -151,6 +157,7 @@ class FormulaParser(FactorParser):
             tuple(node.value for node in apart["group"]),
             tuple(apart["strata"]),
             tuple(self.nests),
+            next(iter(apart[VISITS]), None),
         )
 
     def trials(self) -> Node | None:
@@ -211,6 +218,7 @@ class FormulaParser(FactorParser):
             *apart["offset"],
             *apart["strata"],
             *(node.value.grouping for node in apart["group"]),
+            *(node.value for node in apart[VISITS]),
         ]
         names = (name for node in spent for name in node.columns_outside(lambda p: p.is_calendar))
         unwanted = set(map(column_node, names)) - self.typed
@@ -288,6 +296,22 @@ class FormulaParser(FactorParser):
         text = f"{function}({', '.join([time.text, *before, *after])}{within})"
         times = replace(self.join(text, SERIES, time, *columns), value=function, options=options)
         node = Node(times.text, "group", value=RandomEffect(times, (), True, True))
+        return {frozenset([node]): (node,)}
+
+    def visits(self) -> Terms:
+        """Read us(visit | id), in which several columns may name the subject, as in site:id."""
+        start = self.next
+        self.position += 2
+        visit = self.factor().labelled_part
+        self.expect("|", "a bar and the column of subjects, as in us(visit | id)")
+        columns = [self.column()]
+        while self.take(":"):
+            columns.append(self.column())
+        self.expect(")", '")", as in us(visit | id) or us(visit | site:id)')
+        if not visit.is_column or visit in columns:
+            self.fail("us() takes a column of visits and, after a bar, another of subjects.", start)
+        text = f"{VISITS}({visit.text} | {':'.join(column.text for column in columns)})"
+        node = replace(self.join(text, VISITS, visit), value=grouping_node(tuple(columns)))
         return {frozenset([node]): (node,)}
 
     def remove_product(self, terms: Terms) -> None:
@@ -410,6 +434,8 @@ class FormulaParser(FactorParser):
         is_call = self.next.kind == "name" and self.tokens[self.position + 1].kind == "("
         if is_call and self.next.value in PROCESSES:
             return self.series()
+        if is_call and self.next.value == VISITS:
+            return self.visits()
         factor = self.factor()
         if factor.op == "poly" and factor.options["degree"] == 0:
             return {}  # the intercept is its only power

@@ -146,7 +146,7 @@ def _notes(state: State) -> list[str]:
     """Return the sentences about which rows were used, and the scale of the answers."""
     design, stats = state.design, state.fit.statistics(state.layout)[0]
     notes = []
-    if "n_subjects" in stats:
+    if "n_spans" in stats:
         spans, subjects = counted(stats["n_spans"], "span"), counted(stats["n_subjects"], "subject")
         were_joined = stats["n_spans"] > state.fit.n_rows
         joining = ", joined where they adjoin and are alike" if were_joined else ""
@@ -155,6 +155,9 @@ def _notes(state: State) -> list[str]:
         causes = listing(f"{name} in {count:,}" for name, count in state.missing.items())
         why = f" (no value for {causes})" if causes else ""
         notes.append(f"Left out as incomplete: {counted(state.n_dropped, 'row')}{why}.")
+    if "n_visits" in stats:
+        subjects = counted(stats["n_subjects"], "subject")
+        notes.append(f"There are {subjects}, at up to {stats['n_visits']} visits.")
     notes += holes_sentence(state)
     if dates := response_of(state).dated_columns:
         notes.append(f"Dates ({listing(dates)}) count in days since 1970-01-01.")

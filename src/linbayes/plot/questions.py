@@ -51,8 +51,8 @@ def effects(table: Frame, *, ax: Axes | None = None) -> Axes:
         raise InputError("This plot needs the table that effects, means or contrast returns.")
     n_keys = frame.columns.index("estimate")
     labels = [name for name in frame.columns[n_keys:] if name not in _FIGURES]
-    if labels and labels[-1] in ("df", "df_") and frame[labels[-1]].dtype.is_float():
-        labels.pop()  # degrees of freedom, and not a column of `by`
+    if labels and labels[0] in ("df", "df_") and frame[labels[0]].dtype.is_float():
+        labels.pop(0)  # degrees of freedom, and not a column of `by`
     keys = frame.columns[:n_keys]
     ways = list(frame["groups"][:1]) if "groups" in frame.columns[n_keys:] else []
     notes = [_GROUPS.get(way, label(f"Over {way} groups", 60)) for way in ways]

@@ -42,7 +42,9 @@ def _about_rows(state: State, stats: Mapping[str, Any]) -> list[str]:
     used = [name for name in design.predictors if name in design.moving]
     source = f" from {listing(used, most=8)}" if used else ""
     rows = counted(state.fit.n_rows, "row")
-    if "n_subjects" in stats:
+    if "n_visits" in stats:
+        rows = f"{rows} of {counted(stats['n_subjects'], 'subject')}"
+    if "n_spans" in stats:
         rows = f"{counted(stats['n_subjects'], 'subject')} in {counted(stats['n_spans'], 'span')}"
     if state.row_design.sampled:
         rows += f", weighted by {state.weights} to stand for the population that they came from"

@@ -70,6 +70,10 @@ def usual_scores(request: Request, table: SampledTable) -> tuple[Scores, str]:
             folds = min(most, state.fit.statistics(state.layout)[0]["n_clusters"])
             how = f"Each row was predicted by a fit that never saw its {state.row_design.cluster}."
             return _validated(request, table, folds, None, 0), how + of_drafts
+        if visits := state.layout.visits:
+            folds = min(most, state.fit.statistics(state.layout)[0]["n_subjects"])
+            how = f"Each row was predicted by a fit that never saw its {visits.subject}."
+            return _validated(request, table, folds, None, 0), how + of_drafts
         if state.findings is not None:
             scores = _validated(request, table, FOLDS_WITH_SEARCH, None, 0)
             how = "Each row was predicted by a new search of the other four fifths."

@@ -25,6 +25,7 @@ from linbayes.model.fitting.binding import bind_together
 from linbayes.model.fitting.first_fit import open_rows
 from linbayes.model.fitting.fit import fit
 from linbayes.model.predicting.request import Request
+from linbayes.model.scoring.dealing import Clusters
 from linbayes.model.scoring.evaluation import require_one_to_decide
 from linbayes.model.spec import Options, Spec
 from linbayes.model.state import State
@@ -64,7 +65,11 @@ def comparison(
     require_one_to_decide(requests[0])
     for state in {state.design.formula.responses: state for state in states}.values():
         subject_kinds(state, table)  # refuses spans whose subjects are unknown
-    by_model = [scores_by_row(request, joined(request.state.design, rows)) for request in requests]
+    # A model of visits predicts whole new subjects, so the others must face the same task.
+    subjects = next((Clusters.of(state, rows) for state in states if state.design.visits), None)
+    by_model = [
+        scores_by_row(request, joined(request.state.design, rows), subjects) for request in requests
+    ]
     jacobians = _summed_over_rows(log_jacobians, rows)
     log_scores, squares = np.array(list(map(_mean_scores, by_model))).T
     log_scores = log_scores + jacobians / np.array([state.fit.n for state in states])
@@ -169,7 +174,8 @@ def _overstated(states: list[State], odds: Vector) -> str | None:
 
 def _n_rows(state: State) -> int:
     """Count subjects where there are any, as formulas may join their spans differently."""
-    return int(state.fit.statistics(state.layout)[0].get("n_subjects", state.fit.n_rows))
+    stats = state.fit.statistics(state.layout)[0]
+    return int(stats["n_subjects"] if "n_spans" in stats else state.fit.n_rows)
 
 
 def _unlike_likelihood(states: list[State], state: State) -> str | None:

@@ -15,6 +15,7 @@ from linbayes.common.columns import Chunk
 from linbayes.core.families.curves.named import NamedCurve
 from linbayes.core.linalg.factor import triangularise
 from linbayes.core.methods import registry
+from linbayes.core.methods.reml import RestrictedLikelihood
 from linbayes.core.posterior.hyperparameters import reported_hyperparameters, scale_names
 from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
@@ -42,6 +43,9 @@ def likelihood_of(state: State, rows: UsableRows) -> MaximisedLikelihood:
     fit = state.fit
     if not fit.classical or state.method.sandwiched or getattr(state.method, "penalised", False):
         return MaximisedLikelihood()
+    if state.layout.visits and isinstance(state.method, RestrictedLikelihood):
+        source = rows.source(state.design, state.method.response_family)
+        return MaximisedLikelihood(*state.method.unrestricted(source))
     if state.method.entry.restricted and not state.precisions:
         method = registry.make_method("tobit", state.design.further)
         fit = method.run(rows.source(state.design, method.response_family))
@@ -117,6 +121,7 @@ def _holds(wide: State, narrow: State, rows: UsableRows) -> bool:
         wide.name in (narrow.name, *narrow.method.entry.special_case_of)
         and (outer.formula.responses, outer.strata) == (inner.formula.responses, inner.strata)
         and ("hurdle" in outer.further) == ("hurdle" in inner.further)
+        and inner.formula.visits in (None, outer.formula.visits)
         and inner.further.keys() <= outer.further.keys()
         and set(scale_names(inner.layout)) <= set(scale_names(outer.layout))
     )

@@ -85,17 +85,22 @@ def _by_subject(table: Matrix) -> Matrix:
     return table[first]
 
 
-def scores_by_row(request: Request, rows: UsableRows) -> LeftOutScores | None:
-    """Score each row by a fit without it. Return None if any row then lacks a score."""
+def scores_by_row(
+    request: Request, rows: UsableRows, clusters: Clusters | None = None
+) -> LeftOutScores | None:
+    """Score each row by a fit without it. Return None if any row then lacks a score.
+
+    Any `clusters` are left out whole, in place of the model's own.
+    """
     state = request.state
     if state.fit.no_intervals and not state.design.classes:
         return None
-    if math.isinf(fixed_parameters(state.fit)) and state.fit.n_rows > 20_000:
+    if (clusters or math.isinf(fixed_parameters(state.fit))) and state.fit.n_rows > 20_000:
         return None  # it would take many times the fit itself
     if state.method.sandwiched:  # the formulas for leaving a row out need the model's own errors
         request = replace(request, state=refitted(state, rows))
     held_out: HeldOut[_RowScores] = HeldOut(request, rows, _by_row, add_each)
-    held_out.one_by_one()
+    held_out.one_by_one(clusters=clusters)
     if (total := held_out.total) is None or held_out.n_unpredicted:
         return None
     tables, tallies = total
@@ -108,7 +113,7 @@ def scores_by_row(request: Request, rows: UsableRows) -> LeftOutScores | None:
     counts = np.ones(len(table)) if state.precisions else table[:, 1]
     logs, squares = np.split(table[:, 2:-1], 2, axis=1)
     units = None
-    if Clusters.of(state, rows):
+    if clusters or Clusters.of(state, rows):
         units = table[:, -1]
     elif state.row_design.sampled:
         units = table[:, 0]

@@ -175,7 +175,7 @@ def _in_random_folds(held_out: HeldOut[S], folds: int, seed: int, *, or_fewer: b
         return _fold_count(min(folds, n_units) if or_fewer else folds, n_units, units, rows)
 
     if clusters := Clusters.of(state, rows):
-        count = n_folds_for(len(clusters), "clusters")
+        count = n_folds_for(len(clusters), "subjects" if state.design.visits else "clusters")
         dealt = rows.parts.map(partial(clusters.in_folds, count, seed))
     elif has_spans(rows):
         n_subjects = count_subjects(rows)

@@ -150,7 +150,8 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
     for path in GOLDEN.glob("[23]/*"):
         file = json.loads(gzip.decompress(path.read_bytes()))["file"]
         text += json.dumps(migrations.migrate(file["version"], file["model"]))
-    unreleased = {"crossed_products", "monotone", "residual_noise"}  # no released format has these
+    # No released format has these.
+    unreleased = {"crossed_products", "monotone", "residual_noise", "visits"}
     assert len(kinds) > 8
     assert {kind for kind in kinds if f'"kind": "{kind}"' not in text} == unreleased
 

@@ -238,8 +238,8 @@ class DenseBlockGaussians:
     def stretched(self, columns: Matrix) -> Self:
         return replace(self, root=self.root + columns @ self.root[:, : columns.shape[1]])
 
-    def with_last_columns(self, columns: Matrix) -> Self:
-        repeated = np.broadcast_to(columns, (self.n_nodes, *columns.shape))
+    def with_last_columns(self, columns: Array) -> Self:
+        repeated = np.broadcast_to(columns, (self.n_nodes, *columns.shape[-2:]))
         return replace(self, root=np.concatenate([self.root, repeated], axis=2))
 
     def _root_after(self, columns: Matrix) -> Array:

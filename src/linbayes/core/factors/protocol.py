@@ -334,8 +334,8 @@ class Gaussians(Protocol):
     def stretched(self, columns: Matrix) -> Gaussians:
         """Add `columns` times the plain coefficients' offsets, for `Structure.root_columns`."""
 
-    def with_last_columns(self, columns: Matrix) -> Gaussians:
-        """Add a normal at the end of ξ for each of these `Structure.root_columns`."""
+    def with_last_columns(self, columns: Array) -> Gaussians:
+        """Add a normal at the end of ξ for each of the `Structure.root_columns`, or each node's."""
 
     def with_further(self, columns: Matrix, level_factors: tuple[float, ...]) -> Gaussians:
         """Add such normals at the start of ξ, and widen the levels as `further_root_for` says."""

@@ -259,7 +259,7 @@ def with_proba_intervals(fit: Fit) -> RegressionFit:
 
 def grouped(fit: Fit, layout: Layout) -> RegressionFit:
     """Return the fit, and refuse one that has no group terms."""
-    if not layout.groups:
+    if not (layout.groups or layout.visits):
         raise InputError(
             "This model has no groups. A group term is written as in y ~ x + (1 | site)."
         )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from linbayes.core.fits.classes import Classes
     from linbayes.core.fits.hazards import Baseline
     from linbayes.core.fits.regression import RegressionFit
+    from linbayes.core.fits.visit_noise import VisitNoise
     from linbayes.core.predictive.noise_shape import NoiseShape
 
 
@@ -48,6 +49,11 @@ class Outcome(ABC):
     @property
     def noise(self) -> RegressionFit | None:
         """A separate fit of the log of the noise sd, if there is one."""
+        return None
+
+    @property
+    def visit_noise(self) -> VisitNoise | None:
+        """The covariance of repeated visits, if that stands in the place of σ."""
         return None
 
     @abstractmethod

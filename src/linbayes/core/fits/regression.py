@@ -226,6 +226,7 @@ class RegressionFit(Fit):
             median_of_mean=self.median_of_mean,
             row_effects=self.row_effects,
             noise_shape=self.outcome.noise_shape,
+            visits=visits.covariance if (visits := self.outcome.visit_noise) else None,
         )
 
     def _typical_family(self, response: ResponseFit) -> Family:
@@ -373,9 +374,13 @@ class RegressionFit(Fit):
         return {} if self.scales is None else self.scales.edf | self.scales.test_ranks
 
     def group_scales(self, layout: Layout, level: float) -> Columns:
-        """Return the sds and correlations of the groups' effects."""
+        """Return the sds and correlations of the groups' effects, and then of any visits."""
         assert self.scales is not None
-        return self.scales.table(layout, level)
+        table: Columns = self.scales.table(layout, level)
+        if (visits := self.outcome.visit_noise) is None:
+            return table
+        of_visits = visits.scale_table(layout, level)
+        return {name: [*column, *of_visits[name]] for name, column in table.items()}
 
     def group_effects(self, layout: Layout, level: float) -> Columns:
         """Return the effects of each level of each grouping."""

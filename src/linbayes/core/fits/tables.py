@@ -118,6 +118,8 @@ def summary_tables(fit: RegressionFit, layout: Layout, level: float) -> dict[str
         where = " and ".join(kind for kind, present in kinds.items() if present)
         title = f"Spread {where}, with {100 * level:.6g}% intervals"
         tables[title] = _labelled_scales(fit, layout, level)
+    if visits := fit.outcome.visit_noise:
+        tables |= visits.tables(layout, level)
     if edf := stats.get("edf"):
         shrunk = dict.fromkeys(smooth.kind for smooth in fit.laid_out(layout).smooths)
         title = " and ".join(shrunk).capitalize() or "Smooths"
@@ -134,13 +136,19 @@ def _labelled_scales(fit: RegressionFit, layout: Layout, level: float) -> Column
     """Return the groupings' hyperparameters, with terms such as sd(x) and cor(x, z)."""
     from linbayes.core.posterior.hyperparameters import reported_hyperparameters
 
-    table = fit.group_scales(layout, level)
+    assert fit.scales is not None
+    table: Columns = fit.scales.table(layout, level)
     del table["with"]
     return table | {"term": [named.label for named in reported_hyperparameters(layout)]}
 
 
 def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
     """Tabulate each effect of each level of the groupings that are not series."""
+    if layout.visits and not layout.plain_groups:
+        raise InputError(
+            f"{layout.visits.name} gives no subject an effect of its own. For its sds and "
+            f"correlations, use scales. For such effects, fit (1 | {layout.visits.subject})."
+        )
     if not layout.plain_groups:
         raise InputError("This model has a series, and no groups. For its path, use explain.")
     tables = []

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import cast
 
 import numpy as np
@@ -30,11 +30,14 @@ class Simulation:
     predictor: Predictor
     offsets: Matrix  # of the coefficients, by column
     components: VarianceComponents
+    seed: int = field(default=0, kw_only=True)  # of the subjects' noise at repeated visits
 
     @staticmethod
     def of(predictor: Predictor, n: int, rng: np.random.Generator) -> Simulation:
         """Make n draws."""
-        return Simulation(predictor, *predictor.draws(n, rng))
+        draws = predictor.draws(n, rng)
+        seed = int(rng.integers(2**63)) if predictor.visits else 0
+        return Simulation(predictor, *draws, seed=seed)
 
     def eta(self, rows: Block) -> Array:
         """Return the linear predictors: shape (predictors, rows, draws)."""
@@ -68,6 +71,9 @@ class Simulation:
             drawn = effects.simulated(family, eta, precision, rng)
         if (shape := self.predictor.noise_shape) is not None:
             drawn = mean + np.sqrt(family.link_variance(eta[0])) * shape.drawn(mean.shape, rng)
+        if (visits := self.predictor.visits) is not None and rows.visits is not None:
+            noise = visits.drawn(rows.visits, mean.shape[1], self.seed, rng)
+            drawn = mean + np.sqrt(family.link_variance(eta[0])) * noise
         if shift is None:
             return mean, drawn
         return Log(shift).mean(mean, variance), Log(shift).inverse(drawn)

@@ -25,6 +25,7 @@ from linbayes.core.predictive.mixed import Shares
 from linbayes.core.predictive.of_family import predictive_distribution
 from linbayes.core.predictive.protocol import Predictive
 from linbayes.core.summaries.blocks import Block
+from linbayes.errors import InputError
 from linbayes.parallel.threads import ordered_map, threaded_pass
 
 _WORK = 6e7  # the budget of rows × draws, which sets the number of draws
@@ -136,6 +137,13 @@ def predictives_of_sums(
         for run in runs(np.arange(len(spans)), _CELLS // len(predictor.mean)):
             yield run, _exact(predictor, [addends.rows.piece(spans[at]) for at in run], means[run])
         return
+    if _has_related_rows(addends.rows):
+        if smearing is not None:
+            raise InputError(
+                "The noise of these logs is not Gaussian, so nothing says how a subject's visits "
+                "add up in the original units. Total one visit at a time, or fit the response."
+            )
+        addends = replace(addends, variances=None)  # which would add up as if independent
     # A small sum is skewed and needs many draws, which large ones would leave it no budget for.
     tiers = _TIERS.searchsorted(addends.sizes) * (addends.shares is None)
     for tier in np.unique(tiers):
@@ -167,12 +175,20 @@ def _drawn(
     )
 
 
+def _has_related_rows(rows: Block) -> bool:
+    """Say whether some of these rows are visits of one subject."""
+    return rows.visits is not None and rows.visits.subject_numbers().max(initial=0) + 1 < len(rows)
+
+
 def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Predictive:
     """Return the distribution of each block's sum of Gaussian responses, in closed form."""
     weights = [predictor.gradient_of(rows, np.ones((1, 1, len(rows)))) for rows in by_sum]
-    noises = [np.sum(np.ones(len(rows)) / predictor.precision(rows)) for rows in by_sum]
-    dispersions = np.outer(noises, predictor.require_posterior().dispersions)
     errors = predictor.error_distribution(np.vstack(weights))
+    if predictor.visits is None:
+        noises = np.array([np.sum(np.ones(len(r)) / predictor.precision(r)) for r in by_sum])
+    else:
+        errors, noises = predictor.visits.of_sums(errors, by_sum)
+    dispersions = np.outer(noises, predictor.require_posterior().dispersions)
     return predictive_distribution(Gaussian(), means, errors, dispersions, plug_in=False)
 
 
@@ -212,6 +228,7 @@ def _simulated(
     )
     large = None
     is_worth_trying = len(rows) > _FEW_ROWS and sizes.max() > _TIERS[0]
+    is_worth_trying = is_worth_trying and not _has_related_rows(rows)
     if shares is None and is_worth_trying and len(sizes) * size <= _CELLS:
         large = _large_sums(predictor, numbers, rows, edges, n)
     is_large = np.zeros(len(sizes), dtype=bool) if large is None else large.holds

@@ -105,7 +105,37 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
 def _test_whitened(predictor: Predictor, rows: Matrix) -> WaldTest:
     """Test that some uncorrelated sums of unit variance, with these weights, are all zero."""
     z = rows @ predictor.centred.ravel()
-    return WaldTest(len(z), float(z @ z), _denominator(predictor, rows))
+    factor, denominator = _kenward_roger(predictor, rows) or (1.0, _denominator(predictor, rows))
+    return WaldTest(len(z), factor * float(z @ z), denominator)
+
+
+def _kenward_roger(predictor: Predictor, rows: Matrix) -> tuple[float, float] | None:
+    """Return Kenward and Roger's factor on an F statistic, and its error degrees of freedom.
+
+    They match the statistic's first two moments, and are exact for Hotelling's test and for a
+    balanced analysis of variance. The result is None for other errors, for one sum, whose test is
+    its t, and where so little is known of the variances that no F has those moments.
+    """
+    posterior, q = predictor.as_mixture, len(rows)
+    nodes = satterthwaite_of(posterior)
+    if posterior is None or nodes is None or not nodes.start or posterior.imputations or q == 1:
+        return None
+    loadings = rows @ posterior.gaussians.plain_root(rows.shape[1])
+    covariances = loadings @ loadings.swapaxes(1, 2)
+    changes = np.linalg.solve(covariances[nodes.start], nodes.changes(covariances))
+    a1 = float((np.einsum("aii->a", changes) ** 2).sum())
+    a2 = float(np.einsum("aij,aji->", changes, changes))
+    if a2 < 1e-12:
+        return None
+    b = (a1 + 6 * a2) / (2 * q)
+    g = ((q + 1) * a1 - (q + 4) * a2) / ((q + 2) * a2)
+    v0, v1, v2 = 1 + np.array([g, g - q, g - q - 2]) * b / (3 * q + 2 * (1 - g))
+    inverse_mean = 1 - a2 / q
+    if max(abs(inverse_mean), abs(v1)) < 1e-3:  # at 2 degrees of freedom, both tend to 0
+        return 1.0, 2.0
+    dof = 4 + (q + 2) * v2 / ((inverse_mean / v1) ** 2 * v0 - v2)
+    factor = dof * inverse_mean / (dof - 2)
+    return (float(factor), float(dof)) if dof > 0 and factor > 0 else None
 
 
 def _denominator(predictor: Predictor, rows: Matrix) -> float:

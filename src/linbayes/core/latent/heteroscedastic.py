@@ -11,10 +11,11 @@ from functools import partial
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector, affine, capped_exp
+from linbayes.common.arrays import Matrix, Vector, affine, capped_exp, row_squares
 from linbayes.core.factors.level_sums import sum_levels_in
-from linbayes.core.factors.protocol import Gaussians
+from linbayes.core.factors.protocol import Gaussians, Information
 from linbayes.core.factors.structure import Structure
+from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.gaussian_evidence import GaussianRows
 from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.summaries.blocks import Block, Source
@@ -45,10 +46,15 @@ class NoiseColumns:
     def reweighted(self, slopes: Vector, rows: Block) -> Block:
         return replace(rows, weight=rows.weighted(capped_exp(-2 * self.of(rows) @ slopes)))
 
+    def by_squared_changes(self, axes: Matrix, rows: Block) -> Block:
+        """Weight each row by the squared changes in its log σ² along these columns of moves."""
+        squares = row_squares(2 * self.of(rows) @ axes)
+        return replace(rows, weight=rows.weighted(np.maximum(squares, 1e-100)))
+
 
 @dataclass(frozen=True)
 class Heteroscedastic:
-    """The passes over the rows that the restricted likelihood needs at each value of the slopes."""
+    """The `Noise` of a formula, which passes over the rows at each value of the slopes."""
 
     source: Source
     columns: NoiseColumns
@@ -62,6 +68,18 @@ class Heteroscedastic:
         sums = sum_levels_in(self.source.map(partial(self.columns.reweighted, slopes)), structure)
         sums = sums.about(np.append(prior.shift, prior.dense.mean[0]), sums.structure)
         return GaussianRows.of_sums(sums, np.append(0.0, prior.dense.mean[1:]))
+
+    def log_determinant(self, slopes: Vector) -> float:
+        return 0.0  # as the columns have a mean of 0
+
+    def information(self, slopes: Vector, dof: float) -> Matrix:
+        return 2 * dof * np.eye(len(slopes))  # as is expected where leverages are even
+
+    def second_order(
+        self, slopes: Vector, axes: Matrix, prior: PredictorPrior, structure: Structure
+    ) -> Information:
+        source = self.source.map(partial(self.columns.by_squared_changes, axes))
+        return replace(self, source=source).summed(slopes, prior, structure).sites.cross
 
     def gradient(
         self,
@@ -78,8 +96,9 @@ class Heteroscedastic:
         fitted = _Fitted(structure, prior.shift, prior.dense.mean, gaussians, sigma)
         return self.source.total(partial(_gradient, self.columns, slopes, fitted))[0]
 
-    def require_scatter(self, slopes: Vector) -> None:
+    def require_determined(self, mode: Mode) -> None:
         """Refuse a noise that has run to zero in some rows, whose weight then swamps the rest."""
+        slopes = mode.point[: self.n_slopes]
         reaches = self.source.fold(partial(self.columns.reaches, slopes), _farther)
         if reaches.sum() > math.log(_MOST_UNEVEN):
             raise SeparationError(

@@ -14,13 +14,14 @@ from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mixture import Satterthwaite
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
+from linbayes.core.latent.heteroscedastic import Heteroscedastic
 from linbayes.core.latent.maximum import ZERO, Maximum
 from linbayes.core.latent.restricted import Restricted, Solved
 from linbayes.core.latent.variance_errors import MANY_DEGREES
 from linbayes.core.posterior.classical import ClassicalEstimate, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 
-_STEP = 1e-5  # in standard errors of the hyperparameters, for the derivatives of a variance
+STEP = 1e-5  # in standard errors of the hyperparameters, for the derivatives of a variance
 
 
 @dataclass(frozen=True)
@@ -46,7 +47,7 @@ class Perturbations:
         prior = likelihood.problem.prior.predictors[0]
         is_zero = (np.abs(mode.point) < ZERO) & (np.arange(len(mode.point)) >= likelihood.n_noise)
         axes = Proposal.around(mode, likelihood.is_signed_sd).axes
-        points = np.where(is_zero, 0.0, mode.point) + _STEP * np.pad(axes.T, ((1, 1), (0, 0)))
+        points = np.where(is_zero, 0.0, mode.point) + STEP * np.pad(axes.T, ((1, 1), (0, 0)))
         estimate = likelihood.solve(points[:1])
         rows, sigmas, variances = [], [], []
         for node in range(len(points)):
@@ -57,7 +58,7 @@ class Perturbations:
             sigmas.append(solved.sigma[0])
             variances.append(row_squares(prior.layout.raw(root, prior.shift)))
         if likelihood.problem.learns_dispersion:
-            sigmas[-1] *= 1 + _STEP / math.sqrt(2 * likelihood.dof)
+            sigmas[-1] *= 1 + STEP / math.sqrt(2 * likelihood.dof)
         return Perturbations(
             maximum=maximum,
             axes=axes,
@@ -71,12 +72,12 @@ class Perturbations:
     @cached_property
     def noise_changes(self) -> Vector:
         """The change in log σ² over one standard error, along each axis."""
-        return ((self.sigmas[1:] / self.sigmas[0]) ** 2 - 1) / _STEP
+        return ((self.sigmas[1:] / self.sigmas[0]) ** 2 - 1) / STEP
 
     def degrees_of_freedom(self) -> Vector:
         """Return Satterthwaite's degrees of freedom of each raw coefficient."""
         squares = self.sigmas**2 * self.variances
-        changes = (squares[:, 1:] - squares[:, :1]) / _STEP
+        changes = (squares[:, 1:] - squares[:, :1]) / STEP
         return np.asarray(Satterthwaite.of(squares[:, 0], changes, self.noise_changes).dof)
 
     def conditionals(self, count: int) -> Conditionals:
@@ -106,7 +107,7 @@ class Perturbations:
             dispersions=np.ones(1) if likelihood.noise else self.sigmas[:1] ** 2,
             nodes=self.conditionals(len(self.points) if keeps_all else 1),
             satterthwaite=SatterthwaiteNodes(
-                step=_STEP,
+                step=STEP,
                 noise_changes=self.noise_changes,
                 degrees=degrees,
                 smooth_moves=np.pad(of_smooths, ((0, 0), (0, 1))),
@@ -116,7 +117,7 @@ class Perturbations:
     def noise_slopes(self) -> tuple[Vector, Matrix]:
         """Return the centred coefficients of log σ, and their change along each axis."""
         noise = self.maximum.likelihood.noise
-        assert noise is not None
+        assert isinstance(noise, Heteroscedastic)
         basis, count = noise.columns.basis, noise.n_slopes
         centred = np.append(math.log(self.sigmas[0]), basis @ self.points[0, :count])
         of_slopes = basis @ np.pad(self.axes[:count], ((0, 0), (0, 1)))

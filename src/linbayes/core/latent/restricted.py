@@ -2,28 +2,64 @@
 
 With A the precision of u for a σ of 1, Q the penalised sum of squares and p flat coefficients, it
 is -[log|A| + Q / σ² + (n - p) log 2πσ²] / 2, and is greatest at σ² = Q / (n - p). A point holds the
-slopes of log σ, where the noise has a formula, and then θ, whose sds are ratios to σ.
+slopes of any `Noise`, and then θ, whose sds are ratios to σ.
 """
 
 from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
-from linbayes.common.arrays import Mask, Matrix, Vector
+from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.core.factors.coefficients import Coefficients
-from linbayes.core.factors.protocol import Factor
-from linbayes.core.latent.criterion import Constraint, Reml
+from linbayes.core.factors.protocol import Factor, Gaussians, Information
+from linbayes.core.factors.structure import Structure
+from linbayes.core.integration.mode import Mode
+from linbayes.core.latent.criterion import Constraint, Ml, Reml
 from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
-from linbayes.core.latent.heteroscedastic import Heteroscedastic
 from linbayes.core.latent.problem import average_information, chained
 from linbayes.core.latent.rough_modes import off_zero, rougher_by, scaled_by
+from linbayes.core.priors.learned import PredictorPrior
 from linbayes.core.priors.roots import Roots
 
 _TYPICAL_SD = 0.6  # of a term's effects, over the response's own, to start from
+
+
+class Noise(Protocol):
+    """A covariance σ² R of the rows' noise, in which R has parameters that are called slopes."""
+
+    @property
+    def n_slopes(self) -> int: ...
+
+    def summed(self, slopes: Vector, prior: PredictorPrior, structure: Structure) -> GaussianRows:
+        """Return the rows' sums under R."""
+
+    def log_determinant(self, slopes: Vector) -> float:
+        """Return log |R|, apart from any known weights."""
+
+    def gradient(
+        self,
+        slopes: Vector,
+        prior: PredictorPrior,
+        structure: Structure,
+        gaussians: Gaussians,
+        sigma: float,
+    ) -> Vector:
+        """Return the likelihood's gradient in the slopes. `gaussians` are for a σ of 1."""
+
+    def information(self, slopes: Vector, dof: float) -> Matrix:
+        """Return about the likelihood's curvature in the slopes, to guide a search."""
+
+    def second_order(
+        self, slopes: Vector, axes: Matrix, prior: PredictorPrior, structure: Structure
+    ) -> Information:
+        """Return the rows' products under Σ R⁻¹ dR R⁻¹ dR R⁻¹, over some columns of moves."""
+
+    def require_determined(self, mode: Mode) -> None:
+        """Refuse the end of a search at which the rows don't determine the slopes."""
 
 
 @dataclass(frozen=True)
@@ -47,7 +83,7 @@ class Restricted:
     """The restricted likelihood, which is a `MarginalLikelihood` that needs no warm starts."""
 
     problem: GaussianEvidence  # with an even noise
-    noise: Heteroscedastic | None = None
+    noise: Noise | None = None
     stops_early: bool = False
     uses_gradient: bool = True
 
@@ -63,6 +99,11 @@ class Restricted:
     @property
     def dof(self) -> float:
         return self.problem.n - self.problem.prior.n_flat
+
+    @property
+    def profiled(self) -> Indices | None:
+        """The plain coordinates that are held at their best, and not integrated out."""
+        return None
 
     @property
     def is_signed_sd(self) -> Mask:
@@ -100,6 +141,8 @@ class Restricted:
         variance = squares / self.dof if problem.learns_dispersion else np.ones(len(squares))
         deviance = factor.log_determinant + squares / variance
         deviance += self.dof * np.log(math.tau * variance)
+        if self.noise is not None:
+            deviance += self.noise.log_determinant(points[0, : self.n_noise])
         value = problem.log_jacobian - deviance / 2
         return Solved(rows, factor, step.move, np.sqrt(variance), value)
 
@@ -119,14 +162,14 @@ class Restricted:
 
     def _gradient(self, points: Matrix, solved: Solved) -> Matrix:
         """Return the exact gradient. σ is at its best, so its movement adds nothing."""
-        in_roots = solved.factor.evidence_gradients(solved.standardised)
+        in_roots = solved.factor.evidence_gradients(solved.standardised, self.profiled)
         gradient = chained(self.roots, points, in_roots)
         if self.noise is not None:
             gradient[0, : self.n_noise] = self.noise.gradient(
                 points[0, : self.n_noise],
                 self.problem.prior.predictors[0],
                 self.problem.structure,
-                solved.factor.gaussians(solved.point),
+                solved.factor.gaussians(solved.point, self.profiled),
                 float(solved.sigma[0]),
             )
         return gradient
@@ -139,8 +182,9 @@ class Restricted:
         )
         if self.problem.learns_dispersion:  # σ follows θ, which takes some of θ's information
             information -= np.outer(on_squares, on_squares) / (2 * self.dof)
-        slopes = np.arange(self.n_noise)
-        information[slopes, slopes] = 2 * self.dof  # as is expected where leverages are even
+        if self.noise is not None:
+            slopes = slice(self.n_noise)
+            information[slopes, slopes] = self.noise.information(point[slopes], self.dof)
         return float(solved.value[0]), self._gradient(points, solved)[0], information, self
 
     def rough_start(self, point: Vector) -> Vector | None:
@@ -153,3 +197,21 @@ class Restricted:
         n = self.dof if problem.learns_dispersion else None
         moves = rougher_by(problem.prior, solved.factor, solved.standardised.flat[0], n)
         return np.append(slopes, scaled_by(theta, moves)) if moves.any() else None
+
+
+@dataclass(frozen=True)
+class Unrestricted(Restricted):
+    """The likelihood itself, which alone can compare formulas that have different plain terms."""
+
+    @property
+    def dof(self) -> float:
+        return self.problem.n
+
+    @property
+    def profiled(self) -> Indices:
+        return Ml(self.criterion.weight).profiled(self.problem.prior)
+
+    def solve(self, points: Matrix) -> Solved:
+        solved = super().solve(points)
+        volume = Ml(self.criterion.weight).flat_volume(self.problem.prior, solved.factor)
+        return replace(solved, value=solved.value + volume)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 from linbayes.common.notices import Notice
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
@@ -42,6 +42,8 @@ class BayesLinear(LinearMethod):
     sigma: float | None
     noise: str | None
 
+    takes_visits: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         self.require_one_noise(sigma=self.sigma, noise=self.noise)
         if self.noise is not None and self.sigma is not None:
@@ -57,10 +59,12 @@ class BayesLinear(LinearMethod):
         return True
 
     def require_terms(self, layout: Layout) -> None:
+        self.require_beside_visits(layout)
         super().require_terms(layout)
         if (layout.has_scales or layout.noise) and not (self.prior == "weak" or self._stated):
             raise InputError(
-                "With groups, smooths or a model of the noise, the prior is the default or a Prior."
+                "With groups, smooths, us() or a model of the noise, the prior is the default or "
+                "a Prior."
             )
 
     @property
@@ -113,7 +117,9 @@ class BayesLinear(LinearMethod):
 
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         prior = self._prior_sentence(fit, layout)
-        if self.uses_cross_products(layout) and self.known_sigma is None:
+        if layout.visits:
+            prior += " Each correlation between visits is uniform, and their sds are all but flat."
+        elif self.uses_cross_products(layout) and self.known_sigma is None:
             prior += noise_sentence(fit, layout)
         sentences = [prior, *scale_sentences(layout)]
         if self.sigma:
@@ -166,6 +172,10 @@ class BayesLinear(LinearMethod):
         Any other model is fitted from the rows' moments.
         """
         layout, stated = source.layout, self._stated
+        if layout.visits:
+            from linbayes.core.methods.visits import fit_visits
+
+            return fit_visits(self, source, previous, stated)
         if layout.noise:
             from linbayes.core.methods.heteroscedastic import fit_uneven
 

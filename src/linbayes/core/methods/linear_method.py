@@ -40,6 +40,13 @@ class LinearMethod(Method[RegressionFit]):
         if self.se is not None and given:
             raise InputError(f"se gives each row's noise, so it can't go with {listing(given)}.")
 
+    def require_beside_visits(self, layout: Layout) -> None:
+        """Refuse the options and the terms that can't go with us(visit | id), if it has that."""
+        if layout.visits:
+            from linbayes.core.methods.visits import require_beside_visits
+
+            require_beside_visits(self, layout)
+
     @property
     def response_family(self) -> Family:
         return Gaussian()
@@ -111,13 +118,21 @@ class LinearMethod(Method[RegressionFit]):
     def describe(self, fit: RegressionFit, layout: Layout) -> list[str]:
         """Say what known errors or precisions mean for sigma, and if R-squared is uncentred."""
         sentences = []
+        if visits := layout.visits:
+            sentences.append(
+                f"The rows of each {visits.subject} have an unstructured covariance (an MMRM). "
+                "Whether a visit is missed may depend on the subject's earlier responses, but not "
+                "on the missed one. A row is predicted from its own columns, and not from its "
+                "subject's other visits."
+            )
         if self.se is not None:
             sentences.append(
                 f"Each row has the known standard error in {self.se}. A new row without one is a "
                 "true value."
             )
         elif fit.precisions:
-            sentences.append("Weights are precisions, so sigma is that of a row of weight 1.")
+            spread = "each visit's sd" if layout.visits else "sigma"
+            sentences.append(f"Weights are precisions, so {spread} is that of a row of weight 1.")
         if "r_squared" in fit.responses[0].stats and not (layout.intercept or fit.spans_constant):
             sentences.append(
                 "With no intercept, R-squared is uncentred: it compares the fit with zero."

@@ -15,6 +15,7 @@ from linbayes.core.fits.regression import PenaltyPath
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.methods import registry
 from linbayes.core.methods.aliased import aliased_in_fit
+from linbayes.core.methods.options import KENWARD_ROGER
 from linbayes.core.priors.flexible import FLEX
 from linbayes.core.priors.registry import process_of
 from linbayes.core.solvers.problem import LeastSquaresProblem
@@ -45,6 +46,7 @@ class Method(ABC, Generic[F]):
     has_baseline: ClassVar[bool] = False  # whether a baseline hazard takes the intercept's place
     has_pieces: ClassVar[bool] = False  # whether that hazard is constant within pieces of time
     is_ordinal: ClassVar[bool] = False
+    takes_visits: ClassVar[bool] = False  # whether it fits us(visit | id)
 
     @property
     @abstractmethod
@@ -105,6 +107,11 @@ class Method(ABC, Generic[F]):
                 'errors="classical" are the model\'s own, so cluster and survey_strata would have '
                 "no effect. Drop one or the other."
             )
+        if self.errors == KENWARD_ROGER and rows.sets_errors:
+            raise InputError(
+                f"errors=\"{KENWARD_ROGER}\" are the model's own, so they can't go with cluster, "
+                "survey_strata or sampling weights. Drop one or the other."
+            )
         if layout.paths and self.sandwiched:
             raise InputError(
                 "A series has no robust, clustered or survey errors. For many series, drop "
@@ -118,6 +125,12 @@ class Method(ABC, Generic[F]):
 
     def require_terms(self, layout: Layout) -> None:
         """Refuse the terms that it can't fit."""
+        if layout.visits and not self.takes_visits:
+            raise InputError(
+                f"{layout.visits.name} is for reml and bayes-linear, with a measurement that is "
+                "not censored and no model of its noise. Otherwise use "
+                f"(1 | {layout.visits.subject})."
+            )
         kinds = {smooth.kind for smooth in layout.smooths}
         has_only_smooths = not layout.groups and kinds <= {"smooths", OVER_TIME}
         takes_them = self.takes_smooths() if has_only_smooths else self.takes_scales()
@@ -249,6 +262,8 @@ class Method(ABC, Generic[F]):
             raise InputError(
                 "Under sampling weights, leave-one-out has no exact form. Use validate."
             )
+        if visits := source.layout.visits:
+            raise InputError(f"With {visits.name}, a subject is left out whole. Use validate.")
         if source.layout.noise:
             raise InputError("With a model of the noise, leave-one-out has no exact form.")
         if not self.has_leave_one_out():

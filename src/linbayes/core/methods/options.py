@@ -166,8 +166,21 @@ LOGISTIC = (
     Option("max_iter", None, "the most iterations.", whole_number, int),
 )
 # With groups, "auto" allows for how few they are, and "classical" is as in glmer or metafor.
+KENWARD_ROGER = "kenward-roger"
+_ERRORS = _choice("errors", "auto", "classical", "robust", help="the standard errors")
+REML_ERRORS = _choice(
+    "errors", "auto", "classical", "robust", KENWARD_ROGER, help="the standard errors"
+)
+
+
+def _errors_without_reml(name: str, value: object) -> None:
+    if isinstance(value, str) and value == KENWARD_ROGER:
+        raise InputError(f'errors="{KENWARD_ROGER}" are for the model reml (--model reml).')
+    _ERRORS.check(name, value)
+
+
 ERRORS = (
-    _choice("errors", "auto", "classical", "robust", help="the standard errors"),
+    replace(_ERRORS, check=_errors_without_reml),
     Option("cluster", None, "the column within whose levels rows may be alike.", _column),
     Option("survey_strata", None, "the column within whose levels a survey sampled.", _column),
 )

@@ -60,7 +60,9 @@ def _entry(
     # Each family but Poisson's has a dispersion, and says itself what it can't take beside one.
     precisions = precisions or family not in ("", "poisson.Poisson")
     weight_type = o.WEIGHT_TYPE if precisions else o.WEIGHT_TYPE_WITHOUT_DISPERSION
-    errors = o.ERRORS if intervals else ()
+    errors: tuple[o.Option, ...] = o.ERRORS if intervals else ()
+    if traits.get("restricted"):
+        errors = (o.REML_ERRORS, *errors[1:])
     return Entry(title, method, (*options, weight_type, *errors), classifies, family, **traits)
 
 

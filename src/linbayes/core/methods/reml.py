@@ -5,36 +5,41 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.factors.level_sums import LevelSums
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
+from linbayes.core.fits.repeats import Repeats
 from linbayes.core.fits.separate_noise import SeparateNoise
 from linbayes.core.latent.criterion import Reml
 from linbayes.core.latent.gaussian_evidence import GaussianEvidence, GaussianRows
 from linbayes.core.latent.heteroscedastic import Heteroscedastic, NoiseColumns
 from linbayes.core.latent.integral import scale_notices
-from linbayes.core.latent.maximum import highest_maximum
+from linbayes.core.latent.kenward_roger import with_kenward_roger
+from linbayes.core.latent.maximum import Maximum, highest_maximum
 from linbayes.core.latent.meta_analysis import of_studies
 from linbayes.core.latent.reml_estimate import Perturbations
-from linbayes.core.latent.restricted import Restricted
+from linbayes.core.latent.restricted import Noise, Restricted, Unrestricted
 from linbayes.core.latent.sd_intervals import (
     confidence_scales,
     likelihood_sample,
     with_estimates,
 )
+from linbayes.core.latent.unstructured import Unstructured, VisitModel
 from linbayes.core.methods.heteroscedastic import require_rows
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
+from linbayes.core.methods.options import KENWARD_ROGER
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
-from linbayes.core.posterior.classical import ClassicalEstimate
+from linbayes.core.methods.visits import estimated_visits, sums_of_visits
+from linbayes.core.posterior.classical import ClassicalEstimate, satterthwaite_of
 from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.priors.learned import DensePrior
@@ -44,6 +49,8 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 _FINEST = 0.01  # of the estimates' sd: the least unit in which the studies' heterogeneity is sought
+# With fewer degrees of freedom, Satterthwaite's tests of an MMRM reject too often.
+_DEGREES_FOR_EACH_VISIT = 12
 
 
 @dataclass(frozen=True)
@@ -52,11 +59,17 @@ class RestrictedLikelihood(LinearMethod):
 
     noise: str | None
 
+    takes_visits: ClassVar[bool] = True
+
     def __post_init__(self) -> None:
         self.require_one_noise(noise=self.noise)
 
     def takes_scales(self) -> bool:
         return True
+
+    def require_terms(self, layout: Layout) -> None:
+        self.require_beside_visits(layout)
+        super().require_terms(layout)
 
     def centres_powers(self, layout: Layout) -> bool:
         return True
@@ -68,6 +81,12 @@ class RestrictedLikelihood(LinearMethod):
         grouped = any("noise" in group.labels for group in layout.groups)
         if not (layout.noise and (grouped or layout.noise.smooths or self.sandwiched)):
             return self
+        if self.errors == KENWARD_ROGER:
+            self._require_errors(layout)
+            raise InputError(
+                "With groups or smooths in noise, the restricted likelihood is approximate, and "
+                f'has no errors="{KENWARD_ROGER}". Give noise plain terms, or leave errors out.'
+            )
         from linbayes.core.families.normal import Normal
         from linbayes.core.methods.glm import JointRestricted
 
@@ -79,7 +98,7 @@ class RestrictedLikelihood(LinearMethod):
         return [
             *scale_sentences(layout, "maximise the restricted likelihood"),
             *([f"The log of the noise sd follows {self.noise}."] if self.noise else []),
-            _errors_sentence(fit),
+            _errors_sentence(fit, self.errors),
             *super().describe(fit, layout),
         ]
 
@@ -91,19 +110,21 @@ class RestrictedLikelihood(LinearMethod):
         layout = source.layout
         if layout.noise and previous is not None:
             raise refuse_update(self.name, "the model of the noise is")
-        source = source.kept() if layout.noise else source
-        sums, repeats = sums_for(source, previous, self.row_design, self.known_sigma)
+        source = source.kept() if layout.noise or layout.visits else source
+        sums, repeats = self._sums(source, previous)
         design = LeastSquaresProblem(sums.column_summary.moments, layout.plain, self.precisions)
         problem = self._problem(layout, sums, design)
         noise_design = None if layout.noise is None else _noise_design(source, self.precisions)
-        nodes = _estimated(problem, source, noise_design)
+        nodes = Perturbations.around(_maximum(Restricted(problem), source, noise_design))
         joint, joint_mode = nodes.with_sigma
         sample = likelihood_sample(joint, joint_mode)
 
         degrees = nodes.degrees_of_freedom()
         if design.span.directions is not None:
             degrees[undetermined(design)] = np.nan
-        if self.se is not None and layout.plain_groups and self.errors != "classical":
+        if self._adjusts(layout, degrees):
+            posterior = with_kenward_roger(nodes.posterior(degrees), nodes)
+        elif self.se is not None and layout.plain_groups and self.errors != "classical":
             theta, unknown = nodes.points[0], np.isnan(degrees)
             posterior = of_studies(problem, theta, sample, nodes.conditionals(1), unknown)
         else:
@@ -125,8 +146,8 @@ class RestrictedLikelihood(LinearMethod):
             method="restricted maximum likelihood",
             strategy=problem.strategy,
             scales=with_estimates(scales, joint, joint_mode.point, nodes.estimate.factor),
-            sums=None if noise_design else sums,
-            outcome=_separate_noise(nodes, noise_design, design) if noise_design else Numbers(),
+            sums=None if noise_design or layout.visits else sums,
+            outcome=_outcome(nodes, noise_design, design),
             null_space=design.null_space,
             n_rows=design.moments.n_rows,
             weight=design.moments.weight,
@@ -138,6 +159,31 @@ class RestrictedLikelihood(LinearMethod):
             precisions=self.precisions,
         )
         return with_repeats_said(fit, repeats)
+
+    def unrestricted(self, source: Source) -> tuple[float, int]:
+        """Return the greatest likelihood itself, and the number of parameters that it has."""
+        source = source.kept()
+        sums, _ = self._sums(source, None)
+        design = LeastSquaresProblem(
+            sums.column_summary.moments, source.layout.plain, self.precisions
+        )
+        problem = self._problem(source.layout, sums, design)
+        maximum = _maximum(Unrestricted(problem), source, None)
+        return maximum.height(), problem.prior.n_flat + len(maximum.mode.point) + 1
+
+    def _sums(
+        self, source: Source, previous: RegressionFit | None
+    ) -> tuple[LevelSums, Repeats | None]:
+        if source.layout.visits:
+            return sums_of_visits(self, source, previous), None
+        return sums_for(source, previous, self.row_design, self.known_sigma)
+
+    def _adjusts(self, layout: Layout, degrees: Vector) -> bool:
+        """Say whether its errors are Kenward and Roger's: as asked, or for a small MMRM."""
+        if self.errors != "auto" or layout.visits is None:
+            return self.errors == KENWARD_ROGER
+        least = np.nanmin(degrees[layout.reported], initial=np.inf)
+        return bool(least < _DEGREES_FOR_EACH_VISIT * len(layout.visits.labels))
 
     def _problem(
         self, layout: Layout, sums: LevelSums, design: LeastSquaresProblem
@@ -161,18 +207,31 @@ class RestrictedLikelihood(LinearMethod):
         return replace(problem, criterion=Reml(weight))
 
 
-def _estimated(
-    problem: GaussianEvidence, source: Source, noise_design: LeastSquaresProblem | None
-) -> Perturbations:
-    """Maximise the restricted likelihood, and return the fits at its maximum and beside it."""
-    if noise_design is None:
-        likelihood = Restricted(problem, stops_early=problem.strategy.stops_early)
-        return Perturbations.around(highest_maximum(likelihood))
-    basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
-    noise = Heteroscedastic(source, NoiseColumns(noise_design.centre, basis))
-    maximum = highest_maximum(Restricted(problem, noise))
-    noise.require_scatter(maximum.mode.point[: noise.n_slopes])
-    return Perturbations.around(maximum)
+def _maximum(
+    even: Restricted, source: Source, noise_design: LeastSquaresProblem | None
+) -> Maximum[Restricted]:
+    """Maximise a likelihood, once it has any model of the noise in place of an even one."""
+    problem = even.problem
+    noise: Noise
+    if source.layout.visits:
+        model = VisitModel.of(source, problem.prior.predictors[0], problem.structure)
+        noise = Unstructured(model, model.coordinates())
+    elif noise_design is not None:
+        basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
+        noise = Heteroscedastic(source, NoiseColumns(noise_design.centre, basis))
+    else:
+        return highest_maximum(replace(even, stops_early=problem.strategy.stops_early))
+    maximum = highest_maximum(replace(even, noise=noise))
+    noise.require_determined(maximum.mode)
+    return maximum
+
+
+def _outcome(
+    nodes: Perturbations, noise_design: LeastSquaresProblem | None, design: LeastSquaresProblem
+) -> Numbers:
+    if isinstance(noise := nodes.maximum.likelihood.noise, Unstructured):
+        return estimated_visits(nodes, noise)
+    return _separate_noise(nodes, noise_design, design) if noise_design else Numbers()
 
 
 def _flat_basis(design: LeastSquaresProblem) -> Matrix:
@@ -191,8 +250,11 @@ def _dependent(design: LeastSquaresProblem) -> list[Notice]:
     return [dependent_columns(np.array(design.layout.names)[design.span.dependent])]
 
 
-def _errors_sentence(fit: RegressionFit) -> str:
+def _errors_sentence(fit: RegressionFit, errors: str) -> str:
     posterior = fit.responses[0].posterior
+    if (nodes := satterthwaite_of(posterior)) and nodes.kenward_roger is not None:
+        why = "" if errors == KENWARD_ROGER else ", as the subjects are few for so many visits"
+        return f"Standard errors, tests and intervals are Kenward and Roger's{why}."
     if isinstance(posterior, ClassicalEstimate) and posterior.studies is not None:
         return "Tests and intervals are Knapp and Hartung's, and never below a common effect's."
     return "Tests and intervals take Satterthwaite's degrees of freedom."

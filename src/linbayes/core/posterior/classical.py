@@ -10,7 +10,7 @@ from typing import TypeGuard
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, or_one
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
@@ -44,10 +44,18 @@ class SatterthwaiteNodes:
     smooth_moves: Matrix | None = None  # the change in each smooth's sd along each axis
     axes: Matrix | None = None
     tests_by_axis: bool = True  # whether an F test has lmerTest's degrees, or its mean variance's
+    # Columns that Kenward and Roger's adjustment adds to the first node's root. The second node is
+    # then the estimate without them, from which the steps start.
+    kenward_roger: Matrix | None = None
+
+    @property
+    def start(self) -> int:
+        """The node from which the steps start."""
+        return int(self.kenward_roger is not None)
 
     def changes(self, by_node: Array) -> Array:
         """Return how some values change along each axis, given them with the nodes first."""
-        changes = (by_node[1:] - by_node[:1]) / self.step
+        changes = (by_node[self.start + 1 :] - by_node[self.start]) / self.step
         return changes if self.axes is None else np.tensordot(self.axes.T, changes, 1)
 
     def errors(self, squares: Matrix) -> Mixture:
@@ -56,7 +64,10 @@ class SatterthwaiteNodes:
         # A fit too large to keep the other nodes has hyperparameters that are well known.
         if squares.shape[1] == 1:
             return Mixture.single(squares[:, 0], most)
-        errors = Satterthwaite.of(squares[:, 0], self.changes(squares.T).T, self.noise_changes)
+        changes = self.changes(squares.T).T
+        if self.start:  # the degrees of freedom are those of the variance before it is adjusted
+            changes = changes * (squares[:, 0] / or_one(squares[:, 1]))[:, None]
+        errors = Satterthwaite.of(squares[:, 0], changes, self.noise_changes)
         dof = errors.dof if self.axes is None else np.minimum(errors.dof, most)
         return replace(errors, dof=dof, smooth_moves=self.smooth_moves)
 
@@ -110,6 +121,9 @@ class ClassicalEstimate(GaussianMixture):
         if self.restricted is not None and isinstance(nodes, Conditionals):
             nodes = replace(nodes.take(np.zeros(1, np.intp)), moves=nodes.moves)
         gaussians = nodes.gaussians(self.structure)
+        if self.satterthwaite and (adjustment := self.satterthwaite.kenward_roger) is not None:
+            is_first = np.arange(gaussians.n_nodes) == 0
+            return gaussians.with_last_columns(np.multiply.outer(is_first, adjustment))
         if self.studies is None:
             return gaussians
         return gaussians.plain_widened(math.sqrt(self.studies.q))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -17,6 +17,8 @@ from linbayes.core.priors.series import SeriesRoot
 from linbayes.core.summaries.layout import Layout
 
 _EDGES = np.linspace(-3.6, 3.6, 120)  # normal scores, between which each kept quantile stands
+_KEPT = np.diff(ndtr(_EDGES), prepend=0.0, append=1.0)
+_PLACES = np.cumsum(_KEPT) - _KEPT / 2
 
 
 def reported_hyperparameters(layout: Layout) -> list[Reported]:
@@ -58,10 +60,13 @@ class Hyperparameters:
         values: Matrix, weights: Vector, edf: dict[str, float], shares: dict[str, float]
     ) -> Hyperparameters:
         """Summarise a sample by a fixed number of quantiles, with the medians as estimates."""
-        kept = np.diff(ndtr(_EDGES), prepend=0.0, append=1.0)
-        places = np.cumsum(kept) - kept / 2
-        quantiles = np.array([weighted_quantiles(sample, weights, places) for sample in values])
-        return Hyperparameters(quantiles[:, len(kept) // 2], quantiles, kept, edf, shares)
+        quantiles = np.array([weighted_quantiles(sample, weights, _PLACES) for sample in values])
+        return Hyperparameters(quantiles[:, len(_KEPT) // 2], quantiles, _KEPT, edf, shares)
+
+    @staticmethod
+    def of_quantiles(estimates: Vector, quantiles: Callable[[Vector], Matrix]) -> Hyperparameters:
+        """Summarise distributions whose quantiles, at any probabilities, are a function's rows."""
+        return Hyperparameters(estimates, quantiles(_PLACES), _KEPT, {}, {})
 
     def quantiles(self, number: int, probabilities: Vector | Sequence[float] | float) -> Vector:
         return weighted_quantiles(self.values[number], self.weights, probabilities)

@@ -46,6 +46,7 @@ from linbayes.core.summaries.stacking import Stacking
 from linbayes.core.summaries.timeline import NewPoints
 
 if TYPE_CHECKING:
+    from linbayes.core.posterior.visit_covariance import VisitCovariance
     from linbayes.core.predictive.noise_shape import NoiseShape
     from linbayes.core.predictive.row_effects import RowEffects
 
@@ -75,6 +76,7 @@ class Predictor:
     kept: KeptLevels | None = None  # the levels that the flat vector holds, if it lacks some
     row_effects: RowEffects | None = None  # of new rows, where the rows denied the family
     noise_shape: NoiseShape | None = None  # likewise, of Gaussian noise
+    visits: VisitCovariance | None = None  # where a subject's rows are correlated
 
     is_curved: ClassVar[bool] = False  # whether its design is the tangent of a curve
 

@@ -22,6 +22,7 @@ from linbayes.core.summaries.bounds import Bounds, less
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.precisions import packed
 from linbayes.core.summaries.timeline import Neighbours, NewPoints
+from linbayes.core.summaries.visits import VisitRows
 from linbayes.errors import InputError
 from linbayes.parallel.parts import LocalParts, Parts
 from linbayes.parallel.threads import ordered_map, serial_blas, thread_count, threaded_pass
@@ -107,6 +108,8 @@ class Block:
     """
     precision: Vector | None = None
     """These (n,) values divide the rows' dispersions in a family's fit, where `weight` counts."""
+    visits: VisitRows | None = None
+    """With us(visit | id), these are the n rows' subjects and visits."""
 
     @staticmethod
     def of(x: Rows) -> Block:
@@ -139,6 +142,7 @@ class Block:
             incomplete=None if self.incomplete is None else self.incomplete.take(chosen),
             between=tuple(neighbours[chosen] for neighbours in self.between),
             precision=None if self.precision is None else self.precision[chosen],
+            visits=None if self.visits is None else self.visits[chosen],
         )
 
     def read(self, span: slice = slice(None)) -> Rows:
@@ -164,6 +168,7 @@ class Block:
             incomplete=None if self.incomplete is None else self.incomplete.take(span),
             between=tuple(neighbours[span] for neighbours in self.between),
             precision=None if self.precision is None else self.precision[span],
+            visits=None if self.visits is None else self.visits[span],
         )
 
     @property

@@ -11,6 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.linalg import doubled
 from linbayes.core.summaries.timeline import Timeline
+from linbayes.core.summaries.visits import Visits
 
 if TYPE_CHECKING:
     from linbayes.core.summaries.varying import VaryingRatios
@@ -205,6 +206,7 @@ class Layout:
     further: tuple[tuple[Layout, slice], ...] = ()  # each of those, and its coefficients' places
     cuts: range = range(0)  # the places of those that are minus a cut point
     response_unit: float = 0.0  # of a response in η's units, where its offset would hide that
+    visits: Visits | None = None
 
     @property
     def noise(self) -> Layout | None:
@@ -258,7 +260,7 @@ class Layout:
     @property
     def has_scales(self) -> bool:
         """Whether some term has hyperparameters to learn."""
-        return bool(self.smooths or self.groups)
+        return bool(self.smooths or self.groups or self.visits)
 
     @property
     def terms(self) -> tuple[str, ...]:

@@ -23,6 +23,8 @@ from linbayes.formula.terms.term import Entries, Term
 MOST_EFFECTS = 12
 ABSENT = " absent"
 """This starts the level of rows whose table lacks a column. No real label starts with a space."""
+EMPTY = "(empty)"
+"""This is the level of rows to predict whose cell in the column is empty."""
 
 NewLevel: TypeAlias = Any
 """An unseen level is a label for a grouping, and a `Point` for a series. They are never mixed."""

@@ -14,6 +14,7 @@ from linbayes.formula.terms.smooth import Smooth
 from linbayes.formula.terms.surface import Surface, VaryingSlope
 from linbayes.formula.terms.term import Learned, Offset, Term
 from linbayes.formula.terms.varying import Varying
+from linbayes.formula.terms.visits import Visit
 
 TERMS: dict[str, type[Term]] = {
     "poly": Polynomial,
@@ -37,6 +38,8 @@ def term_for(node: Node, learned: Learned) -> Term:
     """Return the term that codes a factor: by its function, or else by what its values are."""
     if node.op in TERMS:
         return TERMS[node.op](node, learned)
+    if node.is_visits:
+        return Visit(node, learned)
     if node.is_grouping:
         return Levels(node, learned)
     if evaluate.is_categorical(node, learned.kinds):

@@ -75,6 +75,11 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
             f"to_arviz needs a Bayesian regression or logistic model, and this is {state.name}."
         )
     layout = state.layout
+    if layout.visits:
+        raise InputError(
+            f"to_arviz gives each row a likelihood of its own, which {layout.visits.name} rules "
+            "out. For draws, use sample, and to leave subjects out, use validate."
+        )
     size = layout.n_slopes + 1 + sum(g.n_levels * len(g.terms) for g in layout.plain_groups)
     n = _CHAINS * checks.whole_number("draws", draws, high=_MOST_CELLS / _CHAINS / size)
     request = Request(state)

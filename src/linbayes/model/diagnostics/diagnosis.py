@@ -13,9 +13,10 @@ import polars as pl
 
 from linbayes.common.columns import Chunk, Kind, match_name
 from linbayes.common.notices import Notice, announce, kept_notices
-from linbayes.core.fits.fit import Columns
+from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.hat import hat_form, leverages
 from linbayes.core.inference.residual_tests import bends
+from linbayes.core.summaries.visits import VisitRows
 from linbayes.errors import InputError, counted
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
@@ -145,6 +146,14 @@ def _complete_rows(request: Request, table: SampledTable) -> tuple[Chunk, Usable
     return completed(state, rows, usable.weights), usable
 
 
+def _innovations(state: State, visits: VisitRows, scores: ScoreResiduals) -> ScoreResiduals:
+    """Take from each residual what its subject's earlier visits foretold, as checks need."""
+    noise = linear(state.fit).outcome.visit_noise
+    assert noise is not None
+    z = noise.covariance.innovations(visits, scores.residuals.z)
+    return scores._replace(residuals=replace(scores.residuals, z=z))
+
+
 def _examined(
     state: State, rows: Chunk, weights: str | None, in_training: bool
 ) -> list[Examination]:
@@ -153,6 +162,8 @@ def _examined(
     block = response.encode(rows, weights)
     examined = response.score_residuals(rows, block, weights, in_training=in_training)
     has_leverage = in_training and not (state.fit.no_intervals or state.method.sandwiched)
+    if block.visits is not None:
+        examined, has_leverage = [_innovations(state, block.visits, examined[0])], False
     clusters = cluster_codes(state, rows)
     examinations = [
         Examination(
@@ -206,7 +217,7 @@ def _samples_of_related_rows(
 ) -> list[list[Examination]]:
     """Examine samples of whole groups and of runs in time, where the table is too large to hold."""
     state = first.state
-    if table.n_read <= len(table.rows) or state.row_design.subject:
+    if table.n_read <= len(table.rows) or state.row_design.subject or state.design.visits:
         return []
     in_model = (
         group.levels.node.columns()[0] for group in state.design.groups if not group.is_series

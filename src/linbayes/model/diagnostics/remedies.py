@@ -7,8 +7,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
 from linbayes.core.methods import registry
+from linbayes.core.methods.options import KENWARD_ROGER
 from linbayes.core.priors.stated import NormalInverseGamma
-from linbayes.errors import listing
+from linbayes.errors import listing, quoted
 from linbayes.formula.rewriting import left_side, right_side
 from linbayes.model.state import State
 
@@ -33,9 +34,16 @@ class Remedy:
 
     def for_model(self, state: State) -> Remedy:
         """Return the remedy, with whatever else of this model's call must change for it to fit."""
+        if (visits := state.layout.visits) and self.options:
+            return Remedy(
+                advice=f"A transform of the response, as {visits.name} can't go with "
+                f"{listing(f'{name}={quoted(value)}' for name, value in self.options.items())}"
+            )
         given = {name: value for name, value in state.spec.options.items() if value is not None}
         model = self.options.get("model")
         without = [name for name in given if model and model not in registry.owners(name)]
+        if model and given.get("errors") == KENWARD_ROGER:
+            without.append("errors")
         is_latent = self.has_scales or not self.options.keys() <= _FOR_ANY_MODEL
         prior = given.get("prior")
         # Those priors are for plain models, and their words mean nothing to another family.

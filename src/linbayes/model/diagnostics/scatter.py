@@ -12,10 +12,12 @@ import numpy as np
 from scipy.special import bdtr, chdtrc
 
 from linbayes.common.arrays import dense, or_one
+from linbayes.common.columns import Categories
 from linbayes.core.inference.residual_tests import Residuals, ResidualTest
 from linbayes.core.inference.studies import heterogeneity
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import less_offset
+from linbayes.core.summaries.visits import MOST_VISITS
 from linbayes.formula.expressions import column_node
 from linbayes.model.diagnostics.examination import SHARE, Examination
 from linbayes.model.diagnostics.findings import CHANCE, USUAL_CHANCE, Evidence, Finding, judged
@@ -37,6 +39,8 @@ def needs_log(exam: Examination) -> Finding | None:
     """Make Box and Cox's comparison of y and log y, by least squares within any groups."""
     design, counts, block = exam.design, exam.counts, exam.block
     if not exam.response.is_exact_number or design.logged or not exam.has_plain_noise:
+        return None
+    if design.visits:  # an sd that grows over the visits would pass for one that grows with y
         return None
     y = block.y[:, exam.which]
     if y.min() <= 0 or block.offset is not None or block.x.shape[1] > _MOST_LOG_COLUMNS:
@@ -114,6 +118,24 @@ def _noise_term(exam: Examination, name: str) -> str:
     return f"s({term})" if straight.share < 0.8 * exam.noise_patterns[name].share else term
 
 
+def _as_visits(exam: Examination, name: str) -> Remedy | None:
+    """Advise us() in place of a random intercept whose levels each have one row at each value."""
+    state, design = exam.state, exam.design
+    is_plain = not (design.visits or design.further or state.weights or state.imputation)
+    if not (is_plain and state.method.takes_visits and name in exam.rows.columns):
+        return None
+    if state.layout.paths or state.method.known_sigma or len(exam.counts) != len(exam.rows):
+        return None
+    visits = Categories.of(exam.rows.columns[name], boolean=False)
+    for group, rows in zip(design.groups, exam.block.groups, strict=True):
+        n_cells = len(np.unique(rows.codes * len(visits.labels) + visits.codes))
+        is_simple = all(part.is_column for part in group.levels.node.children)
+        if is_simple and n_cells == len(visits.codes) and len(visits.labels) <= MOST_VISITS:
+            terms = (v.text for v in design.formula.varying if v.grouping == group.levels.node)
+            return Remedy((f"us({column_node(name).text} | {group.written})",), tuple(terms))
+    return None
+
+
 def uneven_noise(exam: Examination) -> Finding | None:
     """Test for heteroscedasticity along each column and along the fitted mean.
 
@@ -127,6 +149,7 @@ def uneven_noise(exam: Examination) -> Finding | None:
         remedy = Remedy.setting(noise=f"{so_far} + {term}" if so_far else f"~ {term}", **model)
         if set(term.split(" + ")) <= set(_noise_terms_so_far(exam)):  # so its shape is at fault
             remedy = _remedy_for_skew(exam)
+        remedy = _as_visits(exam, faults[0].about) or remedy
         claim = faults[0].claim
         return (
             f"{claim[0].upper()}{claim[1:]}, so intervals are too wide in some places and too "

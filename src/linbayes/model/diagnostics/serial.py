@@ -150,7 +150,7 @@ def serial(exam: Examination, dates: set[str]) -> Finding | None:
     """Test the residuals' lag-one autocorrelation along each likely time, in each likely series."""
     # A season leaves neighbours as alike as it found them. Other series follow them.
     is_followed = any(process_of(series).mimics_noise for series in exam.state.layout.paths)
-    if exam.state.row_design.cluster or is_followed:
+    if exam.state.row_design.cluster or is_followed or exam.design.visits:
         return None
     columns = _columns(exam)
     evidence, names, series_of = [], [], {}

@@ -218,6 +218,9 @@ class _Mean:
             self._refuse("it has no estimate of a new row's noise")
         if state.precisions and state.weights:
             factor = factor / self.predictors.row.cell(state.weights, "number")
+        if (term := state.design.visits) and (visits := self._fit.outcome.visit_noise):
+            of_visit = self.predictors.row.coded(term.visit.node, term.levels)
+            return factor * of_visit.lookup(visits.covariance.matrix.diagonal())
         if (noise := self.predictors.named("noise")) is None:
             return factor
         if not noise.variance.equals(0):

@@ -13,8 +13,7 @@ import numpy as np
 
 from linbayes.common.columns import Chunk
 from linbayes.common.notices import Notice
-from linbayes.core.summaries.layout import Layout
-from linbayes.errors import counted
+from linbayes.errors import InputError, counted
 from linbayes.formula import evaluate
 from linbayes.formula.design import Design
 from linbayes.formula.terms.group import GroupTerm
@@ -25,6 +24,7 @@ from linbayes.parallel.parts import Parts
 
 def without_aliased_groupings(design: Design, rows: Parts[Chunk]) -> tuple[Design, list[Notice]]:
     """Drop each grouping that is another under a second name, and warn of all that are aliased."""
+    _require_groups_of_subjects(design, rows)
     notices: list[Notice] = []
     redundant: list[str] = []
     for first, second in permutations(_plain(design), 2):
@@ -47,6 +47,21 @@ def without_aliased_groupings(design: Design, rows: Parts[Chunk]) -> tuple[Desig
     for group in _plain(design):
         notices += _also_fixed(design, rows, group)
     return design, notices
+
+
+def _require_groups_of_subjects(design: Design, rows: Parts[Chunk]) -> None:
+    """Refuse a grouping beside us() whose every level is one subject's."""
+    if (visits := design.visits) is None:
+        return
+    for group in _plain(design):
+        seen = rows.fold(
+            partial(_combinations, design, [group.levels, visits.subjects]), operator.or_
+        )
+        if seen and len({level for level, _ in seen}) == len(seen):
+            raise InputError(
+                f"{visits.layout.name} already holds all that a subject's rows share, so a group "
+                f"term for {group.name} can't be told from it. Drop that group term."
+            )
 
 
 def _plain(design: Design) -> list[GroupTerm]:
@@ -110,10 +125,10 @@ def _combinations(design: Design, factors: Sequence[Term], chunk: Chunk) -> set[
     return set(zip(*labels, strict=True))
 
 
-def too_few_for_slopes(layout: Layout, n: float) -> list[Notice]:
+def too_few_for_slopes(design: Design, n: float) -> list[Notice]:
     """Warn of groups with as many correlated effects as rows, in a family with a dispersion."""
     notices = []
-    for group in layout.groups:
+    for term, group in zip(design.groups, design.layout.groups, strict=True):
         size = max(map(len, group.sets))
         if size > 1 and n <= size * len(group.levels):
             text = (
@@ -122,5 +137,19 @@ def too_few_for_slopes(layout: Layout, n: float) -> list[Notice]:
                 "of its slopes can't be told from the noise, so don't rely on either. Use "
                 f"(1 | {group.name}), or more rows for each level."
             )
+            if visit := _only_category(term):
+                text += (
+                    f" If a row is one visit of a subject, us({visit} | {term.written}) is the "
+                    "same model without that noise, in reml or bayes-linear."
+                )
             notices.append(Notice("data", text))
     return notices
+
+
+def _only_category(group: GroupTerm) -> str | None:
+    """Return the column of a category, if its levels are all that varies by this grouping."""
+    factors = [factor for coding, _ in group.parts for term in coding.terms for factor in term]
+    if len(factors) != 1 or not factors[0].levels:
+        return None
+    part = factors[0].node.labelled_part
+    return part.text if part.is_column else None

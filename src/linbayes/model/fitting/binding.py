@@ -115,6 +115,11 @@ def _bind(spec: Spec, text: str, table: Table) -> BoundFormula:
     not_in_dot = (*sorted(schema.empty | schema.row_labels), *row_design.columns)
     formula, parameters = _main_formula(spec, text, list(schema.kinds), not_in_dot)
     response = formula.responses[0]
+    if formula.visits and spec.impute:
+        raise InputError(
+            f"impute can't go with {formula.visits.text}, which allows for missed visits by "
+            "itself. For a baseline covariate that some subjects lack, write fill(x)."
+        )
     further_texts = {name: _right_side(name, text) for name, text in spec.further_formulas.items()}
     further = {
         name: _further_formula(name, f"{response.text} {right}", schema, not_in_dot)
@@ -217,6 +222,10 @@ def _right_side(option: str, text: str) -> str:
 
 def _further_formula(option: str, text: str, schema: Schema, not_in_dot: Sequence[str]) -> Formula:
     formula = parse(text, list(schema.kinds), not_in_dot)
+    if formula.visits:
+        raise InputError(
+            f"{formula.visits.text} goes in the first formula, and not in the {option}."
+        )
     if formula.offsets or formula.strata or not formula.intercept:
         raise InputError(
             f"The formula of the {option} keeps its intercept, and takes no offset or strata."

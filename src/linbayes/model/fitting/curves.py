@@ -96,6 +96,11 @@ def parameter_formulas(
 
 
 def _require_plain_terms(name: str, formula: Formula) -> None:
+    if formula.visits:
+        raise InputError(
+            f"A curve can't go with {formula.visits.text}. Give {name} a random effect for each "
+            "subject, as in (1 | id)."
+        )
     for node in formula.factors():
         is_refused = node.is_offset or node.is_strata or node.is_series or node.is_flexible
         if is_refused or node.is_holiday or node.options.get("shape"):

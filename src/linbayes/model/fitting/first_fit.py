@@ -119,6 +119,6 @@ class FirstFit:
             *dict.fromkeys([*self.bound.notices, *problem.notices]),
             *solution.notices,
             *series_notices(design, fit),
-            *(too_few_for_slopes(design.layout, fit.n) if learns_dispersion else ()),
+            *(too_few_for_slopes(design, fit.n) if learns_dispersion else ()),
             *counts_below_zero(design, method.response_family, fit, solution.census),
         )

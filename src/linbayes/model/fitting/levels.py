@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from linbayes.common.columns import resolve_name
 from linbayes.common.labels import as_number, find_label, label_of, sorted_labels
+from linbayes.core.summaries.visits import MOST_VISITS
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.expressions import Node
 from linbayes.io.columns.infer import Schema
@@ -31,7 +32,7 @@ class Ordered(NamedTuple):
 
 def baselines(stated: Mapping[str, str], factors: list[Node]) -> dict[Node, object]:
     """Return the first level of each factor for which the formula or `stated` chooses one."""
-    factors = [factor for factor in factors if not factor.is_grouping]
+    factors = [factor for factor in factors if not (factor.is_grouping or factor.is_visits)]
     if stated and not factors:
         raise InputError("baseline needs a categorical term, and the formula has none.")
     firsts = {node: node.options["baseline"] for node in factors if "baseline" in node.options}
@@ -53,6 +54,8 @@ class Ordering:
     def levels(self, factor: Node, *, swept: bool) -> Ordered:
         """Return a factor's levels, baseline first. `swept` says that only "." brought it in."""
         levels, warnings = self._sorted(factor)
+        if factor.is_visits:
+            _require_few_visits(factor, len(levels))
         if factor.is_column and len(levels) > max(0.9 * self.n_rows, 7):
             finding = (
                 f"{factor.name} has {len(levels):,} different values in "
@@ -158,6 +161,18 @@ class Ordering:
         if node in self.firsts:
             levels.insert(0, levels.pop(_place(self.firsts[node], levels, node, "baseline")))
         return Ordered(tuple(levels), warnings)
+
+
+def _require_few_visits(term: Node, count: int) -> None:
+    visit, subject = term.labelled_part.text, term.value.name
+    if count > MOST_VISITS:
+        raise InputError(
+            f"{visit} has {count:,} values, and {term.text} takes at most {MOST_VISITS} visits. "
+            "Give it the scheduled visit, and not the day on which a subject came. For many times, "
+            f"use (1 | {subject}) + ar1({visit} | {subject}), or (1 + {visit} | {subject})."
+        )
+    if count < 2:
+        raise InputError(f"{visit} has only one value, so {term.text} has nothing to do. Drop it.")
 
 
 def _by_size(response: Node, labels: Sequence[str]) -> tuple[str, ...]:

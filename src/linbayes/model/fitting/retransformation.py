@@ -59,7 +59,8 @@ def with_retransformation(state: State, rows: UsableRows, census: Census) -> Sta
         distribution = survey.distribution
         edges = {name: _edges(bins, ranges[name]) for name, bins in survey.bins.items()}
     # Where rows come in clusters, chance moves their sums by as much more as it does their level.
-    inflation = max(level_variance / survey.level_variance, 1.0) if state.row_design.cluster else 1
+    in_clusters = state.row_design.cluster or state.design.visits
+    inflation = max(level_variance / survey.level_variance, 1.0) if in_clusters else 1
     columns = examined.fold(partial(_cells, distribution, kinds, edges, inflation), _merged) or {}
     family, logged = state.method.response_family, state.design.logged
     retransformation = Retransformation(

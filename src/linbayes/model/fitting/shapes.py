@@ -87,6 +87,8 @@ def _require_model(name: str, design: Design, method: Method[Any], spec: Spec) -
             f"The {method.name} model takes no shape, as in {name}: standard errors don't hold "
             f"where a curve is flat. Use {_BAYESIAN_TWINS.get(method.name, twin)}."
         )
+    if visits := design.formula.visits:
+        raise InputError(f"{visits.text} can't go with a shape, as in {name}. Drop the shape.")
     if spec.loo or spec.check:
         raise InputError(f"loo and check take no shape, as in {name}. Use validate.")
 

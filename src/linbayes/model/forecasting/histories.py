@@ -129,7 +129,7 @@ def _parts(text: str, columns: Sequence[str], not_in_dot: Sequence[str]) -> tupl
         )
     regressors = [term[0] for term in formula.terms if len(term) == 1]
     plain = [node for node in regressors if is_row_arithmetic(node.labelled_part)]
-    others = formula.offsets or formula.varying or formula.strata
+    others = formula.offsets or formula.varying or formula.strata or formula.visits
     if len(plain) < len(formula.terms) or others or not formula.intercept:
         raise InputError(
             "A forecast's regressors are columns, or arithmetic of them such as log(price) or "

@@ -8,15 +8,14 @@ from dataclasses import replace
 import numpy as np
 
 from linbayes.common.columns import Categories, Chunk
+from linbayes.formula.terms.group import EMPTY
 from linbayes.model.state import State
-
-EMPTY = "(empty)"
 
 
 def with_empty_groups_named(state: State, rows: Chunk, apart: Collection[str] = ()) -> Chunk:
     """Label the empty cells of each column that only names groups, but for those `apart`."""
     design = state.design
-    if not design.groups or rows.complete().all():
+    if not (design.groups or design.visits) or rows.complete().all():
         return rows
     of_series = (group.levels.node.columns() for group in design.groups if group.is_series)
     names = design.dispensable.difference(state.fillable, apart, *of_series) & rows.columns.keys()

@@ -192,6 +192,10 @@ def as_prior(state: State) -> Prior:
         raise AbsentError(
             "A curve's posterior is no Gaussian, so it is no Prior. Refit on all the rows."
         )
+    if layout.visits:
+        raise AbsentError(
+            f"A Prior can't hold the covariance in {layout.visits.name}. Refit on all the rows."
+        )
     if state.method.learns_scales(fit, layout):
         raise AbsentError(
             "This model learned some of its prior from the rows (groups, smooths, bases or "

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from functools import lru_cache, partial
 from typing import cast
@@ -11,7 +11,7 @@ from typing import cast
 import numpy as np
 
 from linbayes.common.arrays import Indices, Vector
-from linbayes.common.columns import Chunk, Column
+from linbayes.common.columns import Categories, Chunk, Column
 from linbayes.common.row_design import RowDesign
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.formula.design import Design
@@ -72,24 +72,30 @@ def by_subject(deck: Deck, chunk: Chunk) -> Chunk:
 class Clusters:
     """The clusters of some rows, each of which a fold takes whole."""
 
-    row_design: RowDesign
+    labels_of: Callable[[Chunk], Categories]
     places: Mapping[str, int]
 
     @staticmethod
     def of(state: State, rows: UsableRows) -> Clusters | None:
-        """Return None unless the rows name clusters, and the model can predict a new one."""
+        """Return None unless the rows name clusters, and the model can predict a new one.
+
+        The subjects of repeated visits are such clusters.
+        """
         row_design, new_rows = rows.row_design, state.fit.new_rows
-        if not (row_design.cluster and new_rows and new_rows.new_clusters):
+        labels_of: Callable[[Chunk], Categories] = row_design.clusters_of
+        if visits := state.design.visits:
+            labels_of = visits.subjects_of
+        elif not (row_design.cluster and new_rows and new_rows.new_clusters):
             return None
-        labels = rows.parts.fold(lambda c: row_design.clusters_of(c).present(), operator.or_)
-        return Clusters(row_design, {label: k for k, label in enumerate(sorted(labels or ()))})
+        labels = rows.parts.fold(lambda chunk: labels_of(chunk).present(), operator.or_)
+        return Clusters(labels_of, {label: k for k, label in enumerate(sorted(labels or ()))})
 
     def __len__(self) -> int:
         return len(self.places)
 
     def in_folds(self, count: int, seed: int, chunk: Chunk) -> Chunk:
-        clusters = self.row_design.clusters_of(chunk)
-        places = np.array([self.places[label] for label in clusters.labels], np.intp)
+        clusters = self.labels_of(chunk)
+        places = np.array([self.places.get(label, -1) for label in clusters.labels], np.intp)
         return with_column(
             chunk, FOLD, Deck(len(self), count, seed).folds_at(places[clusters.codes])
         )

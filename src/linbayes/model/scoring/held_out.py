@@ -160,14 +160,14 @@ class HeldOut(Generic[S]):
             others = pieces.map(partial(_without_fold, deal, fold))
             self._refit_and_score(others, pieces.map(partial(_of_fold, deal, fold)), Keeps.DESIGN)
 
-    def one_by_one(self, *, refits: bool = True) -> None:
+    def one_by_one(self, *, refits: bool = True, clusters: Clusters | None = None) -> None:
         """Leave out each row: by a formula where that is safe, and otherwise by refitting.
 
         The request's model must be a fit to these rows or, without `refits`, to more.
         """
         state, weights = self.request.state, self.rows.weights
         most = _MOST_REFITS if _is_quick_to_refit(state) else _BATCHES
-        if clusters := Clusters.of(state, self.rows):
+        if clusters := clusters or Clusters.of(state, self.rows):
             self.n_batches = None if len(clusters) <= most else _BATCHES
             return self._in_clusters(clusters, self.n_batches or len(clusters))
         pieces = self._pieces(self.rows).numbered(len, placed).kept()

@@ -82,6 +82,8 @@ def refit_cost(state: State) -> RefitCost:
         return RefitCost.VERY_HIGH
     if not is_exact and (layout.paths or (has_many and layout.noise)):
         return RefitCost.VERY_HIGH
+    if layout.visits and state.bayesian:
+        return RefitCost.HIGH
     is_high = layout.paths or (has_many and (layout.formulas or not is_exact))
     return RefitCost.HIGH if is_high else RefitCost.LOW
 

@@ -89,6 +89,11 @@ def _require_searchable(bound: BoundFormula) -> None:
             "search takes one response that is a number or a class. For a censored one, or for "
             "several, write flex(x) for each column and use fit."
         )
+    if visits := bound.formula.visits:
+        raise InputError(
+            f"search takes no {visits.text}. Search with (1 | {visits.value.name}) in its place, "
+            "or name the terms and use fit."
+        )
     if not bound.formula.intercept:
         raise InputError("A searched model always has an intercept. Leave out the - 1.")
     if bound.spec.loo:

@@ -9,6 +9,7 @@ from linbayes.core.fits.many_classes import ManyClasses
 from linbayes.core.fits.numbers import Numbers
 from linbayes.core.summaries.clock import Clock
 from linbayes.core.summaries.varying import VaryingRatios
+from linbayes.model.storage.posteriors import HyperparametersRecord
 from linbayes.model.storage.priors import NormalPriorRecord
 from linbayes.model.storage.records import Floats, Integers, Record
 
@@ -50,6 +51,30 @@ class ResidualNoiseRecord(OutcomeRecord, tag="residual_noise"):
     limits: Floats
     mean_error: float
     shape: NoiseShapeRecord
+
+
+class VisitCovarianceRecord(Record):
+    """The covariance of a subject's visits. A classical one has its change on each error axis."""
+
+    holds = "linbayes.core.posterior.visit_covariance:VisitCovariance"
+
+    matrix: Floats
+    changes: Floats | None
+
+
+class VisitsRecord(OutcomeRecord, tag="visits"):
+    """A number at repeated visits, whose covariance the posterior's dispersions multiply.
+
+    `scales` has each visit's sd and then each pair's correlation, and no dispersion. `attendance`
+    counts the subjects at each visit.
+    """
+
+    holds = "linbayes.core.fits.visit_noise:VisitNoise"
+
+    covariance: VisitCovarianceRecord
+    scales: HyperparametersRecord
+    n_subjects: int
+    attendance: Integers
 
 
 class DistributionalRecord(OutcomeRecord, tag="distributional"):

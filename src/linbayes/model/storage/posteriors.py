@@ -182,7 +182,8 @@ class SatterthwaiteRecord(Record):
     Each component after the first is `difference_step` standard errors along one axis of the
     hyperparameters' error, or else `axes` takes their differences to such axes. `noise_changes`
     and `smooth_changes` are those of the noise's log variance and each smooth's sd along them.
-    With `tests_by_axis`, an F test has lmerTest's degrees of freedom.
+    With `tests_by_axis`, an F test has lmerTest's degrees of freedom. With `kenward_roger`, the
+    first component's root has those further columns, and the differences are from the second.
     """
 
     holds = "linbayes.core.posterior.classical:SatterthwaiteNodes"
@@ -198,6 +199,7 @@ class SatterthwaiteRecord(Record):
     smooth_changes: Floats | None
     tests_by_axis: bool
     axes: Floats | None = None
+    kenward_roger: Floats | None = None
 
 
 class KnappHartungRecord(Record):

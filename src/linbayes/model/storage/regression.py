@@ -21,6 +21,7 @@ from linbayes.model.storage.outcomes import (
     PiecewiseHazardRecord,
     ResidualNoiseRecord,
     TwoClassesRecord,
+    VisitsRecord,
 )
 from linbayes.model.storage.posteriors import HyperparametersRecord, NullSpaceRecord, Posterior
 from linbayes.model.storage.priors import MarginalPriorsRecord, NormalInverseGammaRecord
@@ -154,6 +155,7 @@ class RegressionRecord(FitRecord, tag="regression", kw_only=True):
         NumbersRecord
         | SeparateNoiseRecord
         | ResidualNoiseRecord
+        | VisitsRecord
         | DistributionalRecord
         | TwoClassesRecord
         | ManyClassesRecord

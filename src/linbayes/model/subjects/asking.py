@@ -23,6 +23,7 @@ from linbayes.model.data.subsample import SampledTable
 from linbayes.model.state import State
 from linbayes.model.subjects.adjoining import find_adjoining
 from linbayes.model.subjects.spans import gathered, marks_of, with_rows
+from linbayes.model.subjects.visits import at_every_visit
 
 _MOST_SPANS = 10  # in a sample, for each subject that it may hold
 _MARK = " mark"
@@ -90,13 +91,15 @@ def one_row_for_each_subject(
     optional: Sequence[str],
     needed: str | None = None,
 ) -> UsableRows:
-    """Return the usable rows to average over, which are each subject's first.
+    """Return the usable rows to average over, which are each subject's first, or all its visits.
 
     They may lack the `optional` columns and those that the formula fills, but never `needed`.
     """
     design, kinds = state.design, _first_span_kinds(state, table) | dict(kinds)
     row_design, nullable = state.row_design.within(kinds), design.nullable.without([needed])
     rows = UsableRows(table, kinds, row_design, optional=optional, nullable=nullable)
+    if design.visits:
+        return at_every_visit(design.visits, rows)
     if not (subject := row_design.subject):
         return rows
     rows.keep()
@@ -137,12 +140,15 @@ def sample_of_subjects(
 ) -> SampledTable:
     """Return a sample that holds all of a subject's spans or none, for up to `most` subjects."""
     sample, subject = SampledTable(table, kinds, most), state.row_design.subject
-    if not subject or subject not in kinds or sample.n_read <= most:
+    names = [subject] if subject else []
+    if visits := state.design.visits:
+        names = visits.subject_columns
+    if not names or not kinds.keys() >= set(names) or sample.n_read <= most:
         return sample
-    named = cast(Chunk, gathered(table.chunks({subject: kinds[subject]})))
+    named = cast(Chunk, gathered(table.chunks({name: kinds[name] for name in names})))
     labelled = np.flatnonzero(named.complete())
     # The marks are hashes, so their order is a random one that the labels alone decide.
-    marks = marks_of(named.take(labelled), [subject])
+    marks = marks_of(named.take(labelled), names)
     _, places, sizes = np.unique(marks, return_inverse=True, return_counts=True)
     order = np.arange(min(len(sizes), most))
     chosen = order[sizes[order].cumsum() - sizes[order] < _MOST_SPANS * most]

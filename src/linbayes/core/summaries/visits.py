@@ -1,0 +1,39 @@
+"""Repeated visits: what a design says of them, and each row's subject and visit."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from linbayes.common.arrays import Indices, Mask
+from linbayes.common.columns import Categories
+
+MOST_VISITS = 12  # whose covariance has 78 entries to learn
+
+
+@dataclass(frozen=True)
+class Visits:
+    """The term us(visit | id), by which the rows of one subject have any covariance."""
+
+    name: str  # as the formula has it
+    column: str
+    labels: tuple[str, ...]
+    subject: str  # the name of what stands after the bar
+
+
+@dataclass(frozen=True)
+class VisitRows:
+    """Each row's subject, and its visit's number. A row of no known subject is one of its own."""
+
+    subjects: Categories
+    visits: Indices
+
+    def __getitem__(self, rows: slice | Indices | Mask) -> VisitRows:
+        return VisitRows(self.subjects[rows], self.visits[rows])
+
+    def subject_numbers(self) -> Indices:
+        """Number these rows' subjects from 0, with no gaps."""
+        codes = self.subjects.codes
+        distinct = np.where(codes < 0, -1 - np.arange(len(codes)), codes)
+        return np.unique(distinct, return_inverse=True)[1]
