@@ -12,7 +12,7 @@ from linbayes.core.summaries.varying_risk_sets import VaryingRiskSets
 from linbayes.model.fitted import state_of
 from linbayes.model.views.smooths import smooth_curves
 from tests.rates import assert_covers, holds
-from tests.support import HAZARDS, close, quick_and_long, same_tables
+from tests.support import HAZARDS, close, quick_and_long, run, same_tables
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 both = pytest.mark.parametrize("name", HAZARDS)
@@ -447,6 +447,8 @@ def test_a_saved_model_and_the_plot_give_the_same_ratios(name, tmp_path):
     table = model.coefficients(times=south.get_xdata())
     for line in north, south:
         close(line.get_ydata(), table.filter(term=line.get_label())["hazard_ratio"])
+    printed = run("coefficients", tmp_path / "model.json", "--times", "0.5,2").stdout
+    same_tables(pl.read_csv(printed.encode()), model.coefficients(times=[0.5, 2]))
     # The plain coefficient is the curve's average over the events.
     events = LATE.filter("d")
     at_events = model.coefficients(times=events["t"]).filter(term="w")["estimate"]
