@@ -14,6 +14,7 @@ GROUPS = [
     "visits",
     "survival",
     "over_time",
+    "causes",
     "several",
     "series",
     "forecasts",

@@ -114,7 +114,8 @@ def table(n=150, seed=0):
 
 
 def with_bounds(data, seed=0):
-    """Adds Weibull times u that end in an event e, and bounds on y: lo and hi, and their exp."""
+    """Adds Weibull times u that end in an event e, of the cause in end; and bounds on y: lo and hi,
+    and their exp."""
     rng, y = np.random.default_rng([seed, 2]), pl.col("y")
     signal = (data["a"] - 0.7 * data["b"] + 0.5 * (data["g"] == "north")).to_numpy()
     time = np.exp(1 + signal / 2) * rng.weibull(2, len(data))
@@ -123,6 +124,7 @@ def with_bounds(data, seed=0):
         data.with_columns(
             u=np.minimum(time, watched),
             e=time < watched,
+            end=np.where(time < watched, rng.choice(["death", "relapse"], len(data)), "alive"),
             lo=pl.when(y > 2).then(y.floor()).when(y > -3).then(y),
             hi=pl.when(y > 5).then(None).when(y > 2).then(y.ceil()).otherwise(y.clip(-3)),
         )
@@ -169,6 +171,13 @@ SEVERAL = {
     "additive": ("v", "", "bayes-gamma", {"link": "identity"}),
     "fixed-power": ("vz", "", "tweedie", {"power": 1.4}),
     "laplace": ("m", " + (1 | h)", "poisson", {}),
+}
+
+
+# The same for competing risks, which not every test of those can be asked of.
+COMPETING = {
+    "cox-causes": ("Surv(u, end)", "", "cox", {"censored": "alive"}),
+    "bayes-causes": ("Surv(u, end)", "", "bayes-hazard", {"censored": "alive"}),
 }
 
 

@@ -35,7 +35,7 @@ from linbayes.model.scoring import held_out
 from linbayes.model.views import sample as plotted_rows
 from linbayes.model.views import simulated
 from linbayes.report import effects
-from tests.support import CENSORED, MODELS, SEVERAL, formula_for, wide_table
+from tests.support import CENSORED, COMPETING, MODELS, SEVERAL, formula_for, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 
@@ -55,7 +55,7 @@ VARIANTS = list(product(SOURCES, ORDERS))[1:]
 KINDS = {name: (formula_for(name), name, {}) for name in MODELS + CENSORED}
 KINDS |= {
     f"{name}*": (f"{y} ~ a + b + g{more}", model, options)
-    for name, (y, more, model, options) in SEVERAL.items()
+    for name, (y, more, model, options) in (SEVERAL | COMPETING).items()
 }
 KINDS |= {
     "groups": ("y ~ a + g + (1 | h)", "bayes-linear", {}),
@@ -78,7 +78,7 @@ KINDS |= {
 QUICK_KINDS = [
     *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
     *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
-    *["calendar", "monotone", "visits", "mmrm"],
+    *["calendar", "monotone", "visits", "mmrm", "cox-causes*"],
 ]
 
 

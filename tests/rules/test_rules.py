@@ -17,6 +17,7 @@ from tests.support import (
     AMOUNTS,
     CENSORED,
     CLASSIFIERS,
+    COMPETING,
     COUNTS,
     GAUSSIAN_CLASSIFIERS,
     HAZARDS,
@@ -39,6 +40,7 @@ from tests.support import (
     with_bounds,
 )
 
+ROUTES = SEVERAL | COMPETING
 UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma", "beta")
 UNPENALISED += ("cox", "weibull", "lognormal", "tobit", "ordinal", "tweedie")
 
@@ -108,14 +110,14 @@ class Several(Case):
         return self.name
 
     def fit(self, data, terms="a + b + g", **options):
-        response, more, model, own = SEVERAL[self.name]
+        response, more, model, own = ROUTES[self.name]
         return lb.fit(f"{response} ~ {terms}{more}", data, model, **own, **options)
 
     def tolerance(self, exact=1e-8):
         return 1e-6
 
 
-STACKED = [Several(own[2], "k", own[1] or None, name=name) for name, own in SEVERAL.items()]
+STACKED = [Several(own[2], "k", own[1] or None, name=name) for name, own in ROUTES.items()]
 BOUNDED = [Case(model) for model in CENSORED]
 
 
@@ -432,7 +434,7 @@ def test_cv_folds_go_by_row_number_not_by_block(monkeypatch):
     )
 
 
-@parameters([*PLAIN, *BOUNDED, *STRUCTURED, *(c for c in STACKED if not SEVERAL[c.name][3])])
+@parameters([*PLAIN, *BOUNDED, *STRUCTURED, *(c for c in STACKED if not ROUTES[c.name][3])])
 def test_a_columns_name_changes_nothing(case):
     data = DATA.with_columns(pl.col("a") * 8 + 2000)
 
@@ -448,7 +450,7 @@ def test_a_columns_name_changes_nothing(case):
 
 
 def has_groups(case):
-    return isinstance(case, Several) and "|" in str(SEVERAL[case.name])
+    return isinstance(case, Several) and "|" in str(ROUTES[case.name])
 
 
 @parameters(

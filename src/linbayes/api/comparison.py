@@ -32,6 +32,7 @@ def compare(
     Classical fits add ``p_value``: the likelihood-ratio test against the nearest earlier formula
     that is nested with it.
     A censored response adds ``loo_concordance`` and, with `times`, ``loo_brier_<time>``.
+    Several causes add the same for each.
     Responses such as ``y`` and ``log(y)`` are compared on the scale of y, by adding the Jacobian.
 
     `model` may be a list, such as ``["poisson", "negbin"]``: one for each formula, or several for

@@ -56,9 +56,10 @@ def fit(
         ``errors="robust"`` or ``"classical"``; ``cluster=column`` and ``survey_strata=column``;
         ``se=column`` for known errors;
         ``subject=column`` for spans of ``Surv``, and ``censored=[value, ...]`` for its
-        status; ``impute=True`` to keep rows that lack a predictor; ``check=True`` to test an
-        approximate posterior; and the reading options `sheet`, `encoding`, `separator`, `decimal`,
-        `date_format`, `skip_rows`, `missing`, `names` and `comment`.
+        status, whose other values are causes that compete; ``impute=True`` to keep rows that lack a
+        predictor; ``check=True`` to test an approximate posterior; and the reading options `sheet`,
+        `encoding`, `separator`, `decimal`, `date_format`, `skip_rows`, `missing`, `names` and
+        `comment`.
 
     Examples
     --------

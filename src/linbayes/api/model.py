@@ -112,6 +112,26 @@ class Model(Questions, Exports):
         return list(self._state.classes) if self._state.design.classes else None
 
     @property
+    def causes(self) -> list[str] | None:
+        """The labels of the causes that compete, or None if there is at most one kind of event."""
+        return list(self._state.cause_names) or None
+
+    def cause(self, name: Hashable) -> Model:
+        """Return the hazard of one of several causes, as a model of its own.
+
+        The other causes count as censoring, so its chances are those of a world without them.
+
+        Examples
+        --------
+        >>> from linbayes import fit
+        >>> data = {"days": range(1, 31), "end": ["relapse", "death", "alive"] * 10}
+        >>> model = fit("Surv(days, end) ~ 1", data, "cox", censored="alive")
+        >>> model.causes, model.cause("death").stats["n_events"]
+        (['death', 'relapse'], 10)
+        """
+        return Model(self._state.of_cause(name), inputs=self._inputs)
+
+    @property
     def columns(self) -> dict[str, Column]:
         """The columns that the model reads, each with its ``kind, levels, is_predictor``."""
         from linbayes.model.questions.settings import FocalVariable
@@ -147,15 +167,17 @@ class Model(Questions, Exports):
         """Return a table of the coefficients, with intervals of probability `level`.
 
         Its columns are ``term, estimate, std_error, lower, upper``, and then what suits the model.
-        `part` names another of the model's formulas, such as "noise" or a curve's "ed50". In a
-        hazard model that has ``tv(x)``, `times` gives a row for each term at each of those times,
+        `part` names another of the model's formulas, such as "noise", a curve's "ed50" or a cause.
+        In a hazard model that has ``tv(x)``, `times` gives a row for each term at each such time,
         with a ``time`` column.
         """
         fit, layout = self._state.fit, self._state.layout
+        if part is not None and self._state.causes:
+            return self.cause(part).coefficients(level, times=times)
         if part is None and times is not None:
             from linbayes.model.responses.over_time import coefficients_at
 
-            return self._table(coefficients_at(self._state, times, level))
+            return self._table(self._of_each_hazard(lambda own: coefficients_at(own, times, level)))
         if part is None:
             return self._table(fit.coefficients(layout, level))
         if not isinstance(part, str) or part not in (parts := fit.parts(layout, level)):
@@ -170,8 +192,9 @@ class Model(Questions, Exports):
         correlation's other term. Bayesian estimates are posterior medians. With us(visit | id),
         the visits' sds and correlations are listed as those of a grouping `id`.
         """
-        layout = self._state.layout
-        table = grouped(self._state.fit, layout).group_scales(layout, level)
+        table = self._of_each_hazard(
+            lambda state: grouped(state.fit, state.layout).group_scales(state.layout, level)
+        )
         return self._table(table | {"with": pl.Series(table["with"], dtype=pl.String)})
 
     @question
@@ -181,9 +204,10 @@ class Model(Questions, Exports):
         Its columns are ``group, level, term, estimate, std_error, lower, upper``. Levels have the
         type of the ids, unless they are of several kinds or are nested.
         """
-        state = self._state
-        table = grouped(state.fit, state.layout).group_effects(state.layout, level)
-        return self._table(table | {"level": state.typed_levels(table["level"])})
+        table = self._of_each_hazard(
+            lambda state: grouped(state.fit, state.layout).group_effects(state.layout, level)
+        )
+        return self._table(table | {"level": self._state.typed_levels(table["level"])})
 
     @overload
     def explain(self, data: Data, *, output: Path, **options: Unpack[declared.Explain]) -> None: ...
@@ -210,7 +234,8 @@ class Model(Questions, Exports):
         from linbayes.model.questions.explain import Explanation
 
         _require_one_way_out(output, batches)
-        linear(self._state.fit)  # a model that has no score is refused before any rows are read
+        if not self._state.causes:
+            linear(self._state.fit)  # a model that has no score is refused before any rows are read
         if isinstance(self._state.design, CurveDesign):
             raise InputError(
                 "A curve is no sum of terms, so it has no parts to explain. Use effects for what a "
@@ -252,10 +277,11 @@ class Model(Questions, Exports):
         null past its last time.
 
         A `loss` adds ``action`` and ``risk``. In regression it is a `UnitLoss`, or a `Loss` over
-        the `labels`. Other options add columns named for their values: ``lower_<label>`` and
-        ``upper_<label>`` for a classifier's `level`, ``q_<probability>``, ``p_<label>`` for each
-        range, ``p_after_<time>`` with its interval, and ``worth_<column>``. With `output`, the
-        result is streamed to that file, and None is returned.
+        the `labels`. With several causes it is over those and "none", by one of `times`. Other
+        options add columns named for their values: ``lower_<label>`` and ``upper_<label>`` for a
+        classifier's `level`, ``q_<probability>``, ``p_<label>`` for each range, ``p_after_<time>``
+        and any ``p_<cause>_by_<time>`` with their intervals, and ``worth_<column>``. With `output`,
+        the result is streamed to that file, and None is returned.
         """
         _require_one_way_out(output, batches)
         reading, asked = Reading.split(options)
@@ -329,6 +355,7 @@ class Model(Questions, Exports):
         `labels` and `units` are as in `predict`, and a `UnitLoss` adds loss, loss_at_mean and risk.
         Counts and amounts add deviance, gini, actual_to_expected and its table by rate, lift.
         A censored response gives log_score, concordance and, with `times`, ``brier_<time>``.
+        Several causes add ``concordance_<cause>`` and ``brier_<cause>_by_<time>``.
         """
         from linbayes.model.scoring import evaluation
         from linbayes.workflows import thresholds
@@ -474,6 +501,7 @@ class Model(Questions, Exports):
             from linbayes.model.fitting.curves import NO_CHECK
 
             raise InputError(NO_CHECK)
+        state.require_one_hazard()
         if state.imputation and state.imputation.n_filled:
             raise InputError("check needs complete rows, and this model filled some in.")
         source = rows.source(state.design, state.method.response_family)
@@ -510,6 +538,7 @@ class Model(Questions, Exports):
             "n", n, high=_MOST_DRAWN_NUMBERS / (state.layout.n_slopes + n_effects + 1)
         )
         if data is not None:
+            state.require_one_hazard()
             table = self._opened(data, reading)
             return self._table(drawn_rows(state, table, n, seed, responses=bool(responses)), data)
         if responses:

@@ -37,9 +37,13 @@ class Units(TypedDict, total=False):
 class Horizon(TypedDict, total=False):
     """The options that say what is asked of a time until an event."""
 
-    time: Annotated[float | None, Flag("For times: ask of the chance to outlast this one.", float)]
+    time: Annotated[
+        float | None,
+        Flag("For times: ask of the chance to outlast this one, or of each cause by then.", float),
+    ]
     within: Annotated[
-        float | None, Flag("For times: ask of the mean time lived up to this one.", float)
+        float | None,
+        Flag("For times: ask of the mean time lived up to this one, or lost to each cause.", float),
     ]
 
 
@@ -93,7 +97,11 @@ class Times(TypedDict, total=False):
 
     times: Annotated[
         Numbers,
-        Flag("The times at which to give or score the chance of lasting.", float, many=True),
+        Flag(
+            "The times at which to give or score the chance of lasting, and of each cause.",
+            float,
+            many=True,
+        ),
     ]
 
 
@@ -225,7 +233,7 @@ class Report(Level, LossOption, Outcomes, Diagnose, total=False):
 class Coefficients(Level, total=False):
     """The options of `coefficients`."""
 
-    part: Annotated[str | None, Flag("Another of the model's formulas, such as noise.")]
+    part: Annotated[str | None, Flag("Another of the model's formulas, such as noise, or a cause.")]
     times: Annotated[
         Numbers, Flag("The times at which to give ratios that vary with time.", float, many=True)
     ]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Unpack
 
 import polars as pl
@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from linbayes.api import options as declared
 from linbayes.api.declared import question
 from linbayes.api.frames import answered
+from linbayes.core.fits.causes import by_cause
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
@@ -64,6 +65,13 @@ class Questions(Fitted):
         }
         return self._answered(as_frame(columns | classes), data)
 
+    def _of_each_hazard(self, ask: Callable[[State], Columns]) -> Columns:
+        """Return a table about the coefficients, or those of several causes, one under another."""
+        state = self._state
+        return (
+            by_cause(state.cause_names, [*map(ask, state.causes)]) if state.causes else ask(state)
+        )
+
     @question
     def means(
         self, column: str | Sequence[str] | None, data: Data, **options: Unpack[declared.Means]
@@ -71,7 +79,8 @@ class Questions(Fitted):
         """Average the predictions over `data`, with `column` set to each level or value in `at`.
 
         The table has that column, then ``estimate, std_error, lower, upper``, in the response's
-        units or as a probability. Several columns give every combination of their values.
+        units or as a probability. Several columns give every combination of their values. With
+        several causes it is of each one's incidence, and has a column ``cause``.
 
         With None for the column, the rows are averaged as they stand, each in its own groups. That
         is post-stratification (MRP): `data` is a census, `weights` its counts and `by` its areas.
@@ -155,14 +164,18 @@ class Questions(Fitted):
         """
         from linbayes.model.questions import coefficients
 
-        return self._table(coefficients.contrast(self._state, weights, level, part))
+        if part is not None and self._state.causes:
+            return self._table(coefficients.contrast(self._state.of_cause(part), weights, level))
+        return self._table(
+            self._of_each_hazard(lambda own: coefficients.contrast(own, weights, level, part))
+        )
 
     @question
     def covariance(self) -> Frame:
         """Return the coefficients' covariance as a table: ``term``, and a column for each term."""
         from linbayes.model.questions import coefficients
 
-        return self._table(coefficients.covariance(self._state))
+        return self._table(self._of_each_hazard(coefficients.covariance))
 
     @question
     def anova(self) -> Frame:
@@ -174,7 +187,7 @@ class Questions(Fitted):
         """
         from linbayes.model.questions import coefficients
 
-        return self._table(coefficients.anova(self._state))
+        return self._table(self._of_each_hazard(coefficients.anova))
 
     @question
     def best(self, options: Data, **aim: Unpack[declared.Best]) -> Frame:

@@ -96,6 +96,7 @@ def _description(model: lb.Model, at_level: dict[str, Any]) -> dict[str, object]
         "stats": model.stats,
         "coefficients": plain_rows(model.coefficients(**at_level)),
     }
-    if model.stats.keys() & {"variance_share", "n_visits"}:
+    stats = next(iter(model.stats.get("causes", {}).values()), model.stats)
+    if stats.keys() & {"variance_share", "n_visits"}:
         description["scales"] = plain_rows(model.scales(**at_level))
     return description

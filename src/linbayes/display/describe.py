@@ -164,6 +164,15 @@ def _error_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]
     return sentences
 
 
+def _label_of_score(key: str) -> str | None:
+    """Return the label of a score whose name holds a time or a cause."""
+    score, _, rest = key.partition("_")
+    if score == "brier" and rest:
+        cause, _, time = rest.rpartition("_by_")
+        return f"Brier score of {cause} by {time}" if cause else f"Brier score at {time}"
+    return f"Concordance of {rest}" if score == "concordance" and rest else None
+
+
 def fact_table(
     title: str,
     stats: Mapping[str, Any],
@@ -172,8 +181,8 @@ def fact_table(
 ) -> Table:
     """Tabulate the statistics that have labels and values, with a column for each response."""
     facts = {label: stats[key] for key, label in labels.items() if stats.get(key) is not None}
-    briers = (key for key, value in stats.items() if key.startswith("brier_") and value is not None)
-    facts |= {f"Brier score at {key.removeprefix('brier_')}": stats[key] for key in briers}
+    named = ((_label_of_score(key), value) for key, value in stats.items() if value is not None)
+    facts |= {label: value for label, value in named if label}
     if not any(isinstance(value, dict) for value in facts.values()):
         return Table.of_facts(title, facts)
     columns = {name: [values[name] for values in facts.values()] for name in responses}

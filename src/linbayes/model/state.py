@@ -9,12 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from linbayes.common.arrays import Vector
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import Chunk, Kind, typed_labels
-from linbayes.common.labels import as_number
+from linbayes.common.labels import as_number, find_label
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
-from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.causes import CompetingFit, notices_once
+from linbayes.core.fits.fit import Fit, linear
 from linbayes.core.inference.check import PosteriorCheck
 from linbayes.core.inference.retransformation import Retransformation
 from linbayes.core.methods import registry
@@ -25,6 +26,8 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import TrainingRange
+from linbayes.errors import InputError, listing, quoted
+from linbayes.formula.competing import CompetingDesign
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.io.open import open_table
@@ -67,6 +70,35 @@ class State:
     retransformation: Retransformation | None = None  # where means come from logs
     findings: Findings | None = None  # of the search, if there was one
     fitted_on_pandas: bool = False  # a call without data then answers in pandas too
+    causes: tuple[State, ...] = ()  # of competing risks: each one's hazard, as a model of its own
+
+    @property
+    def cause_names(self) -> tuple[str, ...]:
+        return tuple(str(state.cause) for state in self.causes)
+
+    @property
+    def cause(self) -> str | None:
+        """The cause that this is the hazard of, if it is one of several."""
+        return None if self.design.statuses is None else self.design.statuses.cause
+
+    def require_one_hazard(self) -> None:
+        """Refuse a question that several causes can't answer together."""
+        if self.causes:
+            raise InputError(self.fit.why_not_linear)
+
+    def of_cause(self, name: object) -> State:
+        """Return one cause's hazard, as a model of its own."""
+        if not self.causes:
+            raise InputError(
+                "This model has no causes. For competing risks, write Surv(time, status) and list "
+                "the values of the status that mean censored in censored (--censored)."
+            )
+        if (place := find_label(name, self.cause_names)) is None:
+            raise InputError(
+                f"This model has no cause {quoted(name)}. Its rows had events of "
+                f"{listing(map(quoted, self.cause_names))}."
+            )
+        return replace(self.causes[place], fitted_on_pandas=self.fitted_on_pandas)
 
     def table(self, data: object, reading: Reading | None = None) -> Table:
         """Open new data, read as the model's own was, with its groups' traits filled in."""
@@ -162,9 +194,8 @@ class State:
     def estimates(self) -> list[dict[str, object]]:
         """The coefficient table by row, for those who read a model file without linbayes."""
         table = self.fit.every_coefficient(self.layout, 0.95)
-        shown = [
-            name for name in ("response", "class", "term", "estimate", "std_error") if name in table
-        ]
+        names = "response", "class", "cause", "term", "estimate", "std_error"
+        shown = [name for name in names if name in table]
         return [{name: table[name][row] for name in shown} for row in range(len(table["term"]))]
 
     def typed(self, labels: Sequence[str]) -> list[Any]:
@@ -206,6 +237,21 @@ class State:
         responses = {name for node in self.design.formula.responses for name in node.columns()}
         needed = {*responses, *self.design.predictors, weights}
         return {name: kind for name, kind in self.design.kinds.items() if name in needed}
+
+
+def competing(causes: Sequence[State], coupling: Matrix | None = None) -> State:
+    """Return the model of competing risks that has these hazards, which are fits to one table."""
+    causes = contiguous(tuple(causes))
+    names = [str(state.cause) for state in causes]
+    fits, layouts = [linear(state.fit) for state in causes], [state.layout for state in causes]
+    return replace(
+        causes[0],
+        design=CompetingDesign.of([state.design for state in causes]),
+        fit=CompetingFit.of(names, fits, layouts, coupling),
+        notices=notices_once(names, [state.notices for state in causes]),
+        check=None,
+        causes=tuple(causes),
+    )
 
 
 def contiguous(value: Any) -> Any:

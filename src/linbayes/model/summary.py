@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from typing import Any
 
+from linbayes.core.fits.causes import about, said_once
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.studies import pooled_and_new
 from linbayes.display.describe import describe
 from linbayes.display.results import plain, statistics
 from linbayes.display.summary import Summary, Table
-from linbayes.errors import counted, listing
+from linbayes.errors import counted, listing, quoted
 from linbayes.model.imputation.missing_values import fillable_names
 from linbayes.model.responses.over_time import log_ratios, usual_times
 from linbayes.model.responses.registry import response_of
@@ -22,6 +23,8 @@ from linbayes.model.state import State
 def statistics_of(state: State) -> dict[str, Any]:
     """Return the fit's statistics, with those of any posterior check and of any imputation."""
     stats = statistics(state.fit, state.layout)
+    if state.causes:
+        stats["causes"] = {cause.cause: statistics_of(cause) for cause in state.causes}
     if "event" in stats:
         stats["event"] = state.classes[1]
     if state.check is not None:
@@ -40,9 +43,40 @@ def statistics_of(state: State) -> dict[str, Any]:
 
 def summary_of(state: State, level: float) -> Summary:
     """Return the description of the fit, with what is known of the rows that it came from."""
-    of_fit = describe(
-        state.method, state.fit, state.layout, level, state.design.text, _notes(state)
+    if state.causes:
+        return _of_causes(state, level)
+    notes = _notes(state)
+    if state.cause is not None:
+        notes.append(
+            f"This is the hazard of {quoted(state.cause)} alone, so its chances are those of a "
+            "world without the other causes."
+        )
+    return _of_one_fit(state, level, notes)
+
+
+def _of_causes(state: State, level: float) -> Summary:
+    """Return the description of competing risks: what they share, and each cause's tables."""
+    names = state.cause_names
+    note = (
+        f"The causes {listing(map(quoted, names), most=len(names))} compete, and each has a hazard "
+        "of its own. A ratio is of one cause's rate, among rows with no event yet. The chance of a "
+        "cause depends on all the hazards: for that, use predict, means or effects."
     )
+    if state.layout.groups:
+        note += " A group's effects on different causes are taken to be independent."
+    each = [_of_one_fit(cause, level, [*_notes(cause), note]) for cause in state.causes]
+    tables = [
+        replace(table, title=about(name, table.title))
+        for name, summary in zip(names, each, strict=True)
+        for table in summary.tables
+    ]
+    sentences = said_once(names, [summary.sentences for summary in each])
+    warnings = said_once(names, [summary.warnings for summary in each])
+    return Summary(each[0].heading, sentences, tables, warnings)
+
+
+def _of_one_fit(state: State, level: float, notes: list[str]) -> Summary:
+    of_fit = describe(state.method, state.fit, state.layout, level, state.design.text, notes)
     sentences = list(of_fit.sentences)
     if state.check:
         sentences.append(str(state.check))
@@ -113,7 +147,9 @@ def holes_sentence(state: State) -> list[str]:
         lost = min(sum(state.missing.get(name, 0) for name in fillable), state.n_dropped)
         many = lost and 10 * state.n_dropped > state.fit.n_rows + state.n_dropped
         remedy = "To keep those that lack only a predictor, give impute=True (--impute)."
-        return [remedy] if many and not state.fit.no_intervals else []
+        return (
+            [remedy] if many and not (state.fit.no_intervals or state.causes or state.cause) else []
+        )
     shared, drawn = Counter(imputation.n_shared), Counter(imputation.n_filled)
     sentences = []
     if not (imputation.n_imputations or state.fit.densities):

@@ -32,6 +32,7 @@ def survival(
 ) -> Axes:
     """Draw the model's mean chance of lasting with its band, over the Kaplan-Meier steps.
 
+    With several causes it draws each one's cumulative incidence, over the Aalen-Johansen steps.
     `by` gives a curve for the rows at each level of a column, or for three ranges of a number.
     The rows still at risk are counted under the curves. A subject with several spans counts once,
     with the columns of its first, until its first event.
@@ -45,7 +46,8 @@ def survival(
     """
     view = survival_curves(state_of(model), opened(model, data, reading), by, level, _ticks_up_to)
     ax = axes(ax, 4.8)
-    band_name = None if by else f"{percent(level)} interval"
+    band_name = None if by or view.are_incidences else f"{percent(level)} interval"
+    steps_name = "Aalen-Johansen" if view.are_incidences else "Kaplan-Meier"
     n_count_lines = 0
     for index, line in enumerate(view.curves):
         shade = colour(index)
@@ -61,8 +63,10 @@ def survival(
         )
         if line.observed is None:
             continue
-        text = "Kaplan-Meier" if index == len(view.curves) - 1 else None
-        ax.step(*line.observed.kaplan_meier, where="post", color=shade, linewidth=0.9, label=text)
+        text = steps_name if index == len(view.curves) - 1 else None
+        ax.step(*line.observed.steps, where="post", color=shade, linewidth=0.9, label=text)
+        if line.observed.at_risk is None:
+            continue
         n_count_lines += 1
         height = -_COUNTS_HEIGHT * n_count_lines
         for tick, count in zip(view.ticks, line.observed.at_risk, strict=True):
@@ -80,7 +84,8 @@ def survival(
     ax.set_yticks(np.linspace(0, 1, 6))
     ax.set_ylim(-0.04 - _COUNTS_HEIGHT * n_count_lines, 1.04)
     title = "The numbers at risk stand under the curves" if n_count_lines else ""
-    return finish(ax, label(view.time_name, 50), "Chance of lasting", title)
+    chance = "Cumulative incidence" if view.are_incidences else "Chance of lasting"
+    return finish(ax, label(view.time_name, 50), chance, title)
 
 
 def _ticks_up_to(end: float) -> Vector:

@@ -155,6 +155,7 @@ class _Asker:
     request: Request
     table: SampledTable
     level: float
+    outcome: Row | None = None  # the cause that is asked about, where there are several
 
     def _question(self, variable: FocalVariable, values: Vector | Sequence[str]) -> Question:
         return Question(
@@ -172,7 +173,9 @@ class _Asker:
     ) -> Contrast:
         """Return the largest contrast with the first value, for the outcome that `like` is of."""
         question = self._question(variable, values)
-        rows = _of_outcome(effects.effects(self.request.state, self.table, question), like)
+        rows = _of_outcome(
+            effects.effects(self.request.state, self.table, question), like or self.outcome
+        )
         # For each outcome in turn, the table has a row for each value after the first.
         defined = rows.with_row_index(_PLACE).drop_nans("estimate").drop_nulls("estimate")
         if not len(defined):
@@ -189,9 +192,9 @@ class _Asker:
 
 
 def _of_outcome(table: Columns, like: Row | None) -> pl.DataFrame:
-    """Keep the rows of one class or response, where the table has several."""
+    """Keep the rows of one class, cause or response, where the table has several."""
     rows = as_frame(table)
-    for key in "class", "response":
+    for key in "class", "cause", "response":
         if like is not None and key in like and rows[key].dtype == pl.String:
             rows = rows.filter(pl.col(key) == like[key])
     return rows
@@ -232,7 +235,8 @@ def _with_shape(asker: _Asker, effect: Effect, distribution: _Distribution) -> E
     if not np.isfinite(means).all():
         return effect
     turns = _supported_turns(asker, variable, grid, means, like)
-    p_value = p_value_of_smooths(asker.request.state, variable.name)
+    state = asker.request.state  # an incidence has no one smooth to test
+    p_value = None if state.causes else p_value_of_smooths(state, variable.name)
     if p_value is None and len(turns) == 2:
         return effect
     if len(turns) > 2:
@@ -329,21 +333,29 @@ def _strongest_columns(request: Request, few: SampledTable) -> list[str]:
 
 
 def largest_effects(request: Request, table: SampledTable, level: float) -> list[Effect]:
-    """Return the largest effects, one a column. A few rows choose them, and all give them."""
-    state = request.state
-    table = first_spans_of(state, table)
+    """Return the largest effects, one a column, for each cause if there are several."""
+    table = first_spans_of(request.state, table)
+    outcomes: list[Row | None] = [{"cause": name} for name in request.state.cause_names]
+    askers = (_Asker(request, table, level, outcome) for outcome in outcomes or [None])
+    return [effect for asker in askers for effect in _largest(asker)]
+
+
+def _largest(asker: _Asker) -> list[Effect]:
+    """Return the largest effects on one outcome. A few rows choose them, and all give them."""
+    request, table, level = asker.request, asker.table, asker.level
+    state = request.state.of_cause(asker.outcome["cause"]) if asker.outcome else request.state
     few = SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
     candidates = []
     for name in _strongest_columns(request, few):
         with suppress(InputError):
             candidates.append(
-                _effect_of(_Asker(request, few, level), FocalVariable.of(state, name), table)
+                _effect_of(replace(asker, table=few), FocalVariable.of(state, name), table)
             )
     chosen = []
     for effect in sorted(candidates, key=lambda effect: -effect.size)[:_MOST_SHOWN]:
         if len(few.rows) < len(table.rows):
             with suppress(InputError):
-                effect = _over_all_rows(_Asker(request, table, level), effect)
+                effect = _over_all_rows(asker, effect)
         if state.method.has_baseline:
             values = effect.contrast.start, effect.contrast.end
             ratios = hazard_ratios(state, table.rows, effect.variable, values, level)

@@ -11,6 +11,7 @@ from matplotlib.axes import Axes
 from linbayes import plot
 from linbayes.common.arrays import Vector
 from linbayes.core.decision.loss import Loss, cost_columns
+from linbayes.core.fits.causes import about
 from linbayes.errors import InputError
 from linbayes.io.tables import Table
 from linbayes.model.fitted import Fitted
@@ -28,6 +29,7 @@ Drawing = tuple[str, str, Callable[..., Axes]]
 """A title, a caption, and what draws on the axes that it is given as `ax`."""
 
 _WIDTH, _HEIGHT = 4.7, 3.8  # inches
+_OF_ESTIMATES = "Each mark is an estimate, and each line is its interval."
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ def pictures(
 ) -> Iterator[Picture]:
     """Draw each plot that suits the model. `columns` are those with the largest effects."""
     state, units = request.state, request.units
+    if state.causes:
+        yield from _of_causes(model, state, table, level, list(dict.fromkeys(columns)))
+        return
     sample = thinned(state, table)
     few = Thinned(sample)
     axes = dict.fromkeys([*columns, *continuous_columns(state, sample)])
@@ -61,26 +66,7 @@ def pictures(
             )
             for name in sorted(axes, key=lambda name: len(set(sample[name])) < 3)[:3]
         ),
-        *(
-            (
-                f"The smooth {node.name}",
-                "How it raises and lowers the model's score. "
-                "The band is what the model is unsure of.",
-                partial(plot.smooth, model, node.name, level=level),
-            )
-            for node in [term.node for term in state.design.smooths if not term.node.is_surface][:6]
-        ),
-        *(
-            (
-                f"The levels of {group.name}: {term}",
-                "Each study as published, and as the other studies inform it."
-                if state.fit.known_errors
-                else "How each level differs from an average one. Lines are intervals.",
-                partial(plot.groups, model, group.name, term, level=level),
-            )
-            for group in state.layout.plain_groups
-            for term in group.terms[:3]
-        ),
+        *_for_terms(model, state, level),
         *(
             _for_classes(model, request, table, few)
             if state.design.classes
@@ -106,7 +92,7 @@ def pictures(
         yield from _over_time(state, level)
     estimates = (
         state.fit.estimates,
-        "Each mark is an estimate, and each line is its interval.",
+        _OF_ESTIMATES,
         partial(plot.coefficients, model, few, level=level),
     )
     priors = (
@@ -117,6 +103,48 @@ def pictures(
     height = max(_HEIGHT, 1.2 + 0.28 * min(state.design.layout.n_plain, MOST_TERMS))
     yield from _if_it_suits(priors, height)
     yield from _if_it_suits(estimates, height)
+
+
+def _of_causes(
+    model: Fitted, state: State, table: Table, level: float, columns: list[str]
+) -> Iterator[Picture]:
+    """Draw the incidences, then the terms of each cause's hazard, and last all the ratios."""
+    named = [name for name in columns if name in state.design.predictors]
+    drawings = _curves(model, table, level, named, "Cumulative incidence")
+    for name, cause in zip(state.cause_names, state.causes, strict=True):
+        one = Fitted(cause)
+        of_hazard = [*_for_terms(one, cause, level), *_for_ratios(one, cause, table, level)]
+        drawings += [(about(name, title), caption, draw) for title, caption, draw in of_hazard]
+    estimates = partial(plot.coefficients, model, Thinned(thinned(state, table)), level=level)
+    drawings.append((state.fit.estimates, _OF_ESTIMATES, estimates))
+    for drawing in drawings:
+        yield from _if_it_suits(drawing, _HEIGHT)
+
+
+def _for_terms(model: Fitted, state: State, level: float) -> list[Drawing]:
+    """Return the smooths' curves and the groups' effects."""
+    return [
+        *(
+            (
+                f"The smooth {node.name}",
+                "How it raises and lowers the model's score. "
+                "The band is what the model is unsure of.",
+                partial(plot.smooth, model, node.name, level=level),
+            )
+            for node in [term.node for term in state.design.smooths if not term.node.is_surface][:6]
+        ),
+        *(
+            (
+                f"The levels of {group.name}: {term}",
+                "Each study as published, and as the other studies inform it."
+                if state.fit.known_errors
+                else "How each level differs from an average one. Lines are intervals.",
+                partial(plot.groups, model, group.name, term, level=level),
+            )
+            for group in state.layout.plain_groups
+            for term in group.terms[:3]
+        ),
+    ]
 
 
 def _over_time(state: State, level: float) -> list[Picture]:
@@ -165,19 +193,31 @@ def _for_times(
     """Return the survival curves and the check of proportional hazards, for a model of times."""
     if not request.state.method.response_family.of_times:
         return []
+    curves = _curves(model, table, level, columns, "Survival")
+    return [*curves, *_for_ratios(model, request.state, table, level)]
+
+
+def _curves(
+    model: Fitted, table: Table, level: float, columns: list[str], name: str
+) -> list[Drawing]:
+    """Return the curves over time: of all the rows, and by each of the first two columns."""
     caption = "Thick lines and bands are the model's, and thin steps are what the rows alone show."
-    titles = {"Survival": None} | {f"Survival by {name}": name for name in columns[:2]}
-    drawings: list[Drawing] = [
+    titles = {name: None} | {f"{name} by {column}": column for column in columns[:2]}
+    return [
         (title, caption, partial(plot.survival, model, table, by, level=level))
         for title, by in titles.items()
     ]
-    drawings += [
+
+
+def _for_ratios(model: Fitted, state: State, table: Table, level: float) -> list[Drawing]:
+    """Return each hazard ratio that varies with time, and the check of the others."""
+    drawings: list[Drawing] = [
         (
             f"The hazard ratio of {term.node.children[0].name} over time",
             "The band is what the model is unsure of. Marks show when the events came.",
             partial(plot.hazard_ratio, model, term.node.name, level=level),
         )
-        for term in request.state.design.over_time[:6]
+        for term in state.design.over_time[:6]
     ]
     drift = (
         "Does the hazard ratio hold over time?",

@@ -208,7 +208,10 @@ def _of_censored(request: Request, by_model: list[LeftOutScores | None]) -> dict
     """Return the columns that only a censored response has."""
     if not request.state.design.censored:
         return {}
-    names = ["concordance", *(f"brier_{label_of(time)}" for time in request.times)]
+    causes = request.state.cause_names
+    names = ["concordance", *(f"concordance_{cause}" for cause in causes)]
+    for time in map(label_of, request.times):
+        names += [f"brier_{time}", *(f"brier_{cause}_by_{time}" for cause in causes)]
     figures = [scores.of_censored if scores else {} for scores in by_model]
     return {f"loo_{name}": np.array([row.get(name) for row in figures], float) for name in names}
 

@@ -61,8 +61,9 @@ def _by_row(
         logs = forecast[np.arange(len(block)), block.y, None]
     elif block.bounds is not None:
         tallies = [evaluation.Tally.of(request, chunk, block, forecast)]
-        if logs is None:
-            logs = forecast[0].log_density(block.bounds)[:, None]
+        if logs is None:  # with several causes, the likelihood is the product of theirs
+            each = zip(forecast, block.further if request.state.causes else [block], strict=True)
+            logs = np.sum([own.log_density(rows.bounds) for own, rows in each], axis=0)[:, None]
     else:
         pairs = list(zip(forecast, block.y.T, strict=True))
         if logs is None:

@@ -21,6 +21,7 @@ MODELS = {
     "CensoredNumbers": ("between(lo, hi) ~ a + b + g", "tobit", {}),
     "EventTimes": ("Surv(u, e) ~ a + b + g", "weibull", {}),
     "HazardTimes": ("Surv(u, e) ~ a + b + g", "bayes-hazard", {}),
+    "CompetingTimes": ("Surv(u, end) ~ a + b + g", "cox", {"censored": "alive"}),
     "Classes": ("c ~ a + b + g", "bayes-logistic", {}),
     "Ratings": ("r ~ a + b + g", "bayes-ordinal", {}),
     "Trials": ("cbind(m, o + 1) ~ a + b + g", "logistic", {}),

@@ -8,7 +8,7 @@ import pytest
 
 import linbayes as lb
 from linbayes.model.fitted import state_of
-from tests.support import CENSORED, MODELS, SEVERAL, close, formula_for, wide_table
+from tests.support import CENSORED, COMPETING, MODELS, SEVERAL, close, formula_for, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 
@@ -22,7 +22,7 @@ DATA = wide_table(N).with_columns(
 KINDS = {name: (formula_for(name), name, {}) for name in MODELS + CENSORED}
 KINDS |= {
     f"{name}*": (f"{y} ~ a + b + g{more}", model, options)
-    for name, (y, more, model, options) in SEVERAL.items()
+    for name, (y, more, model, options) in (SEVERAL | COMPETING).items()
 }
 KINDS |= {
     "groups": ("y ~ s(a) + (1 | h)", "bayes-linear", {}),
@@ -66,6 +66,9 @@ def test_a_file_has_no_list_by_row_and_no_label_that_the_formula_lacks(kind, tmp
     times = {"cox": {".fit.outcome.baselines.times.values"}, "bayes-hazard": BREAKS}.get(
         kind, set()
     )
+    if kind.removesuffix("*") in COMPETING:  # each cause has what a model of its own has
+        of_one = BREAKS | {".fit.outcome.baselines.times.values"}
+        times = {*BREAKS, *(f".fit.causes{path}" for path in of_one)}
     assert places_of(DATA["u"].to_numpy(), content) <= times
     for column in "a", "b", "y", "v", "s":
         places = places_of(DATA[column].to_numpy(), content)

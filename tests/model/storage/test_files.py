@@ -21,6 +21,7 @@ from linbayes.model.storage.records import Floats, Integers
 from tests.support import (
     CENSORED,
     CLASSIFIERS,
+    COMPETING,
     LINEAR,
     MODELS,
     ROOT,
@@ -57,7 +58,10 @@ FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLAS
 SAVED = (
     {name: (formula_for(name, TERMS), name, {}) for name in MODELS + CENSORED}
     | FORMAT_1
-    | {name: (f"{y} ~ a + g{more}", *how) for name, (y, more, *how) in SEVERAL.items()}
+    | {
+        name: (f"{y} ~ a + g{more}", *how)
+        for name, (y, more, *how) in (SEVERAL | COMPETING).items()
+    }
     | {
         "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
         "crossed": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {"sigma": 2.0}),
@@ -151,7 +155,7 @@ def test_the_golden_files_hold_every_kind_of_fit_and_posterior():
         file = json.loads(gzip.decompress(path.read_bytes()))["file"]
         text += json.dumps(migrations.migrate(file["version"], file["model"]))
     # No released format has these.
-    unreleased = {"crossed_products", "monotone", "residual_noise", "visits"}
+    unreleased = {"causes", "crossed_products", "monotone", "residual_noise", "visits"}
     assert len(kinds) > 8
     assert {kind for kind in kinds if f'"kind": "{kind}"' not in text} == unreleased
 

@@ -95,6 +95,10 @@ class CensoredScores:
     def n_subjects(self) -> int:
         return sum(int(batch.is_first_span.sum()) for batch in self.batches)
 
+    @property
+    def n_events(self) -> float:
+        return sum(float(batch.weight @ is_exact(batch.bounds)) for batch in self.batches)
+
     def with_shifts(self, shifts: RiskShifts) -> CensoredScores:
         """Say how the risks of one batch of rows vary with time."""
         return replace(self, shifts=(shifts,))
@@ -172,26 +176,31 @@ def product_limit(bounds: Bounds, weight: Vector, *, of_censoring: bool = False)
     return np.array([times, np.cumprod(np.maximum(1 - hazards, 0.0))])
 
 
-def brier(time: float, survival: Vector, bounds: Bounds, weight: Vector) -> float:
-    """Return the Brier score of the rows' predicted chances to outlast a time.
+def known_at(time: float, bounds: Bounds, weight: Vector) -> tuple[Vector, Mask]:
+    """Return each row's weight in a score at some time, and whether its event had come by then.
 
     Rows whose state at that time is known are weighted by the inverse of their chance of remaining
-    uncensored, G(entry) / G(just before min(stop, time)), after Graf and others (1999). The score
-    is NaN if some event is known only to lie in an interval, or no row is watched so long.
+    uncensored, G(entry) / G(just before min(stop, time)), after Graf and others (1999). No row has
+    any weight if some event is known only to lie in an interval, or none is watched so long.
     """
     bounds = with_ties(bounds)
     had_event, entry, stop = is_exact(bounds), bounds["entry"], bounds["low"]
     ends = np.append(stop, entry)
     if len(tied := ends[np.abs(ends - time) <= ROUNDING * time]):
         time = tied.min()
+    failed = had_event & (stop <= time)
     if (~had_event & np.isfinite(bounds["high"])).any() or not (stop >= time).any():
-        return math.nan
+        return np.zeros(len(bounds)), failed
     times, uncensored = product_limit(bounds, weight, of_censoring=True)
     uncensored = np.append(1.0, uncensored)
-    failed = had_event & (stop <= time)
     known = (failed | (stop >= time)) & (entry < time)
     at_entry = uncensored[np.searchsorted(times, entry, side="right")]
     at_exit = uncensored[np.searchsorted(times, np.minimum(stop, time))]
-    shares = (weight * at_entry / or_one(at_exit))[known]
-    errors = np.where(failed, survival, 1 - survival)[known] ** 2
-    return float(shares @ errors / shares.sum()) if shares.any() else math.nan
+    return known * weight * at_entry / or_one(at_exit), failed
+
+
+def brier(time: float, survival: Vector, bounds: Bounds, weight: Vector) -> float:
+    """Return the Brier score of the rows' predicted chances to outlast a time, or NaN if none."""
+    shares, failed = known_at(time, bounds, weight)
+    errors = np.where(failed, survival, 1 - survival)[shares > 0] ** 2
+    return float(shares[shares > 0] @ errors / shares.sum()) if shares.any() else math.nan

@@ -113,6 +113,11 @@ class Fit(ABC):
         return None
 
     @property
+    def why_not_linear(self) -> str:
+        """The refusal of a question that needs `regression`, where there is none."""
+        return "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
+
+    @property
     def densities(self) -> GaussianFit | None:
         """The model of the columns within each class, if there is one."""
         return None
@@ -230,9 +235,7 @@ NOT_CLASSES = "This is for classifiers, and the model is a regression."
 def linear(fit: Fit) -> RegressionFit:
     """Return the fit, and refuse one that has no linear predictor."""
     if (regression := fit.regression) is None:
-        raise InputError(
-            "A Gaussian classifier has no linear predictor to ask this of. Use bayes-logistic."
-        )
+        raise InputError(fit.why_not_linear)
     return regression
 
 

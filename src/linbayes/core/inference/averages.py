@@ -228,6 +228,10 @@ class MeanResponse:
         """About how many evaluations of a link one row's mean takes."""
         return 1 if self.follows_eta or self.link.mean_can_diverge else 8
 
+    def changes(self, remainder: Matrix) -> Matrix:
+        """Return a quantity's change with each of some independent errors, if it has no draws."""
+        return remainder
+
     def drawn(self, totals: Totals) -> Matrix | None:
         """Return the totals at each draw, (functions, draws), or None if there are no draws."""
         if self.draws is None:

@@ -100,6 +100,15 @@ class Curves:
         return np.einsum("ste,se->st", self.errors, along)
 
 
+def require_watched(last_times: Vector, strata: Indices, time: float) -> None:
+    """Refuse a time past the last one that these strata's baseline hazards were estimated for."""
+    if (last := last_times[strata].min()) * (1 + ROUNDING) < time:
+        raise InputError(
+            f"No row{' of some stratum' if len(last_times) > 1 else ''} was watched for longer "
+            f"than {max(last, 0):g}, so nothing is known at {time:g}."
+        )
+
+
 def _log(values: Array) -> Array:
     return np.log(np.maximum(values, 1e-300))
 
@@ -278,14 +287,8 @@ class MeanLifetime(DrawnMeans):
         return reduce(operator.add, by_run)
 
     def _require_watched(self, part: WeightedRows) -> None:
-        """Refuse a time past the last one that a baseline hazard was estimated for."""
-        if self.last_times is None:
-            return
-        if (last := self.last_times[part.rows.stratum].min()) * (1 + ROUNDING) < self.last_asked:
-            raise InputError(
-                f"No row{' of some stratum' if len(self.last_times) > 1 else ''} was watched "
-                f"for longer than {max(last, 0):g}, so nothing is known at {self.last_asked:g}."
-            )
+        if self.last_times is not None:
+            require_watched(self.last_times, part.rows.stratum, self.last_asked)
 
     @property
     def n_further(self) -> int:

@@ -56,9 +56,8 @@ class Quantity:
     def of(totals: Totals, mean: MeanResponse, scale: Link = IDENTITY) -> Quantity:
         """Return the totals of a mean response as quantities, with intervals on this scale."""
         if (values := mean.drawn(totals)) is None:
-            return Quantity(
-                totals.value, totals.gradient, scale, None, totals.remainder, mean.aligned
-            )
+            changes = mean.changes(totals.remainder)
+            return Quantity(totals.value, totals.gradient, scale, None, changes, mean.aligned)
         return Quantity(totals.value, totals.gradient, scale, _drawn(mean, values))
 
     @staticmethod
@@ -79,7 +78,7 @@ class Quantity:
         divisor = bottom.value[:, None]
         gradient = (top.gradient - value[:, None] * bottom.gradient) / divisor
         if drawn_top is None or drawn_bottom is None:
-            changes = (top.remainder - value[:, None] * bottom.remainder) / divisor
+            changes = mean.changes((top.remainder - value[:, None] * bottom.remainder) / divisor)
             return Quantity(value, gradient, LOG, None, changes, mean.aligned)
         return Quantity(value, gradient, LOG, _drawn(mean, drawn_top / drawn_bottom))
 

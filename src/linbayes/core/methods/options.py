@@ -97,7 +97,11 @@ SHARED = (
     Option("loo", False, "Add the exact leave-one-out error.", typed=bool),
     Option("impute", False, "Keep rows that lack a predictor, and fill it in.", typed=bool),
     Option("check", False, "Test an approximate posterior by importance sampling.", typed=bool),
-    Option("censored", None, "In Surv(time, status), the values that mean censored."),
+    Option(
+        "censored",
+        None,
+        "In Surv(time, status), the values that mean censored. Each other is a cause.",
+    ),
     Option("start", None, "A parameter of a curve, and its starting value. Repeatable."),
     Option("parameters", None, "The formula of a curve's parameter. Repeatable."),
 )

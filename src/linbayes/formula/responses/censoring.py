@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.common.arrays import Mask, Vector
+from linbayes.common.arrays import Indices, Mask, Vector
 from linbayes.common.columns import Categories, Chunk, Column, Kind
 from linbayes.common.labels import find_label, label_of
 from linbayes.core.families.response import Response
@@ -17,7 +17,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.expressions import COMPARISONS, Node
 from linbayes.formula.nulls import Nullable, has_value
 
-# A row that stands for several joined spans has its bounds in these columns.
+# A row that stands for several joined spans has its times and its ending in these columns.
 ENTRY, STOP, EVENT = " entry", " stop", " event"
 EMPTY = ""  # the label of an empty status
 NO_LENGTH = (
@@ -28,11 +28,12 @@ NO_LENGTH = (
 
 @dataclass(frozen=True)
 class Statuses:
-    """These are the labels in a column that mean censored, and those that have meant the event."""
+    """These are the labels in a column that mean censored, and those that have meant an event."""
 
     column: str
     censored: tuple[str, ...]
     events: tuple[str, ...] = ()
+    cause: str | None = None  # of events that compete, the one for which the others are censoring
 
     @staticmethod
     def among(column: str, listed: Sequence[str], labels: Sequence[str]) -> Statuses:
@@ -61,6 +62,13 @@ def status_column(response: Node, kinds: Mapping[str, Kind]) -> str | None:
     return None
 
 
+def causes(response: Node, statuses: Statuses | None) -> tuple[str, ...]:
+    """Return the labels of the causes that compete, or nothing if there is one kind of event."""
+    if statuses is None or len(statuses.events) < 2 or not response.children[-1].bare.is_column:
+        return ()
+    return statuses.events
+
+
 def labels_listed(censored: Iterable[object] | str | None) -> tuple[str, ...] | None:
     """Return the labels that the option `censored` gives, as a list or as one value."""
     if censored is None:
@@ -80,7 +88,8 @@ def listed_statuses(
             raise InputError(
                 f"{column} holds words, and which of them is the event is never guessed. Write "
                 f"{response.children[-1].text} == {quoted('its word')} in Surv(), or list the "
-                "words that mean censored in censored (--censored)."
+                "words that mean censored in censored (--censored). Each other word is then a "
+                "cause, and several are competing risks."
             )
         return None
     if column is None:
@@ -122,8 +131,8 @@ def bounds(response: Node, chunk: Chunk, statuses: Statuses | None = None) -> Bo
     if response.op == "between":
         return _between(response, chunk)
     if STOP in chunk.columns:
-        entry, stop, has_event = (np.asarray(chunk.columns[name]) for name in (ENTRY, STOP, EVENT))
-        return bounds_of(stop, np.where(has_event > 0, stop, np.inf), entry)
+        entry, stop = (np.asarray(chunk.columns[name]) for name in (ENTRY, STOP))
+        return bounds_of(stop, np.where(events(response, chunk, statuses), stop, np.inf), entry)
     *times, _ = response.children
     *start, stop = (evaluate.numbers(node, chunk, {}) for node in times)
     has_event = events(response, chunk, statuses)
@@ -135,10 +144,23 @@ def bounds(response: Node, chunk: Chunk, statuses: Statuses | None = None) -> Bo
 
 
 def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
-    """Return the rows that end in an event. A status that the fit never saw is refused."""
+    """Return the rows that end in an event, or in one of the cause that the statuses are for."""
+    numbers = endings(response, chunk, statuses)
+    if statuses is None or statuses.cause is None:
+        return numbers > 0
+    return np.equal(numbers, 1 + statuses.events.index(statuses.cause))
+
+
+def endings(response: Node, chunk: Chunk, statuses: Statuses | None) -> Indices:
+    """Return 0 for each censored row and 1 for an event or, of several `causes`, its number from 1.
+
+    A status that the fit never saw is refused.
+    """
     status = response.children[-1]
+    if EVENT in chunk.columns:
+        return np.asarray(chunk.columns[EVENT]).astype(np.intp)
     if statuses is None:
-        return _true_or_false(status, chunk)
+        return _true_or_false(status, chunk).astype(np.intp)
     known = (*statuses.censored, *statuses.events)
     boolean = bool({"True", "False"} & set(known))
     labels = status_labels(chunk.columns[statuses.column], boolean=boolean)
@@ -157,7 +179,7 @@ def events(response: Node, chunk: Chunk, statuses: Statuses | None) -> Mask:
             f"{chunk.row(first)}, and the model knows only {listing(map(quoted, known))}. Correct "
             "it or, if it means censored, fit again with it in censored (--censored)."
         )
-    return has_event
+    return has_event * (places - len(statuses.censored) + 1 if causes(response, statuses) else 1)
 
 
 def _true_or_false(status: Node, chunk: Chunk) -> Mask:
@@ -169,7 +191,8 @@ def _true_or_false(status: Node, chunk: Chunk) -> Mask:
         raise InputError(
             f"{status.name} is {seen[first]:g} in {evaluate.row_of(status, chunk, first)}, but an "
             "event is 0 or 1, or true or false. Say which value is the event, as in "
-            f"{written} == 2, or list those that mean censored in censored (--censored)."
+            f"{written} == 2, or list those that mean censored in censored (--censored). With "
+            "censored=[0], each other value is a cause, and several are competing risks."
         )
     return seen > 0
 

@@ -70,6 +70,7 @@ def to_arviz(state: State, table: Table, draws: int, seed: int | None) -> Any:
         arviz = import_module("arviz")
     except ImportError as error:
         raise InputError('to_arviz needs ArviZ, which comes with the "arviz" extra.') from error
+    state.require_one_hazard()
     if not state.bayesian:
         raise InputError(
             f"to_arviz needs a Bayesian regression or logistic model, and this is {state.name}."

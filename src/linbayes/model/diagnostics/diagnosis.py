@@ -13,6 +13,7 @@ import polars as pl
 
 from linbayes.common.columns import Chunk, Kind, match_name
 from linbayes.common.notices import Notice, announce, kept_notices
+from linbayes.core.fits.causes import about
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.hat import hat_form, leverages
 from linbayes.core.inference.residual_tests import bends
@@ -25,13 +26,14 @@ from linbayes.model.diagnostics import omissions, scatter
 from linbayes.model.diagnostics.collinearity import collinearity
 from linbayes.model.diagnostics.completed_rows import completed
 from linbayes.model.diagnostics.examination import MOST_COLUMNS, Examination, cluster_codes
-from linbayes.model.diagnostics.findings import CHANCE, Finding
+from linbayes.model.diagnostics.findings import Finding, chance_for
 from linbayes.model.diagnostics.hazards import proportional_hazards
 from linbayes.model.diagnostics.influence import CooksDistances, influence
 from linbayes.model.diagnostics.neighbours import kept_together
 from linbayes.model.diagnostics.odds import proportional_odds
 from linbayes.model.diagnostics.probabilities import calibration
 from linbayes.model.diagnostics.serial import serial, times_among, unused_orders
+from linbayes.model.diagnostics.shared_groups import shared_groups
 from linbayes.model.diagnostics.zeros import zeros
 from linbayes.model.predicting.request import Request
 from linbayes.model.responses.kind import ScoreResiduals
@@ -175,7 +177,7 @@ def _examined(
             scores.fitted,
             trials=scores.trials,
             clusters=clusters,
-            chance=CHANCE / len(examined),
+            chance=chance_for(state) / len(examined),
         )
         for scores in examined
     ]
@@ -254,8 +256,23 @@ def _of_the_whole_model(
     return findings
 
 
+def _of_causes(state: State, table: Table) -> list[Finding]:
+    """Return each cause's findings, and then those about the causes together."""
+    sample = sampled(Request(state), table)
+    with kept_notices() as notices:
+        findings = [
+            replace(finding, text=about(name, finding.text), cause=name)
+            for name, cause in zip(state.cause_names, state.causes, strict=True)
+            for finding in findings_of(cause, sample)
+        ]
+    announce(dict.fromkeys(notices))
+    return [*findings, *filter(None, [shared_groups(state)])]
+
+
 def findings_of(state: State, table: Table) -> list[Finding]:
-    """Return the worst finding of each check that applies."""
+    """Return the worst finding of each check that applies, for each cause if there are several."""
+    if state.causes:
+        return _of_causes(state, table)
     # The checks are of the family itself, since one that suits the rows uses them better.
     state = replace(state, fit=state.fit.with_family_variance())
     sample = sampled(Request(state), table)
@@ -287,6 +304,7 @@ def findings_of(state: State, table: Table) -> list[Finding]:
 
 def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
     """Return the findings as a table. With `as_flags`, remedies are for the command line."""
+    findings = findings_of(state, table)
     rows = [
         (
             finding.check,
@@ -296,8 +314,11 @@ def diagnose(state: State, table: Table, *, as_flags: bool = False) -> Columns:
             finding.statistic,
             finding.p_value,
         )
-        for finding in findings_of(state, table)
+        for finding in findings
     ]
     schema = {"check": pl.String, "passed": pl.Boolean, "finding": pl.String, "remedy": pl.String}
     numbers = {"statistic": pl.Float64, "p_value": pl.Float64}
-    return pl.DataFrame(rows, schema | numbers, orient="row").to_dict()
+    columns: Columns = pl.DataFrame(rows, schema | numbers, orient="row").to_dict()
+    if state.causes:
+        columns["cause"] = pl.Series([finding.cause for finding in findings], dtype=pl.String)
+    return columns

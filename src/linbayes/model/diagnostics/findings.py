@@ -13,9 +13,16 @@ from typing import Literal
 
 from linbayes.core.inference.residual_tests import ResidualTest
 from linbayes.model.diagnostics.remedies import Remedy
+from linbayes.model.state import State
 
 CHANCE = 0.007  # of a false fault in each check, over all that it tries: about 5% in all the checks
 USUAL_CHANCE = 0.05
+
+
+def chance_for(state: State) -> float:
+    """Return a check's chance of a false fault, which the hazards of several causes share."""
+    statuses = state.design.statuses
+    return CHANCE / (len(statuses.events) if statuses and statuses.cause else 1)
 
 
 @dataclass(frozen=True)
@@ -40,6 +47,7 @@ class Finding:
     remedy: Remedy | None = None
     statistic: float | None = None
     p_value: float | None = None
+    cause: str | None = None  # of competing risks, the one whose hazard it is about
 
     @property
     def passed(self) -> bool:

@@ -14,7 +14,7 @@ from linbayes.core.summaries.risk_sets import RiskSums
 from linbayes.errors import listing
 from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.interaction import name_of
-from linbayes.model.diagnostics.findings import CHANCE, Evidence, Finding, judged
+from linbayes.model.diagnostics.findings import Evidence, Finding, chance_for, judged
 from linbayes.model.diagnostics.remedies import Remedy
 from linbayes.model.state import State
 
@@ -84,7 +84,7 @@ def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums
         if not evidence:
             return Finding(_CHECK, "note", allowed)
         clear = f"{allowed} No other is seen to drift."
-    return judged(_CHECK, evidence, CHANCE, if_clear=clear, if_fault=explain)
+    return judged(_CHECK, evidence, chance_for(state), if_clear=clear, if_fault=explain)
 
 
 def _remedy(state: State, rows: Chunk, name: str) -> Remedy:

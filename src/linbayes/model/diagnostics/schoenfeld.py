@@ -53,6 +53,7 @@ class SchoenfeldResiduals:
 
 def schoenfeld_residuals(state: State, table: Table, term: str | None) -> SchoenfeldResiduals:
     """Return the residuals of one coefficient, by default of the term that drifts most."""
+    state.require_one_hazard()
     if not state.method.has_baseline or not state.layout.n_plain:
         raise InputError("Schoenfeld residuals need a cox or bayes-hazard model with a predictor.")
     usable = labelled_rows(Request(state), table, effective=True)

@@ -9,6 +9,7 @@ from linbayes.common.notices import Notice
 from linbayes.common.row_design import unknown_weight_type
 from linbayes.core.methods.method import Method
 from linbayes.formula.design import Design
+from linbayes.formula.responses.censoring import causes
 from linbayes.model.data.batches import Batches
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.aliasing import too_few_for_slopes
@@ -51,7 +52,7 @@ def open_rows(bound: BoundFormula) -> tuple[UsableRows, FirstFit]:
         rows, traits = with_traits_shared(bound.design, rows)
         bound = replace(bound, table=rows.table)
     require_sound_survival(bound, rows)
-    bound = with_statuses_learned(bound, rows)
+    bound = with_statuses_learned(bound, rows, takes_causes=method is None or method.has_baseline)
     rows = joined(bound.design, rows)
     if row_design.sets_errors or spec.options.get("errors") == "robust":
         rows.keep()  # for the second pass that such errors take
@@ -76,6 +77,18 @@ class FirstFit:
     @property
     def design(self) -> Design:
         return self.bound.design
+
+    @property
+    def causes(self) -> tuple[str, ...]:
+        """The causes that compete, unless this is already the fit of one."""
+        statuses = self.bound.statuses
+        return () if statuses and statuses.cause else causes(self.bound.response, statuses)
+
+    def of(self, cause: str) -> FirstFit:
+        """Return the start of the fit of one cause's hazard."""
+        assert self.bound.statuses is not None
+        statuses = replace(self.bound.statuses, cause=cause)
+        return replace(self, bound=replace(self.bound, statuses=statuses))
 
     def learn(self, rows: UsableRows) -> Problem:
         design, method, notices = learn(self.bound, rows, self.method)

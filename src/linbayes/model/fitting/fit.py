@@ -7,6 +7,8 @@ differ only in where they start:
 - `Fold` keeps some of a whole model's design, and learns the rest from its own rows.
 - `Update` keeps a model's design, and carries on from its fit.
 - `PriorAlone` has no rows, and takes its levels from what the table declares.
+
+Competing risks take this route once for each cause.
 """
 
 from __future__ import annotations
@@ -18,7 +20,7 @@ from linbayes.formula.design import Design
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.fitting.binding import bind
-from linbayes.model.fitting.first_fit import open_rows
+from linbayes.model.fitting.first_fit import FirstFit, open_rows
 from linbayes.model.fitting.margins import with_hole_sizes
 from linbayes.model.fitting.no_rows import PriorAlone, has_no_rows
 from linbayes.model.fitting.solving import Problem, SolvedDesign, solve
@@ -51,6 +53,10 @@ def fit_table(spec: Spec, table: Table) -> State:
 
 def fit(spec: Spec, rows: UsableRows, start: Start) -> State:
     """Fit a specification to some usable rows."""
+    if isinstance(start, FirstFit) and start.causes:
+        from linbayes.model.fitting.causes import fit_causes
+
+        return fit_causes(spec, start.design, rows, lambda name: fit(spec, rows, start.of(name)))
     imputer = None
     if spec.impute:
         from linbayes.model.imputation.imputer import Imputer

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import difflib
 import json
 import operator
 import shlex
@@ -13,7 +14,7 @@ from functools import partial
 import numpy as np
 
 from linbayes.common.columns import Chunk, Kind
-from linbayes.common.labels import as_number, sorted_labels
+from linbayes.common.labels import as_number, label_of, sorted_labels
 from linbayes.errors import InputError, counted, listing, quoted, visible
 from linbayes.formula.expressions import Node, column_node
 from linbayes.formula.responses import censoring
@@ -24,12 +25,19 @@ from linbayes.model.fitting.binding import BoundFormula
 
 _MOST_VALUES = 200  # past which a column is a measurement, and no status
 _MOST_STATUSES = 12  # whole numbers that an inequality may still be telling apart as statuses
+_MOST_CAUSES = 20
+_ALIKE = 0.75  # difflib's ratio, from which a status that never occurs may be another, misspelt
 
 _Tally = Counter[tuple[str, bool]]  # rows, by their status and whether the formula made it an event
 
 
-def with_statuses_learned(bound: BoundFormula, rows: UsableRows) -> BoundFormula:
-    """Find the values of the status of `Surv` that mean censored, and those that mean the event."""
+def with_statuses_learned(
+    bound: BoundFormula, rows: UsableRows, *, takes_causes: bool
+) -> BoundFormula:
+    """Find the values of the status of `Surv` that mean censored, and those that mean an event.
+
+    Several of those are competing risks, which are refused unless the model `takes_causes`.
+    """
     response = bound.response
     if (column := censoring.status_column(response, bound.kinds)) is None:
         return bound
@@ -57,8 +65,29 @@ def with_statuses_learned(bound: BoundFormula, rows: UsableRows) -> BoundFormula
         learned = _of_comparison(wording, statuses.censored, events, filled=filled)
         return replace(bound, statuses=learned)
     if len(statuses.events) > 1:
-        raise wording.several_causes(statuses)
+        if not takes_causes:
+            raise wording.several_causes(statuses, bound.spec.model)
+        wording.require_distinct(statuses)
+    if lacking := _without_events(rows, statuses, kind):
+        bound = bound.with_notice(
+            f"No usable row has the {column} {listing(map(quoted, lacking), last='or')}. A cause "
+            "with no events has no hazard, so the model gives it no chance."
+        )
     return replace(bound, statuses=statuses)
+
+
+def _without_events(rows: UsableRows, statuses: Statuses, kind: Kind) -> list[str]:
+    """Return the statuses that the table declares, or has only in rows that can't be used."""
+    column, table = statuses.column, rows.table
+    labels = set() if kind == "number" else set(map(label_of, table.schema.orders.get(column, ())))
+    if rows.census().n_dropped or rows.weights:
+        present = partial(_labels_in, column, kind)
+        labels |= table.chunks({column: kind}).fold(present, operator.or_) or set()
+    return sorted_labels(labels - {EMPTY, *statuses.censored, *statuses.events})
+
+
+def _labels_in(column: str, kind: Kind, chunk: Chunk) -> set[str]:
+    return censoring.status_labels(chunk.columns[column], boolean=kind == "boolean").present()
 
 
 def _tally(response: Node, column: str, kind: Kind, chunk: Chunk) -> _Tally:
@@ -135,20 +164,44 @@ class _Wording:
     def third_status(self, side: list[str], events: list[str]) -> InputError:
         """Refuse a comparison whose censored `side` holds several values."""
         status, written = self.response.children[-1], self.response.text
+        plain = self._with_status(column_node(self.column).text)
         if len(events) == 1 and set(status.columns()) == {self.column}:
-            written = self._with_status(column_node(self.column).text)
+            written = plain
         return InputError(
             f"{status.text} would censor the rows where {self.column} is {self._counted(side)}. "
-            "One of those may be a misspelling, or another kind of event. If all do mean "
-            f"censored, write {written} with {self._option(side)}."
+            "One of those may be a misspelling. If one is a competing event, give cox or "
+            f"bayes-hazard {plain}, and list only the others in censored: each cause then has its "
+            f"own hazard and incidence. If all do mean censored, write {written} with "
+            f"{self._option(side)}."
         )
 
-    def several_causes(self, statuses: Statuses) -> InputError:
-        """Refuse a status that has several values besides the censored ones."""
+    def require_distinct(self, statuses: Statuses) -> None:
+        """Refuse causes that are too many, or of which one looks like another status, misspelt."""
+        if len(statuses.events) > _MOST_CAUSES:
+            raise InputError(
+                f"Apart from the values in censored, {self.column} has over {_MOST_CAUSES} values, "
+                "and each would be a cause with a hazard of its own. Join them into fewer."
+            )
+        absent = [label for label in statuses.censored if label not in self.counts]
+        by_spelling = {label.casefold().strip(): label for label in statuses.censored}
+        for label in statuses.events:
+            other = by_spelling.setdefault(label.casefold().strip(), label)
+            if other == label and as_number(label) is None:
+                other = next(iter(difflib.get_close_matches(label, absent, 1, _ALIKE)), label)
+            if other != label:
+                raise InputError(
+                    f"{self.column} is {self._counted([label])}, which would be a cause of its "
+                    f"own, but looks like {self._literal(other)}. Spell them alike or, if it means "
+                    "censored, list it in censored (--censored)."
+                )
+
+    def several_causes(self, statuses: Statuses, model: str) -> InputError:
+        """Refuse several causes, in a model that takes one kind of event."""
         causes = sorted(statuses.events, key=lambda label: -self.counts[label])
         text = (
-            f"Apart from the values in censored, {self.column} is {self._counted(causes)}, and a "
-            "model takes one kind of event. Correct any misspelling. For the hazard of "
+            f"Apart from the values in censored, {self.column} is {self._counted(causes)}, and "
+            f"{model} takes one kind of event. Correct any misspelling. For competing risks, with "
+            "each cause's incidence, use bayes-hazard or cox. For the hazard of "
             f"{self._literal(causes[0])} alone, give "
             f"{self._option([*statuses.censored, *causes[1:]])}: its chances are then those of a "
             "world without the other events."

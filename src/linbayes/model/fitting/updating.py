@@ -36,6 +36,8 @@ def updated(state: State, rows: UsableRows) -> State:
             "A curve can't be updated, as every row's part in it depends on the estimates. Refit "
             "on all the rows."
         )
+    if state.causes:
+        raise InputError("A model of several causes can't be updated. Refit on all the rows.")
     if state.imputation is not None:
         raise InputError(
             "A model that imputes can't be updated: each hole is filled from all the rows at once. "

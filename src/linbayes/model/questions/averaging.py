@@ -16,9 +16,11 @@ from linbayes.common.labels import label_of, sorted_labels
 from linbayes.common.notices import Notice, announce
 from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS
 from linbayes.core.families.links import Link
+from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.mean_incidence import MeanIncidence
 from linbayes.core.inference.stacked_means import mean_response
 from linbayes.errors import InputError, counted, quoted
 from linbayes.formula.calendar_variables import calendar_variable, calendar_variables
@@ -119,7 +121,7 @@ class Averaging:
         self.horizon = horizon
         # The number and the scale of a curve's parameter, if that is averaged and not the response.
         self.parameter: tuple[int, Link] | None = None
-        self.predictors = linear(state.fit).predictors()
+        self.predictors = [] if state.causes else linear(state.fit).predictors()
         self.counts, counted_by = counting(request, table, counts)
         self.counts_trials = counts is None
         self.kinds = request.present(state.design.predictors, table)
@@ -289,6 +291,8 @@ class Averaging:
             )
             for predictor in self.predictors
         ]
+        if isinstance(fit := request.state.fit, CompetingFit):
+            means = [MeanIncidence.asked(fit, self.horizon, new, seen.levels(design))]
         means = list(map(request.smeared, means))
         if self.parameter is not None:
             from linbayes.core.inference.curve_means import ParameterMeans

@@ -30,10 +30,12 @@ from linbayes.model.state import State
 
 
 def outcomes(state: State, names: Sequence[str], n_rows_each: int) -> Columns:
-    """Return the column that tells classes or responses apart, where there are several."""
+    """Return the column that tells classes, causes or responses apart, where there are several."""
     labels = [name for name in names for _ in range(n_rows_each)]
     if len(names) < 2:
         return {}
+    if state.causes:
+        return {"cause": labels}
     return {"class": ClassLabels(labels)} if state.design.classes else {"response": labels}
 
 

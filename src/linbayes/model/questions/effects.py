@@ -13,13 +13,14 @@ import numpy as np
 from scipy.linalg import block_diag
 
 from linbayes.common import checks
-from linbayes.common.arrays import Vector, runs
+from linbayes.common.arrays import Matrix, Vector, row_squares, runs
 from linbayes.common.columns import Chunk, resolve_name, typed_labels
 from linbayes.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference import multiplicity
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
+from linbayes.core.linalg.factor import triangularise
 from linbayes.errors import InputError, listing
 from linbayes.io.tables import Table
 from linbayes.model.predicting.request import Request
@@ -181,7 +182,7 @@ class _Asked:
         """
         level, largest = self.question.level, None
         if self.question.simultaneous:
-            largest = _largest(answers := list(answers), n_paired)
+            largest = _largest(self.state, answers := list(answers), n_paired)
         level_for = cache(partial(multiplicity.level_for_each, largest, level)) if largest else None
         tables = []
         for answer in answers:
@@ -221,6 +222,11 @@ def horizon_of(state: State, time: float | None, within: float | None) -> Horizo
         require_times(state, name)
     if len(given) > 1:
         raise InputError("Give time or within, not both.")
+    if state.causes and not given:
+        raise InputError(
+            "The chance of a cause is by some time. Give time= for each cause's incidence then, "
+            "or within= for the mean time lost to it up to then."
+        )
     if state.method.has_baseline and not given:
         raise InputError(
             "A hazard model has no mean time, as some rows outlast the study. Give time= for the "
@@ -257,7 +263,7 @@ def _dof(quantity: Quantity, cell: Cell) -> float:
     return float(f"{dof:.6g}")
 
 
-def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
+def _largest(state: State, answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
     """Return the distribution of the largest |t| among the rows, for simultaneous intervals."""
     if n_paired and len(answers) == 1 and len(answers[0].quantities[0].value) == 1:
         return multiplicity.AllPairs(n_paired)
@@ -269,7 +275,12 @@ def _largest(answers: list[_Answer], n_paired: int) -> multiplicity.Largest:
     blocks = []
     for of_response in by_response.values():
         predictor = of_response[0].cell.mean.predictor
-        gradients = np.vstack([q.gradient for answer in of_response for q in answer.quantities])
+        quantities = [quantity for answer in of_response for quantity in answer.quantities]
+        if state.causes:  # whose errors are all in their changes
+            changes = np.vstack([cast(Matrix, quantity.changes) for quantity in quantities])
+            blocks.append(triangularise(changes[row_squares(changes) > 0].T).T)
+            continue
+        gradients = np.vstack([quantity.gradient for quantity in quantities])
         if predictor.posterior is None:
             raise InputError("simultaneous needs intervals, and this fit has none.")
         blocks.append(predictor.loadings(gradients[~predictor.undetermined(gradients)]))
@@ -280,7 +291,7 @@ def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> 
     """Return a row for each of the tables, and for each class where there are more than two."""
     table = {name: np.stack([t[name] for t in tables], axis=1).ravel() for name in tables[0]}
     n_classes = len(tables[0]["estimate"])
-    labels = outcomes(state, state.design.classes[:n_classes], len(tables))
+    labels = outcomes(state, state.cause_names or state.design.classes[:n_classes], len(tables))
     labels |= {name: [value] * (n_classes * len(tables)) for name, value in more.items()}
     if "df" in table and "df" in (*keys, *labels):  # a column of the data keeps its name
         table["df_"] = table.pop("df")

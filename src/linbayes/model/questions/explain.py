@@ -16,6 +16,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import INTERCEPT
 from linbayes.io.tables import Table
 from linbayes.model.predicting.prediction import Prediction
+from linbayes.model.predicting.request import Request
 from linbayes.model.state import State
 
 
@@ -75,7 +76,7 @@ def contributions(state: State, predictor: Predictor, rows: Block) -> dict[str, 
         # Adding 0 times the baseline gives the offset a column for each predictor.
         by_term[name] = rows.offset[:, None] - average.offset + 0 * baseline
         baseline = baseline + average.offset
-    taken = ("baseline", "class", "response")
+    taken = ("baseline", "class", "response", *(["cause"] if state.cause else []))
     by_term = {f"{name}_" if name in taken else name: part for name, part in by_term.items()}
     return {"baseline": np.repeat(baseline, len(rows), axis=0), **by_term}
 
@@ -90,6 +91,10 @@ class Explanation(Prediction):
     def columns(self, rows: Chunk) -> tuple[Columns, int]:
         """Return the contributions, and how many lines of them each row has."""
         state = self.request.state
+        if state.causes:  # each has a line, for its own log hazard
+            each = [Explanation(Request(cause)).columns(rows)[0] for cause in state.causes]
+            lines = {name: np.column_stack([own[name] for own in each]) for name in each[0]}
+            return {name: part.ravel() for name, part in lines.items()}, len(each)
         shares = None
         if state.imputation and state.imputation.incomplete(rows).any():
             rows, shares = state.imputation.fillings(state.design, rows)

@@ -19,7 +19,8 @@ def keeps_direction(state: State, column: str, *, at_every_value: bool) -> bool:
     It does between any two values if a monotone smooth is of that column alone. To do so
     `at_every_value`, the smooth's argument must not turn either.
     """
-    for term in monotone_smooths(state.design):
+    # An incidence depends on every cause's curve, and may go either way.
+    for term in () if state.causes else monotone_smooths(state.design):
         argument = term.argument()
         if set(argument.columns()) == {column} and (not at_every_value or _never_turns(argument)):
             return isinstance(linear(state.fit).posterior, MonotoneMixture)

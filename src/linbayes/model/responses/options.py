@@ -44,15 +44,19 @@ def loss_over(
     """Return a table of losses, read from its file if need be, that covers these outcomes."""
     if loss is None:
         return None
+    table, is_file = as_loss_table(loss, reading), isinstance(loss, str | os.PathLike)
+    what = "The first column of the loss table" if is_file else "The loss"
+    losses.match_classes(what, table.classes, outcomes)
+    return table
+
+
+def as_loss_table(loss: LossTable, reading: Reading | None) -> Loss:
+    """Return a table of losses, read from its file if need be."""
     if isinstance(loss, str | os.PathLike):
         from linbayes.io.loss_file import read_loss
 
-        table = losses.as_loss(read_loss(loss, reading or Reading()))
-        losses.match_classes("The first column of the loss table", table.classes, outcomes)
-    else:
-        table = losses.as_loss(loss)
-        losses.match_classes("The loss", table.classes, outcomes)
-    return table
+        return losses.as_loss(read_loss(loss, reading or Reading()))
+    return losses.as_loss(loss)
 
 
 def require_times(state: State, option: str) -> None:

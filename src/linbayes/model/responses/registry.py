@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from linbayes.model.responses.causes import CompetingTimes
 from linbayes.model.responses.censored import CensoredNumbers
 from linbayes.model.responses.classes import Classes
 from linbayes.model.responses.kind import AnyKind
@@ -17,6 +18,7 @@ KINDS: tuple[type[AnyKind], ...] = (
     Trials,
     Ratings,
     Classes,
+    CompetingTimes,
     HazardTimes,
     EventTimes,
     CensoredNumbers,

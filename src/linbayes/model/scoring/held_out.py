@@ -29,6 +29,7 @@ from linbayes.errors import InputError
 from linbayes.formula.responses import trials
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import all_rows, in_own_order
+from linbayes.model.fitting.causes import CauseWithoutEvents
 from linbayes.model.predicting.request import Request
 from linbayes.model.scoring import evaluation
 from linbayes.model.scoring.dealing import (
@@ -138,7 +139,9 @@ class HeldOut(Generic[S]):
         """Score some rows by a fit to the others. If that fails, they are only counted."""
         try:
             refit = refitted(self.request.state, self.rows.within(others), keeps)
-        except InputError:  # such as classes that only these rows kept from being separated
+        except InputError as error:  # such as classes that only these rows kept from separating
+            if isinstance(error, CauseWithoutEvents):
+                self.warnings.append(Notice("data", str(error)))
             self.n_unpredicted += left_out.fold(len, operator.add) or 0
         else:
             self._score(refit, left_out)
@@ -225,6 +228,8 @@ def _enough_folds(state: State) -> int:
     With d coefficients, k folds of n rows lower the mean log score by d / (2 n (k - 1)) more. Only
     events count in n, and the rarest class sets it.
     """
+    if state.causes:
+        return max(map(_enough_folds, state.causes))
     fit, n_slopes = state.fit, state.layout.n_slopes
     n = min(fit.n, fit.statistics(state.layout)[0].get("n_events", math.inf))
     if len(weights := fit.class_weights):
@@ -448,7 +453,8 @@ def _scored(
         sums, n_scored = _scored_classes(whole, state, weights, summarise, known)
         return merge_all(merge, sums), len(chunk) - n_scored
     if len(known) and any(notice.kind == "rank" for notice in state.fit.notices):
-        predictive: Any = of_numbers(state.fit).predictives(state.encode(known))[0]
+        one = state.causes[0] if state.causes else state  # all causes have the same columns
+        predictive: Any = of_numbers(one.fit).predictives(one.encode(known))[0]
         ends = predictive.eta if state.method.has_baseline else predictive.mean_interval(0.5)[0]
         known = known.filter(np.isfinite(ends) | bool(state.fit.no_intervals))
     if not len(known):

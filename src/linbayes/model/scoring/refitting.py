@@ -20,6 +20,7 @@ from linbayes.formula.evaluate import is_boolean
 from linbayes.formula.expressions import Node
 from linbayes.formula.learning import survey
 from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.fitting.causes import refit_causes
 from linbayes.model.fitting.events import with_baseline
 from linbayes.model.fitting.fit import fit
 from linbayes.model.fitting.margins import with_margins
@@ -50,6 +51,8 @@ def refitted(state: State, rows: UsableRows, keeps: Keeps = Keeps.CHOICES) -> St
 
     Only a fold that learns its own levels may have holes, or lack some of the classes.
     """
+    if state.causes:
+        return refit_causes(state, rows, lambda cause: refitted(cause, rows, keeps))
     if keeps is Keeps.CHOICES and repeats_search(state, rows):
         assert state.findings is not None and state.spec.search is not None
         search = replace(state.spec.search, formula=state.findings.expanded)

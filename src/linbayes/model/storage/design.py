@@ -46,7 +46,8 @@ class TimelineRecord(Record):
 class StatusesRecord(Record):
     """The labels of a `Surv` status that mean censored, and those that have meant the event.
 
-    An empty label is an empty cell.
+    An empty label is an empty cell. With a `cause`, this is the hazard of that one of the events,
+    for which the others count as censoring.
     """
 
     holds = Statuses
@@ -54,6 +55,7 @@ class StatusesRecord(Record):
     column: str
     censored: tuple[str, ...]
     events: tuple[str, ...]
+    cause: str | None = None
 
 
 class HolidayCalendarRecord(Record):

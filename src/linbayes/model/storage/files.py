@@ -6,6 +6,7 @@ import json
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 
 import msgspec
 import numpy as np
@@ -18,6 +19,7 @@ from linbayes.core.methods import registry
 from linbayes.core.summaries.blocks import blank_row
 from linbayes.errors import InputError
 from linbayes.io.write import replacing
+from linbayes.model.responses.causes import CompetingTimes
 from linbayes.model.responses.registry import response_of
 from linbayes.model.state import State
 from linbayes.model.storage.checksum import checksum
@@ -145,6 +147,9 @@ def _migrated(document: Json, version: int, path: Path) -> Json:
 
 def _try_out(state: State) -> None:
     """Use every part once, so that parts which don't fit together fail now."""
+    if state.causes:
+        _try_out_causes(state)
+        return
     design, rows = state.design, blank_row(state.design.layout)
     if isinstance(layout := design.layout, CurveLayout):
         rows = layout.at_greatest_inputs(rows)
@@ -166,3 +171,14 @@ def _try_out(state: State) -> None:
     )
     if not consistent:
         raise ValueError("inconsistent parts")
+
+
+def _try_out_causes(state: State) -> None:
+    """Use each cause's hazard, and then all of them together."""
+    for cause in state.causes:
+        _try_out(cause)
+    if state.design.statuses is None or state.cause_names != state.design.statuses.events:
+        raise ValueError("inconsistent causes")
+    blanks = tuple(blank_row(cause.design.layout) for cause in state.causes)
+    for _, incidences in CompetingTimes(state).hazards.tiles(replace(blanks[0], further=blanks)):
+        incidences.intervals(np.zeros(1), np.ones(1), 0.9)

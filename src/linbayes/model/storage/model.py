@@ -14,13 +14,13 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import plain
 from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
-from linbayes.model.state import Findings, State
+from linbayes.model.state import Findings, State, competing
 from linbayes.model.storage.curves import CurveRecord
 from linbayes.model.storage.densities import ClassDensitiesRecord
 from linbayes.model.storage.design import DesignRecord, ParsingRecord
-from linbayes.model.storage.fits import WarningRecord
+from linbayes.model.storage.fits import FitRecord, WarningRecord
 from linbayes.model.storage.imputation import ImputationRecord
-from linbayes.model.storage.records import Record, Scalar, to_value
+from linbayes.model.storage.records import Floats, Record, Scalar, to_value
 from linbayes.model.storage.regression import RegressionRecord
 from linbayes.model.storage.spec import SavedOptions, SpecRecord, option_values
 from linbayes.model.storage.training import (
@@ -47,6 +47,17 @@ class FindingsRecord(Record):
     candidates: dict[str, Kind]
     sds: dict[str, float]
     left_out: dict[str, str]
+
+
+class CausesRecord(FitRecord, tag="causes", kw_only=True):
+    """Competing risks: a whole model for each cause's hazard, from which loading takes all else.
+
+    With clusters, `coupling` is the covariance of all the causes' errors in each stratum's log
+    hazard and in the plain slopes. Only its blocks between different causes are used.
+    """
+
+    causes: tuple["ModelRecord", ...]
+    coupling: Floats | None = None
 
 
 class ModelRecord(Record, kw_only=True):
@@ -83,7 +94,7 @@ class ModelRecord(Record, kw_only=True):
     fitted_on_pandas: bool = False
     imputation: ImputationRecord | None = None
     findings: FindingsRecord | None = None
-    fit: RegressionRecord | ClassDensitiesRecord
+    fit: RegressionRecord | ClassDensitiesRecord | CausesRecord
     curve: CurveRecord | None = None
 
     @classmethod
@@ -104,6 +115,9 @@ class ModelRecord(Record, kw_only=True):
                 "fit": RegressionRecord.of(fit),
                 "curve": curve,
             }
+        if state.causes:
+            causes = CausesRecord.copy_of(fit, causes=tuple(map(cls.of, state.causes)))
+            parts |= {"design": DesignRecord.of(design), "fit": causes}
         return cls.copy_of(
             state,
             **parts,
@@ -113,6 +127,9 @@ class ModelRecord(Record, kw_only=True):
         )
 
     def value(self) -> State:
+        if isinstance(self.fit, CausesRecord):
+            state = competing(to_value(self.fit.causes), to_value(self.fit.coupling))
+            return replace(state, fitted_on_pandas=self.fitted_on_pandas)
         design, fit = self.design.value(), self.fit.value()
         if (curve := self.curve) is not None:
             start, parameters, point = (

@@ -20,10 +20,10 @@ from linbayes.common.arrays import Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Categories, Chunk
 from linbayes.core.decision.survival_scores import FollowUp
 from linbayes.core.fits.fit import Fit
-from linbayes.core.summaries.bounds import ROUNDING, bounds_of, is_exact
+from linbayes.core.summaries.bounds import ROUNDING, bounds_of
 from linbayes.errors import InputError, quoted
 from linbayes.formula.design import Design
-from linbayes.formula.responses.censoring import ENTRY, EVENT, STOP
+from linbayes.formula.responses.censoring import ENTRY, EVENT, STOP, endings
 from linbayes.model.data.batches import row_hashes
 from linbayes.model.data.complete_rows import UsableRows
 from linbayes.model.data.subsample import all_rows
@@ -81,7 +81,7 @@ def _span_table(design: Design, subject: str, alike: list[str], chunk: Chunk) ->
         _MARK: marks_of(chunk, [name for name in alike if name in chunk.columns]),
         ENTRY: bounds["entry"],
         STOP: bounds["low"],
-        EVENT: 1.0 * is_exact(bounds),
+        EVENT: 1.0 * endings(design.formula.responses[0], chunk, design.statuses),
     }
     return Chunk(cast(Mapping[str, Vector], columns), chunk.numbers)
 

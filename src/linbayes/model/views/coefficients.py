@@ -60,7 +60,8 @@ def clearest_slopes(model: Fitted | Estimator, data: Data, level: float) -> Slop
     _, fit, layout = method_fit_and_layout(model)
     table = fit.every_coefficient(layout, level)
     terms = list(dict.fromkeys(table["term"]))
-    outcomes = list(dict.fromkeys(table.get("class") or table.get("response") or [None]))
+    labels = table.get("class") or table.get("response") or table.get("cause") or [None]
+    outcomes = list(dict.fromkeys(labels))
     are_class_means = "sd" in table
     share_columns = (
         not are_class_means and isinstance(model, Fitted) and _share_columns(state_of(model).design)
@@ -141,6 +142,7 @@ def posteriors_in_prior_units(
     level = checks.interval_level(level)
     if isinstance(state.layout, CurveLayout) and state.method.bayesian:
         raise InputError("This plot is not for a curve, whose summary lists its priors.")
+    state.require_one_hazard()
     regression = state.fit.regression
     priors = None if regression is None else regression.coefficient_priors(state.layout)
     if priors is None:

@@ -3,20 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 
 from linbayes.common import checks
-from linbayes.common.arrays import Indices, Matrix, Vector
+from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.common.columns import Categories, Chunk
 from linbayes.common.labels import sorted_labels
+from linbayes.core.decision.cause_scores import aalen_johansen
 from linbayes.core.decision.survival_scores import product_limit
+from linbayes.core.factors.kept_levels import levels_in
+from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import linear
-from linbayes.core.inference.averages import WeightedRows
+from linbayes.core.inference.averages import MeanResponse, WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
+from linbayes.core.inference.mean_incidence import MeanIncidence
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.stacked_means import mean_response
+from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import Bounds, bounds_of, is_exact, with_ties
 from linbayes.display.figure_text import label
 from linbayes.errors import InputError
@@ -24,6 +30,7 @@ from linbayes.io.interop import Data
 from linbayes.model.data.complete_rows import label_kind
 from linbayes.model.data.subsample import sample_rows
 from linbayes.model.predicting.request import Request
+from linbayes.model.responses.causes import CompetingTimes
 from linbayes.model.responses.options import require_times
 from linbayes.model.scoring.evaluation import labelled_rows
 from linbayes.model.state import State
@@ -39,13 +46,13 @@ _STEPS = 40
 class Observed:
     """What some rows show of their own survival."""
 
-    kaplan_meier: Matrix  # the times, over the share that lasts beyond each
-    at_risk: Vector  # at each tick, scaled from the sample to the whole table
+    steps: Matrix  # the times, over the share that lasts beyond each or has had a cause by then
+    at_risk: Vector | None  # at each tick, scaled to the whole table; once for several causes
 
 
 @dataclass(frozen=True)
 class SurvivalCurve:
-    """The model's mean chance of lasting over some rows, with its band."""
+    """The model's mean chance of lasting over some rows, or of one cause, with its band."""
 
     name: str
     times: Vector
@@ -63,6 +70,7 @@ class SurvivalCurves:
     last_time: float
     ticks: Vector
     curves: list[SurvivalCurve]
+    are_incidences: bool  # there is then one for each cause too
 
 
 def time_name(state: State) -> str:
@@ -96,20 +104,26 @@ def survival_curves(
     # Such rows have no steps, and no one knows which of them are at risk.
     interval_censored = (~is_exact(bounds) & np.isfinite(bounds["high"])).any()
 
-    def observed_in(rows: Indices) -> Observed:
-        steps = np.hstack([[[0.0], [1.0]], product_limit(bounds[rows], weight[rows])])
+    def observed_in(rows: Indices, cause: int) -> Observed:
+        if state.causes:
+            is_of_cause = CompetingTimes(state).categories(chunk.take(rows)) == 1 + cause
+            start, steps = 0.0, aalen_johansen(bounds[rows], weight[rows], is_of_cause)
+        else:
+            start, steps = 1.0, product_limit(bounds[rows], weight[rows])
         entries, exits = bounds["entry"][rows], bounds["low"][rows]
         at_risk = np.array([weight[rows] @ ((entries <= t) & (t <= exits)) for t in ticks])
-        return Observed(steps, at_risk * n_read / len(chunk))
+        steps = np.hstack([[[0.0], [start]], steps])
+        return Observed(steps, None if cause else at_risk * n_read / len(chunk))
 
     curves = []
     for name, rows in rows_by_curve.items():
-        times, (mean, lower, upper) = _mean_survival(
-            state, chunk.take(rows), weight[rows], last_time, level
-        )
-        observed = None if interval_censored else observed_in(rows)
-        curves.append(SurvivalCurve(name, times, mean, lower, upper, observed))
-    return SurvivalCurves(time_name(state), last_time, ticks, curves)
+        times, by_cause = _mean_survival(state, chunk.take(rows), weight[rows], last_time, level)
+        causes = [label(cause, 16) for cause in state.cause_names]
+        names = [f"{cause}, {name}" if by else cause for cause in causes] or [name]
+        for cause, (mean, lower, upper) in enumerate(by_cause):
+            observed = None if interval_censored else observed_in(rows, cause)
+            curves.append(SurvivalCurve(names[cause], times, mean, lower, upper, observed))
+    return SurvivalCurves(time_name(state), last_time, ticks, curves, bool(state.causes))
 
 
 def _bounds(state: State, chunk: Chunk) -> Bounds:
@@ -144,24 +158,33 @@ def _rows_by_curve(state: State, chunk: Chunk, by: str | None) -> dict[str, Indi
 
 def _mean_survival(
     state: State, chunk: Chunk, weight: Vector, last_time: float, level: float
-) -> tuple[Vector, Matrix]:
-    """Average the chance of lasting over these rows, each in its own groups.
+) -> tuple[Vector, Array]:
+    """Average the chance of lasting, or of each cause, over these rows in their own groups.
 
-    Return the times, and a matrix whose rows are the estimate and its interval's two ends.
+    Return the times, and the estimate and its interval's two ends there: (curves, 3, times).
     """
-    fit = linear(state.fit)
+    fit = state.fit
     chosen = np.unique(np.linspace(0, len(chunk) - 1, _AVERAGED_ROWS).round().astype(np.intp))
     sample = chunk.take(chosen)
     rows = state.with_precisions(state.design.encode(sample), sample)
-    (predictor,) = fit.predictors()
-    predictor = predictor.for_rows(rows)
+    mean_at = _mean_by_time(state, rows)
     if fit.last_times is not None:
         last_time = min(last_time, float(fit.last_times[rows.stratum].min()))
     times = last_time * np.linspace(0, 1, _STEPS + 1) ** 1.5  # closer early, where curves are steep
     part = WeightedRows(rows, weight[chosen] / weight[chosen].sum())
-    by_time = [np.ones(3)]
+    by_time = [np.zeros((3, len(state.causes))) if state.causes else np.ones((3, 1))]
     for time in times[1:]:
-        mean = mean_response(fit, predictor, lambda: 10**6, Horizon(time))
-        table = Quantity.of(mean.summed([part]), mean, mean.link).table(predictor, level)
-        by_time.append(np.concatenate([table[key] for key in ("estimate", "lower", "upper")]))
+        mean = mean_at(Horizon(time))
+        table = Quantity.of(mean.summed([part]), mean, mean.link).table(mean.predictor, level)
+        by_time.append(np.array([table[key] for key in ("estimate", "lower", "upper")]))
     return times, np.transpose(by_time)
+
+
+def _mean_by_time(state: State, rows: Block) -> Callable[[Horizon], MeanResponse]:
+    """Return what gives these rows' mean response at any time."""
+    if isinstance(fit := state.fit, CompetingFit):
+        new = [group.new for group in rows.groups]
+        incidence = MeanIncidence.asked(fit, Horizon(1.0), new, levels_in(rows))
+        return lambda horizon: replace(incidence, horizon=horizon)
+    (predictor,) = linear(fit).predictors()
+    return partial(mean_response, fit, predictor.for_rows(rows), lambda: 10**6)
