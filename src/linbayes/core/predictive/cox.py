@@ -134,8 +134,15 @@ class CoxPredictive(HazardPredictive):
             hazard[rows] *= self._cumulative(stratum, rows, time[rows])[0]
         return -np.expm1(-hazard), np.exp(-hazard)
 
+    @cached_property
+    def _known_peaks(self) -> dict[tuple[bytes, float], Peaks]:
+        """The `_peaks` found so far, which the median and every time that is asked for share."""
+        return {}
+
     def _peaks(self, since: Vector, level: float) -> Peaks:
         """Return the times after which an end of a row's interval may fall, and the ends there."""
+        if (key := (since.tobytes(), level)) in self._known_peaks:
+            return self._known_peaks[key]
         z = float(t_quantile((1 + level) / 2, self.dof))
         peaks = []
         for stratum, rows in by_stratum(self.strata):
@@ -148,7 +155,7 @@ class CoxPredictive(HazardPredictive):
                 times = np.full(len(affected), time)
                 ends = self._pointwise_interval(since[affected], times, level, affected)
                 peaks.append(Peaks(affected, times, ends))
-        return Peaks.joined(peaks)
+        return self._known_peaks.setdefault(key, Peaks.joined(peaks))
 
     def _log_hazard_interval(self, since: Vector, time: Vector, level: float) -> Matrix:
         rows = np.arange(len(since))
