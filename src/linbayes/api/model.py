@@ -416,9 +416,14 @@ class Model(Questions, Exports):
 
         Beside the usual error and cost, it gives those for a new level of `by` and for rows later
         in `after`, as `validate` does. By default those are the model's own grouping and date.
+
+        With `of`, the page opens with that column's effect and the checks, and only lists the
+        others. `time` is the time of a survival model, or the visit of one with ``us(visit | id)``.
         """
+        from linbayes.report.asked import Wanted
         from linbayes.report.page import write_report
 
+        wanted = Wanted.checked(options)
         request, table = self._scored(data, options)
         self._protect(path, table, options["loss"])
         write_report(
@@ -431,6 +436,7 @@ class Model(Questions, Exports):
             options["by"],
             options["after"],
             as_flags=options["flags"],
+            wanted=wanted,
         )
 
     @question

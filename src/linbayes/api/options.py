@@ -226,6 +226,23 @@ class Report(Level, LossOption, Outcomes, Diagnose, total=False):
     """The options of `report`."""
 
     title: Annotated[str | None, Flag("The page's heading.")]
+    of: Annotated[
+        str | None, Flag("Open with this column's effect, and rank no others.", metavar="COLUMN")
+    ]
+    time: Annotated[
+        float | str | None,
+        Flag("The time or the visit at which that effect is wanted.", metavar="TIME|VISIT"),
+    ]
+    at: Annotated[
+        object, Flag("Its levels or values to compare, each with the first.", metavar="VALUES")
+    ]
+    given: Annotated[
+        Mapping[str, object] | None,
+        Flag("Values at which to set other columns for that effect.", metavar="COLUMN=VALUE"),
+    ]
+    part: Annotated[
+        str | None, Flag("Tell its effect on this parameter of a curve.", metavar="PARAMETER")
+    ]
     by: Annotated[str | None, Flag("Also score for a new level of this column.", metavar="COLUMN")]
     after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
 

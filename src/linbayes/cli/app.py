@@ -259,6 +259,8 @@ def report(model_file: str, data: str, output: str, **rest: Any) -> None:
     """Write one self-contained page: effects, validation, diagnosis, the decision and plots."""
     model = load_model(model_file)
     protect(output, data, model_file, rest["loss"])
+    at = options.listed(rest["at"], questions.known_levels(model))
+    rest |= {"at": at or None, "given": questions.given_values(rest["given"])}
     with progress_bar():
         model.report(data, output, flags=True, **given(rest))
     tell(f"Wrote the report to {output}")

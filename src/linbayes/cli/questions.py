@@ -52,7 +52,7 @@ def by_column(flag: str, texts: Sequence[str]) -> list[tuple[str, str]]:
     return pairs
 
 
-def _given_values(texts: Sequence[str]) -> dict[str, str] | None:
+def given_values(texts: Sequence[str]) -> dict[str, str] | None:
     fixed = dict(by_column("--given", texts))
     if len(fixed) < len(texts):
         raise InputError("--given names one column twice.")
@@ -85,7 +85,7 @@ def _average(
         at = {}
         for column, text in by_column("--at", rest["at"]):
             at.setdefault(column, []).extend(options.listed([text], known))
-    rest |= {"at": at or None, "given": _given_values(rest["given"])}
+    rest |= {"at": at or None, "given": given_values(rest["given"])}
     with located(data, workers, scheduler) as rows:
         table = getattr(model, name)(columns or None, rows, **given(rest))
     show_table(table, as_json)
@@ -129,7 +129,7 @@ def inverse(
             raise InputError(
                 f"inverse takes numbers, and got {quoted(text)}. Give any rows with --data."
             ) from None
-    rest["given"] = _given_values(rest["given"])
+    rest["given"] = given_values(rest["given"])
     show_table(load_model(model_file).inverse(column, numbers, **given(rest)), as_json)
 
 

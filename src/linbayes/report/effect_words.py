@@ -77,6 +77,8 @@ class _Teller:
             f"{self.value(contrast.start)}, {self.subject} is {self.difference(contrast)}."
             f"{self._doubt_of_the_largest() or _doubt(contrast.row)}"
         )
+        if self.effect.was_asked and (p_value := contrast.row.get("p_value")) is not None:
+            text += f" The test of no difference gives {p_value_phrase(p_value)}."
         if not (ratios := self.effect.hazard_ratios):
             return text
         told = [
@@ -85,7 +87,7 @@ class _Teller:
             + (f" at {time_with_unit(self.design, ratio['time'])}" if "time" in ratio else "")
             for ratio in ratios
         ]
-        opening = "changes over time. It is" if len(told) > 1 else "is"
+        opening = "may change over time in this model. It is" if len(told) > 1 else "is"
         return f"{text} The hazard ratio {opening} {listing(told)}."
 
     def _leg(self, leg: Contrast) -> str:
@@ -117,10 +119,12 @@ class _Teller:
         )
 
 
-def effect_sentences(request: Request, effect: Effect, level: float) -> str:
-    """Return the few sentences that tell one effect."""
-    subject = request.response.effect_subject(request, effect.contrast.row)
-    is_chance = request.response.has_effects_on_chances(request)
+def effect_sentences(
+    request: Request, effect: Effect, level: float, part: str | None = None
+) -> str:
+    """Return the few sentences that tell one effect: on the response, or on a curve's `part`."""
+    subject = part or request.response.effect_subject(request, effect.contrast.row)
+    is_chance = part is None and request.response.has_effects_on_chances(request)
     teller = _Teller(effect, subject, is_chance, level, request.state.design)
     shape = effect.shape
     if shape is None:

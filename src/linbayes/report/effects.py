@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import pairwise
@@ -19,6 +19,7 @@ from linbayes.common.labels import sorted_labels
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError
+from linbayes.io.tables import Table
 from linbayes.model.data.subsample import SampledTable
 from linbayes.model.predicting.prediction import predicted_frames
 from linbayes.model.predicting.request import Request
@@ -83,6 +84,7 @@ class Effect:
     shape: Shape | None = None
     hazard_ratios: Sequence[Row] = ()  # one, or one for each of a few times
     n_pairs: int = 1  # of a category's levels, of which the contrast is the largest
+    was_asked: bool = False  # and not picked from the rows, so that its p-value means what it says
 
 
 def with_a_time(request: Request, table: SampledTable) -> Request:
@@ -148,25 +150,33 @@ class _Distribution:
         return np.sort(np.append(quartiles, others.quantiles([0.5])))
 
 
+def question_for(
+    request: Request, variable: FocalVariable, values: Vector | Sequence[str], level: float
+) -> Question:
+    """Return the question of a column at some values, in the request's units and at its time."""
+    return Question(
+        variable.name,
+        values,
+        level=level,
+        units=request.units,
+        time=next(iter(request.times), None),
+        at_least=request.middle_rating,
+        holds_calendar=variable.kind == "date",
+    )
+
+
 @dataclass(frozen=True)
 class _Asker:
     """The questions of one report, averaged over one table."""
 
     request: Request
-    table: SampledTable
+    table: Table
     level: float
     outcome: Row | None = None  # the cause that is asked about, where there are several
+    given: Mapping[str, object] | None = None
 
     def _question(self, variable: FocalVariable, values: Vector | Sequence[str]) -> Question:
-        return Question(
-            variable.name,
-            values,
-            level=self.level,
-            units=self.request.units,
-            time=next(iter(self.request.times), None),
-            at_least=self.request.middle_rating,
-            holds_calendar=variable.kind == "date",
-        )
+        return replace(question_for(self.request, variable, values, self.level), given=self.given)
 
     def contrast(
         self, variable: FocalVariable, values: Vector | Sequence[str], like: Row | None = None
@@ -300,6 +310,29 @@ def _effect_of(asker: _Asker, variable: FocalVariable, all_rows: SampledTable) -
     return _with_shape(asker, effect, distribution)
 
 
+def usual_values(request: Request, table: SampledTable, variable: FocalVariable) -> list[Any]:
+    """Return the values to compare: all a category's levels, or two usual ones of a number."""
+    if not variable.is_category:
+        return list(_rounded(_Distribution.of(request, table, variable.name).usual_pair()))
+    if variable.levels and variable.calendar is None:
+        return list(variable.levels)
+    return _levels_to_try(variable, table.rows)
+
+
+def curves_of(
+    request: Request, data: Table, sample: SampledTable, variable: FocalVariable, like: Question
+) -> list[Effect]:
+    """Return a number's effect on each cause, or its one effect, if any of them has a shape."""
+    askers = (_Asker(request, data, like.level, one, like.given) for one in _causes(request))
+    curves = [_effect_of(asker, variable, sample) for asker in askers]
+    return curves if any(effect.shape for effect in curves) else []
+
+
+def _causes(request: Request) -> list[Row | None]:
+    """Return what picks out each competing cause's rows, or one None if there are none."""
+    return [{"cause": name} for name in request.state.cause_names] or [None]
+
+
 def _over_all_rows(asker: _Asker, effect: Effect) -> Effect:
     variable, shape = effect.variable, effect.shape
     contrast = asker.again(variable, effect.contrast)
@@ -335,14 +368,13 @@ def _strongest_columns(request: Request, few: SampledTable) -> list[str]:
 def largest_effects(request: Request, table: SampledTable, level: float) -> list[Effect]:
     """Return the largest effects, one a column, for each cause if there are several."""
     table = first_spans_of(request.state, table)
-    outcomes: list[Row | None] = [{"cause": name} for name in request.state.cause_names]
-    askers = (_Asker(request, table, level, outcome) for outcome in outcomes or [None])
-    return [effect for asker in askers for effect in _largest(asker)]
+    askers = (_Asker(request, table, level, outcome) for outcome in _causes(request))
+    return [effect for asker in askers for effect in _largest(asker, table)]
 
 
-def _largest(asker: _Asker) -> list[Effect]:
+def _largest(asker: _Asker, table: SampledTable) -> list[Effect]:
     """Return the largest effects on one outcome. A few rows choose them, and all give them."""
-    request, table, level = asker.request, asker.table, asker.level
+    request, level = asker.request, asker.level
     state = request.state.of_cause(asker.outcome["cause"]) if asker.outcome else request.state
     few = SampledTable(table, table.schema.kinds, _AVERAGED_ROWS)
     candidates = []

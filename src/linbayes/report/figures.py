@@ -45,7 +45,7 @@ def pictures(
     model: Fitted, request: Request, table: Table, level: float, columns: list[str]
 ) -> Iterator[Picture]:
     """Draw each plot that suits the model. `columns` are those with the largest effects."""
-    state, units = request.state, request.units
+    state = request.state
     if state.causes:
         yield from _of_causes(model, state, table, level, list(dict.fromkeys(columns)))
         return
@@ -58,12 +58,7 @@ def pictures(
         *_for_times(model, request, table, level, [name for name in columns if name in axes]),
         *_for_series_and_surfaces(model, request, few, level),
         *(
-            (
-                f"The fit along {name}",
-                "Bands show what the model is unsure of. Adjusted dots are moved to where "
-                "they would be at the values above the plot.",
-                partial(plot.curve, model, few, name, units=units, level=level),
-            )
+            _fit_along(model, request, few, name, level)
             for name in sorted(axes, key=lambda name: len(set(sample[name])) < 3)[:3]
         ),
         *_for_terms(model, state, level),
@@ -72,22 +67,10 @@ def pictures(
             if state.design.classes
             else _for_regression(model, request, few)
         ),
+        *_against_simulations(model, state, table),
     ]
-    if len(state.design.classes) != 2 or state.design.has_trials:
-        drawings += [
-            (
-                "The data against the model's simulations",
-                "If the model is right, nearly every bar ends within its line.",
-                partial(plot.simulations, model, table),
-            ),
-            (
-                "Quantile residuals",
-                "If the model is right, the dots keep near the line.",
-                partial(plot.quantile_residuals, model, table),
-            ),
-        ]
     for drawing in drawings:
-        yield from _if_it_suits(drawing, _HEIGHT)
+        yield from if_it_suits(drawing, _HEIGHT)
     if any(node.is_series or node.is_calendar for node in state.design.factors):
         yield from _over_time(state, level)
     estimates = (
@@ -101,8 +84,64 @@ def pictures(
         partial(plot.prior, model, level=level),
     )
     height = max(_HEIGHT, 1.2 + 0.28 * min(state.design.layout.n_plain, MOST_TERMS))
-    yield from _if_it_suits(priors, height)
-    yield from _if_it_suits(estimates, height)
+    yield from if_it_suits(priors, height)
+    yield from if_it_suits(estimates, height)
+
+
+def pictures_of(
+    model: Fitted, request: Request, table: Table, level: float, column: str, *, is_set: bool
+) -> Iterator[Picture]:
+    """Draw the plots of one column's effect, and those that check the model.
+
+    If another column `is_set` for the effect, the fit at typical values would show another one.
+    """
+    state, few = request.state, Thinned(thinned(request.state, table))
+    named = [column] if column in state.design.predictors else []
+    drawings: list[Drawing] = []
+    if state.method.response_family.of_times:
+        name = "Cumulative incidence" if state.causes else "Survival"
+        drawings += _curves(model, table, level, named, name)[-1:]
+    elif not is_set:
+        drawings += [_fit_along(model, request, few, name, level) for name in named]
+    for cause, of_one in zip(state.cause_names, state.causes, strict=True):
+        of_hazard = _for_ratios(Fitted(of_one), of_one, table, level, column)
+        drawings += [(about(cause, title), caption, draw) for title, caption, draw in of_hazard]
+    if not state.causes:
+        drawings += _for_ratios(model, state, table, level, column)
+        drawings += _against_simulations(model, state, table)
+        if state.design.classes:
+            drawings += _for_scores(model, table, None, request.priors)[:1]
+        else:
+            drawings += _for_regression(model, request, few)[1:2]
+    for drawing in drawings:
+        yield from if_it_suits(drawing, _HEIGHT)
+
+
+def _fit_along(model: Fitted, request: Request, few: Thinned, name: str, level: float) -> Drawing:
+    return (
+        f"The fit along {name}",
+        "Bands show what the model is unsure of. Adjusted dots are moved to where they would be "
+        "at the values above the plot.",
+        partial(plot.curve, model, few, name, units=request.units, level=level),
+    )
+
+
+def _against_simulations(model: Fitted, state: State, table: Table) -> list[Drawing]:
+    """Return the checks of the response's distribution, which two plain classes don't need."""
+    if len(state.design.classes) == 2 and not state.design.has_trials:
+        return []
+    return [
+        (
+            "The data against the model's simulations",
+            "If the model is right, nearly every bar ends within its line.",
+            partial(plot.simulations, model, table),
+        ),
+        (
+            "Quantile residuals",
+            "If the model is right, the dots keep near the line.",
+            partial(plot.quantile_residuals, model, table),
+        ),
+    ]
 
 
 def _of_causes(
@@ -118,7 +157,7 @@ def _of_causes(
     estimates = partial(plot.coefficients, model, Thinned(thinned(state, table)), level=level)
     drawings.append((state.fit.estimates, _OF_ESTIMATES, estimates))
     for drawing in drawings:
-        yield from _if_it_suits(drawing, _HEIGHT)
+        yield from if_it_suits(drawing, _HEIGHT)
 
 
 def _for_terms(model: Fitted, state: State, level: float) -> list[Drawing]:
@@ -157,14 +196,15 @@ def _over_time(state: State, level: float) -> list[Picture]:
         return []
     caption = "The trend is the level, and each other panel is what its term adds to that."
     drawing = "The parts over time", caption, partial(draw_components, view)
-    return _if_it_suits(drawing, 0.8 + 1.3 * len(view.panels))
+    return if_it_suits(drawing, 0.8 + 1.3 * len(view.panels))
 
 
-def _if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
+def if_it_suits(drawing: Drawing, height: float) -> list[Picture]:
+    """Return the drawing as a picture, or none if that plot doesn't suit the model."""
     title, caption, draw = drawing
     try:
         return [Picture(title, caption, as_image(draw, _WIDTH, height))]
-    except InputError:  # the plot doesn't suit this model, and says so itself
+    except InputError:
         return []
 
 
@@ -209,15 +249,18 @@ def _curves(
     ]
 
 
-def _for_ratios(model: Fitted, state: State, table: Table, level: float) -> list[Drawing]:
-    """Return each hazard ratio that varies with time, and the check of the others."""
+def _for_ratios(
+    model: Fitted, state: State, table: Table, level: float, column: str | None = None
+) -> list[Drawing]:
+    """Return each hazard ratio that varies with time, or one column's, and the check of all."""
+    terms = [term for term in state.design.over_time if column in (None, *term.node.columns())]
     drawings: list[Drawing] = [
         (
             f"The hazard ratio of {term.node.children[0].name} over time",
             "The band is what the model is unsure of. Marks show when the events came.",
             partial(plot.hazard_ratio, model, term.node.name, level=level),
         )
-        for term in state.design.over_time[:6]
+        for term in terms[:6]
     ]
     drift = (
         "Does the hazard ratio hold over time?",

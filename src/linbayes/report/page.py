@@ -18,10 +18,12 @@ from linbayes.model.fitted import Fitted
 from linbayes.model.predicting.request import Request
 from linbayes.model.summary import summary_of
 from linbayes.report import findings
+from linbayes.report.asked import Asked, Wanted
+from linbayes.report.asked_section import opening
 from linbayes.report.decision import decision
 from linbayes.report.effect_words import effect_sentences
 from linbayes.report.effects import largest_effects, with_a_time
-from linbayes.report.figures import pictures
+from linbayes.report.figures import pictures, pictures_of
 from linbayes.report.rendering import write_page
 from linbayes.report.scores import harder_scores, split_kinds, usual_scores
 
@@ -102,21 +104,33 @@ def write_report(
     after: str | None,
     *,
     as_flags: bool,
+    wanted: Wanted | None = None,
 ) -> None:
-    """Score, check and draw a model on some labelled rows, and write all that as one HTML page."""
+    """Score, check and draw a model on some labelled rows, and write all that as one HTML page.
+
+    If one effect is `wanted`, the page opens with it, and tells of no others.
+    """
     if title is not None and not (isinstance(title, str) and title.strip()):
         raise InputError("title must be some text.")
     state = request.state
     table = sampled(request, data, split_kinds(state, data, by, after))
-    request = with_a_time(request, table)
+    chosen = request if wanted is None else wanted.timed(request)
+    request, asked = with_a_time(chosen, table), None
     with kept_notices() as notices:
+        if wanted is not None:
+            asked = Asked.of(wanted, request, data, table, level, has_own_time=bool(chosen.times))
+        one_effect = None if asked is None else opening(asked)
         scores, how = usual_scores(request, table)
     with kept_notices():  # each is said above, or is about the folds alone
         harder = harder_scores(request, table, by, after)
         checked = findings_of(state, table)
-        effects = largest_effects(request, table, level)
-        columns = [effect.variable.name for effect in effects]
-        drawn = list(pictures(model, request, table, level, columns))
+        effects = largest_effects(request, table, level) if asked is None else []
+        if asked is None:
+            columns = [effect.variable.name for effect in effects]
+            drawn = list(pictures(model, request, table, level, columns))
+        else:
+            column, is_set = asked.variable.name, bool(asked.settings)
+            drawn = list(pictures_of(model, request, table, level, column, is_set=is_set))
         decided = decision(request, table, scores, harder)
         usual = findings.how_well(request, scores, level, findings.baseline_errors(request, table))
     summary, evaluation = summary_of(state, level), describe_evaluation(scores)
@@ -134,7 +148,8 @@ def write_report(
     write_page(
         "page.html",
         output,
-        title=title,
+        title=title or (one_effect and one_effect.heading),
+        asked=one_effect,
         kind=summary.heading.removesuffix(f": {state.design.text}"),
         formula=state.design.text,
         warnings=dict.fromkeys([*summary.warnings, *(notice.text for notice in notices)]),
