@@ -16,6 +16,7 @@ GROUPS = [
     "over_time",
     "causes",
     "several",
+    "curves",
     "series",
     "forecasts",
     "search",

@@ -280,8 +280,12 @@ class UsableRows:
 
     def average(self, design: Design, family: Family) -> Average:
         """Return the average encoded row, in a pass of its own."""
-        of_block = partial(_average, design.layout, self.row_design.precisions)
-        return self.source(design, family).fold(of_block, Average.merge)
+        return self.average_of(self.source(design, family))
+
+    def average_of(self, source: Source) -> Average:
+        """Return the average row of a source that holds these rows, already encoded."""
+        of_block = partial(_average, source.layout, self.row_design.precisions)
+        return source.fold(of_block, Average.merge)
 
     def with_average(
         self, design: Design, family: Family, work: Callable[[Source], T]

@@ -15,6 +15,7 @@ from linbayes.core.fits.curves import CurveFit
 from linbayes.core.methods import registry
 from linbayes.core.methods.curves.fitting import UndefinedStart, fit_curve
 from linbayes.core.methods.method import Method
+from linbayes.core.summaries.blocks import Source
 from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
 from linbayes.formula.curves.design import CurveDesign, names_in
@@ -112,20 +113,21 @@ def _require_plain_terms(name: str, formula: Formula) -> None:
 
 def fitted_curve(
     design: CurveDesign, method: Method[Any], rows: UsableRows
-) -> tuple[CurveDesign, CurveFit]:
-    """Return the fit, with the design that is tangent to the curve at its estimates."""
+) -> tuple[CurveDesign, CurveFit, Source]:
+    """Return the design that touches the curve at the estimates, the fit, and the rows in it."""
     if len(design.classes) > 2:
         raise InputError(
             f"A curve gives one mean or probability, and {design.layout.response} has "
             f"{len(design.classes)} classes. Model one class against the rest."
         )
     design = design if design.point is None else replace(design, point=None)
+    source = rows.source(design, method.response_family)
     try:
-        fit, point = fit_curve(method, rows.source(design, method.response_family), design.start)
+        fit, point, tangent = fit_curve(method, source, design.start)
     except UndefinedStart as error:
         where = rows.parts.fold(partial(_undefined_row, design, error.point), _first)
         raise _undefined_start(design, error.point, where or ["some row"]) from None
-    return replace(design, point=point), fit
+    return replace(design, point=point), fit, tangent
 
 
 def _first(left: list[str], right: list[str]) -> list[str]:

@@ -121,12 +121,9 @@ class _Solver:
         """Fit a curve, whose design then touches it at the estimates."""
         from linbayes.model.fitting.curves import fitted_curve
 
-        method = self.problem.method
         rows.keep()
-        design, fit = fitted_curve(design, method, rows)
-        average = (
-            None if self.problem.only_predicts else rows.average(design, method.response_family)
-        )
+        design, fit, tangent = fitted_curve(design, self.problem.method, rows)
+        average = None if self.problem.only_predicts else rows.average_of(tangent)
         return SolvedDesign(design, self._finished(fit, design, rows), average)
 
     def pooled(self, rows: UsableRows, imputer: Imputer) -> SolvedDesign:

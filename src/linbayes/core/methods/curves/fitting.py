@@ -39,6 +39,7 @@ from linbayes.errors import InputError, counted, listing
 # settled. A posterior's own error is about as large as its tolerance.
 _CLASSICAL, _WITH_SCALES, _BAYESIAN = 1e-9, 1e-4, 2.5e-3
 _ROUGH = 1e-6  # of a search that only starts another
+_NAMED = 1e-12  # a named curve is well conditioned, so a millionth of an error is near enough
 _MOST_QUICK_ROUNDS, _MOST_ROUNDS = 100, 40
 _MOST_WIDENINGS = 5
 _STANDARD_ERRORS = 10.0  # the least sd of a written curve's default prior
@@ -63,8 +64,8 @@ class _Found(NamedTuple):
 
 def fit_curve(
     method: Method[Any], source: Source, start: Mapping[str, float]
-) -> tuple[CurveFit, CurvePoint]:
-    """Return the fit to rows of the parameters' own columns, and the point of its tangent."""
+) -> tuple[CurveFit, CurvePoint, Source]:
+    """Fit rows of the parameters' own columns. Return the tangent's point and its rows too."""
     method.require_terms(source.layout)
     rows = CurveRows(source.kept(), method)
     with source.blas_threads():
@@ -73,7 +74,8 @@ def fit_curve(
         found = _named(rows, start) if is_named else _written(rows, start)
         fit, point = _Fitter(rows, found.prior).fitted(found.point)
         notices = unreached_plateaus(rows, fit, point) if is_named else []
-    return (replace(fit, notices=(*fit.notices, *notices)) if notices else fit), point
+    fit = replace(fit, notices=(*fit.notices, *notices)) if notices else fit
+    return fit, point, rows.tangent(point)
 
 
 def _require_enough_rows(rows: CurveRows) -> None:
@@ -91,11 +93,13 @@ def _stated(rows: CurveRows, point: CurvePoint) -> Stated | None:
 
 
 def _searched(search: Search, starts: list[CurvePoint], remedy: str) -> Result:
-    """Search from some points. With groups or smooths to come, it need not find a finite best."""
+    """Search from some points. If it only starts another fit, it need not find a finite best."""
     result = search.best(starts)
     if result is None:
         raise UndefinedStart(starts[-1])
-    if search.rows.layout.has_scales and not (result.is_sound or result.first.confounded.any()):
+    is_named = isinstance(search.rows.curve.function, NamedCurve)
+    only_starts = search.rows.layout.has_scales or (is_named and search.penalty is not None)
+    if only_starts and not (result.is_sound or result.first.confounded.any()):
         return replace(result, last=result.first)
     search.require_sound(result, remedy)
     return result
@@ -115,7 +119,7 @@ def _named(rows: CurveRows, start: Mapping[str, float]) -> _Found:
         f"Fix a parameter that the rows don't show, as in {example}, add rows where the curve is "
         "unseen, or use a Bayesian model."
     )
-    tolerance = _ROUGH if rows.layout.has_scales else TIGHT
+    tolerance = _ROUGH if rows.layout.has_scales else _NAMED
     return _Found(_searched(Search(rows, None, tolerance), starts, remedy).last.point)
 
 

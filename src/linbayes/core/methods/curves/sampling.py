@@ -41,9 +41,9 @@ from linbayes.errors import InputError
 
 N_DRAWS = 4096  # that a fit keeps
 _FEW_POINTS, _MANY_POINTS = 1024, 4096  # of a round that only adapts, and of one that counts
-_MOST_ADAPTING, _MOST_COUNTING = 5, 5  # rounds
+_MOST_ADAPTING, _MOST_COUNTING = 5, 8  # rounds
 _GOOD_SHARE = 0.3  # of a round's points that are effective, at which adapting is over
-_AMPLE, _ENOUGH = 1500, 200  # effective points
+_AMPLE, _ENOUGH = 3000, 200  # effective points
 _DOF = 6.0  # of each component of the proposal
 _WIDE_SHARE, _WIDE = 0.08, 2.0  # of a further component, and its width over that of them all
 # The mean squared gap between the curve and its tangent over the posterior, in units of the noise.

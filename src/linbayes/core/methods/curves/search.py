@@ -11,11 +11,11 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cache, cached_property, partial
 from typing import NamedTuple, cast
 
 import numpy as np
-from scipy.linalg.lapack import dgeqrf
+from scipy.linalg.lapack import dgeqrf, dgesvd
 
 from linbayes.common.arrays import EPS, Mask, Matrix, Vector, column_norms, or_one
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
@@ -57,7 +57,13 @@ def _triangle(matrix: Matrix) -> Matrix:
     size = matrix.shape[1]
     upper = np.zeros((size, size))
     upper[: len(matrix)] = dgeqrf(matrix)[0][:size]
-    return np.triu(upper)
+    upper[_below_diagonal(size)] = 0.0
+    return upper
+
+
+@cache
+def _below_diagonal(size: int) -> Mask:
+    return np.tri(size, k=-1, dtype=bool)
 
 
 def _sums(working: Working, curve: Curve, point: CurvePoint, block: Block) -> _Sums:
@@ -120,7 +126,7 @@ class Trial:
 
     @cached_property
     def _singular(self) -> tuple[Matrix, Vector, Matrix]:
-        left, values, right = np.linalg.svd(self.factor[:-1, :-1] / or_one(self.lengths))
+        left, values, right, _ = dgesvd(self.factor[:-1, :-1] / or_one(self.lengths))
         return left, values, right
 
     @cached_property
@@ -130,7 +136,7 @@ class Trial:
         along = (self.factor[:-1, -1] @ left)[values > _SINGULAR * values[0]]
         return max(float(along @ along) - self.sums.rounding, 0.0) / self.dispersion
 
-    @property
+    @cached_property
     def confounded(self) -> Mask:
         """Mark the coefficients that can move together without any change in the curve."""
         _, values, right = self._singular
@@ -184,7 +190,7 @@ class Search:
     def best(self, starts: Sequence[CurvePoint]) -> Result | None:
         """Return the best end of the searches from some points, or None if none is finite."""
         curve = self.rows.curve
-        is_linear = np.isin(curve.owners[: curve.n_plain], curve.function.linear)
+        is_linear = np.array([at in curve.function.linear for at in curve.owners[: curve.n_plain]])
         results = []
         for first in (trial for trial in map(self.trial, starts) if trial.sums.loss < math.inf):
             results.append(self._climbed(first, np.zeros(len(is_linear), bool)))
@@ -204,6 +210,10 @@ class Search:
             gain = (best.last.value(dispersion) - other.last.value(dispersion)) / dispersion
             if gain > 1e-3 or (gain > -1e-3 and other.is_sound and not best.is_sound):
                 best = other
+        if best.n_steps == _MOST_STEPS and not best.has_converged:
+            # In a long valley, the scales from the start hold the steps back. These are new.
+            again = self._climbed(best.last, is_linear & (self.rows.link == "identity"))
+            best = replace(again, first=best.first)
         return best
 
     def _projected(self, trial: Trial, is_linear: Mask) -> Trial:
