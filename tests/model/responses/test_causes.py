@@ -210,6 +210,15 @@ def test_the_report_tells_each_cause(tmp_path):
     assert "Cumulative incidence by" in page and '"treat" for' in page
 
 
+@pytest.mark.slow
+def test_a_report_of_one_column_tells_its_effect_on_each_cause(tmp_path):
+    model = fitted("cox", "x + tv(arm)")
+    model.report(DATA, tmp_path / "page.html", of="arm", time=1)
+    page = (tmp_path / "page.html").read_text("utf-8").replace("&#34;", '"')
+    for cause, estimate in model.effects("arm", DATA, time=1).select("cause", "estimate").rows():
+        assert f'chance of "{cause}" by 1 (in the units of t) is {100 * abs(estimate):.3g}' in page
+
+
 def test_the_command_line_and_the_file(tmp_path):
     DATA.write_csv(rows := tmp_path / "rows.csv")
     options = "--model", "cox", "--censored", "alive", "--cluster", "site"
