@@ -96,6 +96,13 @@ def _description(model: lb.Model, at_level: dict[str, Any]) -> dict[str, object]
         "stats": model.stats,
         "coefficients": plain_rows(model.coefficients(**at_level)),
     }
+    from linbayes.formula.curves.design import CurveDesign
+    from linbayes.model.fitted import state_of
+
+    design = state_of(model).design
+    if isinstance(design, CurveDesign) and (parts := design.of_parameters):
+        tables = {name: model.coefficients(part=name, **at_level) for name in parts}
+        description["parameters"] = {name: plain_rows(table) for name, table in tables.items()}
     stats = next(iter(model.stats.get("causes", {}).values()), model.stats)
     if stats.keys() & {"variance_share", "n_visits"}:
         description["scales"] = plain_rows(model.scales(**at_level))

@@ -1,5 +1,6 @@
 """Every family takes a curve, and a curve obeys the rules and answers the questions."""
 
+import json
 import sqlite3
 
 import numpy as np
@@ -22,7 +23,7 @@ CASES = {
     "noise": ("y", "auto", {"noise": "~ drug"}),
     "student": ("y", "bayes-student", {}),
     "limit": ("between(lo, hi)", "auto", {}),
-    "tobit": ("between(lo, hi)", "tobit", {}),
+    "tobit": ("between(lo, hi)", "tobit", {"parameters": BY_PLATE}),
     "trials": ("cbind(dead, alive)", "auto", {}),
     "logistic": ("cbind(dead, alive)", "logistic", {"parameters": BY_PLATE}),
     "poisson": ("count", "poisson", {}),
@@ -55,6 +56,7 @@ def test_each_family_finds_the_potency_ratio_and_is_saved(case, tmp_path):
     close(numbers(effect["estimate", "lower", "upper"])[0], ratio, 0.02)
     contrast = model.contrast({"drug[T.b]": 1}, part="ed50")
     close(numbers(contrast["ratio", "ratio_lower", "ratio_upper"])[0], ratio, 0.02)
+    assert model.evaluate(DATA.with_columns(plate=pl.col("plate").replace("p0", "new")))
     model.save(tmp_path / "m.json")
     loaded = lb.load(tmp_path / "m.json")
     same_tables(loaded.predict(NEW, level=0.9), model.predict(NEW, level=0.9), 1e-12)
@@ -161,11 +163,20 @@ def test_the_plot_has_doses_in_logs_and_marks_each_ed50(least, scale):
     close(marks, model.means("drug", rows, part="ed50")["estimate"])
 
 
+def test_remedies_are_those_that_a_curve_can_take():
+    rows = DATA["dose", "drug", "y"]
+    remedies = lb.fit("y ~ hill(dose)", rows).diagnose(rows)["remedy"].to_list()
+    assert 'drug in a parameter\'s formula, as in "bottom ~ drug"' in remedies
+    wrong = lb.fit("y ~ a + b * dose", rows, "ols", start={"a": 0, "b": 1})
+    assert any("Another curve" in str(remedy) for remedy in wrong.diagnose(rows)["remedy"])
+
+
 def test_the_command_line_takes_a_curve(tmp_path):
     DATA.write_csv(rows := tmp_path / "rows.csv")
     formula, saved = "y ~ b + t * dose / (dose + exp(m))", tmp_path / "m.json"
     options = "--start", "b=1,t=50,m=2", "--parameters", "m ~ drug", "--model", "ols"
-    run("fit", rows, formula, *options, "-o", saved)
+    printed = json.loads(run("fit", rows, formula, *options, "-o", saved, "--json").stdout)
+    assert printed["parameters"]["m"][1]["term"] == "drug[T.b]"
     assert 1 < lb.load(saved).coefficients(part="m")["estimate"][1] < 1.8
     assert "b - a" in run("effects", saved, rows, "drug", "--part", "m").output
 
@@ -174,6 +185,7 @@ def test_the_command_line_takes_a_curve(tmp_path):
     ("ask", "message"),
     [
         (lambda model: model.update(DATA), "Refit"),
+        (lambda model: lb.search(model.formula, DATA), "search takes no curve"),
         (lambda model: model.explain(DATA), "Use effects"),
         (lambda model: model.effects("drug", DATA, part="ic50"), 'no parameter "ic50"'),
         (lambda model: plot.prior(model), "summary lists its priors"),

@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import pairwise
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 from scipy.special import ndtr
@@ -142,6 +142,11 @@ class DrawnCurve:
         return self.draws.binned()
 
     @property
+    def eta(self) -> Vector:
+        """The centre of the linear predictor, by which censored rows are ranked."""
+        return self._binned[0]
+
+    @property
     def of_mean(self) -> Mixture:
         """The errors of η."""
         return self._binned[1]
@@ -218,6 +223,11 @@ class InParts:
     @property
     def mean(self) -> Vector:
         return self._joined([part.mean for part in self.parts])
+
+    @property
+    def eta(self) -> Vector:
+        """The parts' linear predictors, which those of a censored response all have."""
+        return self._joined([cast(DrawnCurve, part).eta for part in self.parts])
 
     def std(self) -> Vector:
         return self._asked("std")

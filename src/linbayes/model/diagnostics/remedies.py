@@ -5,12 +5,15 @@ from __future__ import annotations
 import shlex
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from linbayes.core.methods import registry
 from linbayes.core.methods.options import KENWARD_ROGER
 from linbayes.core.priors.stated import NormalInverseGamma
 from linbayes.errors import listing, quoted
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.rewriting import left_side, right_side
+from linbayes.formula.tokens import tokenise
 from linbayes.model.state import State
 
 _FOR_ANY_MODEL = {"errors", "cluster"}  # the options that leave a plain model plain
@@ -39,6 +42,9 @@ class Remedy:
                 advice=f"A transform of the response, as {visits.name} can't go with "
                 f"{listing(f'{name}={quoted(value)}' for name, value in self.options.items())}"
             )
+        if isinstance(state.design, CurveDesign) and (advice := self._for_curve(state.design)):
+            kept = {"model": self.options["model"]} if self.add and "model" in self.options else {}
+            return Remedy(advice=advice, options=kept)
         given = {name: value for name, value in state.spec.options.items() if value is not None}
         model = self.options.get("model")
         without = [name for name in given if model and model not in registry.owners(name)]
@@ -55,6 +61,27 @@ class Remedy:
         has_several = len(state.design.formula.responses) > 1
         advice = "One fit for each response" if has_several and is_latent else self.advice
         return replace(self, advice=advice, without=tuple(dict.fromkeys([*self.without, *without])))
+
+    def _for_curve(self, design: CurveDesign) -> str:
+        """Return the advice that stands in for a change which a curve can't take, if it is one."""
+        model = self.options.get("model", "")
+        if self.options.keys() & {"zeros", "hurdle", "link", "prior"} or model.endswith("tweedie"):
+            return f"A model of terms, as a curve can't go with {self.written()}"
+        if not self.add:
+            return "Another curve" if self.remove or self.response or model == "gaussian" else ""
+        terms = " + ".join(self.add)
+        if terms.startswith(("ar1(", "us(", "trend(", "season(")):
+            return "cluster, naming the column whose rows go together"
+        pairs = pairwise(tokenise(terms))
+        named = {
+            token.value
+            for token, after in pairs
+            if token.kind in ("name", "quoted") and after.kind != "("
+        }
+        if named <= set(design.formula.node.columns()):
+            return "Another curve, or fewer fixed parameters"
+        first = design.formula.function.names[0]
+        return f'{terms} in a parameter\'s formula, as in "{first} ~ {terms}"'
 
     def applied_to(self, formula: str) -> str:
         """Return the formula with this change made."""

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 from linbayes.common.columns import resolve_name
 from linbayes.errors import InputError
+from linbayes.formula.curves.parser import CurveFormula
 from linbayes.formula.expressions import Node, column_node
 from linbayes.formula.parser import Formula
 from linbayes.io.tables import Table
@@ -94,6 +95,8 @@ def _require_searchable(bound: BoundFormula) -> None:
             f"search takes no {visits.text}. Search with (1 | {visits.value.name}) in its place, "
             "or name the terms and use fit."
         )
+    if isinstance(bound.formula, CurveFormula):
+        raise InputError("search takes no curve. Use fit, or compare to choose among curves.")
     if not bound.formula.intercept:
         raise InputError("A searched model always has an intercept. Leave out the - 1.")
     if bound.spec.loo:
