@@ -41,7 +41,6 @@ def test_a_named_curve_starts_in_any_units_and_covers_its_position(name, model, 
         rows, term, truth = assay(name, rng)
         table = lb.fit(f"y ~ {name}(x)", rows, model).coefficients(level=level)
         held.append(holds(table.filter(term=term), truth))
-    print(name, model, np.mean(held))
     assert_covers(held, level, confidence=0.999)
 
 
