@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 
 Path = str | os.PathLike[str]
 Numbers = Sequence[float] | None
+Columns = str | Sequence[str] | None
 
 
 class Level(TypedDict, total=False):
@@ -177,7 +178,8 @@ class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
         bool, Flag("One row, for the sum of the rows' responses or events.", bool, False)
     ]
     by: Annotated[
-        str | None, Flag("With total, one row for each value of this column.", metavar="COLUMN")
+        Columns,
+        Flag("With total, a row for each value of these columns.", metavar="COLUMN", many=True),
     ]
     weights: Annotated[
         str | None,
@@ -263,7 +265,9 @@ class FindThreshold(LossOption, Target, Frequencies, ReadingOptions, total=False
 class Average(Level, Units, Horizon, ReadingOptions, total=False):
     """The options that say which average of the predictions a question is about."""
 
-    by: Annotated[str | None, Flag("Average within each value of this column.", metavar="COLUMN")]
+    by: Annotated[
+        Columns, Flag("Average within each value of these columns.", metavar="COLUMN", many=True)
+    ]
     given: Annotated[
         Mapping[str, object] | None,
         Flag("Values at which to set other columns first.", metavar="COLUMN=VALUE"),

@@ -77,7 +77,7 @@ def _model_flags(options: Iterable[Option]) -> list[Decorator]:
     return [_model_flag(forms) for forms in by_name.values()]
 
 
-_READ_LATER = ("keep", "missing")  # a comma may be part of a name, or of a number
+_READ_LATER = ("keep", "missing", "by")  # a comma may be part of a name, or of a number
 _READERS: dict[type, dict[str, Any]] = {
     bool: {"is_flag": True},
     object: {"callback": _read_number_or_word},

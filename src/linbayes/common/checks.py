@@ -9,6 +9,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Iterable
 from numbers import Integral, Real
+from typing import Any
 
 from linbayes.errors import InputError, listing, quoted, suggestion
 
@@ -69,3 +70,13 @@ def known_options(call: str, given: Iterable[str], known: Collection[str]) -> No
         if name not in known:
             hint = suggestion(name, known) if known else "It takes none."
             raise InputError(f"{call} has no option {quoted(name)}. {hint}")
+
+
+def column_names(name: str, value: object) -> list[str]:
+    """Return the columns that an option names, which takes one, a list of them, or None."""
+    names: list[Any] = (
+        [] if value is None else list(value) if isinstance(value, list | tuple) else [value]
+    )
+    if not all(isinstance(each, str) for each in names):
+        raise InputError(f"{name} must be the name of one column, or a list of names.")
+    return names

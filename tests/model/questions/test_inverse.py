@@ -266,3 +266,36 @@ def test_a_bayesian_ld90_is_covered_in_a_small_assay():
             assert model.coefficients()["lower"][1] < 0
             held.append([False])
     assert_covers(held)
+
+
+def test_a_reading_has_its_own_precision_whatever_the_weights_unit():
+    rng = np.random.default_rng(0)
+    x = np.linspace(4, 25, 50)
+    rows = pl.DataFrame({"x": x, "y": 3 * x + x * rng.normal(size=50)})
+    for unit in 1.0, 1e6:
+        weighted = rows.with_columns(w=unit / x**2)
+        model = lb.fit("y ~ x", weighted, "ols", weights="w", weight_type="precision")
+        found = model.inverse("x", 40, readings=1, given={"w": unit / 225})
+        at_ends = model.predict({"x": found["lower", "upper"].row(0), "w": [unit / 225] * 2})
+        close([at_ends["upper"][0], at_ends["lower"][1]], [40, 40], 1e-6)
+    with pytest.raises(lb.InputError, match=r'precisions.*given=\{"w"'):
+        model.inverse("x", 40, readings=1)
+
+
+def test_a_crossing_near_the_rows_hides_one_that_only_a_doubt_of_the_slope_makes():
+    x = np.array([0.0, 1.0])
+    model = lb.fit("cbind(k, 400 - k) ~ x", {"x": x, "k": [360, 353]}, link="log")
+    with pytest.warns(lb.DataWarning, match="Unbounded"):
+        found = model.inverse("x", 0.86)["estimate"][0]
+    close(model.means("x", {"x": x}, at=found)["estimate"], [0.86], 0, 2e-3)
+    assert 1 < found < 5
+
+
+def test_by_several_categories_needs_no_rows():
+    data = wide_table(120)
+    model = lb.fit("y ~ a + g + c", data, "ols")
+    table = model.inverse("a", 1.0, by=["g", "c"])
+    for row in table.iter_rows(named=True):
+        alone = model.inverse("a", 1.0, given={"g": row["g"], "c": row["c"]})
+        close(alone["estimate"], [row["estimate"]], 1e-6)
+    assert len(table) == data["g"].n_unique() * data["c"].n_unique()

@@ -147,7 +147,32 @@ def test_a_weight_is_so_many_rows_from_any_source(tmp_path):
     printed = run("means", saved, path, "--by", "area", "--weights", "people").stdout
     same_tables(pl.read_csv(io.StringIO(printed)), table)
     overall = model.means(None, census, weights="people")["estimate"]
-    close(overall, [np.average(model.predict(census)["p_True"], weights=census["people"])])
+    total = model.predict(census, total=True, weights="people")
+    close(overall, total["mean"] / census["people"].sum(), 1e-6)
+
+
+@pytest.mark.parametrize("name", ["reml", "logistic"])
+def test_by_several_columns_is_by_their_combinations(name, tmp_path):
+    model, by = fitted(name, SURVEY), ["area", "sex"]
+    census = CENSUS.filter((pl.col("area") % 20 < 2) & (pl.col("area") + pl.col("age") > 0))
+    census = census.filter((pl.col("area") != 21) | (pl.col("sex") == "m")).with_columns(
+        cell=2 * pl.col("area") + (pl.col("sex") == "m")
+    )
+    cells = census.select(by).unique().sort(by)
+    for ask in (
+        lambda by: model.means(None, census, by=by, weights="people"),
+        lambda by: model.effects("z", census, by=by, groups="known"),
+        lambda by: model.predict(census, total=True, by=by, level=0.5)[:, :-2],
+    ):
+        table = ask(by)
+        assert table[by].equals(cells)
+        same_tables(table.drop(by), ask("cell").drop("cell"))
+    model.save(saved := tmp_path / "m.json")
+    census.write_csv(path := tmp_path / "census.csv")
+    printed = run("means", saved, path, "--by", "area", "--by", "sex").stdout
+    same_tables(pl.read_csv(io.StringIO(printed)), model.means(None, census, by=by))
+    with pytest.raises(lb.InputError, match="one column, or a list"):
+        model.means(None, census, by=["area", 3])
 
 
 def test_ten_thousand_areas_are_answered_and_more_are_refused():

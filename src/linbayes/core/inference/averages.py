@@ -14,7 +14,7 @@ import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import reduce
-from typing import ClassVar, Self, TypeAlias
+from typing import Self, TypeAlias
 
 import numpy as np
 
@@ -113,6 +113,15 @@ class Totals:
         """Return the functions that take the values `at_draws` at these draws of the offsets."""
         return Totals(value, gradient, at_draws - value[:, None] - gradient @ draws)
 
+    @staticmethod
+    def joined(parts: Sequence[Totals]) -> Totals:
+        """Return the functions of all these parts, in order."""
+        return Totals(
+            np.concatenate([part.value for part in parts]),
+            np.vstack([part.gradient for part in parts]),
+            np.vstack([part.remainder for part in parts]),
+        )
+
     def __add__(self, other: Totals) -> Totals:
         return Totals(
             self.value + other.value,
@@ -154,9 +163,6 @@ class MeanResponse:
     of_draw: Indices | None = None  # each draw's index in `varied`
     function: RowFunction | None = None  # what is averaged, in a latent model of several predictors
 
-    # Whether a classical `Totals.remainder` has a column for each value in `varied`.
-    aligned: ClassVar[bool] = True
-
     @staticmethod
     def of(
         predictor: Predictor,
@@ -187,6 +193,11 @@ class MeanResponse:
             return MeanResponse(predictor, link, logged, draws)
         distinct, of_draw = components.distinct()
         return MeanResponse(predictor, link, logged, draws, components.median(), distinct, of_draw)
+
+    @property
+    def aligned(self) -> bool:
+        """Whether a classical `Totals.remainder` ends with a column for each component's move."""
+        return True
 
     @property
     def n_further(self) -> int:
@@ -251,10 +262,10 @@ class MeanResponse:
         A column holds the coefficients' offsets, and then `n_further` normals. There is one value
         of the components, or one for each column.
         """
-        variances = self._variances(part, None if self.follows_eta else components)
+        variances = self.averaged_variances(part, None if self.follows_eta else components)
         return self._means(self.predictor.eta_at(part.rows, offsets), variances)[0]
 
-    def _variances(
+    def averaged_variances(
         self, part: WeightedRows, components: VarianceComponents | None
     ) -> Matrix | float:
         """Return the variance of what is averaged out of η: (rows, values of the components).
@@ -319,7 +330,7 @@ class MeanResponse:
         """Sum one version of the rows, given the posterior covariance of each row's η."""
         predictor, rows, weight = self.predictor, part.rows, part.weight
         eta = predictor.eta(rows)
-        typical = self._variances(part, self.typical)
+        typical = self.averaged_variances(part, self.typical)
         variance = typical if isinstance(typical, float) else typical[:, 0]
         means = self._means(eta, variance)
         gradients, second_order = self._expansion(eta, variance, covariances)
@@ -334,7 +345,7 @@ class MeanResponse:
                 remainder -= predictor.gradient_of(rows, gradients * (weight * loose)) @ self.draws
         elif self.varied is not None:
             # A Gaussian average's derivative in the variance is half its second in the mean.
-            changes = self._variances(part, self.varied) - typical
+            changes = self.averaged_variances(part, self.varied) - typical
             remainder = weight * self.link.derivatives(eta, variance)[1] / 2 @ changes
         else:
             remainder = np.zeros((len(means), 0))
@@ -347,7 +358,9 @@ class MeanResponse:
         assert self.varied is not None
         changes = np.zeros((len(means), len(self.varied)))
         for run in runs(np.flatnonzero(tight), _CELLS_AT_ONCE // changes.size):
-            moved = self._means(eta[:, run, None], self._variances(part.take(run), self.varied))
+            moved = self._means(
+                eta[:, run, None], self.averaged_variances(part.take(run), self.varied)
+            )
             changes += part.weight[run] @ (moved - means[:, run, None])
         return changes
 
@@ -366,7 +379,7 @@ class MeanResponse:
         assert self.draws is not None
         drawn_eta = self.predictor.times(part.rows, self.draws)
         drawn_eta += eta[:, :, None]
-        variances = self._variances(part, self.varied)
+        variances = self.averaged_variances(part, self.varied)
         if isinstance(variances, float):
             return self._means(drawn_eta, variances)
         if (variances == variances[:1]).all():  # one row then serves for all, and is quicker

@@ -20,7 +20,8 @@ def summed_by_run(mean: MeanResponse, part: WeightedRows, edges: Indices) -> Ite
 
     Where a row's mean is a function of its one predictor, short runs are summed several at a time.
     """
-    is_simple = type(mean) is MeanResponse and mean.follows_eta and mean.predictor.n_predictors == 1
+    is_simple = type(mean) is MeanResponse and mean.predictor.n_predictors == 1
+    is_simple &= mean.follows_eta or mean.draws is None
     most_rows = _CELLS_AT_ONCE // (1 if mean.draws is None else mean.draws.shape[1])
     is_short = is_simple & (np.diff(edges) <= _MOST_ROWS)
     first = 0
@@ -47,9 +48,14 @@ def _summed_together(mean: MeanResponse, part: WeightedRows, edges: Indices) -> 
     for run, (start, stop) in enumerate(pairwise(edges)):
         weights[run, start:stop] = part.weight[start:stop]
     eta = predictor.eta(part.rows)[0]
-    value = weights @ link.inverse(eta)
-    gradient = predictor.gradient_of(part.rows, (weights * link.derivatives(eta)[0])[:, None])
+    variance = np.ravel(typical := mean.averaged_variances(part, mean.typical))
+    slopes, bends = link.derivatives(eta, variance)
+    value = weights @ link.mean(eta, variance)
+    gradient = predictor.gradient_of(part.rows, (weights * slopes)[:, None])
     totals = Totals(value, gradient, np.zeros((len(value), 0)))
+    if mean.varied is not None:
+        changes = mean.averaged_variances(part, mean.varied) - typical
+        totals = Totals(value, gradient, weights * bends / 2 @ changes)
     if mean.draws is not None:
         drawn = predictor.times(part.rows, mean.draws)[0]
         drawn += eta[:, None]

@@ -26,6 +26,9 @@ _EVEN_POINTS, _GEOMETRIC_POINTS = 41, 20  # at which the range is scanned
 _LEAST_SHARE = 1e-6  # of the range's top, from which the geometric points start
 # Distances past the range, in its widths. The last is as good as infinite.
 _OUTWARD = 2.0 ** np.array([-3, -2, -1, 0, 1, 2, 4, 6, 9, 12, 16, 20, 26, 32, 40])
+# A crossing within so many widths hides any further out, where a Bayesian mean turns back towards
+# the chance that its slope has the other sign.
+_NEAR = 4.0
 _EDGE_HALVINGS = 40
 _MOST_JUMP = 1e-3  # the share of a scanned step's rise that may be left at a crossing
 
@@ -91,7 +94,9 @@ def crossings(
     def at(x: Vector, tasks: Indices) -> Matrix:
         return bands(x)[:, curves[tasks], np.arange(len(x))] - targets[tasks]
 
-    found = _estimates(at, [lambda: inner, whole], curves, targets)
+    found = _estimates(
+        at, [lambda: inner, lambda: _near(whole(), low, high), whole], curves, targets
+    )
     brackets = _Brackets()
     for task, crossing in enumerate(found):
         if len(crossing.places) != 1 or np.isnan(inner.bands[1, curves[task]]).all():
@@ -223,6 +228,12 @@ def _extended(bands: Bands, inner: _Scan) -> _Scan:
         more.append(points)
         limits.append(edge + 0.0)
     return _with_points(bands, replace(inner, limits=(limits[0], limits[1])), np.concatenate(more))
+
+
+def _near(scan: _Scan, low: float, high: float) -> _Scan:
+    """Return the part of a scan that is not far from a range."""
+    is_near = np.abs(scan.points - (low + high) / 2) < (_NEAR + 1) * (high - low)
+    return replace(scan, points=scan.points[is_near], bands=scan.bands[:, :, is_near])
 
 
 def _edge(is_defined: Callable[[float], bool], inside: float, outside: float) -> float:

@@ -225,8 +225,7 @@ class MeanLifetime(DrawnMeans):
     last_times: Vector | None  # by stratum, in a hazard model
     last_asked: float  # the latest time that the horizon needs, or 0 for the mean time
     strata: Indices | None = None  # in order, if `moved` will be asked about these alone
-
-    aligned = False
+    moves: VarianceComponents | None = None  # of a classical estimate, for a population's mean
 
     @staticmethod
     def asked(
@@ -234,9 +233,10 @@ class MeanLifetime(DrawnMeans):
     ) -> MeanLifetime:
         """Return the mean for a question about so many rows, marginal over groups or not."""
         link: Link = LOG if horizon.time is None else LOGIT
+        moves = None
         if predictor.classical:
             draws = None
-            components, _ = estimate_and_moves(predictor)
+            components, moves = estimate_and_moves(predictor)
         else:
             work = n_rows * len(horizon.rule()[0]) * (7 if population else 1)
             draws, components = shared_draws(predictor, np.clip(_WORK / work, 512, 16_384))
@@ -255,7 +255,12 @@ class MeanLifetime(DrawnMeans):
             last_times=fit.last_times,
             last_asked=horizon.time or horizon.within or 0.0,
             n_rows=n_rows,
+            moves=moves if population else None,
         )
+
+    @property
+    def aligned(self) -> bool:
+        return self.moves is not None
 
     def with_draws(self, chosen: Indices) -> Self:
         assert self.curves.draws is not None
@@ -331,7 +336,7 @@ class MeanLifetime(DrawnMeans):
             return np.asarray(curves.values[stratum, :, None] + errors)
 
         eta = predictor.eta_at(part.rows, offsets)[0]
-        variances = self._variances(part, components)
+        variances = self.averaged_variances(part, components)
         means = np.empty_like(eta)
         for stratum in np.unique(part.rows.stratum):
             rows, values = np.flatnonzero(part.rows.stratum == stratum), values_in(stratum)
@@ -369,8 +374,8 @@ class MeanLifetime(DrawnMeans):
         eta = predictor.eta(part.rows).T
         values = self._values_by_row(curves.values[stratum][:, None], part)
         time_weights = curves.weights[stratum]
-        variances = self._variances(part, self.varied)
-        typical = self._variances(part, self.estimate)
+        variances = self.averaged_variances(part, self.varied)
+        typical = self.averaged_variances(part, self.estimate)
 
         def terms(eta_step: float, value_step: float) -> Matrix:
             averaged = self._averaged(eta + eta_step, typical, values + value_step)
@@ -391,4 +396,9 @@ class MeanLifetime(DrawnMeans):
         assert curves.errors is not None
         changes = np.zeros((len(curves.errors), curves.errors.shape[2]))
         changes[stratum] = in_values @ curves.errors[stratum]
-        return Totals(total, gradient, changes.reshape(1, -1))
+        remainder = changes.ravel()
+        if self.moves is not None:
+            near = self.averaged_variances(part, self.estimate.towards(self.moves, _STEP))
+            moved = time_weights @ np.tensordot(weight, self._averaged(eta, near, values), 1)
+            remainder = np.append(remainder, (moved - total) / _STEP * np.ones(len(self.moves)))
+        return Totals(total, gradient, remainder[None])

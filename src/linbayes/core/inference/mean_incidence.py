@@ -108,7 +108,7 @@ class MeanIncidence(MeanResponse):
         if not part.population or errors.of_draw is None:
             return None
         weights = np.bincount(errors.of_draw) / len(errors.of_draw)
-        return Scatter(weights, np.asarray(self._variances(part, errors.components)))
+        return Scatter(weights, np.asarray(self.averaged_variances(part, errors.components)))
 
     def _sum_tile_of(self, part: WeightedRows, incidences: Incidences) -> Totals:
         """Sum a few rows of one stratum."""

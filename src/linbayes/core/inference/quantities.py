@@ -48,7 +48,7 @@ class Quantity:
     scale: Link = IDENTITY  # on which it has no bounds, and its interval is found
     drawn: Drawn | None = None
     changes: Matrix | None = None  # as each estimated variance moves by its standard error
-    aligned: bool = False  # those are the moves that the coefficients' errors include
+    aligned: bool = False  # the last of those are the moves that the coefficients' errors include
     # It is an effect along a monotone curve, so at every draw it has one sign or is zero.
     one_signed: bool = False
 
@@ -99,8 +99,9 @@ class Quantity:
         if self.changes is not None and self.changes.size:
             errors.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]
             if self.aligned and is_maximum_likelihood(predictor.posterior):
-                moves = predictor.posterior.with_moves(dense)
-                errors.squares[:, 0] += 2 * (moves * self.changes).sum(axis=1) / self._slope**2
+                moves = predictor.posterior.with_moves(dense, groups)
+                changes = self.changes[:, self.changes.shape[1] - moves.shape[1] :]
+                errors.squares[:, 0] += 2 * (moves * changes).sum(axis=1) / self._slope**2
         return errors
 
     def table(self, predictor: Predictor, level: float) -> Columns:

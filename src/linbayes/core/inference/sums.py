@@ -101,6 +101,8 @@ class Addends:
     variances: Vector | None = None  # of the rows' own predictive distributions
     # With these the rows are versions of fewer rows, and each draw takes one version of each.
     shares: Shares | None = None
+    # (sums, 2): the 95% interval of a sum's mean, where a classical fit's draws can't give that.
+    intervals: Matrix | None = None
 
     @property
     def sizes(self) -> Indices:
@@ -119,6 +121,7 @@ class Addends:
             np.append(0, self.sizes[chosen].cumsum()),
             self.means[rows],
             None if self.variances is None else self.variances[rows],
+            intervals=None if self.intervals is None else self.intervals[chosen],
         )
 
 
@@ -161,9 +164,11 @@ def _drawn(
     is_binary = predictor.family.response is CLASS
     numbers = _events if is_binary else partial(_numbers, shift, smearing)
     sums, shared = _simulated(predictor, numbers, rows, edges, shares)
-    sums.sort()
     if predictor.classical and not predictor.family.link.linear and shares is None:
         sums /= _excess_of_draws(predictor, numbers, rows, edges)[:, None]
+    if addends.intervals is not None:
+        _move_to(addends.intervals, sums, stretches=shares is None)
+    sums.sort()
     if is_binary:  # a scaled or a gamma draw can pass the counts that are possible
         trials = rows.weighted(np.ones(len(rows))) * (1.0 if shares is None else shares.weights)
         np.clip(sums, 0.0, np.rint(addends.totals(trials))[:, None], out=sums)
@@ -178,6 +183,18 @@ def _drawn(
 def _has_related_rows(rows: Block) -> bool:
     """Say whether some of these rows are visits of one subject."""
     return rows.visits is not None and rows.visits.subject_numbers().max(initial=0) + 1 < len(rows)
+
+
+def _move_to(intervals: Matrix, sums: Array, *, stretches: bool) -> None:
+    """Move the logs of the sums' means to these intervals, in place. Their responses follow.
+
+    Unless it `stretches`, only their centre moves, as they vary in ways that the intervals don't.
+    """
+    for number in np.flatnonzero((intervals > 0).all(axis=1) & (sums[0] > 0).all(axis=1)):
+        logs, wanted = np.log(sums[0, number]), np.log(intervals[number])
+        ends = np.quantile(logs, [0.025, 0.975])
+        stretch = np.ptp(wanted) / np.ptp(ends) if stretches else 1.0
+        sums[:, number] *= np.exp(wanted.mean() + stretch * (logs - ends.mean()) - logs)
 
 
 def _exact(predictor: Predictor, by_sum: list[Block], means: Vector) -> Predictive:
@@ -226,6 +243,11 @@ def _simulated(
     n = int(
         np.clip(min(_WORK / (len(rows) + size), 2 * _CELLS / len(sizes)), _LEAST_DRAWS, _MOST_DRAWS)
     )
+    if (
+        numbers is _events
+        and np.add.reduceat(rows.weighted(np.ones(len(rows))), edges[:-1]).min() > _TIERS[-1]
+    ):
+        n = min(n, _LARGE_SUM_DRAWS)  # a few rows of many trials are a large sum, and slow to draw
     large = None
     is_worth_trying = len(rows) > _FEW_ROWS and sizes.max() > _TIERS[0]
     is_worth_trying = is_worth_trying and not _has_related_rows(rows)

@@ -165,7 +165,7 @@ class VaryingLifetime(MeanLifetime):
     def moved(self, part: WeightedRows, offsets: Matrix, components: VarianceComponents) -> Matrix:
         self._require_watched(part)
         eta = self.predictor.eta_at(part.rows, offsets)[0]
-        variances = np.asarray(self._variances(part, components))
+        variances = np.asarray(self.averaged_variances(part, components))
         z, means = self.varying.z(part.rows.x), np.empty_like(eta)
         for stratum in np.unique(part.rows.stratum):
             cells = self._cells(stratum)
@@ -188,7 +188,7 @@ class VaryingLifetime(MeanLifetime):
         ratios = self._ratios(cells, z)
         hazards = (ratios * cells.hazards) @ cells.passed.T
         values = np.log(np.maximum(hazards, 1e-300))[:, :, None]
-        typical = self._variances(part, self.estimate)
+        typical = self.averaged_variances(part, self.estimate)
 
         def terms(step: float) -> Matrix:
             averaged = self._averaged(eta + step, typical, values)[:, :, 0]
@@ -210,7 +210,9 @@ class VaryingLifetime(MeanLifetime):
             moves = self._known_moves[stratum] = self._moves(cells, self.draws)
         drawn_eta = eta + predictor.times(part.rows, self.draws)[0]
         by_row = self._averaged(
-            drawn_eta, self._variances(part, self.varied), self._log_hazards(cells, z, *moves)
+            drawn_eta,
+            self.averaged_variances(part, self.varied),
+            self._log_hazards(cells, z, *moves),
         )
         at_draws = cells.weights @ np.tensordot(part.weight, by_row, 1)
         return Totals.of_draws(total, gradient, self.draws, at_draws)

@@ -160,6 +160,17 @@ class Profile(FamilyEvidence):
             of_determinant=step.of_determinant,
         )
 
+    def skew_shift(self, solution: Solution) -> Coefficients:
+        """Return the effects' mean less their mode, to first order, given the plain coefficients.
+
+        It is Newton's step along the determinant's gradient, as in `correction`.
+        """
+        assert isinstance(solution, ProfiledSolution) and solution.of_determinant is not None
+        gradient, ones = solution.of_determinant, np.ones(len(solution.log_mass))
+        origin, factor = solution.point.scaled(0 * ones), solution.factor
+        step = factor.solve_profiled(gradient, origin, gradient.scaled(-ones), self._profiled)
+        return factor.prior.coefficients(step.move)
+
     def starting_from(self, solution: Solution) -> Self:
         warm = super().starting_from(solution)
         if not isinstance(solution, ProfiledSolution) or solution.of_determinant is None:

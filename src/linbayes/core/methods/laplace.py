@@ -23,7 +23,7 @@ from linbayes.core.latent.drafts import is_draft, remember, resumed
 from linbayes.core.latent.family_evidence import conditionals_of
 from linbayes.core.latent.integral import scale_notices
 from linbayes.core.latent.maximum import Maximum, clear_of_zero, find_maximum, highest_maximum
-from linbayes.core.latent.profile import Profile
+from linbayes.core.latent.profile import Profile, ProfiledSolution
 from linbayes.core.latent.sd_intervals import (
     confidence_scales,
     likelihood_sample,
@@ -184,8 +184,10 @@ def _at_maximum(
     """Return the result with the observed information's errors, for these axes of θ's error."""
     maximum, known = maxima.reported, maxima.at_anchor
     problem = maximum.likelihood
-    if known.moves is None:
-        known.moves = _moves(maximum, axes)
+    shifts = None
+    if known.moves is None and len(axes):
+        points = maximum.mode.point + _MOVE * np.vstack([axes.T, -axes.T])
+        known.moves, shifts = _moves(replace(problem, ample_gain=0.0), solution, points)
     unknown = [start + _undetermined(design) for start, (_, design) in formulas.items()]
     return ClassicalEstimate(
         structure=problem.structure,
@@ -195,18 +197,31 @@ def _at_maximum(
         components=_components(maximum, axes),
         unknown=np.concatenate(unknown),
         integral=problem.strategy.approximation.value,
+        skew_shifts=shifts,
     )
 
 
-def _moves(maximum: Maximum[Profile], axes: Matrix) -> Matrix | None:
-    """Return how the coefficients move, as θ does by one standard error along each axis."""
-    if not len(axes):
-        return None
-    problem = replace(maximum.likelihood, ample_gain=0.0)
-    points = maximum.mode.point + _MOVE * np.vstack([axes.T, -axes.T])
-    means = Coefficients.joined([conditionals_of(fit).mean for _, fit in problem.solved(points)])
-    up, down = np.hsplit(means.flat.T, 2)
-    return np.ascontiguousarray((up - down) / (2 * _MOVE))
+def _moves(
+    problem: Profile, solution: Solution, points: Matrix
+) -> tuple[Matrix, Coefficients | None]:
+    """Return how the coefficients move, as θ does by one standard error along each axis.
+
+    The `points` lie a little either way along those. With the moves come any `skew_shifts`.
+    """
+    is_at_modes = isinstance(solution, ProfiledSolution) and bool(problem.layout.groups)
+    means, shifts = [], []
+    for _, near in problem.solved(points):
+        means.append(conditionals_of(near).mean)
+        shifts += [problem.skew_shift(near)] if is_at_modes else []
+
+    def changes(parts: list[Coefficients]) -> Coefficients:
+        differences = np.kron([1.0, -1.0], np.eye(len(points) // 2)) / (2 * _MOVE)
+        return Coefficients.joined(parts).combined(differences)
+
+    moves = np.ascontiguousarray(changes(means).flat.T)
+    if not is_at_modes:
+        return moves, None
+    return moves, Coefficients.joined([problem.skew_shift(solution), changes(shifts)])
 
 
 def _components(maximum: Maximum[Profile], axes: Matrix) -> VarianceComponents:

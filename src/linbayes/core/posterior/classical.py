@@ -15,7 +15,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.protocol import Gaussians
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.posterior.components import VarianceComponents
-from linbayes.core.posterior.conditionals import Conditionals
+from linbayes.core.posterior.conditionals import Conditionals, StoredFactors
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
@@ -90,6 +90,18 @@ class ClassicalEstimate(GaussianMixture):
     # The raw coefficients that the rows leave undetermined, where `satterthwaite` doesn't say.
     unknown: Indices = field(default_factory=lambda: np.zeros(0, np.intp))
     integral: str = "laplace"  # over the effects, which may be "quadrature" or "ep" for thin groups
+    # Laplace's approximation leaves the effects at their modes. This is their conditional mean less
+    # that, and then how it changes along each axis of `components`.
+    skew_shifts: Coefficients | None = None
+
+    @cached_property
+    def given_coefficients(self) -> GaussianMixture:
+        """The posterior of the groups' effects, with every other estimate taken as known."""
+        assert self.conditionals is not None
+        nodes = self.conditionals.take(np.zeros(1, np.intp))
+        gaussians = nodes.gaussians(self.structure).given_plain(self.structure.n_columns)
+        given = StoredFactors(gaussians, nodes.group_roots, nodes.series)
+        return GaussianMixture(self.structure, np.ones(1), self.dispersions[:1], given)
 
     @cached_property
     def mean(self) -> Coefficients:
@@ -142,11 +154,14 @@ class ClassicalEstimate(GaussianMixture):
         changes = np.append(0.0, self.satterthwaite.noise_changes)[: self.gaussians.n_nodes]
         return VarianceComponents(self.dispersions * (1 + changes), groups)
 
-    def with_moves(self, dense: Matrix) -> Matrix:
-        """Return how weighted sums of the plain coefficients change with the `components`."""
+    def with_moves(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        """Return how weighted sums of the coefficients change with the `components`."""
         assert self.components is not None
-        root = self.root(classical=True)
-        return dense @ root[:, root.shape[1] + 1 - len(self.components) :]
+        if any(weights.any() for weights in groups):
+            loadings = next(self._loadings_of_sums(dense, groups))[0]
+        else:
+            loadings = dense @ self.root(classical=True)
+        return loadings[:, loadings.shape[1] + 1 - len(self.components) :]
 
     def of_variances(self, squares: Matrix) -> Mixture:
         """Return the distributions of some errors, from their variances by row and node."""

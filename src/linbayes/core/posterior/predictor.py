@@ -210,7 +210,7 @@ class Predictor:
         """Return the predictors' means, with any offset: shape (predictors, rows)."""
         eta = self.times(rows, self.mean[:, None])[:, :, 0]
         if rows.offset is not None:
-            eta[: len(self.centred)] += rows.offset
+            eta[: len(self.centred) if rows.offset.ndim == 1 else None] += rows.offset.T
         return eta
 
     def eta_at(self, rows: Block, offsets: Matrix) -> Array:

@@ -90,7 +90,10 @@ class Block:
     origin: int | None = None
     """The first row of `x` has this index in the user's array. Only messages use it."""
     offset: Vector | None = None
-    """This is the known part of each row's linear predictor: (n,)."""
+    """This is the known part of each row's linear predictor: (n,).
+
+    Rows that only a `Predictor` reads may have one for each of several predictors: (n, predictors).
+    """
     groups: tuple[LevelRows, ...] = ()
     """The n rows have a random-effect design for each of `Layout.groups`."""
     further: tuple[Block, ...] = ()

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import cast
@@ -10,6 +10,7 @@ from typing import cast
 import numpy as np
 import polars as pl
 
+from linbayes.common import checks
 from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector
 from linbayes.common.columns import Categories, Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import sorted_labels
@@ -18,6 +19,7 @@ from linbayes.core.decision.loss import cost_columns
 from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import linear, of_numbers
+from linbayes.core.inference.group_totals import over_many_groups
 from linbayes.core.inference.sums import Addends, predictives_of_sums
 from linbayes.core.predictive.lifetimes import MedianOfMean
 from linbayes.core.predictive.protocol import Predictive
@@ -51,7 +53,7 @@ _TRIALS = " trials"
 def totals(
     request: Request,
     table: Table,
-    by: str | None,
+    by: str | Sequence[str] | None,
     *,
     total: bool,
     keep: Sequence[str],
@@ -71,11 +73,10 @@ def totals(
     kinds = Prediction(request).kinds(table)
     counts, counted_by = _counting(request, table, weights)
     kinds |= dict.fromkeys(counted_by, "number")
-    if by is not None:
-        by, kind = label_kind(table, by, kinds, "by")
-        kinds[by] = kind
+    by_kinds = dict(label_kind(table, name, kinds, "by") for name in checks.column_names("by", by))
+    kinds |= by_kinds
     rows = all_rows(table.chunks(kinds), MOST_ROWS, "A total")
-    labels, total_of_row = _split(rows, by, by is not None and kinds[by] == "boolean", table)
+    labels, total_of_row = _split(rows, by_kinds, table)
     rows = request.with_empty_groups_named(rows)
     is_null = np.bincount(total_of_row, ~_complete(request, rows, counted_by), len(labels)) > 0
     # An order that the values decide makes the sums the same from any source.
@@ -103,7 +104,12 @@ def totals(
     frame = frame.select(pl.all().gather(pl.Series(places.ravel().tolist(), dtype=pl.UInt32)))
     if n_responses > 1:
         frame = frame.with_columns(response=pl.Series(state.layout.outcomes * len(labels)))
-    return frame if by is None else _with_labels(frame, by, kinds[by], labels, n_responses)
+    for place, (name, kind) in enumerate(by_kinds.items()):
+        if name in frame.columns:
+            raise InputError(f"by can't be {name}, because the output has a column of that name.")
+        column = _typed(name, kind, [of_total[place] for of_total in labels], n_responses)
+        frame = frame.insert_column(place, column)
+    return frame
 
 
 def _require_summable(request: Request) -> None:
@@ -176,16 +182,30 @@ def _complete(request: Request, rows: Chunk, counted_by: list[str]) -> Mask:
 
 
 def _split(
-    rows: Chunk, by: str | None, boolean: bool, table: Table
+    rows: Chunk, by: Mapping[str, Kind], table: Table
+) -> tuple[list[tuple[str | None, ...]], Indices]:
+    """Return the combinations of `by` that the rows have, in order, and each row's place."""
+    totals: list[tuple[str | None, ...]] = [()]
+    total_of_row = np.zeros(len(rows), np.intp)
+    for name, kind in by.items():
+        labels, places = _values_of(rows, name, kind == "boolean", table)
+        found, total_of_row = np.unique(total_of_row * len(labels) + places, return_inverse=True)
+        if len(found) > MOST_TOTALS + (None in labels):
+            raise InputError(
+                f"by takes at most {MOST_TOTALS:,} values, and {' by '.join(by)} has "
+                f"{len(found):,}{' or more' if len(by) > 1 else ''}."
+            )
+        totals = [(*totals[code // len(labels)], labels[code % len(labels)]) for code in found]
+    return totals, total_of_row
+
+
+def _values_of(
+    rows: Chunk, by: str, boolean: bool, table: Table
 ) -> tuple[list[str | None], Indices]:
-    """Return the values of `by` in order, None last if a row has none, and each row's place."""
-    if by is None:
-        return [""], np.zeros(len(rows), np.intp)
+    """Return a column's values in order, None last if a row has none, and each row's place."""
     labelled = rows.complete([by])
     values = Categories.of(rows.columns[by][labelled], boolean=boolean)
     present = values.present()
-    if len(present) > MOST_TOTALS:
-        raise InputError(f"by takes at most {MOST_TOTALS:,} values, and {by} has {len(present):,}.")
     declared = (label for label in table.schema.orders.get(by, ()) if label in present)
     in_order = dict.fromkeys([*declared, *sorted_labels(present)])
     places = {label: place for place, label in enumerate(in_order)}
@@ -195,17 +215,11 @@ def _split(
     return [*places] if labelled.all() else [*places, None], total_of_row
 
 
-def _with_labels(
-    frame: pl.DataFrame, by: str, kind: Kind, labels: list[str | None], n_responses: int
-) -> pl.DataFrame:
-    """Put the values of `by` in the first column, in the type that they had."""
-    if by in frame.columns:
-        raise InputError(f"by can't be {by}, because the output has a column of that name.")
-    values = typed_labels([label for label in labels if label is not None], kind)
-    if None in labels:
-        values.append(None)
-    column = pl.Series(by, [value for value in values for _ in range(n_responses)])
-    return frame.insert_column(0, column)
+def _typed(name: str, kind: Kind, labels: list[str | None], n_responses: int) -> pl.Series:
+    """Return a column of `by` in the type that it had, with each value once for each response."""
+    typed = iter(typed_labels([label for label in labels if label is not None], kind))
+    values = [None if label is None else next(typed) for label in labels]
+    return pl.Series(name, [value for value in values for _ in range(n_responses)])
 
 
 def _whole(counts: Vector | None, names: list[str], *, is_held: bool) -> Vector:
@@ -317,6 +331,8 @@ def _summaries_of_sums(
     ):
         expecting = predictor.expecting(new_levels, levels_in(block))
         addends = Addends(block, edges, means, next(iter(variances), None), shares)
+        if not predictor.family.link.linear:
+            addends = over_many_groups(state.fit, predictor, new_levels, addends)
         for chosen, predictive in predictives_of_sums(
             expecting, addends, request.shift, request.smearing
         ):

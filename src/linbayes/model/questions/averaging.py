@@ -6,10 +6,11 @@ import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from itertools import compress
+from itertools import compress, product
 
 import numpy as np
 
+from linbayes.common import checks
 from linbayes.common.arrays import Vector, runs
 from linbayes.common.columns import Chunk, Kind, match_name, typed_labels
 from linbayes.common.labels import label_of, sorted_labels
@@ -19,6 +20,7 @@ from linbayes.core.families.links import Link
 from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.averages import MeanResponse, Totals
+from linbayes.core.inference.group_errors import GroupErrors
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.mean_incidence import MeanIncidence
 from linbayes.core.inference.stacked_means import mean_response
@@ -33,7 +35,16 @@ from linbayes.model.data.complete_rows import label_kind, no_trials
 from linbayes.model.imputation.missing_values import COARSE
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
-from linbayes.model.questions.passes import SHARE, Pass, labels_of, merge_sums, with_sample
+from linbayes.model.questions.passes import (
+    SHARE,
+    CellName,
+    Pass,
+    cells_of,
+    labels_of,
+    merge_cells,
+    merge_sums,
+    with_sample,
+)
 from linbayes.model.questions.population import WAYS, GroupRule, GroupsSeen
 from linbayes.model.questions.settings import Setting
 from linbayes.model.questions.slopes import Slope
@@ -110,7 +121,7 @@ class Averaging:
         request: Request,
         table: Table,
         set_columns: Sequence[str],
-        by: str | None,
+        by: str | Sequence[str] | None,
         horizon: Horizon,
         counts: str | None = None,
     ) -> None:
@@ -125,14 +136,8 @@ class Averaging:
         self.counts, counted_by = counting(request, table, counts)
         self.counts_trials = counts is None
         self.kinds = request.present(state.design.predictors, table)
-        self.by = by
         self.calendar = calendar_variables(state.design)
-        is_column = not isinstance(by, str) or match_name(by, table.schema.kinds)
-        if not is_column and (part := calendar_variable(state.design, by)):
-            self.by = part.name
-        elif by is not None:
-            self.by, kind = label_kind(table, by, self.kinds, "by")
-            self.kinds[self.by] = kind
+        self.by = list(dict.fromkeys(map(self._column_of_by, checks.column_names("by", by))))
         self.kinds |= counted_by
         weights = request.weights_in(table)
         noise_moves_mean = request.shift is not None or state.method.response_family.of_times
@@ -144,17 +149,52 @@ class Averaging:
             self.kinds.setdefault(name, part.kind)
             if read.keys() >= set(part.node.columns()):
                 self.absent.discard(name)
-            elif name == self.by:
+            elif name in self.by:
                 raise InputError(f"by={quoted(name)} needs a table that has its dates.")
-        optional = [name for name in state.fillable if name != self.by]
+        optional = [name for name in state.fillable if name not in self.by]
         self.rows = one_row_for_each_subject(state, table, read, optional, needed=self.by)
         if optional:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)
         self.n_passes = 1  # that the caller will make, which share the budget of posterior draws
-        self.asked = {*set_columns, self.by or ""}
-        if by or state.design.groups or not state.fit.classical:
+        self.asked = {*set_columns, *self.by}
+        if self.by or state.design.groups or not state.fit.classical:
             self.rows.keep()
+
+    def _column_of_by(self, given: str) -> str:
+        """Return the name of a calendar term, or of a column, which is then to be read."""
+        is_column = match_name(given, self.table.schema.kinds)
+        if not is_column and (part := calendar_variable(self.request.state.design, given)):
+            return part.name
+        name, kind = label_kind(self.table, given, self.kinds, "by")
+        self.kinds[name] = kind
+        return name
+
+    @property
+    def _by_kinds(self) -> dict[str, Kind]:
+        return {name: self.kinds[name] for name in self.by}
+
+    def _cell_labels(self, most: int) -> dict[CellName, Columns]:
+        """Return each combination of `by` that the rows have, in order, with its typed values."""
+        too_many = f"by takes at most {most:,} values here."
+        orders = [self.present(name, most, too_many) for name in self.by]
+        if len(orders) < 2:
+            names = list(product(*orders))
+        else:
+            cells = partial(cells_of, self.request.state.design, self._by_kinds)
+            found = self.rows.parts.fold(lambda chunk: set(cells(chunk)[1]), operator.or_) or ()
+            places = [{label: place for place, label in enumerate(order)} for order in orders]
+            names = sorted(found, key=lambda name: list(map(operator.getitem, places, name)))
+        if len(names) > most:
+            raise InputError(too_many)
+        typed = {
+            column: typed_labels([name[place] for name in names], self.kinds[column])
+            for place, column in enumerate(self.by)
+        }
+        return {
+            name: {column: values[row] for column, values in typed.items()}
+            for row, name in enumerate(names)
+        }
 
     def hold_calendar(self) -> None:
         """Let each row keep its own calendar terms, whatever date a setting gives it."""
@@ -200,12 +240,11 @@ class Averaging:
         With `slope_of`, they are of the derivative in that column. With `areas`, the values of `by`
         may be many, and each says how its own groups were treated.
         """
-        state, by = self.request.state, self.by
-        most = MOST_AREAS if areas else MOST_CELLS // len(settings)
-        names = self.present(by, most, f"by takes at most {most:,} values here.") if by else [""]
+        state = self.request.state
+        values = self._cell_labels(MOST_AREAS if areas else MOST_CELLS // len(settings))
+        names = list(values)
         rule = GroupRule.of(state.design, settings, self.asked, population)
         rule = replace(rule, names_no_groups=names_no_groups)
-        values = dict(zip(names, typed_labels(names, self.kinds[by]) if by else names, strict=True))
         n_rows = cache(lambda: self.n_passes * (self.rows.parts.fold(len, operator.add) or 0))
         outside, all_seen, n_empty, any_sums = Outside(), GroupsSeen(), 0, False
         is_divided = areas and len(names) > _AREAS_AT_ONCE
@@ -214,13 +253,17 @@ class Averaging:
             if state.design.groups:
                 seen = parts.fold(rule.seen, GroupsSeen.merge) or seen
             all_seen = all_seen.merge(replace(seen, kept={}))
-            work = self._work(rule, seen, n_rows, slope_of, ratio, is_divided=is_divided)
+            work_for = partial(self._work, rule, seen, n_rows, slope_of, ratio, is_divided)
+            work = work_for(averages_groups=seen.population)
             pieces = parts.split(partial(Chunk.pieces, most_rows=work.design.block_rows))
             pieces = with_sample(work, pieces)
             # Each average has a gradient for every level in play, so many take several passes.
             size = len(settings) * len(work.means[0].predictor.mean)
             per_pass = _MOST_GRADIENTS // size if state.design.groups else len(names)
-            for batch in runs(some_names, per_pass):
+            batches = list(runs(some_names, per_pass))
+            if shared := _shared_errors(work, pieces, batches):
+                work = replace(work_for(averages_groups=True), shared=shared)
+            for batch in batches:
                 if (
                     folded := pieces.fold(partial(work.sums, frozenset(batch)), merge_sums)
                 ) is None:
@@ -230,7 +273,7 @@ class Averaging:
                 for response, mean in enumerate(work.means):
                     for name in filter(sums.__contains__, batch):
                         weight, predicted, ways, *totals = sums[name]
-                        labels: Columns = {by: values[name]} if by else {}
+                        labels = dict(values[name])
                         if len(work.means) > 1:
                             labels["response"] = state.layout.outcomes[response]
                         if state.design.groups:
@@ -255,12 +298,11 @@ class Averaging:
             ]
         )
 
-    def _divided(self, names: list[str]) -> Iterator[tuple[Sequence[str], Parts[Chunk]]]:
+    def _divided(self, names: list[CellName]) -> Iterator[tuple[Sequence[CellName], Parts[Chunk]]]:
         """Yield some values of `by` at a time with their rows, so that few levels are in play."""
-        assert self.by is not None
         batches = {name: place // _AREAS_AT_ONCE for place, name in enumerate(names)}
-        design, kind = self.request.state.design, self.kinds[self.by]
-        marked = self.rows.parts.map(partial(_with_batches, design, self.by, kind, batches)).kept()
+        design = self.request.state.design
+        marked = self.rows.parts.map(partial(_with_batches, design, self._by_kinds, batches)).kept()
         for number, batch in enumerate(runs(names, _AREAS_AT_ONCE)):
             yield batch, marked.map(partial(_in_batch, number)).kept()
 
@@ -271,8 +313,9 @@ class Averaging:
         n_rows: Callable[[], int],
         slope_of: str | None,
         ratio: bool,
-        *,
         is_divided: bool,
+        *,
+        averages_groups: bool,
     ) -> Pass:
         """Return what a pass over the rows needs, with room for the new groups that were seen."""
         request, design = self.request, self.request.state.design
@@ -286,7 +329,7 @@ class Averaging:
                 n_rows,
                 self.horizon,
                 shift=request.shift,
-                population=seen.population,
+                population=averages_groups,
                 ratio=ratio,
             )
             for predictor in self.predictors
@@ -309,16 +352,33 @@ class Averaging:
         )
         diverges |= any(new) and is_one_mean and request.state.fit.classical
         predicts = diverges and not (seen.population or ratio) and self.horizon == Horizon()
-        by = None if self.by is None else (self.by, self.kinds[self.by])
-        return Pass(request, design, rule, means, self.counts, by, slope, predicts)
+        errors = None
+        if seen.kept and not link.linear and len(self.predictors) == 1:
+            errors = GroupErrors.of(self.predictors[0])
+            errors = errors and errors.expecting(new, seen.levels(design), n_draws)
+        by = self._by_kinds
+        return Pass(request, design, rule, means, self.counts, by, slope, predicts, errors)
+
+
+def _shared_errors(
+    work: Pass, pieces: Parts[Chunk], batches: Sequence[Sequence[CellName]]
+) -> dict[CellName, Vector]:
+    """Return `GroupErrors.shared` by cell, or nothing if each has in effect a single group."""
+    shared: dict[CellName, Vector] = {}
+    if work.errors is None or work.rule.has_one_group(work.by):
+        return shared
+    for batch in batches:
+        if sums := pieces.fold(partial(work.level_sums, frozenset(batch)), merge_cells):
+            shared |= zip(sums, work.errors.shared(list(sums.values())), strict=True)
+    return shared if any((shares < 1).any() for shares in shared.values()) else {}
 
 
 def _with_batches(
-    design: Design, by: str, kind: Kind, batches: Mapping[str, int], chunk: Chunk
+    design: Design, by: Mapping[str, Kind], batches: Mapping[CellName, int], chunk: Chunk
 ) -> Chunk:
-    labels = labels_of(design, by, kind, chunk)
-    of_label = np.array([batches.get(label, -1) for label in labels.labels], float)
-    return replace(chunk, columns={**chunk.columns, _AREA: of_label[labels.codes]})
+    codes, names = cells_of(design, by, chunk)
+    of_cell = np.array([batches[name] for name in names], float)
+    return replace(chunk, columns={**chunk.columns, _AREA: of_cell[codes]})
 
 
 def _in_batch(number: int, chunk: Chunk) -> Chunk | None:

@@ -18,6 +18,7 @@ from linbayes.common.columns import Chunk, resolve_name, typed_labels
 from linbayes.common.notices import announce
 from linbayes.core.fits.fit import ClassLabels, Columns
 from linbayes.core.inference import multiplicity
+from linbayes.core.inference.averages import Totals
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.linalg.factor import triangularise
@@ -47,7 +48,7 @@ class Question:
 
     column: str | Sequence[str] | None  # with None, the rows are averaged as they stand
     at: object = None
-    by: str | None = None
+    by: str | Sequence[str] | None = None
     given: Mapping[str, object] | None = None
     groups: str | None = None  # which is "population" if a column is set, and else "known"
     weights: str | None = None
@@ -112,8 +113,8 @@ class _Asked:
                 raise InputError("units is for the response, and part asks of a parameter.")
         if question.holds_calendar:
             self.averaging.hold_calendar()
-        if self.averaging.by in every[len(names) :]:
-            raise InputError(f"{self.averaging.by} can't be both given and the column of by.")
+        if both := [name for name in self.averaging.by if name in every[len(names) :]]:
+            raise InputError(f"{both[0]} can't be both given and the column of by.")
 
     def require_mean(self, *, of_effects: bool) -> None:
         """Refuse means that the training rows deny, along any column that the question names."""
@@ -339,13 +340,7 @@ def _n_numbers(cell: Cell) -> int:
 
 def _tabulated(cells: Sequence[Cell], level: float) -> Iterator[_Answer]:
     """Yield the answer for each of some cells, which have one setting and one mean response."""
-    mean, parts = cells[0].mean, [cell.totals[0] for cell in cells]
-    together = replace(
-        parts[0],
-        value=np.concatenate([part.value for part in parts]),
-        gradient=np.vstack([part.gradient for part in parts]),
-        remainder=np.vstack([part.remainder for part in parts]),
-    )
+    mean, together = cells[0].mean, Totals.joined([cell.totals[0] for cell in cells])
     table = Quantity.of(together, mean, mean.link).table(mean.predictor, level)
     by_cell = {name: np.reshape(column, (len(cells), -1)) for name, column in table.items()}
     for place, cell in enumerate(cells):

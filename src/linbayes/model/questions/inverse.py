@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import product
 
 import numpy as np
 import polars as pl
@@ -13,7 +14,7 @@ from numpy.typing import ArrayLike
 
 from linbayes.common import checks
 from linbayes.common.arrays import Array, Vector, finite_array, runs
-from linbayes.common.columns import Chunk, typed_labels
+from linbayes.common.columns import Chunk, match_name, typed_labels
 from linbayes.common.notices import Notice, announce, kept_notices
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.crossings import Crossing, crossings
@@ -184,6 +185,9 @@ def _means_of(
     given = {} if question.given is None else question.given
     if not isinstance(given, Mapping):
         raise InputError('given takes a value by column, as in given={"week": 19}.')
+    weight: dict[str, float] = {}
+    if readings is not None:
+        given, weight = _without_precision(state, variable, given)
     fixed = [(FocalVariable.of(state, name), value) for name, value in given.items()]
     named = [variable.name, *(other.name for other, _ in fixed)]
     if len(set(named)) < len(named):
@@ -196,23 +200,45 @@ def _means_of(
         _require_one_row(unset, question)
         setting = Setting(tuple((other, other.label(value, "given")) for other, value in fixed))
         request = _request_of_row(state, question, readings)
-        return partial(_of_one_row, request, variable, setting, readings)
+        return partial(_of_one_row, request, variable, setting, weight, readings)
     if table is None:
         rows: Columns = {"one row, whose columns are all set": [0]}
-        if question.by is not None and (by := FocalVariable.of(state, question.by)).levels:
-            rows = {by.name: typed_labels(by.levels, by.kind)}
+        by = [FocalVariable.of(state, name) for name in checks.column_names("by", question.by)]
+        if categories := [column for column in by if column.levels]:
+            crossed = zip(*product(*(column.levels for column in categories)), strict=True)
+            pairs = zip(categories, crossed, strict=True)
+            rows = {column.name: typed_labels(labels, column.kind) for column, labels in pairs}
         if unset := [name for name in unset if name not in rows]:
             raise InputError(
                 f"The answer depends on {listing(unset)}. Set that with given, as in "
                 f"given={{{quoted(unset[0])}: ...}}, or give data to average over."
             )
-        if question.groups == "known" or question.weights or question.by not in (None, *rows):
+        if question.groups == "known" or question.weights or len(categories) < len(by):
             raise InputError(
                 'weights, groups="known", and by for anything but a category, need data.'
             )
         table = state.table(pl.DataFrame(rows))
         question = replace(question, names_no_groups=True)
     return means_along(state, table, question)
+
+
+def _without_precision(
+    state: State, variable: FocalVariable, given: Mapping[str, object]
+) -> tuple[Mapping[str, object], dict[str, float]]:
+    """Take from `given` the weight of a reading, which a model of precisions must be told."""
+    if not (state.precisions and state.weights) or state.fit.no_intervals or state.fit.known_errors:
+        return given, {}
+    if state.weights == variable.name:  # each point that is tried is then its own weight
+        return given, {}
+    if not (names := match_name(state.weights, given)):
+        raise InputError(
+            "The weights are precisions, so the noise of a reading depends on its own. "
+            f"Give that, as in given={{{quoted(state.weights)}: ...}}."
+        )
+    weight = checks.number(state.weights, given[names[0]], strict=True)
+    if state.weights not in state.design.predictors:
+        given = {name: value for name, value in given.items() if name != names[0]}
+    return given, {state.weights: weight}
 
 
 def _require_one_row(unset: list[str], question: Question) -> None:
@@ -242,17 +268,22 @@ def _request_of_row(state: State, question: Question, readings: int | None) -> R
         raise InputError(f"readings needs the noise of a new row, and this fit has none. {reason}")
     request = replace(request_of(state, question.units, False), level=level)
     request.require_mean()
-    announce(request.assumed_weight())
     return request
 
 
 def _of_one_row(
-    request: Request, variable: FocalVariable, setting: Setting, readings: int | None, x: Vector
+    request: Request,
+    variable: FocalVariable,
+    setting: Setting,
+    weight: Mapping[str, float],
+    readings: int | None,
+    x: Vector,
 ) -> Columns:
     """Return one row's prediction at each x, with the band of the mean of so many new readings."""
     state = request.state
-    rows = setting.applied(Chunk({variable.name: x}, np.arange(1, len(x) + 1)))
-    block = state.design.encode(rows)
+    columns = {name: np.full(len(x), value) for name, value in weight.items()}
+    rows = setting.applied(Chunk(columns | {variable.name: x}, np.arange(1, len(x) + 1)))
+    block = state.with_precisions(state.design.encode(rows), rows)
     announce(Outside.of(state, rows).notices(state))
     if readings is None:  # a Gaussian classifier, which has no intervals
         chances = np.exp(request.log_proba(block)).T

@@ -73,6 +73,10 @@ class GroupRule:
         pairs = zip(keeps_effects, design.groups, strict=True)
         return GroupRule(design, settings, tuple(keeps or not g.is_scatter for keeps, g in pairs))
 
+    def has_one_group(self, by: Collection[str]) -> bool:
+        """Say whether rows that are alike in these columns are alike in every grouping."""
+        return all(set(group.levels.node.columns()) <= set(by) for group in self.design.groups)
+
     def _versions(self, group: GroupTerm, chunk: Chunk) -> list[Chunk]:
         """Return the rows under each setting, or once if no setting touches this grouping."""
         if any(group.levels.node in variable.nodes for variable, _ in self.settings[0].values):

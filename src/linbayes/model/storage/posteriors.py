@@ -227,7 +227,8 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     Only ML has `variance_components`, and with few groups it takes its errors from `restricted`,
     the result by REML. With a series or a surface, predictions may take theirs from `integrated`,
     the mixture over all hyperparameters. `undetermined` lists raw coefficients. The `integral`
-    over the effects is "laplace", or "quadrature" or "ep" for thin groups.
+    over the effects is "laplace", or "quadrature" or "ep" for thin groups. Under the first,
+    `skew_shifts` are the effects' means less their modes, and how that changes along each axis.
     """
 
     holds = "linbayes.core.posterior.classical:ClassicalEstimate"
@@ -244,6 +245,7 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     variance_components: VarianceComponentsRecord | None = None
     restricted: "AtEstimateRecord | None" = None
     integrated: MixtureRecord | None = None
+    skew_shifts: CoefficientsRecord | None = None
 
 
 class MonotoneRecord(Record, tag_field="kind", tag="monotone"):

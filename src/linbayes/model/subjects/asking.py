@@ -89,14 +89,14 @@ def one_row_for_each_subject(
     table: Table,
     kinds: Mapping[str, Kind],
     optional: Sequence[str],
-    needed: str | None = None,
+    needed: Sequence[str] = (),
 ) -> UsableRows:
     """Return the usable rows to average over, which are each subject's first, or all its visits.
 
     They may lack the `optional` columns and those that the formula fills, but never `needed`.
     """
     design, kinds = state.design, _first_span_kinds(state, table) | dict(kinds)
-    row_design, nullable = state.row_design.within(kinds), design.nullable.without([needed])
+    row_design, nullable = state.row_design.within(kinds), design.nullable.without(needed)
     rows = UsableRows(table, kinds, row_design, optional=optional, nullable=nullable)
     if design.visits:
         return at_every_visit(design.visits, rows)
