@@ -349,7 +349,9 @@ class Design:
         """The term us(visit | id), if the formula has one."""
         if (node := self.formula.visits) is None:
             return None
-        return VisitTerm(cast(Visit, self.factors[node]), cast(Levels, self.factors[node.value]))
+        visit, subjects = cast(Visit, self.factors[node]), cast(Levels, self.factors[node.value])
+        responses = tuple(self.formula.responses[0].columns())
+        return VisitTerm(visit, subjects, node.labelled_part.name in self.moving, responses)
 
     @cached_property
     def layout(self) -> Layout:
@@ -453,7 +455,7 @@ class Design:
             further=tuple(design.encode(chunk) for design in self.of_further.values()),
             bounds=bounds,
             strata=self.strata_of(chunk),
-            visits=self.visits.rows(chunk) if self.visits else None,
+            visits=self.visits.rows(chunk, labelled=labelled) if self.visits else None,
         )
 
     def strata_of(self, chunk: Chunk) -> Indices | None:

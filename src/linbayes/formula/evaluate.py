@@ -22,7 +22,7 @@ from linbayes.formula.functions import FUNCTIONS
 from linbayes.formula.nulls import has_value
 
 _SEPARATOR = re.compile(r"(?<!\\):")
-_FOR_UNSEEN = ' To predict such rows, give unseen="null" or unseen="average" (--unseen).'
+_FOR_UNSEEN = ' Drop such rows or, in predict, give unseen="null" or unseen="average" (--unseen).'
 
 
 @dataclass(frozen=True)

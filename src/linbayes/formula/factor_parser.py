@@ -33,6 +33,8 @@ from linbayes.formula.tokens import Token, fail_at, tokenise
 MAX_NESTING = 40
 _MAX_HEIGHT = 200
 
+# The covariances of visits that R's mmrm and SAS name, and that are not terms here.
+_OTHER_COVARIANCES = ("cs", "csh", "un", "toep", "toeph", "ar1h", "arh1", "ad", "adh", "sp_exp")
 _CALLABLE = tuple(filter(str.isidentifier, [*FUNCTIONS, "cut", *STANDARDISERS, *TERMS]))
 _DIVIDING = (*PARTS, "fill", "isna", "cut")  # the functions that may divide rows into levels
 _TAKING_LABELS = ("C", "strata", "I", "()", "isna")  # the ops whose argument may be labels
@@ -159,6 +161,12 @@ class FactorParser:
             self.fail(f"{function}() can only be the whole response.", token)
         if function in PROCESSES:
             self.fail(f"{function}() is a term of its own, on the right of the formula.", token)
+        if function in _OTHER_COVARIANCES:
+            self.fail(
+                f"there is no covariance {function}(). Write (1 | id) for compound symmetry, "
+                "ar1(time | id) for an autoregression, or us(visit | id) for any covariance.",
+                token,
+            )
         if function not in _CALLABLE:
             advice = suggestion(function, [*_CALLABLE, *PROCESSES])
             self.fail(f"there is no function {quoted(function)}. {advice}", token)

@@ -16,6 +16,7 @@ from linbayes.display.results import as_frame
 from linbayes.errors import InputError, listing, quoted
 from linbayes.io.tables import Table
 from linbayes.model.data.subsample import SampledTable
+from linbayes.model.fitting.levels import has_order_of_visits
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
 from linbayes.model.questions.effects import Question
@@ -67,7 +68,7 @@ class Wanted:
         time = checks.number("time", self.time if written is None else written, strict=True)
         return replace(request, times=tuple(dict.fromkeys([time, *request.times])))
 
-    def settings(self, state: State, variable: FocalVariable) -> dict[str, str]:
+    def settings(self, state: State, variable: FocalVariable, data: Table) -> dict[str, str]:
         """Return the label of each column that is set: those given, and any visit."""
         labels = {}
         for name, value in (self.given or {}).items():
@@ -79,6 +80,14 @@ class Wanted:
             if self.time is not None:
                 raise InputError(f"{visits.column} is the visit, and is set already. Drop time.")
             return labels
+        if self.time is None and not (
+            visits.is_ordered or has_order_of_visits(data.schema, visits.column)
+        ):
+            raise InputError(
+                f"The names in {visits.column} don't say which visit is the last: it has "
+                f"{listing(map(quoted, visits.levels), most=12)}. Name the one that you want in "
+                "time (--time), or fit with the visits as an ordered category."
+            )
         place = -1 if self.time is None else find_label(self.time, visits.levels)
         if place is None:
             raise InputError(
@@ -115,7 +124,7 @@ class Asked:
         variable, sample = FocalVariable.of(state, wanted.of), first_spans_of(state, sample)
         at = usual_values(request, sample, variable) if wanted.at is None else wanted.at
         question = question_for(request, variable, variable.checked(at), level)
-        question = replace(question, given=wanted.settings(state, variable))
+        question = replace(question, given=wanted.settings(state, variable, data))
         if wanted.part is not None:
             question = replace(question, part=wanted.part, units=None)
         return Asked(wanted, request, data, sample, variable, question, has_own_time)

@@ -165,3 +165,16 @@ def test_every_question_takes_the_same_errors(more, tmp_path):
 def test_refusals(name, options, message):
     with pytest.raises(lb.InputError, match=message):
         lb.fit("y ~ x + (1 | a)", grouped(), name, errors="kenward-roger", **options)
+
+
+def test_the_test_of_a_nearly_straight_smooth_keeps_its_power():
+    rng, ratios, edfs = np.random.default_rng(0), [], []
+    for _ in range(25):
+        g, x = np.repeat(np.arange(8), 7), rng.uniform(0, 1, 56)
+        data = {"g": g, "x": x, "y": 1.8 * x + rng.normal(size=8)[g] + rng.normal(size=56)}
+        adjusted = fit("y ~ s(x) + (1 | g)", data).anova()
+        plain = lb.fit("y ~ s(x) + (1 | g)", data, "reml").anova()
+        ratios.append(adjusted["statistic"].item() / plain["statistic"].item())
+        edfs.append(plain["df"].item())
+    assert any(1.2 < edf < 1.8 for edf in edfs)
+    assert 0.7 < min(ratios) < 0.99 and max(ratios) < 1.01

@@ -1,11 +1,15 @@
 """The posterior of a model of repeated visits, against sums over a grid and a closed form."""
 
+from functools import partial
+
 import numpy as np
 import polars as pl
+import pytest
 from scipy import stats
 from scipy.special import logsumexp
 
 import linbayes as lb
+from linbayes.core.latent import visit_posterior
 from tests.support import close
 from tests.trials import FORMULA, trial
 
@@ -47,7 +51,11 @@ def on_a_grid(data):
     return logsumexp(logs), np.exp(logs - logsumexp(logs)), z, arm
 
 
-def test_two_visits_match_a_sum_over_a_grid():
+@pytest.mark.parametrize("proposal", ["usual", "few subjects"])
+def test_two_visits_match_a_sum_over_a_grid(proposal, monkeypatch):
+    if proposal == "few subjects":
+        of_few = partial(visit_posterior._of_few_subjects, n=4096, share=0.9)
+        monkeypatch.setattr(visit_posterior, "_best_sample", of_few)
     data = trial(14, 2, seed=1)
     assert len(data) < 28
     model = lb.fit("y ~ arm + us(visit | id)", data, prior=lb.Prior(PRIOR))
@@ -75,3 +83,24 @@ def test_with_plenty_of_subjects_it_agrees_with_reml():
     close(found["std_error"], expected["std_error"], 0.02)
     found, expected = (model.scales().filter(group="id") for model in (bayesian, classical))
     close(found["lower", "estimate", "upper"], expected["lower", "estimate", "upper"], 0.01, 0.015)
+
+
+def test_the_names_of_the_visits_hardly_move_the_sds_of_few_subjects():
+    data = trial(14, 11, dropout=0)
+    backwards = data.with_columns(visit=12 - pl.col("visit").str.slice(1).cast(int))
+    first, second = (
+        lb.fit("y ~ arm * C(visit) + us(visit | id)", rows) for rows in (data, backwards)
+    )
+    close(first.scales()[:11]["lower", "upper"], second.scales()[:11]["lower", "upper"][::-1], 0.08)
+    close(first.stats["log_evidence"], second.stats["log_evidence"], 0, 0.1)
+
+
+def test_a_sample_of_few_effective_nodes_is_named(monkeypatch):
+    monkeypatch.setattr(visit_posterior, "_WANTED", 0.0)
+    with pytest.warns(lb.ConvergenceWarning, match="are rough, as only"):
+        lb.fit("y ~ arm * visit + us(visit | id)", trial(14, 11, dropout=0))
+
+
+def test_check_does_not_call_it_exact():
+    with pytest.raises(lb.InputError, match="was found so already"):
+        lb.fit(FORMULA, data := trial(30)).check(data)

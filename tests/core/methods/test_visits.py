@@ -117,6 +117,89 @@ def test_visits_may_be_numbers_or_ordered_categories(name):
 
 
 @each_model
+def test_a_number_outside_us_is_a_slope(name):
+    data = DATA.with_columns(week=NUMBER, y=pl.col("y") + 3 * NUMBER)
+    model, expected = (
+        lb.fit(f"y ~ arm * week + us({visit} | id)", data, name) for visit in ("week", "visit")
+    )
+    for ask in (
+        lambda m: m.effects("week", data, by="arm"),
+        lambda m: m.effects("arm", data, given={"week": 2.5}),
+        lambda m: m.inverse("week", [16], data, given={"arm": "control"}),
+    ):
+        same_tables(ask(model), ask(expected), 1e-5)
+    between = data[:2].with_columns(week=2.5)
+    found, names = model.predict(between), ("mean", "mean_lower", "mean_upper")
+    same_tables(found[names], expected.predict(between)[names], 1e-5)
+    assert found["lower"].is_null().all() and found["std"].is_null().all()
+    with pytest.raises(lb.InputError, match="its noise is not"):
+        model.predict(between, total=True)
+    with pytest.raises(lb.InputError, match="its noise is not"):
+        model.sample(5, 0, data=between, responses=True)
+    with pytest.raises(lb.InputError, match="never saw"):
+        model.evaluate(between)
+
+
+def named(names):
+    return DATA.with_columns(visit=NUMBER.replace_strict(range(1, 5), names))
+
+
+@pytest.mark.parametrize("as_pandas", [False, True])
+def test_visits_in_words_are_in_order_of_time(as_pandas, tmp_path):
+    data = named(names := ["Week 2", "Week 4", "Week 8", "Week 12"])
+    data = data.to_pandas().astype({"visit": "category"}) if as_pandas else data
+    model = lb.fit(FORMULA, data, "reml")
+    assert list(model.scales()["term"][:4]) == [f"visit[{name}]" for name in names]
+    assert list(model.means("visit", data)["visit"]) == names
+    assert "visit[T.Week 2]" in list(model.coefficients()["term"])  # as in any other model
+    model.report(data, tmp_path / "r.html", of="arm")
+    assert "at the last one, visit Week 12" in (tmp_path / "r.html").read_text()
+
+
+def test_a_report_never_guesses_the_last_visit(tmp_path):
+    data = named(names := ["start", "early", "middle", "end"])
+    with pytest.raises(lb.InputError, match="don't say which visit is the last"):
+        lb.fit(FORMULA, data, "reml").report(data, tmp_path / "r.html", of="arm")
+    ordered = data.cast({"visit": pl.Enum(names)})
+    lb.fit(FORMULA, ordered, "reml").report(data, tmp_path / "r.html", of="arm")
+    assert "at the last one, visit end" in (tmp_path / "r.html").read_text()
+
+
+@pytest.mark.parametrize("factor", [1e-2, 1e-4, 1e3])
+def test_one_visit_may_have_far_less_or_more_noise_than_the_others(factor):
+    """With complete rows and a mean for each arm at each visit, the sds are those of each visit."""
+    data = trial(60, dropout=0).with_columns(y=pl.col("y") * factor ** (NUMBER == 1).cast(float))
+    sds = data.group_by("visit", "arm").agg(pl.col("y").var()).group_by("visit").agg(pl.mean("y"))
+    model = lb.fit("y ~ arm * visit + us(visit | id)", data, "reml")
+    close(model.scales()["estimate"][:4], sds.sort("visit")["y"].sqrt(), 1e-4)
+    # A slope that all visits share makes least squares a poor start.
+    model = lb.fit(FORMULA, data, "reml", errors="classical")
+    v = trials.of_rows(data, covariance := trials.fitted_covariance(model))
+    x, y = trials.columns(data), data["y"].to_numpy()
+    height = trials.gls(x, y, v)[2]
+    close(model.stats["reml_log_likelihood"], height, 1e-5)
+    for change in 0.98, 1.02:
+        factors = np.array([change, 1, 1, 1])
+        moved = trials.of_rows(data, covariance * np.outer(factors, factors))
+        assert trials.gls(x, y, moved)[2] < height
+
+
+@each_model
+def test_an_arm_with_no_rows_at_a_visit_is_named(name):
+    with pytest.warns(lb.DataWarning, match=r"arm\[T.treated\]:visit\[T.v04\]"):
+        lb.fit(FORMULA, trial(60).filter((pl.col("arm") == "control") | (NUMBER < 4)), name)
+
+
+@pytest.mark.parametrize(
+    ("term", "message"),
+    [("us(id | visit)", r"Did you mean us\(visit \| id\)"), ("cs(visit | id)", "compound symm")],
+)
+def test_a_miswritten_covariance_gets_its_remedy(term, message):
+    with pytest.raises(lb.InputError, match=message):
+        lb.fit(f"y ~ arm + {term}", DATA)
+
+
+@each_model
 def test_a_file_keeps_the_covariance(name, tmp_path):
     model = lb.fit(FORMULA, DATA, name)
     model.save(tmp_path / "m.json")

@@ -38,3 +38,45 @@ def test_an_effect_that_depends_on_the_baseline_is_averaged_over_all_subjects():
     for asked in {}, {"by": "visit"}, {"given": {"visit": "v04"}}:
         same_tables(model.effects("arm", data, **asked), model.effects("arm", whole, **asked))
     same_tables(model.means("visit", data, by="arm"), model.means("visit", whole, by="arm"))
+
+
+NUMBER = pl.col("visit").str.slice(1).cast(int)
+
+
+@pytest.mark.parametrize("by", ["arm", "visit"])
+def test_a_column_that_the_arm_and_the_visit_decide_is_filled_from_the_same_arm(by):
+    on = ((pl.col("arm") == "treated") & (NUMBER > 2)).cast(int)
+    data, whole = (trial(80, dropout=share).with_columns(on=on) for share in (0.5, 0))
+    model = lb.fit("y ~ before + arm + on + visit + us(visit | id)", data, "reml")
+    same_tables(model.means(None, data, by=by), model.means(None, whole, by=by))
+
+
+def test_any_other_changing_column_is_borrowed_from_like_subjects_and_named():
+    data, whole = (
+        trial(200, dropout=share).with_columns(dose=pl.col("w") + 10 * (pl.col("id") % 2))
+        for share in (0.5, 0)
+    )
+    model = lb.fit("y ~ dose + visit + us(visit | id)", data, "reml")
+    with pytest.warns(lb.DataWarning, match="Nothing says what dose would have been"):
+        found = model.means(None, data, by="arm")
+    close(found["estimate"], model.means(None, whole, by="arm")["estimate"], 0, 0.02)
+
+
+def test_a_repeated_row_is_named_where_it_keeps_missed_visits_out():
+    model = lb.fit(FORMULA, data := trial(30), "reml")
+    with pytest.warns(lb.DataWarning, match="several rows at one visit.*drop the repeats"):
+        model.means("arm", pl.concat([data, data[:1]]), by="visit")
+    whole = trial(30, dropout=0)
+    same_tables(model.means("arm", pl.concat([whole, whole])), model.means("arm", data))
+
+
+@pytest.mark.filterwarnings("ignore:Dropped")
+def test_a_visit_with_no_responses_yet_is_left_out():
+    data = trial(30)
+    interim = data.with_columns(y=pl.when(NUMBER < 4).then("y"))
+    model = lb.fit(FORMULA, interim, "reml")
+    with pytest.warns(lb.DataWarning, match='has no responses: the visit "v04"'):
+        found = model.effects("arm", interim, by="visit")
+    same_tables(found, model.effects("arm", interim.drop_nulls(), by="visit"))
+    with pytest.raises(lb.InputError, match=r"never saw.*Drop such rows"):
+        model.effects("arm", data, by="visit")

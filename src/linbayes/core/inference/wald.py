@@ -79,12 +79,16 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
     the p-value is the mean of theirs. The rank already allows for the smoothness being estimated.
     """
     rows = _for_each_predictor(predictor, curve)
-    left, values, _ = svd(rows @ predictor.root, full_matrices=False)
+    unadjusted = _before_kenward_roger(predictor, rows)
+    loadings = rows @ predictor.root if unadjusted is None else unadjusted
+    left, values, _ = svd(loadings, full_matrices=False)
     rank = min(max(rank, 1.0), float((values > 1e-7 * values[0]).sum()))
     if not rank:
         return WaldTest(0, math.nan, math.inf)
     count = math.ceil(rank)
     whitened = (left[:, :count] / values[:count]).T @ rows
+    if unadjusted is not None:
+        whitened = solve(triangularise((whitened @ predictor.root).T), whitened, transposed=True)
     z = whitened @ predictor.centred.ravel()
     fraction = rank - (count - 1)
     dof = min(
@@ -100,6 +104,19 @@ def smooth_test(predictor: Predictor, curve: Matrix, rank: float, residual_dof: 
         return WaldTest(rank, plain - abs(blend), dof)
     share = float(betaincinv(dof / 2, rank / 2, p_value))  # the F whose p-value that is
     return WaldTest(rank, dof * (1 - share) / share, dof)
+
+
+def _before_kenward_roger(predictor: Predictor, rows: Matrix) -> Matrix | None:
+    """Return a root of some sums' covariance before that adjustment, or None if there was none.
+
+    The adjustment widens a curve's bends the most, so it would pass them off as the directions that
+    the penalty spares.
+    """
+    posterior = predictor.as_mixture
+    nodes = satterthwaite_of(posterior)
+    if posterior is None or nodes is None or not nodes.start:
+        return None
+    return np.asarray(rows @ posterior.gaussians.plain_root(rows.shape[1])[nodes.start])
 
 
 def _test_whitened(predictor: Predictor, rows: Matrix) -> WaldTest:

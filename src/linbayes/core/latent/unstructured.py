@@ -228,6 +228,12 @@ class Unstructured:
         covariances = self.coordinates.covariances(np.pad(slopes, ((0, 0), (1, 0))))
         return covariances / self.model.mean_variances(covariances)[:, None, None]
 
+    def about(self, slopes: Vector) -> Unstructured:
+        """Return the same noise in coordinates whose origin is at these slopes."""
+        (shape,) = self.shapes(slopes[None])
+        self.model.require_regular(shape)
+        return Unstructured(self.model, Bartlett.about(shape, self.coordinates.order))
+
     @cached_property
     def _latest(self) -> dict[bytes, tuple[Array, Vector]]:
         """The precisions at the last slopes, which each step asks for several times."""

@@ -16,6 +16,7 @@ import numpy as np
 from scipy.special import gammaln, multigammaln, ndtr, stdtrit
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_squares, runs
+from linbayes.common.notices import Notice
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import plain_gaussians
 from linbayes.core.factors.protocol import Factor
@@ -25,6 +26,7 @@ from linbayes.core.integration.mode import FromGradients, Mode, maximise
 from linbayes.core.integration.points import normal_points
 from linbayes.core.integration.rules import hermite
 from linbayes.core.latent.drafts import is_draft
+from linbayes.core.latent.few_subjects import WishartMixture
 from linbayes.core.latent.gaussian_evidence import GaussianEvidence
 from linbayes.core.latent.integral import Integrated, by_smooth, reported_scales, scale_notices
 from linbayes.core.latent.problem import CELLS, chained, differenced
@@ -39,7 +41,11 @@ LOG_SD_SPREAD = 2.0  # the prior sd of the log of a visit's sd, about the mean o
 _FEWEST_NODES, _MOST_NODES = 256, 2048
 _WORK = 4e9  # multiplications that one round of nodes may take
 _TAILS = 4.0  # the proposal's degrees of freedom, along the scales of groups and smooths
-_ROUNDS, _ENOUGH = 3, 0.5  # the most proposals, and the effective share of nodes that ends them
+_ROUNDS, _ENOUGH = 3, 0.5  # the most proposals, and the effective share that ends them
+_WANTED = 0.25  # the effective share below which the proposal for few subjects is tried
+_MORE, _WIDER = 4, 0.85  # its last try has so many times the nodes, as if of so many subjects
+_SHORTFALL = 0.3  # in a log integral, which is more than its sampling error
+_FEWEST_EFFECTIVE = 100  # below which the end of an sd's interval may be off by over a tenth of it
 _WIDEST_SD = 2.5  # of a proposal's axis, however flat the posterior is at its mode
 # The cumulative weights at which the nodes are cut into components, from small scales to large.
 _EDGES = np.array([0.1, 0.3, 0.55, 0.75, 0.88, 0.95, 0.985])
@@ -222,6 +228,49 @@ def _sampled(density: _Density, mode: Mode) -> Nodes:
     return best
 
 
+def _of_few_subjects(density: _Density, mode: Mode, n: int, share: float) -> Nodes:
+    """Sample the covariance from a mixture of Wisharts, and any scales apart from it."""
+    size, count = density.coordinates.size, len(density.coordinates.order)
+    z = normal_points(n, len(mode.point) + count)
+    mixture = WishartMixture.of(density.coordinates, mode.curvature, 2 / 3).widened(share)
+    own, log_q = mixture.drawn(z[:, : size + count])
+    curvatures, axes = np.linalg.eigh(mode.curvature[size:, size:])
+    sds, t = (
+        np.maximum(curvatures, _WIDEST_SD**-2) ** -0.5,
+        stdtrit(_TAILS, ndtr(z[:, size + count :])),
+    )
+    log_q += t_log_density(t**2, _TAILS).sum(axis=1) - np.log(sds).sum() + math.log(len(z))
+    points = np.hstack([own, mode.point[size:] + t * sds @ axes.T])
+    is_far = (np.abs(points - mode.point) > 11).any(axis=1)
+    points[is_far] = mode.point
+    return weighed(points, np.where(is_far, -np.inf, density.log_density(points) - log_q))
+
+
+def _best_sample(density: _Density, mode: Mode) -> Nodes:
+    """Sample about the mode or, if few of those nodes count, as suits few subjects."""
+    near, n = _sampled(density, mode), density.n_nodes()
+    if near.effective >= _WANTED * n or is_draft():
+        return near
+    wide = _of_few_subjects(density, mode, n, 1.0)
+    if wide.effective < _WANTED * n:
+        wide = _of_few_subjects(density, mode, _MORE * n, _WIDER)
+    # Nodes that miss part of the posterior may weigh evenly, but their integral falls short.
+    misses_part = near.log_integral < wide.log_integral - _SHORTFALL
+    return wide if misses_part or wide.effective > near.effective else near
+
+
+def _sampling_notices(model: VisitModel, nodes: Nodes) -> list[Notice]:
+    """Warn if so few nodes count that the intervals show their sampling error."""
+    if nodes.effective >= _FEWEST_EFFECTIVE or is_draft():
+        return []
+    text = (
+        f"The intervals of the sds and correlations in {model.visits.name} are rough, as only "
+        f"{nodes.effective:.0f} draws of the covariance count. The subjects are few for so many "
+        "visits. Join or leave out some visits, or use reml."
+    )
+    return [Notice("convergence", text)]
+
+
 class _Component(NamedTuple):
     """The moments of the coefficients over some weighted nodes."""
 
@@ -308,7 +357,7 @@ def integrate_visits(problem: GaussianEvidence, model: VisitModel) -> tuple[Inte
     `problem` is the same model with independent rows, whose prior and units it takes.
     """
     density, mode = _Density(problem, model, model.coordinates()).at_mode()
-    nodes = _sampled(density, mode)
+    nodes = _best_sample(density, mode)
     components = [
         _Component.of(density, nodes.points[pool], nodes.weights[pool])
         for pool in _pools(density, nodes)
@@ -323,7 +372,7 @@ def integrate_visits(problem: GaussianEvidence, model: VisitModel) -> tuple[Inte
         nodes=sample,
         scales=Hyperparameters.of_sample(values, nodes.weights, edf, of_variance),
         log_evidence=nodes.log_integral,
-        notices=scale_notices(problem, peak, nodes),
+        notices=scale_notices(problem, peak, nodes) or _sampling_notices(model, nodes),
         converged=True,
         sample=sample,
     )

@@ -213,6 +213,12 @@ class BayesLinear(LinearMethod):
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         """Test the posterior by importance sampling, if a formula for the noise made it inexact."""
+        if visits := source.layout.visits:
+            raise InputError(
+                f"check tests a posterior by importance sampling, and that with {visits.name} was "
+                "found so already. The fit warns if too few of its draws count. To test the model "
+                "itself, use diagnose."
+            )
         if not source.layout.noise:
             raise InputError(
                 "check tests an approximate posterior, and this bayes-linear model has an exact "

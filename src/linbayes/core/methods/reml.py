@@ -24,13 +24,13 @@ from linbayes.core.latent.kenward_roger import with_kenward_roger
 from linbayes.core.latent.maximum import Maximum, highest_maximum
 from linbayes.core.latent.meta_analysis import of_studies
 from linbayes.core.latent.reml_estimate import Perturbations
-from linbayes.core.latent.restricted import Noise, Restricted, Unrestricted
+from linbayes.core.latent.restricted import Restricted, Unrestricted
 from linbayes.core.latent.sd_intervals import (
     confidence_scales,
     likelihood_sample,
     with_estimates,
 )
-from linbayes.core.latent.unstructured import Unstructured, VisitModel
+from linbayes.core.latent.unstructured import Unstructured
 from linbayes.core.methods.heteroscedastic import require_rows
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.linear_method import LinearMethod
@@ -38,7 +38,7 @@ from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.options import KENWARD_ROGER
 from linbayes.core.methods.scale_errors import with_reml_scale_errors
-from linbayes.core.methods.visits import estimated_visits, sums_of_visits
+from linbayes.core.methods.visits import estimated_visits, maximum_of_visits, sums_of_visits
 from linbayes.core.posterior.classical import ClassicalEstimate, satterthwaite_of
 from linbayes.core.posterior.hyperparameters import Hyperparameters
 from linbayes.core.posterior.shared_basis import SharedBasis
@@ -212,15 +212,12 @@ def _maximum(
 ) -> Maximum[Restricted]:
     """Maximise a likelihood, once it has any model of the noise in place of an even one."""
     problem = even.problem
-    noise: Noise
     if source.layout.visits:
-        model = VisitModel.of(source, problem.prior.predictors[0], problem.structure)
-        noise = Unstructured(model, model.coordinates())
-    elif noise_design is not None:
-        basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
-        noise = Heteroscedastic(source, NoiseColumns(noise_design.centre, basis))
-    else:
+        return maximum_of_visits(even, source)
+    if noise_design is None:
         return highest_maximum(replace(even, stops_early=problem.strategy.stops_early))
+    basis = noise_design.span.basis * math.sqrt(noise_design.moments.weight)
+    noise = Heteroscedastic(source, NoiseColumns(noise_design.centre, basis))
     maximum = highest_maximum(replace(even, noise=noise))
     noise.require_determined(maximum.mode)
     return maximum

@@ -16,9 +16,12 @@ from linbayes.core.fits.visit_noise import VisitNoise, sds_and_correlations
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.latent.gaussian_evidence import GaussianRows
+from linbayes.core.latent.maximum import Maximum, highest_maximum
 from linbayes.core.latent.reml_estimate import STEP, Perturbations
+from linbayes.core.latent.restricted import Restricted
 from linbayes.core.latent.unstructured import Unstructured, VisitModel
 from linbayes.core.latent.visit_posterior import integrate_visits
+from linbayes.core.methods.aliased import aliased_columns
 from linbayes.core.methods.latent_fit import latent_fit
 from linbayes.core.methods.method import Method, refuse_update, require_one_response
 from linbayes.core.methods.multilevel import GaussianModel
@@ -32,6 +35,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError, quoted
 
 _MOST_EFFECTS = 500  # of the groupings beside the visits, which all stand in one dense matrix
+_FAR, _MOST_RESTARTS = 1.0, 4  # in Bartlett's coordinates, where that is a factor of e on an sd
 
 
 def require_beside_visits(method: Method[Any], layout: Layout) -> None:
@@ -84,6 +88,25 @@ def sums_of_visits(method: Method[Any], source: Source, previous: object) -> Lev
 
 def _has_counts(block: Block) -> bool:
     return block.weight is not None and bool((block.weight != 1).any())
+
+
+def maximum_of_visits(even: Restricted, source: Source) -> Maximum[Restricted]:
+    """Maximise a likelihood over the visits' covariance, in place of its even noise.
+
+    The coordinates suit only covariances near their origin, and least squares starts far off where
+    one visit's sd is much the smallest. So a search that ends far away is made again from there.
+    """
+    model = VisitModel.of(source, even.problem.prior.predictors[0], even.problem.structure)
+    noise = Unstructured(model, model.coordinates())
+    maximum = highest_maximum(replace(even, noise=noise))
+    for _ in range(_MOST_RESTARTS):
+        slopes = maximum.mode.point[: noise.n_slopes]
+        if np.abs(slopes).max() < _FAR:
+            break
+        noise = noise.about(slopes)
+        maximum = highest_maximum(replace(even, noise=noise))
+    noise.require_determined(maximum.mode)
+    return maximum
 
 
 def _outcome(model: VisitModel, covariance: VisitCovariance, scales: Hyperparameters) -> VisitNoise:
@@ -146,6 +169,7 @@ def fit_visits(
         responses=(replace(fit.responses[0], prior=marginals),),
         outcome=_outcome(model, VisitCovariance(covariance), scales),
         moments=None,
+        notices=(*fit.notices, *aliased_columns(sums.column_summary.moments, layout)),
         precisions=method.precisions,
         method="importance sampling of the covariance",
     )

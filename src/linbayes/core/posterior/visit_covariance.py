@@ -28,7 +28,9 @@ class VisitCovariance:
     def variances(self, rows: Block) -> Numbers:
         """Return the variance at each row's visit. Rows that have none get the visits' mean."""
         variances = self.matrix.diagonal()
-        return float(variances.mean()) if rows.visits is None else variances[rows.visits.visits]
+        if rows.visits is None:
+            return float(variances.mean())
+        return np.append(variances, np.nan)[rows.visits.visits]
 
     def with_noise_of_rows(self, errors: Mixture, rows: Block) -> Mixture:
         """Tell the rows' errors how well the variance at each one's visit is known."""
@@ -49,6 +51,7 @@ class VisitCovariance:
     def _products(self, rows: Block) -> Matrix:
         """Return Σ a aᵀ, where a is what a sum of these rows takes of a subject's visits."""
         assert rows.visits is not None
+        rows.visits.require_scheduled()
         subjects = rows.visits.subject_numbers()
         taken = np.zeros((subjects.max() + 1, len(self.matrix)))
         np.add.at(taken, (subjects, rows.visits.visits), rows.weighted(np.ones(len(rows))) ** -0.5)
@@ -59,6 +62,7 @@ class VisitCovariance:
 
         A subject's draws are seeded by its label, so they agree in every block that holds it.
         """
+        rows.require_scheduled()
         root, codes = np.linalg.cholesky(self.correlations), rows.subjects.codes
         noise = rng.standard_normal((len(codes), n))
         order = np.argsort(codes, kind="stable")

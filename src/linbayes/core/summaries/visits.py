@@ -8,6 +8,7 @@ import numpy as np
 
 from linbayes.common.arrays import Indices, Mask
 from linbayes.common.columns import Categories
+from linbayes.errors import InputError
 
 MOST_VISITS = 12  # whose covariance has 78 entries to learn
 
@@ -24,13 +25,24 @@ class Visits:
 
 @dataclass(frozen=True)
 class VisitRows:
-    """Each row's subject, and its visit's number. A row of no known subject is one of its own."""
+    """Each row's subject, and its visit's number. A row of no known subject is one of its own.
+
+    Where the visit is a slope, a new row between visits has the number -1, and no known noise.
+    """
 
     subjects: Categories
     visits: Indices
 
     def __getitem__(self, rows: slice | Indices | Mask) -> VisitRows:
         return VisitRows(self.subjects[rows], self.visits[rows])
+
+    def require_scheduled(self) -> None:
+        """Refuse rows that lie between visits."""
+        if (self.visits < 0).any():
+            raise InputError(
+                "A row is at none of the visits that us() was fitted to, so its mean is known and "
+                "its noise is not. Use those visits, or fit a group term such as (1 + time | id)."
+            )
 
     def subject_numbers(self) -> Indices:
         """Number these rows' subjects from 0, with no gaps."""

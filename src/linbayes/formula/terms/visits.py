@@ -12,6 +12,7 @@ from linbayes.formula import evaluate
 from linbayes.formula.terms.category import Category
 from linbayes.formula.terms.group import EMPTY, Levels
 from linbayes.formula.terms.term import Entries
+from linbayes.formula.terms.visit_order import in_order_of_time, tell_their_order
 
 
 class Visit(Category):
@@ -20,9 +21,14 @@ class Visit(Category):
     arguments = ()
 
     def entries(self, chunk: Chunk) -> Entries:
-        values = evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
-        codes = evaluate.level_numbers(self.node.labelled_part.name, values, self.levels, chunk)
+        """Return each row's place among the visits, which is -1 if it is at none of them."""
+        places = {level: at for at, level in enumerate(self.levels)}
+        values = self.labels(chunk)
+        codes = evaluate.label_places(values.labels, places)[values.codes]
         return Entries(np.ones((len(chunk), 1)), codes[:, None])
+
+    def labels(self, chunk: Chunk) -> Categories:
+        return evaluate.categories(self.node, chunk, self.learned.extents, self.learned.kinds)
 
 
 @dataclass(frozen=True)
@@ -31,6 +37,8 @@ class VisitTerm:
 
     visit: Visit
     subjects: Levels
+    in_formula: bool  # whether another term reads the visit, and so says which values it may have
+    responses: tuple[str, ...]  # the columns that are empty at a missed visit
 
     @property
     def column(self) -> str:
@@ -40,6 +48,11 @@ class VisitTerm:
     @property
     def levels(self) -> tuple[str, ...]:
         return self.visit.levels
+
+    @property
+    def is_ordered(self) -> bool:
+        """Whether the levels are plainly in order of time: by their names, or as a table had it."""
+        return tell_their_order(self.levels) or list(self.levels) != in_order_of_time(self.levels)
 
     @property
     def subject_columns(self) -> list[str]:
@@ -63,5 +76,9 @@ class VisitTerm:
         codes[is_named] = named.codes
         return Categories(codes, named.labels)
 
-    def rows(self, chunk: Chunk) -> VisitRows:
-        return VisitRows(self.subjects_of(chunk), self.visit.entries(chunk).places[:, 0])
+    def rows(self, chunk: Chunk, *, labelled: bool) -> VisitRows:
+        """Return the rows' subjects and visits. Along a slope, a new row may lie between visits."""
+        if self.in_formula and not labelled:
+            return VisitRows(self.subjects_of(chunk), self.visit.entries(chunk).places[:, 0])
+        visits = evaluate.level_numbers(self.column, self.visit.labels(chunk), self.levels, chunk)
+        return VisitRows(self.subjects_of(chunk), visits)

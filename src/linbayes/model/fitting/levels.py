@@ -13,6 +13,7 @@ from linbayes.common.labels import as_number, find_label, label_of, sorted_label
 from linbayes.core.summaries.visits import MOST_VISITS
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.expressions import Node
+from linbayes.formula.terms.visit_order import in_order_of_time
 from linbayes.io.columns.infer import Schema
 
 MAX_CLASSES = 200
@@ -55,7 +56,9 @@ class Ordering:
         """Return a factor's levels, baseline first. `swept` says that only "." brought it in."""
         levels, warnings = self._sorted(factor)
         if factor.is_visits:
-            _require_few_visits(factor, len(levels))
+            _require_few_visits(factor, len(levels), len(self.present.get(factor.value, ())))
+            if not has_order_of_visits(self.schema, factor.labelled_part.name):
+                levels = tuple(in_order_of_time(levels))
         if factor.is_column and len(levels) > max(0.9 * self.n_rows, 7):
             finding = (
                 f"{factor.name} has {len(levels):,} different values in "
@@ -163,8 +166,21 @@ class Ordering:
         return Ordered(tuple(levels), warnings)
 
 
-def _require_few_visits(term: Node, count: int) -> None:
+def has_order_of_visits(schema: Schema, name: str) -> bool:
+    """Say whether a table gives visits an order, as pandas' sorting of their names does not."""
+    declared = list(map(label_of, schema.orders.get(name, ())))
+    return bool(declared) and not (name in schema.unordered and declared == sorted(declared))
+
+
+def _require_few_visits(term: Node, count: int, n_subjects: int) -> None:
     visit, subject = term.labelled_part.text, term.value.name
+    if count > MOST_VISITS >= n_subjects > 1:
+        raise InputError(
+            f"{visit} has {count:,} values and {subject} has {n_subjects}, and {term.text} takes "
+            f"at most {MOST_VISITS} visits. The visit comes before the bar. Did you mean "
+            f"us({subject} | {visit})? For many times of a few subjects, use (1 | {subject}) + "
+            f"ar1({visit} | {subject})."
+        )
     if count > MOST_VISITS:
         raise InputError(
             f"{visit} has {count:,} values, and {term.text} takes at most {MOST_VISITS} visits. "

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from linbayes.common.columns import Categories, Chunk, Column, Kind, match_name
-from linbayes.common.labels import as_number, find_label, label_of
+from linbayes.common.labels import as_number, find_label, label_of, sorted_labels
 from linbayes.common.notices import Notice
 from linbayes.errors import InputError, listing, quoted, suggestion
 from linbayes.formula import evaluate
@@ -50,12 +50,16 @@ class FocalVariable:
         (name,) = match_name(column, design.predictors)
         nodes = tuple(node for node in design.factors if name in node.columns())
         levels: tuple[str, ...] = ("False", "True") if design.kinds[name] == "boolean" else ()
-        for node in nodes[::-1]:
+        for node in (node for node in nodes[::-1] if not node.is_visits):
             inner = node.children if node.makes_category or node.is_grouping else (node,)
             if len(inner) == 1 and _has_own_labels(inner[0].bare, node):
                 levels = design.levels.get(node.text, levels)
         if (margin := design.margins.get(column_node(name).text)) is not None:
             levels = levels or margin.labels
+        if (visits := design.visits) is not None and name == visits.column:
+            # A slope has no levels, and a baseline that the user chose stays the first.
+            is_sorted = bool(levels) and list(levels) == sorted_labels(levels)
+            levels = visits.levels if is_sorted or not visits.in_formula else levels
         return FocalVariable(name, design.kinds[name], levels, nodes)
 
     @property
