@@ -177,7 +177,7 @@ def test_one_visit_may_have_far_less_or_more_noise_than_the_others(factor):
     v = trials.of_rows(data, covariance := trials.fitted_covariance(model))
     x, y = trials.columns(data), data["y"].to_numpy()
     height = trials.gls(x, y, v)[2]
-    close(model.stats["reml_log_likelihood"], height, 1e-5)
+    close(model.stats["reml_log_likelihood"], height, 0, 1e-3)
     for change in 0.98, 1.02:
         factors = np.array([change, 1, 1, 1])
         moved = trials.of_rows(data, covariance * np.outer(factors, factors))

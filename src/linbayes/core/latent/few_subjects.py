@@ -62,7 +62,8 @@ class WishartMixture:
     def _roots(self, log_rates: Matrix) -> list[Array]:
         """Return each row's Cholesky factor of M, at each point of log λ."""
         added = 2 * (self.origin * np.exp(log_rates)[:, None]) @ self.origin.T
-        return [np.linalg.cholesky(own + added[:, : len(own), : len(own)]) for own in self.matrices]
+        whole = (own + added[:, : len(own), : len(own)] for own in self.matrices)
+        return [np.asarray(np.linalg.cholesky(matrix)) for matrix in whole]
 
     def _log_marginal(self, log_rates: Matrix) -> Vector:
         """Return the log density of log λ, but for a constant."""

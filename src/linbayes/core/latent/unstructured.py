@@ -12,7 +12,7 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Matrix, Vector, dense, or_one
+from linbayes.common.arrays import Array, Indices, Matrix, Vector, dense, or_one, row_squares
 from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.dense import plain_information
 from linbayes.core.factors.protocol import Gaussians, Information
@@ -29,6 +29,7 @@ from linbayes.core.summaries.visits import VisitRows, Visits
 from linbayes.errors import InputError, counted, quoted
 
 _EM_STEPS = 20  # towards a start
+_SETTLED = 0.5  # a change in the log ratios of the visits' variances, at which that start will do
 _SINGULAR = 1e-10  # a visit's variance given the others, over the mean one, that counts as none
 _LEAST_CURVATURE = 0.2  # in the coordinates below, to which each subject adds about 1
 
@@ -111,22 +112,41 @@ class VisitModel:
         residual_roots[:, -1, -1] = 1 / sigma
         return self.sums.gradients(precisions, residual_roots)
 
-    def coordinates(self) -> Bartlett:
-        """Return coordinates about the covariance of least squares' residuals, as EM finds it."""
-        sums, size = self.sums, self.layout.n_plain + 1
-        rows = sums.stand_ins.reshape(-1, sums.stand_ins.shape[2])
+    def _least_squares(self, variances: Vector) -> tuple[Vector, Vector]:
+        """Fit independent visits of these variances, and return each one's sum of leverages too.
+
+        The fit is the combination of [columns, response] that gives the residuals.
+        """
+        stand_ins, size = self.sums.stand_ins, self.layout.n_plain + 1
+        rows = (stand_ins / np.sqrt(variances)[:, None]).reshape(-1, stand_ins.shape[2])
         sizes = or_one(np.linalg.norm(rows[:, :size], axis=0))
-        residual = np.zeros(rows.shape[1])
+        left, values, right = np.linalg.svd(rows[:, :size] / sizes, full_matrices=False)
+        spanned = values > 1e-9 * values[0]
+        residual = np.eye(rows.shape[1])[-1]
         residual[:size] = (
-            -np.linalg.lstsq(rows[:, :size] / sizes, rows[:, -1], rcond=1e-9)[0] / sizes
+            -(rows[:, -1] @ left[:, spanned] / values[spanned]) @ right[spanned] / sizes
         )
-        residual[-1] = 1.0
-        squares = ((sums.stand_ins @ residual) ** 2).sum(axis=0)
-        if squares.sum() <= 1e-14 * (rows[:, -1] @ rows[:, -1]):
-            raise InputError(
-                f"The formula fits {self.layout.outcomes[0]} exactly, which leaves "
-                f"{self.visits.name} no covariance to learn. Drop that term."
-            )
+        return residual, row_squares(left[:, spanned]).reshape(-1, len(variances)).sum(axis=0)
+
+    def coordinates(self) -> Bartlett:
+        """Return coordinates about the covariance of least squares' residuals, as EM finds it.
+
+        The visits are weighted, or a shared slope would hide that one has little noise.
+        """
+        sums, variances = self.sums, np.ones(len(self.visits.labels))
+        for _ in range(_EM_STEPS):
+            residual, leverages = self._least_squares(variances)
+            squares = ((sums.stand_ins @ residual) ** 2).sum(axis=0)
+            if squares.sum() <= 1e-14 * (sums.stand_ins[:, :, -1] ** 2).sum():
+                raise InputError(
+                    f"The formula fits {self.layout.outcomes[0]} exactly, which leaves "
+                    f"{self.visits.name} no covariance to learn. Drop that term."
+                )
+            found = squares / np.maximum(sums.attendance - leverages, 1.0)
+            found = np.maximum(found / found.max(), _SINGULAR)
+            if np.ptp(np.log(found / variances)) < _SETTLED:
+                break
+            variances = found
         covariance = np.diag(squares / sums.attendance)
         floor = np.diag(
             1e-8 * covariance.diagonal() + _SINGULAR * covariance.diagonal().mean() / 10

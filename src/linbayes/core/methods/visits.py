@@ -93,8 +93,8 @@ def _has_counts(block: Block) -> bool:
 def maximum_of_visits(even: Restricted, source: Source) -> Maximum[Restricted]:
     """Maximise a likelihood over the visits' covariance, in place of its even noise.
 
-    The coordinates suit only covariances near their origin, and least squares starts far off where
-    one visit's sd is much the smallest. So a search that ends far away is made again from there.
+    The coordinates suit only covariances near their origin, so a search that ends far away is made
+    again from there.
     """
     model = VisitModel.of(source, even.problem.prior.predictors[0], even.problem.structure)
     noise = Unstructured(model, model.coordinates())
