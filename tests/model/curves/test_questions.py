@@ -166,9 +166,37 @@ def test_the_plot_has_doses_in_logs_and_marks_each_ed50(least, scale):
 def test_remedies_are_those_that_a_curve_can_take():
     rows = DATA["dose", "drug", "y"]
     remedies = lb.fit("y ~ hill(dose)", rows).diagnose(rows)["remedy"].to_list()
-    assert 'drug in a parameter\'s formula, as in "bottom ~ drug"' in remedies
+    assert 'drug in a parameter\'s formula, as in "ed50 ~ drug"' in remedies
     wrong = lb.fit("y ~ a + b * dose", rows, "ols", start={"a": 0, "b": 1})
     assert any("Another curve" in str(remedy) for remedy in wrong.diagnose(rows)["remedy"])
+
+
+def test_the_remedy_for_overdispersed_trials_names_a_parameter_and_mends_them():
+    rng, dose = np.random.default_rng(0), DATA["dose"].to_numpy()
+    dead = rng.binomial(40, dose / (dose + 20 * rng.lognormal(0, 0.8, 64)))
+    rows = pl.DataFrame({"dose": dose, "dead": dead, "alive": 40 - dead})
+    formula = "cbind(dead, alive) ~ hill(dose, bottom=0, top=1)"
+    remedies = dict(lb.fit(formula, rows).diagnose(rows)["check", "remedy"].rows())
+    assert remedies["overdispersion"] == (
+        '(1 | row) in a parameter\'s formula, as in "ed50 ~ (1 | row)", where row is a column '
+        "that numbers the rows"
+    )
+    rows = rows.with_row_index("row")
+    mended = lb.fit(formula, rows, parameters={"ed50": "~ (1 | row)"}).diagnose(rows)
+    assert mended.filter(check="overdispersion")["passed"].item()
+
+
+@pytest.mark.parametrize(
+    ("fault", "formula", "check", "remedy"),
+    [
+        (4 * pl.col("u") ** 2, "~ u", "curve", 'as in "top ~ u + s(u)"'),
+        (20 * (pl.col("time") / 3).sin(), "~ (1 | plate)", "serial correlation", "in place of the"),
+    ],
+)
+def test_a_remedy_allows_for_the_parameters_formulas(fault, formula, check, remedy):
+    rows = DATA.with_row_index("time").select("dose", "plate", "u", "time", pl.col("y") + 3 * fault)
+    model = lb.fit("y ~ hill(dose)", rows, "reml", parameters={"top": formula})
+    assert remedy in model.diagnose(rows).filter(check=check)["remedy"].item()
 
 
 def test_the_command_line_takes_a_curve(tmp_path):

@@ -1,5 +1,7 @@
 """Named curves start themselves, their intervals cover, and a fit that fails says why."""
 
+import warnings
+
 import numpy as np
 import polars as pl
 import pytest
@@ -58,12 +60,50 @@ def test_without_a_plateau_the_posterior_is_skewed_as_on_a_grid():
     close(np.log([km["lower"][0], km["upper"][0]]), ends, 0, 0.06)
 
 
-@pytest.mark.filterwarnings("ignore:The rows never reach")
+@pytest.mark.filterwarnings("ignore:The rows (never reach|show no clear)")
 def test_a_drug_that_does_nothing_has_a_posterior_and_a_wide_ed50():
     for seed in range(12):
         rows = {"x": DOSES, "y": np.random.default_rng(seed).normal(size=21)}
         ed50 = lb.fit("y ~ hill(x)", rows).coefficients().filter(term="ed50")
         assert ed50["upper"][0] > 100 * ed50["lower"][0] > 0
+
+
+@pytest.mark.parametrize("base", [0, 100])
+@pytest.mark.parametrize("name", ["hill", "emax", "michaelis", "logistic", "gompertz", "decay"])
+@quick_and_long("n", (6,), (50,))
+def test_level_rows_are_fitted_and_called_level(name, base, n):
+    x, said = DOSES + 1 if name in ("hill", "emax", "michaelis") else TIMES, []
+    for seed in range(n):
+        rows = {"x": x, "y": base + np.random.default_rng(seed).normal(size=21)}
+        with warnings.catch_warnings(record=True) as caught:
+            warnings.simplefilter("always")
+            lb.fit(f"y ~ {name}(x)", rows)
+        said.append([str(warning.message)[:29] for warning in caught])
+    assert said.count(["The rows show no clear change"]) >= 0.8 * n
+
+
+@pytest.mark.filterwarnings("ignore:The rows show no clear")
+def test_level_rows_have_each_mode_of_their_posterior_as_on_a_grid():
+    """The curve may have risen before the rows, or be about to fall after them, or be shallow."""
+    y = 100 + np.random.default_rng(1).normal(size=21)
+    prior = lb.Prior({"capacity": (100, 50), "midpoint": (3, 6), "rate": (0, 5)})
+    draws = lb.fit("y ~ logistic(x)", {"x": TIMES, "y": y}, prior=prior).sample(4000, 0)
+    midpoint, rate = np.meshgrid(np.linspace(-24, 30, 200), np.linspace(-22, 22, 600))
+    s = expit(rate[..., None] * (TIMES - midpoint[..., None]))
+    sizes = (s**2).sum(axis=2) + 1e-300
+    best = s @ y / sizes  # the capacity, whose prior hardly changes over its narrow posterior
+    with np.errstate(over="ignore"):
+        logs = -(((best - 100) / 50) ** 2 + ((midpoint - 3) / 6) ** 2 + (rate / 5) ** 2) / 2
+    density = np.exp(logs) * (y @ y - best * (s @ y)) ** -10.0 / np.sqrt(sizes)
+    expected = [np.average(each, weights=density) for each in (rate > 0, np.abs(rate) > 4)]
+    close([(draws["rate"] > 0).mean(), (draws["rate"].abs() > 4).mean()], expected, 0, 0.04)
+
+
+def test_a_drug_that_does_nothing_beside_one_that_acts_is_called_level():
+    noise = 10 + 4 * pl.col("u")
+    rows = DATA.with_columns(y=pl.when(drug="a").then("y").otherwise(noise))
+    with pytest.warns(lb.DataWarning, match="of some category show no clear change"):
+        lb.fit("y ~ emax(dose)", rows, "ols", parameters={"emax": "~ drug"})
 
 
 def test_a_search_goes_on_down_a_long_valley():

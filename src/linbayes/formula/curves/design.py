@@ -152,6 +152,21 @@ class CurveDesign(Design):
             terms |= {node: term for node, term in design.factors.items() if node not in terms}
         return terms
 
+    def with_terms(self, terms: str, columns: set[str]) -> str:
+        """Write one parameter's formula with these terms of these columns added, as an example.
+
+        It is that of a parameter which has such a column already, or else of the curve's position.
+        One that already varies by such a grouping comes last.
+        """
+        function = self.formula.function
+        users = [name for name, own in self.of_parameters.items() if columns & set(own.predictors)]
+        shapes = function.shapes if isinstance(function, NamedCurve) else ()
+        grouped = {v.label for v in self.formula.varying if columns & set(v.grouping.columns())}
+        ranked = (name for name in (*users, *shapes, *function.names) if name in function.names)
+        name = min(ranked, key=lambda name: name in grouped)
+        so_far = self._right_sides.get(name)
+        return f"{name} {so_far} + {terms}" if so_far else f"{name} ~ {terms}"
+
     def sources(self) -> list[set[str]]:
         return [set(self.moving) for _ in self.layout.names]
 

@@ -30,6 +30,7 @@ class Remedy:
     advice: str = ""
     has_scales: bool = False  # it adds a group, a smooth or a series
     without: tuple[str, ...] = ()  # the options of the first call that must go
+    new_column: str = ""  # what the column that it adds must hold, if the rows have none yet
 
     @staticmethod
     def setting(**options: str) -> Remedy:
@@ -42,9 +43,11 @@ class Remedy:
                 advice=f"A transform of the response, as {visits.name} can't go with "
                 f"{listing(f'{name}={quoted(value)}' for name, value in self.options.items())}"
             )
-        if isinstance(state.design, CurveDesign) and (advice := self._for_curve(state.design)):
-            kept = {"model": self.options["model"]} if self.add and "model" in self.options else {}
-            return Remedy(advice=advice, options=kept)
+        remedy = self._for_curve(state.design) if isinstance(state.design, CurveDesign) else self
+        return remedy._without_conflicts(state)
+
+    def _without_conflicts(self, state: State) -> Remedy:
+        """Return the remedy, with the options of the first call that it can't go with."""
         given = {name: value for name, value in state.spec.options.items() if value is not None}
         model = self.options.get("model")
         without = [name for name in given if model and model not in registry.owners(name)]
@@ -62,31 +65,39 @@ class Remedy:
         advice = "One fit for each response" if has_several and is_latent else self.advice
         return replace(self, advice=advice, without=tuple(dict.fromkeys([*self.without, *without])))
 
-    def _for_curve(self, design: CurveDesign) -> str:
-        """Return the advice that stands in for a change which a curve can't take, if it is one."""
+    def _for_curve(self, design: CurveDesign) -> Remedy:
+        """Return the remedy as a curve can take it, with any new term in a parameter's formula."""
         model = self.options.get("model", "")
-        if self.options.keys() & {"zeros", "hurdle", "link", "prior"} or model.endswith("tweedie"):
-            return f"A model of terms, as a curve can't go with {self.written()}"
+        if "prior" in self.options:
+            return Remedy(advice="Fewer parameters, or a stated prior for them")
+        if self.options.keys() & {"zeros", "hurdle", "link"} or model.endswith("tweedie"):
+            return Remedy(advice=f"A model of terms, as a curve can't go with {self.written()}")
+        if self.remove or self.response:
+            return Remedy(
+                advice=f"A curve for {self.response}" if self.response else "Another curve"
+            )
         if not self.add:
-            return "Another curve" if self.remove or self.response or model == "gaussian" else ""
+            return self
         terms = " + ".join(self.add)
-        if terms.startswith(("ar1(", "us(", "trend(", "season(")):
-            return "cluster, naming the column whose rows go together"
-        pairs = pairwise(tokenise(terms))
         named = {
             token.value
-            for token, after in pairs
+            for token, after in pairwise(tokenise(terms))
             if token.kind in ("name", "quoted") and after.kind != "("
         }
-        if named <= set(design.formula.node.columns()):
-            return "Another curve, or fewer fixed parameters"
-        first = design.formula.function.names[0]
-        return f'{terms} in a parameter\'s formula, as in "{first} ~ {terms}"'
+        inputs = set(design.formula.node.columns())
+        if terms.startswith("ar1(") and not named <= inputs:
+            instead = ", in place of the group terms" if design.groups else ""
+            return Remedy(advice=f"cluster, naming a column of series or of long runs{instead}")
+        if named & inputs:
+            return Remedy(advice="Another curve, or more freedom for its parameters")
+        example = design.with_terms(terms, named)
+        advice = f'{terms} in a parameter\'s formula, as in "{example}"'
+        return replace(self, add=(), advice=advice)
 
     def applied_to(self, formula: str) -> str:
         """Return the formula with this change made."""
         changes = [*(f"- {term}" for term in self.remove), *(f"+ {term}" for term in self.add)]
-        if not (changes or self.response):
+        if self.new_column or not (changes or self.response):
             return formula
         return " ".join([self.response or left_side(formula), "~", right_side(formula), *changes])
 
@@ -106,6 +117,7 @@ class Remedy:
         else:
             options = [f'{name}="{value}"' for name, value in self.options.items()]
         text = ", with ".join(filter(None, [self.advice, self._change(), *options]))
+        text += f", where {self.new_column}" if self.new_column else ""
         if not self.without:
             return text
         names = (f"--{name.replace('_', '-')}" if as_flags else name for name in self.without)

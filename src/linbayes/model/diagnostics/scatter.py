@@ -18,6 +18,7 @@ from linbayes.core.inference.studies import heterogeneity
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.summaries.blocks import less_offset
 from linbayes.core.summaries.visits import MOST_VISITS
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.expressions import column_node
 from linbayes.model.diagnostics.examination import SHARE, Examination
 from linbayes.model.diagnostics.findings import CHANCE, USUAL_CHANCE, Evidence, Finding, judged
@@ -124,7 +125,9 @@ def _as_visits(exam: Examination, name: str) -> Remedy | None:
     is_plain = not (design.visits or design.further or state.weights or state.imputation)
     if not (is_plain and state.method.takes_visits and name in exam.rows.columns):
         return None
-    if state.layout.paths or state.method.known_sigma or len(exam.counts) != len(exam.rows):
+    if isinstance(design, CurveDesign) or state.layout.paths:
+        return None
+    if state.method.known_sigma or len(exam.counts) != len(exam.rows):
         return None
     visits = Categories.of(exam.rows.columns[name], boolean=False)
     for group, rows in zip(design.groups, exam.block.groups, strict=True):
@@ -260,7 +263,7 @@ def overdispersion(exam: Examination) -> Finding | None:
     elif state.fit.classical and not state.layout.groups:
         remedy = _ROBUST
     else:
-        remedy = Remedy(advice="(1 | row), where row is a column that numbers the rows")
+        remedy = Remedy(("(1 | row)",), new_column="row is a column that numbers the rows")
     return judged(
         "overdispersion",
         [evidence],
@@ -288,7 +291,7 @@ def studies(exam: Examination) -> Finding | None:
         for name, codes in exam.unused.items():
             if len(np.unique(codes)) == len(codes):
                 return text, Remedy((f"(1 | {column_node(name).text})",))
-        return text, Remedy(advice="(1 | study), where study is a column that names each study")
+        return text, Remedy(("(1 | study)",), new_column="study is a column that names each study")
 
     return judged(
         "heterogeneity",

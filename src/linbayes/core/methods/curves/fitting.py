@@ -23,7 +23,7 @@ from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import linear
-from linbayes.core.methods.curves.plateaus import unreached_plateaus
+from linbayes.core.methods.curves.plateaus import with_plateau_notices
 from linbayes.core.methods.curves.priors import CurvePrior, Stated
 from linbayes.core.methods.curves.rows import CurveRows
 from linbayes.core.methods.curves.search import TIGHT, Result, Search
@@ -73,8 +73,7 @@ def fit_curve(
         is_named = isinstance(rows.curve.function, NamedCurve)
         found = _named(rows, start) if is_named else _written(rows, start)
         fit, point = _Fitter(rows, found.prior).fitted(found.point)
-        notices = unreached_plateaus(rows, fit, point) if is_named else []
-    fit = replace(fit, notices=(*fit.notices, *notices)) if notices else fit
+        fit = with_plateau_notices(rows, fit, point) if is_named else fit
     return fit, point, rows.tangent(point)
 
 

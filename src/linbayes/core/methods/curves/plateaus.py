@@ -1,58 +1,90 @@
-"""Telling the user when the rows never reach a named curve's plateau."""
+"""Telling the user when the rows never reach a named curve's plateau, or show no change at all."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
-from typing import cast
+from typing import NamedTuple, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Indices
+from linbayes.common.arrays import Indices, Vector, or_one
 from linbayes.common.notices import Notice
 from linbayes.core.families.curves.named import Level, NamedCurve
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.fits.curves import CurveFit
-from linbayes.core.methods.curves.rows import CurveRows, cells_of
+from linbayes.core.methods.curves.rows import CurveRows, Working, cells_of
 from linbayes.core.summaries.blocks import Block
+from linbayes.errors import listing
 
 # Shares of the way to a plateau. Past the first at the estimate, the rows have reached it. They
 # have not, if there is one chance in ten that they stop short of the second.
 _REACHED, _SHORT, _CHANCE = 0.93, 0.75, 0.1
-_VAGUE = (
-    1.3  # the ratio of that share's two deciles, below which precise rows fix the plateau anyway
-)
+# The ratio of that share's two deciles, below which precise rows fix the plateau anyway.
+_VAGUE = 1.3
+_CLEAR_CHANGE = 11.3  # the 1% point of χ² on 3 degrees of freedom
 _DRAWS = 200
 
-_Nearest = dict[tuple[str, bytes], tuple[float, CurveBlock | None]]
-"""By plateau and by the cell of its categories: how near the nearest row comes, and that row."""
+
+class _Cell(NamedTuple):
+    """What the rows in one cell of a plateau's categories show."""
+
+    share: float  # of the way to the plateau, in the nearest row
+    row: CurveBlock | None  # that row, unless it has reached the plateau
+    # Sums of the rows' information times 1, d and d², where d is η less η at the greatest input.
+    changes: Vector
+
+    def merge(self, other: _Cell) -> _Cell:
+        nearer = other if other.share > self.share else self
+        return nearer._replace(changes=self.changes + other.changes)
+
+    @property
+    def explained(self) -> float:
+        """The sum of squares that the input accounts for."""
+        weight, first, second = self.changes
+        return float(second - first**2 / (weight or 1.0))
 
 
-def _nearest(
-    curve: Curve, point: CurvePoint, plateaus: dict[str, tuple[Level, Indices]], block: Block
-) -> _Nearest:
-    rows = cast(CurveBlock, block)
+class _Seen(NamedTuple):
+    """The cells, by plateau and by key, and the sum of all the rows' squared Pearson residuals."""
+
+    cells: dict[tuple[str, bytes], _Cell]
+    squares: float
+
+    def merge(self, other: _Seen) -> _Seen:
+        both = {k: cell.merge(other.cells[k]) for k, cell in self.cells.items() if k in other.cells}
+        return _Seen(self.cells | other.cells | both, self.squares + other.squares)
+
+
+def _seen(
+    working: Working,
+    curve: Curve,
+    point: CurvePoint,
+    plateaus: dict[str, tuple[Level, Indices]],
+    block: Block,
+) -> _Seen:
+    rows, function = cast(CurveBlock, block), cast(NamedCurve, curve.function)
+    theta, inputs = rows.theta(point), list(rows.inputs.T)
     with np.errstate(all="ignore"):
-        s = cast(NamedCurve, curve.function).progress(rows.theta(point), list(rows.inputs.T))[0]
-    nearest: _Nearest = {}
+        s, eta = function.progress(theta, inputs)[0], function.eta(theta, inputs)
+        _, score, information = working.terms(rows, eta)
+        change = eta - function.eta(theta, [point.input_ranges[0, 2:]])
+        changes = information * change ** np.arange(3)[:, None]
+        squares = float(score @ (score / or_one(information)))
+    cells = {}
     for name, (level, indicators) in plateaus.items():
         keys, places = cells_of(rows.own_x[:, indicators])
         shares = level.at_start + level.rise * s
         for place, key in enumerate(keys):
             at = int(np.where(places == place, shares, -1.0).argmax())
             row = rows.piece(slice(at, at + 1)) if shares[at] < _REACHED else None
-            nearest[name, key] = float(shares[at]), row
-    return nearest
+            cells[name, key] = _Cell(float(shares[at]), row, changes @ (places == place))
+    return _Seen(cells, squares)
 
 
-def _nearer(left: _Nearest, right: _Nearest) -> _Nearest:
-    return left | {
-        key: new for key, new in right.items() if key not in left or new[0] > left[key][0]
-    }
-
-
-def unreached_plateaus(rows: CurveRows, fit: CurveFit, point: CurvePoint) -> list[Notice]:
-    """Warn of each plateau that the rows, or those of some category, may stop well short of."""
+def with_plateau_notices(rows: CurveRows, fit: CurveFit, point: CurvePoint) -> CurveFit:
+    """Warn where the rows, or those of some category, stop well short of a plateau or stay level."""
     curve = rows.curve
     function = cast(NamedCurve, curve.function)
     is_indicator = rows.ranges.is_indicator * rows.ranges.sds[1 : 1 + len(curve.owners)] > 0
@@ -62,17 +94,29 @@ def unreached_plateaus(rows: CurveRows, fit: CurveFit, point: CurvePoint) -> lis
         if level.is_plateau and name not in function.fixed
     }
     if not plateaus or fit.no_intervals:
-        return []
-    nearest = rows.source.fold(partial(_nearest, curve, point, plateaus), _nearer)
+        return fit
+    cells, squares = rows.source.fold(
+        partial(_seen, rows.working, curve, point, plateaus), _Seen.merge
+    )
+    dispersion = rows.known_dispersion or squares / max(rows.n - curve.n_plain, 1.0)
+    level = {key for key, cell in cells.items() if cell.explained < _CLEAR_CHANGE * dispersion}
     short: dict[str, list[float]] = {}
-    for (name, _), (_, row) in nearest.items():
-        if row is not None:
-            short.setdefault(name, []).extend(_if_short(fit, row.tangent(point, curve), name))
-    return [
-        _notice(function, name, min(shares), sum(key[0] == name for key in nearest) > 1)
+    for (name, key), cell in cells.items():
+        if cell.row is not None and (name, key) not in level:
+            tangent = cell.row.tangent(point, curve)
+            short.setdefault(name, []).extend(_if_short(fit, tangent, name))
+    by_category = {name for name, (_, indicators) in plateaus.items() if len(indicators)}
+    notices = list(fit.notices)
+    if level:
+        if curve.n_plain == len(function.names):  # a level tangent is all that aliases these
+            notices = [notice for notice in notices if notice.kind != "rank"]
+        notices.append(_no_change(function, len(level) < len(cells)))
+    notices += [
+        _notice(function, name, min(shares), name in by_category)
         for name, shares in short.items()
         if shares
     ]
+    return replace(fit, notices=tuple(notices)) if level or short else fit
 
 
 def _if_short(fit: CurveFit, row: CurveBlock, name: str) -> Iterator[float]:
@@ -98,4 +142,15 @@ def _notice(function: NamedCurve, name: str, share: float, is_by_category: bool)
         f"the way there. So {uncertain} can only be guessed from the curve's shape, and the "
         f"intervals are wide. Measure further along the curve, or fix {name} if it is known, as in "
         f"{function.name}(x, {name}=...).",
+    )
+
+
+def _no_change(function: NamedCurve, is_by_category: bool) -> Notice:
+    whose = "of some category " if is_by_category else ""
+    shapes = [name for name in function.shapes if name not in function.fixed]
+    unknown = f", so they say little of {listing(shapes)}" if shapes else ""
+    return Notice(
+        "data",
+        f"The rows {whose}show no clear change along the curve{unknown}. If a change is expected, "
+        "measure over a wider range or with more rows.",
     )

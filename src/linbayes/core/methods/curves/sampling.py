@@ -24,6 +24,7 @@ from linbayes.common.arrays import (
     row_squares,
     runs,
 )
+from linbayes.core.families.curves.named import NamedCurve
 from linbayes.core.families.curves.tangent import CurveBlock, CurvePoint
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.integration.mixture import t_log_density
@@ -191,7 +192,11 @@ def _round(density: CurveDensity, proposal: _Proposal, n: int) -> _Round:
 
 
 def _first_proposal(density: CurveDensity) -> _Proposal:
-    """Return the tangent's own posterior, with the hyperparameters about their mode."""
+    """Return the tangent's own posterior, with the hyperparameters about their mode.
+
+    A named curve's prior has a share too. Rows that show no change fit many shapes alike, and most
+    of those may lie far from the mode, with nothing in between.
+    """
     fit, (of_noise, of_sigma, of_scales) = density.fit, density.places
     (predictor,) = fit.predictors()
     places = 1 + density.bent
@@ -223,9 +228,12 @@ def _first_proposal(density: CurveDensity) -> _Proposal:
         values, axes = np.linalg.eigh(mode.curvature)
         mean[hyper], covariance[hyper, hyper] = mode.point, axes / np.maximum(values, 0.5) @ axes.T
     lower = np.linalg.cholesky(covariance)
-    return _Proposal(
-        np.array([0.75, 0.25]), np.array([mean, mean]), np.array([lower, _WIDE * lower])
-    )
+    means, roots = np.array([mean, mean, mean]), np.array([lower, _WIDE * lower, _WIDE * lower])
+    if isinstance(density.rows.curve.function, NamedCurve):
+        (centre, root), bent = density.prior.moments(), slice(len(density.bent))
+        means[2, bent], roots[2, :, bent] = centre[density.bent], 0.0
+        roots[2, bent, bent] = np.linalg.cholesky(root[density.bent] @ root[density.bent].T)
+    return _Proposal(np.array([0.6, 0.2, 0.2]), means, roots)
 
 
 def _counting_rounds(density: CurveDensity) -> list[_Round]:
@@ -233,13 +241,13 @@ def _counting_rounds(density: CurveDensity) -> list[_Round]:
     proposal = _first_proposal(density)
     for _ in range(_MOST_ADAPTING):
         last = _round(density, proposal, _FEW_POINTS)
-        if last.n_effective < 2:
+        if not last.n_effective:
             return []
         proposal = _Proposal.fitted(last.outer, last.logs)
         if last.n_effective > _GOOD_SHARE * _FEW_POINTS:
             break
     rounds = [_round(density, proposal, _MANY_POINTS)]
-    while len(rounds) < _MOST_COUNTING and 2 <= sum(r.n_effective for r in rounds) < _AMPLE:
+    while len(rounds) < _MOST_COUNTING and 0 < sum(r.n_effective for r in rounds) < _AMPLE:
         proposal = _Proposal.fitted(rounds[-1].outer, rounds[-1].logs)
         rounds.append(_round(density, proposal, _MANY_POINTS))
     return rounds
