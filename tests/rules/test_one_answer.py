@@ -35,12 +35,13 @@ from linbayes.model.scoring import held_out
 from linbayes.model.views import sample as plotted_rows
 from linbayes.model.views import simulated
 from linbayes.report import effects
+from tests.model.curves.assays import CURVES, curve_call, with_readings
 from tests.support import CENSORED, COMPETING, MODELS, SEVERAL, formula_for, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 
 N = 160
-DATA = wide_table(N).with_columns(
+DATA = with_readings(wide_table(N)).with_columns(
     t=np.random.default_rng(0).permutation(N),
     holed=pl.when(pl.int_range(N) % 7 > 0).then("b"),
     w=pl.col("w") + 1,
@@ -57,6 +58,7 @@ KINDS |= {
     f"{name}*": (f"{y} ~ a + b + g{more}", model, options)
     for name, (y, more, model, options) in (SEVERAL | COMPETING).items()
 }
+KINDS |= {name: curve_call(name, "a + g") for name in CURVES}
 KINDS |= {
     "groups": ("y ~ a + g + (1 | h)", "bayes-linear", {}),
     "smooth": ("y ~ s(a) + g", "reml", {}),
@@ -78,7 +80,7 @@ KINDS |= {
 QUICK_KINDS = [
     *["bayes-linear", "bayes-poisson", "logistic", "gaussian", "cox", "bayes-weibull"],
     *["ordinal*", "hurdle*", "groups", "series", "trials", "imputed", "counted", "surveyed"],
-    *["calendar", "monotone", "visits", "mmrm", "cox-causes*"],
+    *["calendar", "monotone", "visits", "mmrm", "cox-causes*", "bayes-named", "written"],
 ]
 
 
@@ -114,7 +116,7 @@ class Rows:
     @property
     def few(self):
         places = ORDERS[self.order]
-        columns = "a", "b", "holed", "g", "h", "t", "date"
+        columns = "a", "b", "holed", "g", "h", "t", "date", "dose"
         return self.served(DATA[places[places < 6]].select(columns), "few")
 
     def as_given(self, table):
@@ -135,7 +137,7 @@ def horizon(model):
 
 def by_option(table):
     """The options' own columns come back as their source wrote them, which in a CSV is text."""
-    return table.drop("b", "holed", "g", "h", "t", "date").cast({"a": pl.Float64}).sort("a")
+    return table.drop("b", "holed", "g", "h", "t", "date", "dose").cast({"a": pl.Float64}).sort("a")
 
 
 def drawn(model, rows, **options):
@@ -205,14 +207,17 @@ QUESTIONS = {
     "validate after": lambda m, rows: dict(m.validate(rows.all, after="t", folds=2)),
     "report": reported,
 }
-LATER = wide_table(N, seed=1).with_columns(DATA["w"], DATA["id"] + N, DATA["t"] + N, holed="b")
+LATER = with_readings(wide_table(N, seed=1)).with_columns(
+    DATA["w"], DATA["id"] + N, DATA["t"] + N, holed="b"
+)
 # A question is asked of every other kind above, unless it is slow or few answer it.
 CHOSEN = {
-    "fit": [kind for kind in QUICK_KINDS if kind != "imputed"] + ["varying", "varying levels"],
+    "fit": [kind for kind in QUICK_KINDS if kind != "imputed"]
+    + ["varying", "varying levels", "named", "bayes-written"],
     "threshold": ["logistic", "trials"],
     "check": ["bayes-poisson", "bayes-weibull"],
     "survival": ["cox", "bayes-weibull", "varying"],
-    "validate": ["logistic", "groups", "tuned", "counted"],
+    "validate": ["logistic", "groups", "tuned", "counted", "named"],
     "validate by": ["cox", "trials", "gaussian", "surveyed"],
     "validate after": ["series", "ordinal*", "logistic", "bayes-linear"],
     "report": ["logistic", "counted"],

@@ -9,7 +9,8 @@ import pytest
 from scipy.special import expit
 
 import linbayes as lb
-from tests.support import close, numbers, quick_and_long
+from tests.model.curves.assays import curve_call, with_readings
+from tests.support import close, numbers, quick_and_long, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
 
@@ -225,3 +226,28 @@ def test_a_shift_by_2000_changes_no_prediction(twins):
         before, after = (np.nan_to_num(numbers(own)) for own in shifted_predictions(twins, terms))
         gaps[terms] = np.abs((after - before) / (np.abs(before).max(axis=0) + 1e-300)).max()
     assert max(gaps.values()) < 1e-4, gaps
+
+
+# By name: the formula, the default model and the options; and then the classical model.
+LATER_TWINS = {
+    "named curve": (*curve_call("bayes-named", "a + b + g"), "ols"),
+    "written curve": (*curve_call("bayes-written", "a + b + g"), "reml"),
+    "probit": ("c ~ a + b", "bayes-logistic", {"link": "probit"}, "logistic"),
+    "cloglog": ("c ~ a + b", "bayes-logistic", {"link": "cloglog"}, "logistic"),
+    "causes": ("Surv(u, end) ~ a + b + g", "bayes-hazard", {"censored": "alive"}, "cox"),
+    "visits": ("y ~ a + b + g + us(g | id)", "bayes-linear", {}, "reml"),
+}
+
+
+@pytest.mark.parametrize("name", LATER_TWINS)
+def test_curves_links_causes_and_visits_agree_with_their_classical_twins(name):
+    formula, default, options, classical = LATER_TWINS[name]
+    data = with_readings(wide_table(2000)).with_columns(id=pl.int_range(pl.len()).over("g"))
+    part = next(iter(options.get("parameters", [None])))
+    ours, theirs = (
+        lb.fit(formula, data, model, **options).coefficients(part=part)
+        for model in (default, classical)
+    )
+    assert ours["term"].equals(theirs["term"])
+    assert ((ours["estimate"] - theirs["estimate"]) / theirs["std_error"]).abs().max() < 0.3
+    close(ours["std_error"], theirs["std_error"], 0.1)

@@ -12,6 +12,7 @@ from threadpoolctl import threadpool_limits
 
 import linbayes as lb
 from linbayes.formula import design
+from tests.model.curves.assays import CURVES, curve_call, with_readings
 from tests.rates import assert_covers, holds
 from tests.support import (
     AMOUNTS,
@@ -40,18 +41,26 @@ from tests.support import (
     with_bounds,
 )
 
-ROUTES = SEVERAL | COMPETING
+# A risk must stay between 0 and 1, so its response is one that the columns hardly move.
+RISKS = {
+    "risk-ratio": ("rarer", "", "logistic", {"link": "log"}),
+    "risk-difference": ("coin", "", "logistic", {"link": "identity"}),
+}
+ROUTES = SEVERAL | COMPETING | RISKS
 UNPENALISED = ("ols", "reml", "logistic", "poisson", "negbin", "gamma", "beta")
 UNPENALISED += ("cox", "weibull", "lognormal", "tobit", "ordinal", "tweedie")
 
 
 def rows_with_t(seed=0):
     """The usual table, and a column t along which every response bends. Days are t, rounded."""
-    data, rng = wide_table(seed=seed), np.random.default_rng([seed, 1])
+    data, rng = with_readings(wide_table(seed=seed), seed), np.random.default_rng([seed, 1])
     t = (pl.col("y") / 3 + rng.normal(size=150)).arctan()
     days = pl.Series(19_680 + rng.integers(70, size=150)).cast(pl.Date)  # around Christmas 2023
     subjects = pl.int_range(pl.len()).over("g")
-    return data.with_columns(t=t, day=(5 * t).round(), date=days, id=subjects)
+    coin, x = rng.random(150), rng.normal(size=150)
+    return data.with_columns(
+        t=t, day=(5 * t).round(), date=days, id=subjects, coin=coin < 0.5, rarer=coin < 0.4, x=x
+    )
 
 
 DATA = rows_with_t()
@@ -96,6 +105,7 @@ STRUCTURED = [
     Case("bayes-linear", structure="ar1(day | h)"),
     Case("bayes-linear", structure="trend(day) + season(day, 4)"),
     Case("reml", structure="te(t, day, k=4)"),
+    Case("cox", structure="tv(x, k=4)"),
     Case("bayes-linear", structure="month(date) + holiday(date, 'US', before=1, after=0)"),
 ]
 
@@ -118,6 +128,18 @@ class Several(Case):
 
 
 STACKED = [Several(own[2], "k", own[1] or None, name=name) for name, own in ROUTES.items()]
+
+
+@dataclass(frozen=True)
+class Curve(Several):
+    """A curve, one of whose parameters has the terms."""
+
+    def fit(self, data, terms="a + b + g", **options):
+        formula, model, own = curve_call(self.name, terms)
+        return lb.fit(formula, data, model, **own, **options)
+
+
+CURVED = [Curve(own[2], name=name) for name, own in CURVES.items()]
 BOUNDED = [Case(model) for model in CENSORED]
 
 
@@ -129,10 +151,11 @@ def parameters(cases):
     return pytest.mark.parametrize("case", cases, ids=str)
 
 
-every_case = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED)
+EVERY = PLAIN + BOUNDED + STRUCTURED + STACKED + CURVED
+every_case = parameters(EVERY)
 # A subject has one row at a visit, so these take no counts.
 VISITS = [Case(model, structure="us(g | id)") for model in ("reml", "bayes-linear")]
-with_visits = parameters(PLAIN + BOUNDED + STRUCTURED + STACKED + VISITS)
+with_visits = parameters(EVERY + VISITS)
 
 
 @cache
@@ -168,6 +191,11 @@ def test_units_and_offsets_do_not_matter(case, units):
     for_a, for_b, for_y = UNITS[units]
     if case.model in ("ridge", "lasso"):  # a penalty has units, but no origin
         for_a, for_b, for_y = ((0, 1, change[2]) for change in (for_a, for_b, for_y))
+    tolerance = case.tolerance(2e-8)
+    if str(case) == "bayes-named":
+        # Other signs would get other draws, and the offsets' rounding may swap one of the 4,096.
+        tolerance = 1e-3
+        for_a, for_b = ((power, abs(factor), offset) for power, factor, offset in (for_a, for_b))
     # To turn t round is to ask for the other shape.
     for_t = (for_a[0], abs(for_a[1]), for_a[2]) if "shape" in str(case) else for_a
     new_y, unit = rescaled("y", for_y)
@@ -175,15 +203,16 @@ def test_units_and_offsets_do_not_matter(case, units):
         rescaled("a", for_a)[0],
         rescaled("b", for_b)[0],
         rescaled("t", for_t)[0],
+        rescaled("x", for_a)[0],
         new_y,
         pl.col("v", "vz", "u", "least", "most") * unit,
-        (pl.col("lo", "hi") + for_y[2]) * unit,
+        (pl.col("lo", "hi", "reading") + for_y[2]) * unit,
     )
     found = case.fit(changed).predict(changed)
     if case.model in [*REGRESSIONS, *CENSORED, "tweedie"] and case.model not in COUNTS + SHARES:
         origin = 0 if case.model in [*AMOUNTS, *TIMES, "tweedie"] else for_y[2]
         found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("^std$") / unit)
-    same_tables(found, fitted(case).predict(DATA), case.tolerance(2e-8))
+    same_tables(found, fitted(case).predict(DATA), tolerance)
 
 
 # Columns become floats before any model sees them, so a few models stand for all.
@@ -216,8 +245,20 @@ def test_weights_are_counts(case):
         close(weighted.stats[name], plain.stats[name], case.tolerance(exact))
 
 
-@with_visits
-@pytest.mark.parametrize("extra", [pl.lit(0.1), pl.lit(0.0), 2 * pl.col("a") + 1])
+degenerate = pytest.mark.parametrize("extra", [pl.lit(0.1), pl.lit(0.0), 2 * pl.col("a") + 1])
+
+
+@parameters(CURVED)
+@degenerate
+def test_a_curve_names_a_degenerate_column(case, extra):
+    with warnings.catch_warnings():
+        warnings.simplefilter("error", lb.RankWarning)
+        with pytest.raises((lb.InputError, lb.RankWarning), match=r"\bz\b"):
+            case.fit(DATA.with_columns(z=extra), "a + b + z")
+
+
+@parameters([case for case in EVERY + VISITS if case not in CURVED])
+@degenerate
 def test_degenerate_columns_leave_predictions_finite_and_are_named(case, extra):
     data = DATA.with_columns(z=extra)
     with warnings.catch_warnings(record=True) as caught:
@@ -313,7 +354,7 @@ def test_too_few_rows_for_a_group_a_smooth_or_the_noise(case, most_refused, mess
 
 @with_visits
 def test_no_rows_are_refused(case):
-    for terms in COLUMNS.keys() - ({"0 + a"} if case.model in HAZARDS else set()):
+    for terms in COLUMNS.keys() - ({"0 + a"} if case.model in HAZARDS or case in CURVED else set()):
         with pytest.raises(lb.InputError, match="no rows"):
             case.fit(DATA.clear(), terms)
 
@@ -322,7 +363,7 @@ def test_no_rows_are_refused(case):
 def test_names_not_positions(case):
     holes = pl.DataFrame(
         {"a": [None, np.nan, 1.0], "b": [1.0, 2.0, 3.0], "g": ["west", "east", None]}
-    ).with_columns(h=pl.lit("h1"), t=0.0, day=0.0, date=DATA["date"][0])
+    ).with_columns(h=pl.lit("h1"), t=0.0, x=0.0, dose=1.0, day=0.0, date=DATA["date"][0])
     data = pl.concat([holes, DATA], how="diagonal")
     found = case.fit(data)
     assert (found.stats["n_rows"], found.stats["n_dropped"]) == (150, 3)
@@ -354,7 +395,7 @@ def test_tails_are_computed_in_log_space(model, classes):
     ("case", "order", "rows", "threads"),
     [
         # Sorted by class, the first block lacks a class. Sorted by g, it lacks a level.
-        *((case, case.classes, 37, 3) for case in PLAIN + BOUNDED + STRUCTURED + STACKED),
+        *((case, case.classes, 37, 3) for case in EVERY),
         # Blocks with fewer rows than columns take long where a fit makes hundreds of passes.
         *((case, "g", 5, 1) for case in PLAIN if case.model in [*LINEAR, *CLASSIFIERS, "poisson"]),
     ],
@@ -449,20 +490,26 @@ def test_a_columns_name_changes_nothing(case):
         same_tables(predicted(renamed, *names), expected, case.tolerance())
 
 
+@parameters(CURVED)
+def test_a_columns_name_changes_no_curve(case):
+    """A column may have the name of one of a named curve's parameters."""
+    renamed = DATA.rename({"a": "slope", "b": "intercept", "g": "top"})
+    found = case.fit(renamed, "slope + intercept + top").predict(renamed)
+    same_tables(found, fitted(case).predict(DATA), case.tolerance())
+
+
 def has_groups(case):
-    return isinstance(case, Several) and "|" in str(ROUTES[case.name])
+    return isinstance(case, Several) and "|" in str((ROUTES | CURVES)[case.name])
 
 
-@parameters(
-    [c for c in PLAIN + BOUNDED + STRUCTURED + STACKED if not (has_scales(c) or has_groups(c))]
-)
+@parameters([c for c in EVERY if not (has_scales(c) or has_groups(c))])
 def test_huge_weights_are_still_counts(case):
     heavy, huge = (DATA.with_columns(pl.col("w") * size) for size in (1e12, 1e16))
     found, expected = (case.fit(rows, weights="w", weight_type="count") for rows in (huge, heavy))
     close(found.coefficients()["estimate"], expected.coefficients()["estimate"], 1e-6)
 
 
-@parameters([c for c in STRUCTURED + BOUNDED + STACKED if has_scales(c) or has_groups(c)])
+@parameters([c for c in EVERY if has_scales(c) or has_groups(c)])
 def test_large_weights_are_counts_beside_a_group_or_a_smooth(case):
     """The prior's pull falls as 1 / weight. Far beyond these, rounding hides the scales."""
     heavy, heavier = (DATA.with_columns(pl.col("w") * size) for size in (1e4, 1e6))

@@ -36,3 +36,36 @@ def plates():
 
 
 DATA = plates()
+
+
+# For the tests of the rules: the formula, the parameters' formulas, the model, and any start.
+_WRITTEN = "reading ~ base + rise * dose / (dose + exp(half))"
+_START = {"base": 0, "rise": 1, "half": 2}
+CURVES = {
+    "named": ("reading ~ hill(dose)", {"top": "~ {}"}, "ols", {}),
+    "bayes-named": ("reading ~ hill(dose)", {"top": "~ {}"}, "bayes-linear", {}),
+    "written": (_WRITTEN, {"rise": "~ {}", "base": "~ (1 | h)"}, "reml", {"start": _START}),
+    "bayes-written": (
+        _WRITTEN,
+        {"rise": "~ {}", "base": "~ (1 | h)"},
+        "bayes-linear",
+        {"start": _START},
+    ),
+}
+
+
+def curve_call(name, terms):
+    """Return the formula, the model and the options of a curve whose height has these terms."""
+    formula, parameters, model, options = CURVES[name]
+    formulas = {key: text.format(terms) for key, text in parameters.items()}
+    return formula, model, options | {"parameters": formulas}
+
+
+def with_readings(data, seed=0):
+    """Add doses to the usual table, and a reading that rises along them by 30 and its signal."""
+    rng = np.random.default_rng([seed, 4])
+    dose = rng.choice(np.append(0, 3.0 ** np.arange(7)), len(data))
+    signal = 3 * (pl.col("a") - 0.7 * pl.col("b") + 0.5 * (pl.col("g") == "north"))
+    of_group = pl.col("h").str.slice(1).cast(int).sin()
+    rise = (30 + signal) * pl.Series(dose / (dose + 12))
+    return data.with_columns(dose=dose, reading=rise + of_group + rng.normal(size=len(data)))

@@ -8,12 +8,13 @@ import pytest
 
 import linbayes as lb
 from linbayes.model.fitted import state_of
+from tests.model.curves.assays import CURVES, curve_call, with_readings
 from tests.support import CENSORED, COMPETING, MODELS, SEVERAL, close, formula_for, wide_table
 
 pytestmark = pytest.mark.filterwarnings("ignore::linbayes.errors.DataWarning")
 
 N = 211  # more than any list that a file holds for another reason, and a prime
-DATA = wide_table(N).with_columns(
+DATA = with_readings(wide_table(N)).with_columns(
     t=pl.int_range(N),
     holed=pl.when(pl.int_range(N) % 9 > 0).then("b"),
     secret_column=pl.format("secret{}", pl.int_range(N)),
@@ -24,6 +25,7 @@ KINDS |= {
     f"{name}*": (f"{y} ~ a + b + g{more}", model, options)
     for name, (y, more, model, options) in (SEVERAL | COMPETING).items()
 }
+KINDS |= {name: curve_call(name, "a + g") for name in CURVES}
 KINDS |= {
     "groups": ("y ~ s(a) + (1 | h)", "bayes-linear", {}),
     "clusters": ("y ~ a + b", "ols", {"cluster": "clinic"}),
@@ -70,7 +72,7 @@ def test_a_file_has_no_list_by_row_and_no_label_that_the_formula_lacks(kind, tmp
         of_one = BREAKS | {".fit.outcome.baselines.times.values"}
         times = {*BREAKS, *(f".fit.causes{path}" for path in of_one)}
     assert places_of(DATA["u"].to_numpy(), content) <= times
-    for column in "a", "b", "y", "v", "s":
+    for column in "a", "b", "y", "v", "s", "reading":
         places = places_of(DATA[column].to_numpy(), content)
         assert not {path for path in places if ".extents." not in path}
 

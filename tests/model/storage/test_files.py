@@ -18,6 +18,7 @@ import linbayes as lb
 from linbayes.core.latent.strategy import forced
 from linbayes.model.storage import migrations, schema
 from linbayes.model.storage.records import Floats, Integers
+from tests.model.curves.assays import CURVES, curve_call, with_readings
 from tests.support import (
     CENSORED,
     CLASSIFIERS,
@@ -36,7 +37,7 @@ from tests.support import (
 GOLDEN = Path(__file__).parent / "golden"
 SCHEMA = json.loads((ROOT / "docs" / "model-file.schema.json").read_text())
 VALIDATOR = jsonschema.Draft202012Validator(SCHEMA)
-DATA = wide_table()
+DATA = with_readings(wide_table()).with_columns(id=pl.int_range(pl.len()).over("g"))
 TERMS = "poly(a, 2) + gauss(b, 3) + g"
 FORMAT_1 = {name: (formula_for(name, TERMS), name, {}) for name in LINEAR + CLASSIFIERS} | {
     "lasso-cv": ("y ~ a + b", "lasso", {"alpha": "cv", "standardize": False}),
@@ -62,7 +63,10 @@ SAVED = (
         name: (f"{y} ~ a + g{more}", *how)
         for name, (y, more, *how) in (SEVERAL | COMPETING).items()
     }
+    | {name: curve_call(name, "a + g") for name in CURVES}
     | {
+        "varying": ("Surv(u, e) ~ tv(a, k=4) + g", "cox", {}),
+        "visits": ("y ~ a + us(g | id)", "reml", {}),
         "slopes": ("y ~ b + s(a, k=5) + (1 + b | h)", "reml", {}),
         "crossed": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {"sigma": 2.0}),
         "iterative": ("y ~ a + (1 | h) + (1 | g)", "bayes-linear", {}),
@@ -245,7 +249,11 @@ def test_a_file_follows_the_schema_and_reads_without_our_code(name, tmp_path):
     assert document["written_by"] == f"linbayes {lb.__version__}"
     assert document["model"]["design"]["formula"] == model.formula
     found = [(row["term"], row["estimate"]) for row in document["model"]["estimates"]]
-    assert found == model.coefficients()["term", "estimate"].rows()
+    expected = model.coefficients()["term", "estimate"].rows()
+    for part in SAVED[name][2].get("parameters", ()):  # each stands in its place in the curve
+        table = model.coefficients(part=part)
+        expected += [(f"{part}: {term}", value) for term, value in table["term", "estimate"].rows()]
+    assert (sorted(found) == sorted(expected)) if name in CURVES else found == expected
     del document["model"]["fit"]["n_rows"]
     assert not VALIDATOR.is_valid(without_repeats(document))
 

@@ -84,7 +84,7 @@ def _seen(
 
 
 def with_plateau_notices(rows: CurveRows, fit: CurveFit, point: CurvePoint) -> CurveFit:
-    """Warn where the rows, or those of some category, stop well short of a plateau or stay level."""
+    """Warn where the rows, or those of some category, stay level or stop short of a plateau."""
     curve = rows.curve
     function = cast(NamedCurve, curve.function)
     is_indicator = rows.ranges.is_indicator * rows.ranges.sds[1 : 1 + len(curve.owners)] > 0

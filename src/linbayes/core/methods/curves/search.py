@@ -28,6 +28,7 @@ _QUICK = 15  # steps, within which a search is not tried again in another way
 # The squared length of a Gauss-Newton step, in standard errors. Once it is near, the loss is too
 # flat to judge a step by, and the next step's length does that.
 TIGHT, _NEAR = 1e-15, 1e-5
+_LOSS_ROUNDING = 1e-12  # for each observation, in those units, which huge weights make the greater
 _SINGULAR = 1e-10  # the least singular value of the Jacobian, with columns of length 1
 _LEAST_RADIUS = 1e-9  # of the trust region, in units of the noise
 _MOST_REJECTED = 3  # steps from a near point, after which rounding is what stops the search
@@ -231,10 +232,11 @@ class Search:
         here = first if here.sums.loss == math.inf else here
         scale, n_rejected = here.lengths, 0
         radius = 10 * float(np.linalg.norm(here.factor[:, -1]))
+        near = max(_NEAR, _LOSS_ROUNDING * self.rows.n)
         for n_steps in range(_MOST_STEPS):
             if here.distance <= self.tolerance or n_rejected >= _MOST_REJECTED:
                 return Result(first, here, True, n_steps)
-            is_near, dispersion = here.distance < _NEAR, here.dispersion
+            is_near, dispersion = here.distance < near, here.dispersion
             if radius < _LEAST_RADIUS * math.sqrt(dispersion) and not is_near:
                 at_corner = self.rows.curve.function.has_corners and here.distance < 1.0
                 return Result(first, here, at_corner, n_steps)
@@ -256,7 +258,7 @@ class Search:
             elif share > 0.75:
                 radius = max(radius, 2 * length)
             here = there if share > 1e-4 else here
-        return Result(first, here, here.distance < _NEAR, _MOST_STEPS)
+        return Result(first, here, here.distance < near, _MOST_STEPS)
 
     def require_sound(self, result: Result, remedy: str) -> None:
         """Refuse a search that found no unique and finite best, and name the parameters."""
