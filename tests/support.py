@@ -169,6 +169,8 @@ SEVERAL = {
     "probit-ends": ("se", "", "beta", {"link": "probit"}),
     "cloglog": ("c", "", "bayes-logistic", {"link": "cloglog"}),
     "additive": ("v", "", "bayes-gamma", {"link": "identity"}),
+    "additive-tweedie": ("v", "", "tweedie", {"link": "identity", "power": 1.7}),
+    "log-link": ("v", "", "bayes-linear", {"link": "log"}),
     "fixed-power": ("vz", "", "tweedie", {"power": 1.4}),
     "laplace": ("m", " + (1 | h)", "poisson", {}),
 }

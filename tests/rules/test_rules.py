@@ -210,7 +210,8 @@ def test_units_and_offsets_do_not_matter(case, units):
     )
     found = case.fit(changed).predict(changed)
     if case.model in [*REGRESSIONS, *CENSORED, "tweedie"] and case.model not in COUNTS + SHARES:
-        origin = 0 if case.model in [*AMOUNTS, *TIMES, "tweedie"] else for_y[2]
+        is_from_zero = case.model in [*AMOUNTS, *TIMES, "tweedie"] or str(case) == "log-link"
+        origin = 0 if is_from_zero else for_y[2]
         found = found.with_columns(pl.exclude("std") / unit - origin, pl.col("^std$") / unit)
     same_tables(found, fitted(case).predict(DATA), tolerance)
 

@@ -17,7 +17,7 @@ from linbayes.common.notices import announce
 from linbayes.core.methods import registry
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.summaries.blocks import add_each, weighted_sum
-from linbayes.errors import InputError
+from linbayes.errors import InputError, SeparationError
 from linbayes.formula.jacobian import slope
 from linbayes.io.tables import Table
 from linbayes.model.data.complete_rows import UsableRows
@@ -109,7 +109,12 @@ def comparison(
 def _fitted_together(specs: Sequence[Spec], table: Table) -> tuple[list[State], UsableRows]:
     """Fit each model and give its warnings. Return the models, and the rows that they share."""
     bounds = bind_together(specs, table)
-    states = [fit(bound.spec, *open_rows(bound)) for bound in bounds]
+    states = []
+    for bound in bounds:
+        try:
+            states.append(fit(bound.spec, *open_rows(bound)))
+        except SeparationError as error:  # which says nothing else of the formula
+            raise SeparationError(f"{bound.spec.formula}: {error}") from None
     of_rows = (notice for state in states for notice in state.notices)
     announce(dict.fromkeys(notice for notice in of_rows if notice not in table.notices))
     for state in states:
@@ -239,7 +244,8 @@ def _differences(
             gaps = scores.logs.sum(axis=1) - of_best.logs.sum(axis=1)
             gaps = gaps + log_jacobians[:, model] - log_jacobians[:, best]
             errors[model] = _error_of_mean(gaps, scores.counts, scores.units)
-    return {"loo_difference": log_scores - log_scores[best], "loo_difference_se": errors}
+    gaps = log_scores - (log_scores[best] if np.isfinite(log_scores[best]) else np.nan)
+    return {"loo_difference": gaps, "loo_difference_se": errors}
 
 
 def _error_of_mean(values: Vector, counts: Vector, units: Vector | None) -> float:

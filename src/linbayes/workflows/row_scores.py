@@ -10,6 +10,7 @@ import numpy as np
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.decision.scores import Report
+from linbayes.core.families.edges import without_rounding
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.leave_one_out import fixed_parameters
 from linbayes.core.summaries.blocks import Block, add_each
@@ -59,6 +60,7 @@ def _by_row(
     tallies = []
     if request.state.design.classes:
         logs = forecast[np.arange(len(block)), block.y, None]
+        logs = without_rounding(request.state.method.response_family.link, logs)
     elif block.bounds is not None:
         tallies = [evaluation.Tally.of(request, chunk, block, forecast)]
         if logs is None:  # with several causes, the likelihood is the product of theirs

@@ -1,5 +1,7 @@
 """The log and identity links, the complementary log-log, and a fixed Tweedie power."""
 
+import contextlib
+import itertools
 import json
 import sqlite3
 import warnings
@@ -49,6 +51,8 @@ CASES = {
     "amounts": ("gamma", {"link": "identity"}, None, [300, 300, 100], 50),
     "shares": ("beta", {"link": "log"}, None, [-1.6, 0.5, 0.4], 0.15),
     "power": ("tweedie", {"power": 1.5}, None, [0.5, 0.8, 0.3], 0.3),
+    "claims": ("tweedie", {"link": "identity"}, None, [3, 3, 1], 0.5),
+    "measurements": ("reml", {"link": "log"}, sm.families.Gaussian, [0.5, 0.8, 0.3], 0.3),
 }
 
 
@@ -67,13 +71,15 @@ def simulated(case, n=400, seed=0, n_groups=0):
         "gamma": lambda: rng.gamma(3, mean / 3),
         "beta": lambda: rng.beta(20 * mean, 20 * (1 - mean)),
         "tweedie": lambda: rng.gamma(rng.poisson(mean**0.5), mean**0.5),
+        "reml": lambda: rng.normal(mean, 1.5),
     }[name]()
     return pl.DataFrame({"y": y, "x": x, "arm": arm, "g": g})
 
 
 def fitted(case, rows, terms="x + arm", *, bayesian=False, **more):
     name, options, *_ = CASES[case]
-    return lb.fit(f"y ~ {terms}", rows, f"bayes-{name}" if bayesian else name, **options, **more)
+    twin = "bayes-linear" if name == "reml" else f"bayes-{name}"
+    return lb.fit(f"y ~ {terms}", rows, twin if bayesian else name, **options, **more)
 
 
 def peer_of(rows, family, **options):
@@ -326,8 +332,8 @@ def test_predictions_stay_in_range_and_exports_and_files_follow(case, bayesian, 
         model = fitted(case, rows, "x + arm + (1 | g)", bayesian=bayesian)
     new = pl.DataFrame({"x": [-9.0, -1.4, 0.5, 2.6, 9] * 2, "arm": 1, "g": [0] * 5 + [99] * 5})
     predicted = model.predict(new, level=0.9)
-    assert numbers(predicted).min() >= 0
-    if case not in ("counts", "negbin", "amounts", "power"):
+    assert numbers(predicted).min() >= 0 or case == "measurements"
+    if case in ("risk-ratio", "risk-difference", "shares", "cloglog"):
         assert numbers(predicted).max() <= 1
     model.save(tmp_path / "m.json")
     same_models(lb.load(tmp_path / "m.json"), model, new)
@@ -417,8 +423,12 @@ def test_a_fit_is_refused_only_if_the_constrained_maximum_is_at_the_edge(link):
         ("y ~ offset(log(x))", "poisson", {"link": "identity"}, "offset would be added"),
         ("Surv(x, arm) ~ y", "bayes-gamma", {"link": "identity"}, "takes no Surv"),
         ("I(g / 9) ~ x", "beta", {"link": "identity"}, "exactly 0 or 1"),
-        ("y ~ x", "tweedie", {"link": "identity"}, "only the log link"),
-        ("y ~ x", "auto", {"link": "log"}, "belongs to poisson"),
+        ("y ~ x", "ridge", {"link": "log"}, "For a log link, use ols"),
+        ("y ~ x", "auto", {"link": "log", "sigma": 1}, "takes no sigma"),
+        ("y ~ x", "reml", {"link": "log", "noise": "~ x"}, "takes no noise"),
+        ("between(y, y + 1) ~ x", "bayes-linear", {"link": "log"}, "takes no between"),
+        ("I(-y) ~ x", "ols", {"link": "log"}, "needs a mean above 0"),
+        ("I(y - 7 * arm) ~ arm", "ols", {"link": "log"}, "no finite estimate for arm"),
         ("y ~ x", "tweedie", {"power": 2}, "Use gamma"),
         ("y ~ x", "tweedie", {"power": 2.5}, "between 1.01 and 1.99"),
     ],
@@ -466,3 +476,131 @@ def test_a_posterior_with_small_groups_covers(case):
         held.append(holds(model.coefficients(level=0.8), CASES[case][3]))
     assert len(held) >= 0.8 * n_fits
     assert_covers(held, 0.8)
+
+
+@pytest.mark.parametrize(
+    "case, more, family",
+    [
+        ("measurements", {}, sm.families.Gaussian(LINKS.Log())),
+        ("claims", {"power": 1.5}, None),
+    ],
+)
+def test_a_log_gaussian_and_an_additive_tweedie_have_a_glms_table(case, more, family):
+    rows = simulated(case)
+    with warnings.catch_warnings(action="ignore"):
+        family = family or sm.families.Tweedie(LINKS.Identity(), 1.5)
+    peer = peer_of(rows, family)
+    close(estimates(fitted(case, rows, **more)), [peer.params, peer.bse], 1e-5)
+
+
+@pytest.mark.parametrize("terms", ["x + arm", "x + arm + (1 | g)"])
+@pytest.mark.parametrize("bayesian", [False, True])
+@pytest.mark.parametrize("case", ["measurements", "claims"])
+def test_their_units_do_not_matter_and_new_rows_are_covered(case, bayesian, terms):
+    rows = simulated(case, 1500, n_groups=10 * ("g)" in terms))
+    seen, new, found = rows[:300], rows[300:], []
+    for unit in 1e-9, 1.0:
+        model = fitted(case, seen.with_columns(pl.col("y") * unit), terms, bayesian=bayesian)
+        effect = model.effects("arm", seen[:20], at=[0, 1])["estimate", "std_error"]
+        found.append(np.append(effect, model.predict(new[:3])["mean", "std", "upper"]) / unit)
+    close(*found, 2e-3)
+    close(holds(model.predict(new, level=0.6), new["y"]).mean(), 0.6, 0, 0.06)
+
+
+def test_student_noise_under_the_log_link_ignores_outliers():
+    rows = simulated("measurements", 600)
+    spoiled = rows.with_columns(pl.col("y") + 40 * (pl.int_range(600) < 12))
+    ours = estimates(lb.fit("y ~ x + arm", spoiled, "bayes-student", link="log"))
+    clean = estimates(fitted("measurements", rows))
+    close((ours[0] - clean[0]) / clean[1], np.zeros(3), 0, 1.0)
+    close(ours[1], clean[1], 0.2)
+
+
+def falling_risks(link):
+    """Return rows whose line reaches an edge of the link's range a little past x = 1."""
+    rng, x = np.random.default_rng(0), np.linspace(0, 1, 400)
+    risks = 0.6 - 0.5 * x if link == "identity" else np.exp(0.8 * x - 0.95)
+    return pl.DataFrame({"x": x, "y": (rng.random(400) < risks) * 1})
+
+
+@pytest.mark.parametrize("name", ["logistic", "bayes-logistic"])
+@pytest.mark.parametrize("link", ["identity", "log"])
+def test_a_mean_past_the_edge_has_the_interval_of_its_prediction(name, link):
+    model = lb.fit("y ~ x", falling_risks(link), name, link=link)
+    intercept, slope = estimates(model)[0]
+    rows = pl.DataFrame({"x": -intercept / slope + np.array([-0.03, 0.03, 0.08]), "row": range(3)})
+    predicted = model.predict(rows, level=0.95)["p_1", "lower_1", "upper_1"].to_numpy()
+    assert (predicted[:, 2] - predicted[:, 1] > 0.01).all()
+    for table in (
+        model.means(None, rows, by="row"),
+        model.means("x", rows[:1], at=rows["x"].to_list()),
+    ):
+        close(table["estimate", "lower", "upper"], predicted, 0, 2e-3)
+    assert model.effects("x", rows[2:])["std_error"][0] > 0.05
+
+
+def test_a_class_that_is_held_impossible_has_an_infinite_log_loss(tmp_path):
+    rows = falling_risks("identity")
+    model = lb.fit("y ~ x", rows, "logistic", link="identity")
+    with pytest.warns(lb.DataWarning, match="log loss is infinite"):
+        assert model.evaluate({"x": [0.5, 2.0], "y": [0, 1]})["log_loss"] == np.inf
+    # Only its own event keeps the last row inside, so a fold without that row is at the edge.
+    rows = pl.concat([rows, pl.DataFrame({"x": [1.45, 1.5], "y": [0, 1]})])
+    model = lb.fit("y ~ x", rows, "logistic", link="identity")
+    for folds in "loo", 5:
+        scores = model.validate(rows, folds=folds)
+        assert (scores["log_loss"], scores["n_rows"]) == (np.inf, 402)
+        close(scores["brier"], model.evaluate(rows)["brier"], 0.03)
+    table = lb.compare(["y ~ x", "y ~ 1"], rows, "logistic", link="identity")
+    assert table["loo_difference"].to_list() == [-np.inf, 0]
+    model.report(rows, tmp_path / "page.html")
+    assert "infinite" in (tmp_path / "page.html").read_text()
+    with pytest.raises(lb.SeparationError, match=r"^y ~ x: With link"):
+        lb.compare(["y ~ 1", "y ~ x"], rows[:-1], "logistic", link="identity")
+
+
+@pytest.mark.parametrize("events, n", [((300, 100), 5e7), ((9, 3), 1e6), ((4e5 - 9, 4e5 - 3), 4e5)])
+def test_a_difference_of_rare_risks_is_the_textbooks(events, n, tmp_path):
+    rows, risks = {"arm": [0, 1], "ill": events, "n": [n, n]}, np.divide(events, n)
+    model = lb.fit("cbind(ill, n - ill) ~ arm", rows, "logistic", link="identity")
+    expected = [risks[1] - risks[0], np.sqrt((risks * (1 - risks)).sum() / n)]
+    close(estimates(model)[:, 1], expected, 1e-4)
+    model.save(tmp_path / "m.json")
+    effect = lb.load(tmp_path / "m.json").effects("arm", rows, at=[0, 1])
+    close(effect["estimate", "std_error"].row(0), expected, 1e-4)
+    # The default prior is all but flat here, so each arm's posterior is a beta.
+    arms = stats.beta(np.add(events, 1), n - np.array(events) + 1)
+    twin = lb.fit("cbind(ill, n - ill) ~ arm", rows, "bayes-logistic", link="identity")
+    close(estimates(twin)[:, 1], [np.diff(arms.mean())[0], np.hypot(*arms.std())], 0.12)
+
+
+@pytest.mark.parametrize(
+    "link, events, message",
+    [
+        ("log", [20, 19], "at the edge.*probability of 1"),
+        ("identity", [20, 19], "at the edge"),
+        ("log", [0, 5], "no finite maximum"),
+    ],
+)
+def test_separated_arms_are_at_the_edge_if_the_link_has_one_there(link, events, message):
+    with pytest.raises(lb.SeparationError, match=message):
+        lb.fit("cbind(k, 20 - k) ~ arm", {"arm": [0, 1], "k": events}, "logistic", link=link)
+
+
+@pytest.mark.calibration
+def test_a_bayesian_risk_difference_covers_over_every_outcome_of_two_arms_of_30():
+    ends = np.full((31, 31, 2), np.nan)
+    for first, second in zip(*np.triu_indices(31), strict=True):
+        if first + second > 30:  # which swapping the classes gives
+            continue
+        rows = {"arm": [0, 1], "k": [first, second]}
+        with contextlib.suppress(lb.InputError), warnings.catch_warnings(action="ignore"):
+            model = lb.fit("cbind(k, 30 - k) ~ arm", rows, "bayes-logistic", link="identity")
+            found = np.array(model.coefficients()["lower", "upper"].row(1))
+            ends[first, second] = ends[30 - second, 30 - first] = found
+            ends[second, first] = ends[30 - first, 30 - second] = -found[::-1]
+    for risks in itertools.combinations_with_replacement(np.arange(2, 9) / 10, 2):
+        chances = np.outer(*(stats.binom.pmf(range(31), 30, risk) for risk in risks))
+        gap = risks[1] - risks[0]
+        coverage = chances[(ends[..., 0] <= gap) & (gap <= ends[..., 1])].sum()
+        assert 0.93 < coverage < 0.97

@@ -433,7 +433,7 @@ def test_every_interface_gives_one_model(formula, name, family, estimator, tmp_p
         ("k ~ a + (1 | h)", "auto", {}, "use bayes-ordinal"),
         ("c ~ a", "bayes-logistic", {"predictive": "probit"}, 'predictive="probit" is a shortcut'),
         ("m ~ a", "poisson", {}, 'link must be "log" or "identity"'),
-        ("y ~ a", "ols", {}, "has no option .link.*is the identity"),
+        ("y ~ a", "ridge", {}, "has no option .link.*is the identity"),
         ("c ~ a", "logistic", {"link": "cauchit"}, "link must be"),
     ],
 )

@@ -14,12 +14,14 @@ import numpy as np
 from scipy.special import ndtr
 
 from linbayes.common.arrays import Array, Matrix, Vector
+from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.edges import EXACT_FROM, Edged, log_terms, normal_tail
-from linbayes.core.families.family import LOG_DISPERSION, Parameter, Responses
-from linbayes.core.families.jet import Jet, Values
+from linbayes.core.families.family import Family, Responses
+from linbayes.core.families.jet import Values
 from linbayes.core.families.links import LOG, Link
-from linbayes.core.families.response import Response
-from linbayes.core.families.univariate import ETA, UnivariateFamily
+from linbayes.core.families.relinked import Relinked
+from linbayes.core.families.tweedie import Tweedie
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.integration.rules import split_rule
 
 _ROUNDING = 1e-6  # as a share of the typical mean
@@ -87,23 +89,10 @@ class Positive(Edged):
 
 
 @dataclass(frozen=True)
-class Additive(UnivariateFamily):
+class Additive(Relinked):
     """The `base` family, whose own predictor is the log of its mean, under the identity link."""
 
-    base: UnivariateFamily = field(kw_only=True)
     link: Positive = field(default=Positive(), kw_only=True)
-
-    @property
-    def links(self) -> tuple[Link, ...]:
-        return (self.link,)
-
-    @property
-    def response(self) -> Response:
-        return self.base.response
-
-    @property
-    def dispersion_parameter(self) -> Parameter | None:
-        return self.base.dispersion_parameter
 
     @property
     def log_concave(self) -> bool:
@@ -112,48 +101,14 @@ class Additive(UnivariateFamily):
     def in_units(self, unit: float) -> Self:
         return replace(self, link=Positive(unit))
 
-    def at(self, dispersion: Values, curvature: str = "observed") -> Self:
-        return replace(
-            self, dispersion=dispersion, curvature=curvature, base=self.base.at(dispersion)
-        )
-
     def limit(self) -> tuple[UnivariateFamily, str] | None:
         limit = self.base.limit()
         return limit and (Additive(base=limit[0], link=self.link), limit[1])
 
-    def log_mean(self, eta: Array) -> Array:
-        """Return the base family's predictor."""
-        return self.link.log_inverse_terms(eta)[0]
+    def inner_terms(self, eta: Array) -> list[Array]:
+        return self.link.log_inverse_terms(eta)
 
     # The likelihood
-
-    def loss(self, y: Responses, eta: Array) -> Array:
-        return self.base.loss(y, self.log_mean(eta))
-
-    def log_saturated(self, y: Responses) -> Array:
-        return self.base.log_saturated(y)
-
-    def derivatives(self, y: Responses, eta: Array) -> tuple[Array, Array]:
-        logs, slope, bend, _ = self.link.log_inverse_terms(eta)
-        first, second = self.base.derivatives(y, logs)
-        return first * slope, second * slope**2 + first * bend
-
-    def third(self, y: Responses, eta: Array) -> Array:
-        logs, slope, bend, twist = self.link.log_inverse_terms(eta)
-        first, second = self.base.derivatives(y, logs)
-        return self.base.third(y, logs) * slope**3 + 3 * second * slope * bend + first * twist
-
-    def log_density_jet(self, y: Responses, eta: Array, order: int) -> Jet:
-        """Return the base family's jet, with each derivative in the log mean taken to η."""
-        logs = self.link.log_inverse_terms(eta)
-        in_logs = self.base.log_density_jet(y, logs[0], order)
-        derivatives = {key: d for key, d in in_logs.derivatives.items() if ETA not in key}
-        for count in range(order if self.dispersion_parameter else 1):
-            others = (LOG_DISPERSION,) * count
-            outer = (in_logs.derivative(*others, *[ETA] * n) for n in range(1, order - count + 1))
-            in_eta = Jet.variable(eta, ETA, order - count).chain(*logs).chain(eta, *outer)
-            derivatives |= {(*others, *key): d for key, d in in_eta.derivatives.items()}
-        return Jet(in_logs.value, derivatives, order)
 
     def _held_inside(self, eta: Array) -> Array:
         return np.maximum(eta, EXACT_FROM * self.link.rounding)
@@ -216,23 +171,26 @@ class Additive(UnivariateFamily):
         centre, of_log = self.in_logs(eta, variance)
         return LOG, centre, np.sqrt(of_log + self.base.link_variance(centre))
 
-    def cdf(self, y: Array, eta: Array) -> Array:
-        return self.base.cdf(y, self.log_mean(eta))
-
-    def survival(self, y: Array, eta: Array) -> Array:
-        return self.base.survival(y, self.log_mean(eta))
-
-    def shortfall(self, amount: Array, eta: Array) -> Array:
-        return self.base.shortfall(amount, self.log_mean(eta))
-
-    def variance(self, mean: Array, mean_square: Array) -> Array:
-        return self.base.variance(mean, mean_square)
-
-    def simulated(self, eta: Array, rng: np.random.Generator) -> Array:
-        return self.base.simulated(self.log_mean(eta), rng)
-
     def excess(self, y: Vector, mean: Vector) -> tuple[Vector, Vector]:
         return self.base.excess(y, self._held_inside(mean))
 
     def dispersion_warning(self, excess: float, square: float, total: float) -> str | None:
         return self.base.dispersion_warning(excess, square, total)
+
+
+@dataclass(frozen=True)
+class AdditiveTweedie(Additive, Tweedie):  # type: ignore[misc, override]
+    """A Tweedie under the identity link. Its `base` follows its own power and dispersion."""
+
+    base: UnivariateFamily = field(default=Tweedie(), kw_only=True)
+    link: Positive = field(default=Positive(), kw_only=True)
+
+    def __post_init__(self) -> None:
+        base = Tweedie(self.dispersion, power=self.power, typical=self.typical)
+        object.__setattr__(self, "base", base)
+
+
+def additive_part(family: Family) -> Additive | None:
+    """Return the family of the mean, if that is under the identity link."""
+    family = family.base if isinstance(family, DistributionalFamily) else family
+    return family if isinstance(family, Additive) else None

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import betainc, betaln
@@ -43,6 +44,9 @@ class Beta(UnivariateFamily):
     def links(self) -> tuple[ProbabilityLink, ...]:
         """Those of a probability, but that a ratio of two means is no risk ratio."""
         return tuple(LOG_SHARE if link is LOG_RISK else link for link in probability_links())
+
+    def in_units(self, unit: float) -> Self:
+        return replace(self, link=self.link.in_units(unit))
 
     def constants(self, has_low: bool, has_high: bool) -> tuple[str, ...]:
         return tuple(cut for cut, has in ((LOWER_CUT, has_low), (UPPER_CUT, has_high)) if has)

@@ -46,6 +46,9 @@ class Binomial(Family):
         expected = expected and not self.link.canonical
         return self if expected == self.expected else replace(self, expected=expected)
 
+    def in_units(self, unit: float) -> Self:
+        return replace(self, link=self.link.in_units(unit))
+
     def starting_eta(self, y: Responses) -> Array:
         """Return 0, unless that is an edge. A share of events is then taken as it is."""
         if self.link.is_latent:

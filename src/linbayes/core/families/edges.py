@@ -33,10 +33,26 @@ class Edged(ABC):
     def rounding(self) -> float:
         """The sd of the Gaussian that rounds the corners."""
 
+    def held_inside(self, eta: Array) -> Array:
+        """Return the nearest values at which the link is exactly the textbook's."""
+        (low, high), margin = self.edges, (EXACT_FROM + 1) * self.rounding
+        return np.clip(eta, low + margin, high - margin)
+
+    def depth(self, eta: Array) -> Array:
+        """Return the distance to the nearer edge, which is negative past it."""
+        return np.minimum(eta - self.edges[0], self.edges[1] - eta)
+
     def is_inside(self, eta: Array) -> Mask:
         """Mark the values at which the link is exactly the textbook's."""
         (low, high), margin = self.edges, EXACT_FROM * self.rounding
         return np.asarray((low + margin < eta) & (eta < high - margin))
+
+
+def without_rounding(link: object, log_probabilities: Array) -> Array:
+    """Make the log of a probability past an edge infinite, as only the rounding kept it finite."""
+    if not isinstance(link, Edged):
+        return log_probabilities
+    return np.where(np.exp(log_probabilities) > 0, log_probabilities, -np.inf)
 
 
 def normal_tail(z: Array) -> tuple[Array, Array, Array]:

@@ -129,6 +129,11 @@ class Family(ABC):
         return False
 
     @property
+    def dispersion_unit(self) -> float:
+        """The natural size of the dispersion's root, where the link isn't linear."""
+        return 1.0
+
+    @property
     def costly_density(self) -> bool:
         """Whether the density is too slow to evaluate at thousands of draws."""
         return False
@@ -228,6 +233,10 @@ class AroundBase(Family):
     @property
     def link(self) -> Link:
         return self.base.link
+
+    @property
+    def dispersion_unit(self) -> float:
+        return self.base.dispersion_unit
 
     @property
     def links(self) -> tuple[Link, ...]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 from scipy.special import expit
@@ -74,6 +75,10 @@ class ProbabilityLink(ABC):
 
     @abstractmethod
     def moments(self, eta: Array, variance: Array) -> tuple[Array, Array]: ...
+
+    def in_units(self, mean: float) -> Self:
+        """Return the link for rows of this mean probability, if it needs to know that."""
+        return self
 
     def complement(self, eta: Array) -> Array:
         """Return 1 - F(η), to full relative accuracy."""

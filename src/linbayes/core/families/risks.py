@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from abc import abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from typing import Self
 
 import numpy as np
 from scipy.special import log_ndtr, ndtr
@@ -16,6 +17,8 @@ from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.integration.rules import split_rule
 
 _ROUNDING = 1e-6  # so a risk is at the edge within 8e-6 of it
+_RARE = 0.1  # a mean risk's distance from an edge, below which that falls in proportion
+_LEAST_ROUNDING = 1e-14  # which a probability near 1 can still show
 _FURTHEST = 1e6  # η, which keeps every square finite
 _NODES = 40  # on each side of an edge
 _LOG_ROOT_TWO_PI = math.log(math.tau) / 2
@@ -25,8 +28,15 @@ _LOG_ROOT_TWO_PI = math.log(math.tau) / 2
 class RiskLink(Edged, ProbabilityLink):
     """A link of a probability that reaches 0 or 1 at a finite η."""
 
-    rounding = _ROUNDING
+    rounding: float = field(default=_ROUNDING, kw_only=True, compare=False)
+
     is_latent = False
+
+    def in_units(self, mean: float) -> Self:
+        if not 0 < mean < 1:
+            return self
+        gap = min(abs(edge - float(self(np.array(mean)))) for edge in self.edges)
+        return replace(self, rounding=max(_ROUNDING * min(gap / _RARE, 1.0), _LEAST_ROUNDING))
 
     @abstractmethod
     def _exact(self, eta: Array) -> list[Array]:
@@ -37,7 +47,7 @@ class RiskLink(Edged, ProbabilityLink):
         """Return the same of log E F(η + sd Z), for any η."""
 
     def _averaged(self, eta: Array, variance: Values) -> list[Array]:
-        eta, sd = np.broadcast_arrays(eta, np.sqrt(variance + _ROUNDING**2))
+        eta, sd = np.broadcast_arrays(eta, np.sqrt(variance + self.rounding**2))
         return self._smoothed(np.clip(eta, -_FURTHEST, _FURTHEST), sd)
 
     def log_inverse(self, eta: Array) -> Array:
@@ -65,7 +75,7 @@ class RiskLink(Edged, ProbabilityLink):
 
         The rule is centred on the moments for a power of 1, which have a closed form.
         """
-        variance = np.maximum(variance, _ROUNDING**2)
+        variance = np.maximum(variance, self.rounding**2)
         _, slope, curvature = self.log_mean_terms(mean, variance)
         width = np.sqrt(variance * np.maximum(1 - curvature * variance, 1e-8))
         cuts = [edge - mean for edge in self.edges if math.isfinite(edge)]
@@ -107,7 +117,7 @@ class IdentityRisk(RiskLink):
 
     @property
     def mirrored(self) -> ProbabilityLink:
-        return IdentityRisk(-1 - self.zero)
+        return replace(self, zero=-1 - self.zero)
 
     def __call__(self, mean: Array) -> Array:
         return mean + self.zero
@@ -155,7 +165,7 @@ class LogRisk(RiskLink):
 
     @property
     def mirrored(self) -> ProbabilityLink:
-        return _LogComplement()
+        return _LogComplement(rounding=self.rounding)
 
     def __call__(self, mean: Array) -> Array:
         return np.log(np.clip(mean, 1e-300, 1.0))
@@ -177,7 +187,7 @@ class LogRisk(RiskLink):
     def mean(self, eta: Array, variance: Values) -> Array:
         if not np.any(variance):
             return self.inverse(eta)
-        sd = np.sqrt(variance + _ROUNDING**2)
+        sd = np.sqrt(variance + self.rounding**2)
         below = np.exp(eta + variance / 2 + log_ndtr(-eta / sd - sd))
         return np.minimum(below + ndtr(eta / sd), 1.0)
 
@@ -195,7 +205,7 @@ class _LogComplement(RiskLink):
 
     @property
     def mirrored(self) -> ProbabilityLink:
-        return LOG_RISK
+        return LogRisk(rounding=self.rounding)
 
     def __call__(self, mean: Array) -> Array:
         return -np.log1p(-np.clip(mean, 0.0, 1 - 1e-16))

@@ -54,6 +54,13 @@ class Tweedie(UnivariateFamily):
     def with_power(self, power: float) -> Self:
         return replace(self, power=float(power), has_given_power=True)
 
+    def with_link(self, name: str) -> UnivariateFamily:
+        if name == self.link.name:
+            return self
+        from linbayes.core.families.additive import AdditiveTweedie
+
+        return AdditiveTweedie(power=self.power, has_given_power=self.has_given_power)
+
     def power_at(self, eta: Array) -> Array:
         """Return the power at each value of its predictor."""
         return self.power + 0 * eta if self.has_given_power else power_of(eta)

@@ -207,8 +207,9 @@ class UnivariateFamily(OnePredictor):
         if links := [link for link in self.links if link.name == name]:
             return replace(self, link=links[0])  # type: ignore[call-arg]
         from linbayes.core.families.additive import Additive
+        from linbayes.core.families.multiplicative import Multiplicative
 
-        return Additive(base=self)
+        return (Multiplicative if self.link.linear else Additive)(base=self)
 
     def rough_scale(self, eta: Vector, variance: Vector) -> tuple[Link, Vector, Vector]:
         """Return a scale on which Y is roughly Gaussian, and its mean and sd there."""

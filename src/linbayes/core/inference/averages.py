@@ -18,7 +18,8 @@ from typing import Self, TypeAlias
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, runs
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, or_one, runs
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.joint import CompoundFamily
 from linbayes.core.families.links import Link, Log
 from linbayes.core.families.softmax import Softmax
@@ -32,6 +33,9 @@ RowFunction: TypeAlias = Callable[[CompoundFamily, Array], Array]
 LOOSE = 0.0025  # the variance of a row's η, an sd of 0.05, above which the row takes draws
 _MOST_DRAWN_CELLS = 2**24  # draws times coefficients: 128 MB
 _FEWEST_DRAWS = 128
+_NEAR_EDGE = 5.0  # in sds of a row's η: within that of a link's edge, the row takes draws
+_Z = 1.959963984540054  # sds, to the end of a 95% interval
+_ROWS_PAST_EDGE = 256  # whose errors are found at once
 _POOL, _MOST_POOLED_CELLS = 32_768, 2**20  # draws, and those times the coefficients
 _LONG_TAIL = 0.7  # in logs: an interval for a mean that ends at twice its median
 _DRAWS_FOR_LONG_TAIL = 2048
@@ -300,6 +304,31 @@ class MeanResponse:
         first, second = self.link.derivatives(eta, variance)
         return first[None], second * covariances[:, 0, 0] / 2
 
+    def is_near_edge(self, rows: Block, variances: Vector) -> Mask:
+        """Mark the rows whose η, of these variances, may lie on either side of a link's edge."""
+        if not isinstance(self.link, Edged):
+            return np.zeros(len(rows), dtype=bool)
+        return self.link.depth(self.predictor.eta(rows)[0]) ** 2 < _NEAR_EDGE**2 * variances
+
+    def slopes_past_edge(self, rows: Block, eta: Vector, slopes: Vector) -> Vector:
+        """Return the slopes of the rows' means in η that the delta method is to take.
+
+        Past a link's edge the mean is flat, and yet the row's interval may reach back inside. The
+        slope there is that of the line to the end of its 95% interval.
+        """
+        link, predictor = self.link, self.predictor
+        if self.draws is not None or predictor.posterior is None or not isinstance(link, Edged):
+            return slopes
+        slopes = slopes.copy()
+        for run in runs(np.flatnonzero(~link.is_inside(eta)), _ROWS_PAST_EDGE):
+            each = np.zeros((len(run), predictor.n_predictors, len(run)))
+            each[:, 0] = np.eye(len(run))
+            weights = predictor.gradient_of(rows.take(run).piece(slice(None)), each)
+            sds = np.sqrt(predictor.error_distribution(weights).squares[:, 0])
+            inside = np.minimum(1 + link.depth(eta[run]) / (_Z * or_one(sds)), 1.0)
+            slopes[run] = np.fmax(slopes[run], inside)
+        return slopes
+
     def _largest_variance(self, covariances: Array) -> Vector:
         """Return the variance of each row's η or, among classes, the largest of any log odds."""
         if not isinstance(family := self.predictor.family, Softmax):
@@ -317,7 +346,8 @@ class MeanResponse:
         if self.draws is not None and not self.link.linear:
             covariances = [self.predictor.covariances(part.rows) for part in parts]
             for part, covariance in zip(parts, covariances, strict=True):
-                loose |= self._largest_variance(covariance) > LOOSE
+                variances = self._largest_variance(covariance)
+                loose |= (variances > LOOSE) | self.is_near_edge(part.rows, variances)
                 for group in part.rows.groups:  # the covariances leave out the groups' effects
                     loose |= group.z.any(axis=1)
         by_part = (
@@ -334,6 +364,7 @@ class MeanResponse:
         variance = typical if isinstance(typical, float) else typical[:, 0]
         means = self._means(eta, variance)
         gradients, second_order = self._expansion(eta, variance, covariances)
+        gradients[0, 0] = self.slopes_past_edge(rows, eta[0], gradients[0, 0])
         if self.draws is not None:
             remainder = np.zeros((len(means), self.draws.shape[1]))
             remainder += (second_order @ (weight * ~loose))[:, None]

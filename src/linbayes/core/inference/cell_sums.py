@@ -50,6 +50,7 @@ def _summed_together(mean: MeanResponse, part: WeightedRows, edges: Indices) -> 
     eta = predictor.eta(part.rows)[0]
     variance = np.ravel(typical := mean.averaged_variances(part, mean.typical))
     slopes, bends = link.derivatives(eta, variance)
+    slopes = mean.slopes_past_edge(part.rows, eta, slopes)
     value = weights @ link.mean(eta, variance)
     gradient = predictor.gradient_of(part.rows, (weights * slopes)[:, None])
     totals = Totals(value, gradient, np.zeros((len(value), 0)))

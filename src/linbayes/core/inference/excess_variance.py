@@ -15,7 +15,7 @@ from typing import NamedTuple, cast
 import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector, capped_exp
-from linbayes.core.families.additive import Additive
+from linbayes.core.families.additive import Additive, additive_part
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
 from linbayes.core.families.joint import CompoundFamily
@@ -103,8 +103,8 @@ def _sums(predictor: Predictor, by_leverage: bool, units: Units) -> tuple[Vector
         y = rows.y.reshape(len(rows))
         eta = predictor.eta(rows)
         eta_variance = predictor.first_variances(rows)
-        if isinstance(family, Additive):
-            eta[0], eta_variance = family.in_logs(eta[0], eta_variance)
+        if additive := additive_part(family):
+            eta[0], eta_variance = additive.in_logs(eta[0], eta_variance)
         mean = capped_exp(eta[0] + np.minimum(eta_variance, 4.0) / 2)
         mean = np.maximum(mean, least_mean)
         dispersion = typical_dispersion(family) / predictor.precision(rows)

@@ -72,4 +72,5 @@ class DrawnMeans(MeanResponse, ABC):
         pieces = rows.pieces(width=self.draws.shape[1])
         moves = (self.predictor.times(piece, self.draws) for piece in pieces)
         squares = [np.einsum("prd,prd->pr", move, move).max(axis=0) for move in moves]
-        return np.asarray(np.concatenate(squares) > LOOSE * self.draws.shape[1])
+        variances = np.concatenate(squares) / self.draws.shape[1]
+        return np.asarray((variances > LOOSE) | self.is_near_edge(rows, variances))

@@ -14,6 +14,7 @@ from scipy.special import ndtr, ndtri
 
 from linbayes.common import checks
 from linbayes.common.arrays import Matrix, Vector, row_squares
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.links import IDENTITY, LOG, Link
 from linbayes.core.fits.fit import Columns
 from linbayes.core.inference.averages import MeanResponse, Totals
@@ -85,7 +86,9 @@ class Quantity:
     @property
     def _slope(self) -> Vector:
         """The derivative of each quantity in its own value on the unbounded scale."""
-        return np.maximum(self.scale.derivatives(self.scale(self.value))[0], 1e-300)
+        centre = self.scale(self.value)
+        centre = self.scale.held_inside(centre) if isinstance(self.scale, Edged) else centre
+        return np.maximum(self.scale.derivatives(centre)[0], 1e-300)
 
     def error_distribution(self, predictor: Predictor) -> Mixture:
         """Return the distribution of each quantity's linear part, on the unbounded scale.

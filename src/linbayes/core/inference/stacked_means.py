@@ -194,10 +194,12 @@ class StackedMeans(DrawnMeans):
         if self.link.linear:  # the mean is then the first predictor
             in_eta[:, 0] = 1.0
         else:
-            for number, step in enumerate(_STEP * np.eye(len(eta))[:, :, None, None]):
+            size = _STEP * self.link.unit
+            for number, step in enumerate(size * np.eye(len(eta))[:, :, None, None]):
                 up = self._averaged(part, eta + step, estimate)[:, :, 0]
                 down = self._averaged(part, eta - step, estimate)[:, :, 0]
-                in_eta[:, number] = (up - down) / (2 * _STEP)
+                in_eta[:, number] = (up - down) / (2 * size)
+            in_eta[0, 0] = self.slopes_past_edge(part.rows, eta[0, :, 0], in_eta[0, 0])
         gradient = predictor.gradient_of(part.rows, in_eta * weight)
         if self.draws is not None:
             drawn_eta = eta + predictor.times(part.rows, self.draws)

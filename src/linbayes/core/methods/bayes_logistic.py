@@ -150,9 +150,9 @@ class BayesLogistic(NominalRegression):
         self, fit: RegressionFit, source: Source, draws: int, seed: int | None
     ) -> PosteriorCheck:
         """Test the fit's approximate posterior by importance sampling on its training rows."""
-        layout, source = source.layout, source.kept()
+        layout, source, link = source.layout, source.kept(), self.link.in_units(fit.link_unit)
         if needs_stacking(layout):
-            return classes_model(self.link, source, self.prior, self.method).model.check(
+            return classes_model(link, source, self.prior, self.method).model.check(
                 fit, draws, seed
             )
         if not self._has_learned_bases(fit, layout):
@@ -160,7 +160,7 @@ class BayesLogistic(NominalRegression):
         tally = ClassTally.of(source)
         if not np.allclose(tally.weights, fit.class_weights, rtol=1e-9, atol=0):
             raise InputError(OTHER_ROWS)
-        model = classes_model(self.link, source, self.prior, self.method).model
+        model = classes_model(link, source, self.prior, self.method).model
         moments = model.problem.prior.predictors[0].column_summary.moments
         return model.check(replace(fit, moments=moments), draws, seed)
 

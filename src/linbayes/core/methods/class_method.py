@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -13,7 +13,7 @@ from linbayes.core.families.links import LOGIT
 from linbayes.core.families.probability_link import ProbabilityLink
 from linbayes.core.families.softmax import Softmax, class_family
 from linbayes.core.fits.regression import RegressionFit
-from linbayes.core.methods.edges import require_inside
+from linbayes.core.methods.edges import require_inside, separation_as_edge
 from linbayes.core.methods.method import F, Method
 from linbayes.core.solvers.start import ClassTally
 from linbayes.core.summaries.blocks import Source
@@ -61,10 +61,17 @@ class NominalRegression(ClassRegression):
     def run(
         self, source: Source, previous: RegressionFit | None = None, **how: Any
     ) -> RegressionFit:
-        source = source if self.link.is_latent else source.kept()
-        fit = super().run(source, previous, **how)
-        require_inside(fit, source)
-        return fit
+        if self.link.is_latent:
+            return super().run(source, previous, **how)
+        source = source.kept()
+        weights = ClassTally.of(source).weights
+        unit = float(weights[-1] / weights.sum()) if previous is None else previous.link_unit
+        method = replace(self, link=self.link.in_units(unit))
+        with separation_as_edge(self.link, source):
+            fit = ClassRegression.run(method, source, previous, **how)
+        if self.refuses_edges:
+            require_inside(fit, source)
+        return replace(fit, link_unit=unit)
 
     def require_terms(self, layout: Layout) -> None:
         self._require_link(layout)

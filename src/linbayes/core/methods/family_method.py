@@ -13,9 +13,11 @@ from linbayes.core.families.additive import Additive
 from linbayes.core.families.censored import LocationFamily
 from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Family
+from linbayes.core.families.multiplicative import Multiplicative
 from linbayes.core.families.precisions import WithPrecisions
 from linbayes.core.families.univariate import OnePredictor, UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
+from linbayes.core.methods import registry
 from linbayes.core.methods.compound import CompoundModel
 from linbayes.core.methods.edges import require_inside
 from linbayes.core.methods.method import (
@@ -52,15 +54,23 @@ class FamilyMethod(Method[RegressionFit]):
     def __post_init__(self) -> None:
         if self.zeros is not None and self.hurdle is not None:
             raise InputError("Give zeros or hurdle, not both.")
-        if isinstance(link := self.family.link, Edged) and (
-            self.noise or self.zeros or self.hurdle
-        ):
+        if self._has_link_unit and (self.noise or self.zeros or self.hurdle):
             raise InputError(
-                f'link="{link.name}" takes no noise, zeros or hurdle. Drop link, and ask effects '
-                "for differences or ratios."
+                f'link="{self.family.link.name}" takes no noise, zeros or hurdle. Drop link, and '
+                "ask effects for differences or ratios."
             )
         if self.precisions:
             self._require_one_dispersion(self.row_design.weights or "weight")
+
+    @property
+    def _has_link_unit(self) -> bool:
+        """Whether its link needs to know the mean response."""
+        return isinstance(self.family.link, Edged) or isinstance(self.family, Multiplicative)
+
+    @property
+    def entry(self) -> registry.Entry:
+        is_relinked = isinstance(self.family, Multiplicative)
+        return registry.with_log_link(super().entry) if is_relinked else super().entry
 
     def _require_one_dispersion(self, weights: str) -> None:
         """Refuse precisions where a row's variance has a part that the dispersion doesn't set."""
@@ -79,14 +89,23 @@ class FamilyMethod(Method[RegressionFit]):
             )
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
-        if not isinstance(self.family.link, Edged):
+        if not self._has_link_unit:
             return self._fit_rows(source, previous)
-        source, unit = source.kept(), 1.0 if previous is None else previous.link_unit
-        if previous is None and isinstance(self.family, Additive):
-            unit = self.checked_sums(source)[2]
+        source = source.kept()
+        unit = self._mean_response(source) if previous is None else previous.link_unit
         fit = self.in_units(unit)._fit_rows(source, previous)
-        require_inside(fit, source)
+        if self.refuses_edges:
+            require_inside(fit, source)
         return replace(fit, link_unit=unit)
+
+    def _mean_response(self, source: Source) -> float:
+        _, weight, total, _ = source.total(partial(_checked_sums, self.family, source.layout))
+        if not total > 0:
+            raise InputError(
+                f'link="{self.family.link.name}" needs a mean above 0, and that of '
+                f"{source.layout.outcomes[0]} is {total / weight:.6g}. Drop link."
+            )
+        return float(total / weight)
 
     def in_units(self, unit: float) -> Self:
         """Return the method for a response of this typical size."""
@@ -106,6 +125,8 @@ class FamilyMethod(Method[RegressionFit]):
     def for_censored(self, written: str) -> Method[Any]:
         if self.hurdle is not None:
             raise InputError(f"hurdle takes a plain response, and no {written}().")
+        if isinstance(self.family, Multiplicative):
+            raise InputError(f'link="log" takes no {written}(). Drop link, or use lognormal.')
         return self if self.censors else super().for_censored(written)
 
     @property
@@ -133,6 +154,8 @@ class FamilyMethod(Method[RegressionFit]):
 
     def require_terms(self, layout: Layout) -> None:
         require_one_response(layout, self.name)
+        if layout.visits and isinstance(self.family, Multiplicative):
+            raise InputError(f'link="log" takes no {layout.visits.name}. Drop one or the other.')
         if layout.offset and isinstance(self.family, Additive):
             raise InputError(
                 'With link="identity" an offset would be added to the mean, where an exposure '

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import ClassVar, cast
 
+from linbayes.core.families.multiplicative import Multiplicative
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.latent.gaussian_evidence import require_replicates
@@ -41,13 +42,14 @@ class MaximumLikelihood(FamilyMethod):
 
     def _takes_pearson_errors(self, layout: Layout) -> bool:
         is_plain = not (layout.has_scales or layout.formulas or self.sandwiched)
-        return is_plain and self.power is not None
+        return is_plain and (self.power is not None or isinstance(self.family, Multiplicative))
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         if not self._takes_pearson_errors(source.layout):
             return super().fit(source, previous)
         source = source.kept()
-        return with_pearson_errors(super().fit(source, previous), source, self.row_design)
+        fit = super().fit(source, previous)
+        return fit if fit.no_intervals else with_pearson_errors(fit, source, self.row_design)
 
     def fit_family(self, source: Source, previous: RegressionFit | None) -> RegressionFit:
         """Maximise the likelihood: as a plain GLM if it is one, and else as a latent model."""

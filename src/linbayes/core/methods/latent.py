@@ -124,7 +124,7 @@ class LatentModel:
             criterion=Bayes(_has_proper_dispersion(family, layout, moments.weight)),
             strategy=choose_strategy(family, sizes, method),
             n=moments.weight,
-            unit=prior.unit if family.link.linear else 1.0,  # a share's precision has no unit
+            unit=prior.unit if family.link.linear else family.dispersion_unit,
             learns_dispersion=sizes.learns_dispersion,
             exact=_LEAST_LOG_NOISE if can_be_swamped else EXACT,
             rows=LatentRows(source, designs).kept(),

@@ -40,6 +40,8 @@ class Method(ABC, Generic[F]):
     name: str
     errors: str = field(default="classical", kw_only=True)
     row_design: RowDesign = field(default=RowDesign(), kw_only=True)
+    # At the edge of a link's range the coefficients lose their sense, but predictions keep theirs.
+    refuses_edges: bool = field(default=True, kw_only=True)
 
     # The models to use for groups and smooths, with the most general last.
     with_scales: ClassVar[tuple[str, ...]] = ("reml", "bayes-linear")

@@ -207,23 +207,18 @@ LINK = replace(
 MEAN_LINK = _choice("link", "log", "identity", help="the link of the mean")
 
 
-def _log_link_alone(name: str, value: object) -> None:
-    if value != "log":
-        raise InputError(
-            "A Tweedie model has only the log link, as under another its likelihood has a spike at "
-            "each zero. For a difference between means, ask effects."
-        )
+NUMBER_LINK = _choice("link", "identity", "log", help="the link of the mean")
 
 
 def _tweedie_power(name: str, value: object) -> None:
     if isinstance(value, Real) and value in (0, 1, 2):
         model = ("ols", "poisson", "gamma")[int(float(value))]
         raise InputError(f"A Tweedie of power {value} is another family. Use {model}.")
-    number(name, value, low=1.01, high=1.99, strict=True)
+    number(name, value, low=1.01, high=1.99)
 
 
 TWEEDIE = (
-    Option("link", "log", "", _log_link_alone),
+    MEAN_LINK,
     Option(
         "power", None, "the variance's power, if it is not to be learned.", _tweedie_power, float
     ),

@@ -1,4 +1,4 @@
-"""The errors of R's `glm`, for a classical Tweedie fit whose power was given.
+"""The errors of R's `glm`, for a Tweedie of a given power, or a Gaussian under the log link.
 
 They are from the expected information and Pearson's dispersion, with t on the residual degrees of
 freedom. So they rest on the variance function alone, and not on the shape of the distribution.
@@ -14,6 +14,7 @@ import numpy as np
 from linbayes.common.arrays import Matrix
 from linbayes.common.row_design import RowDesign
 from linbayes.core.families.joint import CompoundFamily
+from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.sandwich import Sampling, Sandwich
 from linbayes.core.inference.score_sums import Units
@@ -29,8 +30,8 @@ def with_pearson_errors(fit: RegressionFit, source: Source, row_design: RowDesig
     sandwich = Sandwich(fit, 0, Sampling(units))
     work = partial(_sums, sandwich.predictor, sandwich.directions.flat())
     count, squares, information = units.fold(work, add_each) or ()
-    dof = count - len(information)
-    return sandwich.applied(fit, squares / dof * np.linalg.inv(information), dof, source.layout)
+    dof = count - np.linalg.matrix_rank(information)  # a direction may move no coefficient
+    return sandwich.applied(fit, squares / dof * np.linalg.pinv(information), dof, source.layout)
 
 
 def _sums(predictor: Predictor, directions: Matrix, units: Units) -> tuple[float, float, Matrix]:
@@ -40,8 +41,10 @@ def _sums(predictor: Predictor, directions: Matrix, units: Units) -> tuple[float
     for span in units.rows.spans(width=len(information)):
         rows = units.rows.piece(span)
         eta, columns = predictor.eta(rows), predictor.times(rows, directions)[0]
-        family = cast(CompoundFamily, predictor.family.with_precisions(predictor.precision(rows)))
-        mean, variance = family.moments(eta[: family.n_predictors])
+        family = predictor.family.with_precisions(predictor.precision(rows))
+        family = family.univariate(eta) if isinstance(family, CompoundFamily) else family
+        mean, (slope, _) = family.link.inverse(eta[0]), family.link.derivatives(eta[0])
+        variance = cast(UnivariateFamily, family).variance(mean, mean**2)
         squares += float(weights[span] @ ((rows.y.reshape(len(rows)) - mean) ** 2 / variance))
-        information += (columns.T * (weights[span] * mean**2 / variance)) @ columns
+        information += (columns.T * (weights[span] * slope**2 / variance)) @ columns
     return float(weights.sum()), squares, information

@@ -14,11 +14,13 @@ from linbayes.common.arrays import Array, Matrix, Vector, affine
 from linbayes.common.notices import Notice, dependent_columns
 from linbayes.core.families.additive import Additive
 from linbayes.core.families.family import LOG_DISPERSION, Family
+from linbayes.core.families.multiplicative import Multiplicative
 from linbayes.core.families.univariate import UnivariateFamily
 from linbayes.core.fits.history import History
 from linbayes.core.fits.regression import RegressionFit, ResponseFit
 from linbayes.core.integration.mode import Taylor, climb, maximise
 from linbayes.core.linalg.factor import damped_cholesky, invert
+from linbayes.core.methods.finite import FlatDesign
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.solvers.likelihood import GlmLikelihood, needed_shift
@@ -96,6 +98,9 @@ class PlainGlm:
         posterior = None
         if estimate.has_intervals:
             posterior = self._posterior(design, objective, estimate)
+            if isinstance(self.family, Multiplicative):  # whose rows may have a mean below 0
+                flat = FlatDesign(design.moments, layout, source=source)
+                flat.require_finite(self.name, posterior.root(classical=True), 1.0)
         stats = self._statistics(estimate, history)
         return RegressionFit(
             centre,
@@ -156,7 +161,7 @@ class PlainGlm:
             return replace(estimate, warning=warning)
         if limit and excess <= 0:
             return replace(estimate, dispersion=0.0, warning=limit[1])
-        if self.weight - size < 1e-9 or excess < 1e-22 * square:
+        if self.weight - size < 1e-9 or excess < 1e-22 * square * self.family.dispersion_unit**2:
             warning = (
                 f"{counted(size, 'coefficient')} fit these {counted(self.weight, 'row')} exactly, "
                 f"so {parameter.name} can't be estimated and there are no intervals."

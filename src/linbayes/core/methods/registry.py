@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cache
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -112,7 +112,7 @@ def _densities(covariance: o.Option) -> Entry:
 
 
 MODELS = {
-    "ols": _linear("Least squares", "ols.LeastSquares", special_case_of=("reml",)),
+    "ols": _linear("Least squares", "ols.LeastSquares", o.NUMBER_LINK, special_case_of=("reml",)),
     "ridge": _linear(
         "Ridge regression", "ridge.RidgePenalty", o.RIDGE_ALPHA, o.STANDARDIZE, intervals=False
     ),
@@ -133,6 +133,7 @@ MODELS = {
         o.NOISE,
         o.SE,
         o.SUBJECT,
+        o.NUMBER_LINK,
         bayesian=True,
     ),
     "reml": _linear(
@@ -140,6 +141,7 @@ MODELS = {
         "reml.RestrictedLikelihood",
         o.NOISE,
         o.SE,
+        o.NUMBER_LINK,
         restricted=True,
         special_case_of=("ols",),
     ),
@@ -191,7 +193,7 @@ MODELS = {
         bayesian=True,
     ),
     "bayes-student": _bayesian(
-        "student", "Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT
+        "student", "Student t", "student.StudentT", o.DF, o.NOISE, o.SUBJECT, o.NUMBER_LINK
     ),
     "logistic": _entry(
         "Logistic regression",
@@ -287,15 +289,20 @@ def make_method(
             others = owners(key)
             hint = f"It belongs to {listing(others)}." if others else suggestion(key, options)
             if key == o.LINK.name and MODELS[name].likelihood == "gaussian":
-                hint += " This one's is the identity. For ratios of means, use gamma or tweedie."
+                hint += " This one's is the identity. For a log link, use ols or bayes-linear."
             raise InputError(f"The {name} model has no option {quoted(key)}. {hint}")
         if value is not values[key] and not (key == "prior" and value is None):
             options[key].check(key, value)
             values[key] = value
-    method = _imported(f"methods.{MODELS[name].method}")
-    link = values.pop(o.LINK.name, None)
-    if MODELS[name].family:
-        kind = _imported(f"families.{MODELS[name].family}")
+    entry, link = MODELS[name], values.pop(o.LINK.name, None)
+    if o.NUMBER_LINK in entry.options and not entry.family:
+        if link == o.NUMBER_LINK.default:
+            link = None
+        else:
+            entry, values = with_log_link(entry), _for_log_link(entry, values)
+    method = _imported(f"methods.{entry.method}")
+    if entry.family:
+        kind = _imported(f"families.{entry.family}")
         of_family = _field_names(kind) & values.keys() - _field_names(method)
         family = kind(**{key: values.pop(key) for key in of_family})
         if (power := values.get("power")) is not None:
@@ -307,6 +314,34 @@ def make_method(
     values = {key: value for key, value in values.items() if key not in ROW_OPTIONS}
     fitting: Method[Any] = method(name, row_design=row_design, **values)
     return fitting
+
+
+def with_log_link(entry: Entry) -> Entry:
+    """Return what a model of a measurement becomes under the log link, which has no closed form."""
+    if entry.family:
+        return entry
+    return replace(
+        entry,
+        title=f"{'Bayesian ' if entry.bayesian else ''}Gaussian regression with a log link",
+        method="bayes_glm.BayesFamily" if entry.bayesian else _PLAIN,
+        family="normal.Normal",
+        restricted=False,
+    )
+
+
+def _for_log_link(entry: Entry, values: dict[str, Any]) -> dict[str, Any]:
+    """Return the options of that model, and refuse those that need the closed form."""
+    from linbayes.core.priors.stated import Prior
+
+    values = values | {"prior": None} if values.get("prior") == "weak" else dict(values)
+    refused = [key for key in ("sigma", "se") if values.pop(key, None) is not None]
+    if not isinstance(values.get("prior"), Prior | None):
+        refused.append("prior but the default or a Prior")
+    if values["errors"] == o.KENWARD_ROGER:
+        refused.append(f'errors="{o.KENWARD_ROGER}"')
+    if refused:
+        raise InputError(f'link="log" takes no {listing(refused)}. Drop one or the other.')
+    return values | {o.METHOD.name: o.METHOD.default} if entry.bayesian else values
 
 
 def _field_names(kind: Any) -> set[str]:
@@ -334,8 +369,6 @@ def classifies(name: str, given: Mapping[str, Any]) -> bool | None:
     if given.get("event") is not None or given.get("loo"):
         return not given.get("loo")
     for key, value in given.items():
-        if MODELS["poisson"].takes(key, value) and key == o.LINK.name:
-            continue  # such a link says nothing of the response, as counts and amounts have it too
         takers = [kind for kind, model in AUTO.items() if MODELS[model].takes(key, value)]
         if len(takers) == 1:
             return takers[0]

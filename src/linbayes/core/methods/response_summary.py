@@ -13,6 +13,7 @@ from linbayes.common.arrays import Mask, Matrix, Vector
 from linbayes.core.families.additive import Positive
 from linbayes.core.families.family import Family
 from linbayes.core.families.normal import Normal
+from linbayes.core.families.response import NUMBER
 from linbayes.core.integration.mode import FromValues, maximise
 from linbayes.core.linalg.span import varies
 from linbayes.core.priors.default import SLOPE_SD
@@ -68,6 +69,8 @@ def summarise_response(family: Family, source: Source, columns: ColumnSummary) -
     if not family.link.mean_can_diverge:
         return ResponseSummary(weight, size)
     positive, above_one, log_rates = source.total(_positive_sums)
+    if family.response is NUMBER:  # its likelihood stays above 0 as the mean falls to nothing
+        return ResponseSummary(weight, 1.0, (log_rates / positive, _LEVEL_SD))
     if family.response.whole and "hurdle" in layout.formulas and positive:
         # Past a hurdle, a count of 1 is likeliest at a rate of 0, as a plain count of 0 is.
         level = log_rates / positive, SLOPE_SD if above_one < _FEW_EVENTS else _LEVEL_SD

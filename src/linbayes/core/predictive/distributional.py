@@ -30,10 +30,11 @@ from linbayes.common.arrays import (
     runs,
 )
 from linbayes.core.families.accelerated import Accelerated
+from linbayes.core.families.edges import Edged
 from linbayes.core.families.family import Responses
 from linbayes.core.families.jet import Values
 from linbayes.core.families.joint import CompoundFamily
-from linbayes.core.families.links import LOG, Link
+from linbayes.core.families.links import IDENTITY, LOG, Link
 from linbayes.core.integration.local_fits import by_local_fits
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.integration.nearly_linear import nearly_linear_interval
@@ -209,7 +210,8 @@ class JointPredictive:
         centre = self._plug_in_mean(self._small.predictors if is_own else predictors)
         first, second = np.zeros((2, len(centre)))
         family, sds = self._family_at(variables), np.sqrt(variances)
-        widest = variances.max(initial=0.0)
+        link = self.family.link  # only one with an edge has a unit that may be far from a logit
+        widest = variances.max(initial=0.0) / (link.unit**2 if isinstance(link, Edged) else 1.0)
         n_nodes = next((count for most, count in _NODES_FOR_MOMENTS if widest <= most), 25)
         nodes, node_weights = hermite(n_nodes)
         for run in runs(np.arange(n_nodes), _CELLS_AT_ONCE // max(variances.size, 1)):
@@ -288,7 +290,11 @@ class JointPredictive:
         return scale.inverse((up + down).mean(axis=0) / 2 + np.array([-half_width, half_width]))
 
     def mean_interval(self, level: float) -> tuple[Vector, Vector]:
-        return self._interval(lambda family, eta, _: family.mean(eta), self.family.link, level)
+        link = self.family.link
+        if isinstance(link, Edged):  # past which the mean is flat, and η still has its interval
+            lower, upper = self._interval(lambda _, eta, __: eta[0], IDENTITY, level)
+            return link.inverse(lower), link.inverse(upper)
+        return self._interval(lambda family, eta, _: family.mean(eta), link, level)
 
     def log_density(self, y: Responses) -> Vector:
         def log_likelihood(family: CompoundFamily, eta: Array, rows: Indices) -> Array:

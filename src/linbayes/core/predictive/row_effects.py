@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 from scipy.special import expit
 
 from linbayes.common.arrays import Array, Vector, capped_exp
-from linbayes.core.families.additive import Additive
+from linbayes.core.families.additive import additive_part
 from linbayes.core.families.distributional import DistributionalFamily
 from linbayes.core.families.family import Family
 from linbayes.core.families.gamma import Gamma
@@ -51,8 +51,8 @@ class Kernel:
         It is the family itself, with two exceptions. A Poisson has no dispersion, and becomes a
         negative binomial. A Tweedie, or a count with extra zeros, becomes a hurdle model.
         """
-        if isinstance(family, Additive):  # the factors move the log of the mean
-            return Kernel.of(family.base, family.log_mean(eta), precisions)
+        if additive := additive_part(family):  # the factors move the log of the mean
+            return Kernel.of(additive.base, additive.inner(eta[:1]), precisions)
         compound = (
             family
             if isinstance(family, CompoundFamily)
@@ -165,9 +165,9 @@ class RowEffects:
         `predictors` is their posterior, with one of `dispersions` for each of its components.
         `of_model` is their predictive distribution without the factors, whose mean is kept.
         """
-        if isinstance(family, Additive):
-            logs, variances = family.in_logs(predictors.means, predictors.covariances[..., 0])
-            family = family.base
+        if additive := additive_part(family):
+            first = predictors.means[..., :1], predictors.covariances[..., :1, 0]
+            family, (logs, variances) = additive.base, additive.in_logs(*first)
             predictors = replace(predictors, means=logs, covariances=variances[..., None])
         kernel, row_means, row_covariances = _kernel_moments(
             family, predictors.without_far_scales(), dispersions, precisions

@@ -13,6 +13,7 @@ from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.decision import loss as losses
 from linbayes.core.decision.amounts import UnitLoss
+from linbayes.core.families.edges import without_rounding
 from linbayes.core.fits.fit import Columns, of_classes
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.results import plain
@@ -130,6 +131,7 @@ class Classes(ResponseKind[Matrix, "ClassScores"]):
 
         counts = None if self.state.fit.precisions else block.weight
         costs = request.cost_table(rows)
+        forecast = without_rounding(self.state.method.response_family.link, forecast)
         return ClassScores.of(
             forecast, block.y, counts, costs, request.threshold, request.row_factors
         )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -12,9 +13,10 @@ import numpy as np
 
 from linbayes.common.arrays import Matrix, Vector
 from linbayes.common.columns import Chunk, Kind, match_name, resolve_name
-from linbayes.common.notices import announce
+from linbayes.common.notices import Notice, announce
 from linbayes.core.decision.ranking import Ranking
 from linbayes.core.decision.scores import Report, prior_factors
+from linbayes.core.families.edges import Edged
 from linbayes.core.fits.fit import Fit
 from linbayes.core.summaries.blocks import Block
 from linbayes.display.evaluation import Scores
@@ -178,7 +180,16 @@ def finished(request: Request, rows: UsableRows, tally: Tally, further: Report) 
     counts = {"n_rows": tally.n_rows - n_split, "n_dropped": rows.census().n_dropped}
     if rows.row_design.subject and (n := request.response.n_subjects(tally.sums)) is not None:
         counts["n_subjects"] = n
-    return Scores(counts | tally.report(request) | further)
+    scores = Scores(counts | tally.report(request) | further)
+    if scores.get("log_loss") == math.inf and isinstance(
+        request.state.method.response_family.link, Edged
+    ):
+        text = (
+            "The log loss is infinite, as some row lies past the edge of the link's range, where "
+            "its own class has a probability of 0. Go by the Brier score, or drop link."
+        )
+        announce([Notice("data", text)])
+    return scores
 
 
 def evaluate(request: Request, table: Table) -> Scores:

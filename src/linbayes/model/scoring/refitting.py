@@ -112,7 +112,7 @@ class Fold:
 
     def learn(self, rows: UsableRows) -> Problem:
         """Learn from these rows all that the fold doesn't keep."""
-        design, method = self.design, self.whole.method
+        design, method = self.design, replace(self.whole.method, refuses_edges=False)
         if self.keeps is Keeps.DESIGN:
             return Problem(with_nesting(design, rows), method, only_predicts=True)
         if self.keeps is Keeps.LEVELS:
