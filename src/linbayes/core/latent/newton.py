@@ -246,8 +246,7 @@ def seek(
         at_nodes = family.at(dispersions[:, None], "observed" if is_observed else "irls")
         work = target.row_pass(at_nodes, prior.coefficients(point), step)
         loss, gradient, cross, *lag = rows.total(len(roots), work)
-        with np.errstate(over="ignore", invalid="ignore"):  # a step that ran away is refused below
-            value = loss + prior.penalty(point)
+        value = loss + prior.penalty(point)
         trial = NewtonTrial(point, value, gradient, cross, sum(lag), is_observed)
         if step is None and not (usable := value < _vast_loss(value, n_passes)).all():
             point = point.scaled(np.where(usable, 1.0, _SHORTER))

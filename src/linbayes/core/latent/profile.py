@@ -140,16 +140,18 @@ class Profile(FamilyEvidence):
     ) -> ProfiledSolution:
         """Run Newton's method, and keep the determinant's gradient with its solution."""
         dispersions, roots = self.dispersions(points), self.roots(points)
-        solution, step = seek(
-            target,
-            self.rows,
-            self.family,
-            dispersions,
-            roots,
-            start,
-            gain,
-            starts_near=self.warm is not None,
-        )
+        # At a far point a step may overflow, and the search then refuses it.
+        with np.errstate(over="ignore", invalid="ignore"):
+            solution, step = seek(
+                target,
+                self.rows,
+                self.family,
+                dispersions,
+                roots,
+                start,
+                gain,
+                starts_near=self.warm is not None,
+            )
         assert isinstance(step, ProfiledStep)
         return ProfiledSolution(
             solution.sites,
