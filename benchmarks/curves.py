@@ -17,10 +17,13 @@ ABSORPTION = (
     "level ~ 4.5 * exp(lke + lka - lcl) / (exp(lka) - exp(lke))"
     " * (exp(-exp(lke) * t) - exp(-exp(lka) * t))"
 )
+# nlme is fastest by maximum likelihood, with exact derivatives and no errors for its variances.
 NLME = f"""library(nlme)
     rows <- read.csv(commandArgs(TRUE)[1])
-    fit <- function() nlme({ABSORPTION}, rows, fixed = lke + lka + lcl ~ 1,
-        random = pdDiag(lka + lcl ~ 1), groups = ~subject, start = c(-2.5, 0.5, -3))
+    curve <- deriv({ABSORPTION}, c("lke", "lka", "lcl"), function(t, lke, lka, lcl) NULL)
+    fit <- function() nlme(level ~ curve(t, lke, lka, lcl), rows, fixed = lke + lka + lcl ~ 1,
+        random = pdDiag(lka + lcl ~ 1), groups = ~subject, start = c(-2.5, 0.5, -3),
+        control = list(apVar = FALSE))
     cat(min(replicate(5, system.time(fit())[["elapsed"]])), fixef(fit()))"""
 
 

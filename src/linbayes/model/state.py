@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, is_dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any
 
 import numpy as np
@@ -261,8 +261,17 @@ def contiguous(value: Any) -> Any:
     if isinstance(value, tuple):
         items = tuple(map(contiguous, value))
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items
-    if not is_dataclass(value) or isinstance(value, type | Prior | NormalInverseGamma | Moments):
-        return value
-    parts = {field.name: contiguous(getattr(value, field.name)) for field in fields(value)}
-    changed = {name: part for name, part in parts.items() if part is not getattr(value, name)}
+    changed = {}
+    for name in _fields_with_arrays(type(value)):
+        part = getattr(value, name)
+        if part is not None and (ordered := contiguous(part)) is not part:
+            changed[name] = ordered
     return replace(value, **changed) if changed else value
+
+
+@cache
+def _fields_with_arrays(kind: type) -> tuple[str, ...]:
+    """Name the fields of a class in which `contiguous` looks. Most classes have none."""
+    if not is_dataclass(kind) or issubclass(kind, Prior | NormalInverseGamma | Moments):
+        return ()
+    return tuple(part.name for part in fields(kind))

@@ -195,16 +195,17 @@ def skewed_mixture(z: Matrix, weights: Vector) -> tuple[Vector, Matrix, Array]:
             np.outer([-1, 1], axes[:, max(size - 2, 0)]),
         ]
     )
-    logs = -row_squares(z - steps[:, None])
+    columns = np.ascontiguousarray(z.T)  # the points are many, so NumPy is quickest along them
+    logs = -((columns - steps[..., None]) ** 2).sum(axis=1)
     for _ in range(_EM_STEPS):
-        responsibilities = np.exp(log_softmax(logs, axis=0)) * weights
+        densities = np.exp(logs - logs.max(axis=0))
+        responsibilities = densities * (weights / densities.sum(axis=0))
         shares = responsibilities.sum(axis=1)
         steps = responsibilities @ z / shares[:, None]
-        gaps = z - steps[:, None]
-        covariances = (
-            (gaps.swapaxes(1, 2) * responsibilities[:, None]) @ gaps / shares[:, None, None]
-        )
+        gaps = columns - steps[..., None]
+        scatters = (gaps * responsibilities[:, None]) @ gaps.swapaxes(1, 2)
+        covariances = scatters / shares[:, None, None]
         roots = np.linalg.cholesky(covariances + 1e-4 * np.eye(size))
         logs = (np.log(shares) - np.linalg.slogdet(roots)[1])[:, None]
-        logs = logs - row_squares(gaps @ np.linalg.inv(roots).swapaxes(1, 2)) / 2
+        logs = logs - ((np.linalg.inv(roots) @ gaps) ** 2).sum(axis=1) / 2
     return shares, steps, roots

@@ -34,6 +34,10 @@ class LeastSquares(LinearMethod):
     def centres_powers(self, layout: Layout) -> bool:
         return True
 
+    def _with_aliases_named(self, fit: RegressionFit, source: Source) -> RegressionFit:
+        """Look for aliased columns only where `fit` has not, which is beside a large category."""
+        return fit if fit.levels is None else super()._with_aliases_named(fit, source)
+
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:
         """Fit by absorbing a large category, by passes over wide sparse rows, or from a factor."""
         from linbayes.core.solvers.matrix_free import WideProblem, ridge_by_passes

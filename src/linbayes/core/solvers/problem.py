@@ -141,8 +141,11 @@ class LeastSquaresProblem:
 
     @cached_property
     def spans_constant(self) -> bool:
-        """Say whether there is an intercept, or columns that add up to one as levels do."""
-        if self.layout.intercept:
+        """Say whether there is an intercept, or columns that add up to one as levels do.
+
+        A curve's tangent, whose layout has a `response_unit`, is taken to have a level of its own.
+        """
+        if self.layout.intercept or self.layout.response_unit:
             return True
         return self._about_means().span.rank < self.span.rank
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import TypeAlias
@@ -26,6 +26,11 @@ _NOT_LINEAR = 2  # a degree, which stands for any that is above 1
 
 _Slopes: TypeAlias = dict[int, Values]
 """An expression's derivative in each parameter that it holds, by that parameter's number."""
+
+_Step: TypeAlias = tuple[Node, list[int]]
+"""A part of an expression, and the places of its arguments among the earlier values."""
+
+_Product: TypeAlias = Callable[[Values, Values], Values]
 
 
 def parameters_in(node: Node) -> list[str]:
@@ -68,13 +73,15 @@ def _degree(node: Node, names: set[str]) -> int:
 
 
 def _product(outer: Values, inner: Values) -> Values:
-    """Multiply two factors of the chain rule. At the edge of a domain, 0 outweighs an infinity."""
+    """Multiply two factors of the chain rule, which are often plain ones."""
     if isinstance(inner, float) and inner == 1.0:
         return outer
-    product = outer * inner
-    if not np.isnan(product).any():
-        return product
-    return np.where(np.equal(outer, 0) | np.equal(inner, 0), 0.0, product)
+    return inner if isinstance(outer, float) and outer == 1.0 else outer * inner
+
+
+def _product_at_edge(outer: Values, inner: Values) -> Values:
+    """Multiply them so that 0 outweighs an infinity, as it does at the edge of a domain."""
+    return np.where(np.equal(outer, 0) | np.equal(inner, 0), 0.0, outer * inner)
 
 
 @dataclass(frozen=True)
@@ -105,34 +112,54 @@ class Expression(CurveFunction):
     def has_corners(self) -> bool:
         return any(part.op in _WITH_CORNERS and parameters_in(part) for part in self.tree.walk())
 
+    @cached_property
+    def _steps(self) -> tuple[list[_Step], int]:
+        """The tree's distinct calls and numbers in the order of their use, and the last's place.
+
+        The parameters have the first places, the inputs the next, and each step the one after.
+        """
+        keys = [*self.parameters, *(node.text for node in self.inputs)]
+        places = {key: at for at, key in reversed(list(enumerate(keys)))}
+        steps: list[_Step] = []
+
+        def place_of(node: Node) -> int:
+            node = node.bare
+            key = node.value if node.op == PARAMETER else node.text
+            if key not in places:
+                steps.append((node, [place_of(child) for child in node.children]))
+                places[key] = len(keys) + len(steps) - 1
+            return places[key]
+
+        return steps, place_of(self.tree)
+
     def mean(
         self, theta: Array, inputs: Sequence[Array], *, slopes: bool
     ) -> tuple[Array, Sequence[Values]]:
-        known: dict[str, tuple[Values, _Slopes]] = {
-            node.text: (values, {}) for node, values in zip(self.inputs, inputs, strict=True)
-        }
-        for number, name in enumerate(self.parameters):
-            known[name] = theta[number], {number: 1.0} if slopes else {}
-        value, derivatives = _evaluated(self.tree, known)
+        value, derivatives = self._evaluated(theta, inputs, _product if slopes else None)
+        if any(np.isnan(slope).any() for slope in derivatives.values()):
+            derivatives = self._evaluated(theta, inputs, _product_at_edge)[1]
         by_parameter = [derivatives.get(at, 0.0) for at in range(len(theta))] if slopes else []
         return np.asarray(value), by_parameter
 
-
-def _evaluated(node: Node, known: dict[str, tuple[Values, _Slopes]]) -> tuple[Values, _Slopes]:
-    """Return an expression's value and derivatives. `known` keeps each part's, by its text."""
-    node = node.bare
-    key = node.value if node.op == PARAMETER else node.text
-    if key in known:
-        return known[key]
-    if not node.children:
-        return np.float64(as_days(node.value) if node.is_text else node.value), {}
-    function = FUNCTIONS[node.op]
-    values, inner = zip(*(_evaluated(child, known) for child in node.children), strict=True)
-    derivatives: _Slopes = {}
-    if function.derivative is not None and any(inner):
-        for outer, of_child in zip(function.derivative(*values), inner, strict=True):
-            for number, slope in of_child.items():
-                term = _product(outer, slope)
-                derivatives[number] = derivatives[number] + term if number in derivatives else term
-    known[key] = np.asarray(function.value(*values), np.float64), derivatives
-    return known[key]
+    def _evaluated(
+        self, theta: Array, inputs: Sequence[Array], product: _Product | None
+    ) -> tuple[Values, _Slopes]:
+        """Return the value and, given the product for the chain rule, the derivatives."""
+        steps, last = self._steps
+        values: list[Values] = [*theta, *inputs]
+        slopes: list[_Slopes] = [{number: 1.0} for number in range(len(theta))]
+        slopes += [{} for _ in inputs]
+        for node, children in steps:
+            slopes.append(derivatives := {})
+            if not children:
+                values.append(np.float64(as_days(node.value) if node.is_text else node.value))
+                continue
+            function, arguments = FUNCTIONS[node.op], [values[at] for at in children]
+            values.append(np.asarray(function.value(*arguments), np.float64))
+            if product and function.derivative and any(slopes[at] for at in children):
+                for outer, at in zip(function.derivative(*arguments), children, strict=True):
+                    for number, slope in slopes[at].items():
+                        term = product(outer, slope)
+                        is_first = number not in derivatives
+                        derivatives[number] = term if is_first else derivatives[number] + term
+        return values[last], slopes[last] if product else {}

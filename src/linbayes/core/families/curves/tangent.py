@@ -219,11 +219,11 @@ class CurveBlock(Block):
         moves = (self.curve.selector * point.coefficients) @ (self.own_x - point.shift).T
         parts = zip(self.groups, point.effects, self.own_z, self.curve.term_owners, strict=True)
         for group, effects, z, owners in parts:
-            of_rows = np.hstack([effects, np.zeros((len(effects), 1))]).take(
-                group.codes, axis=1, mode="clip"
-            )
-            for term in np.flatnonzero(owners >= 0):
-                moves[owners[term]] += of_rows[term] * z[:, term]
+            with_unseen = np.zeros((len(effects), effects.shape[1] + 1))
+            with_unseen[:, :-1] = effects
+            for owner, of_term, column in zip(owners.tolist(), with_unseen, z.T, strict=True):
+                if owner >= 0:
+                    moves[owner] += of_term.take(group.codes, mode="clip") * column
         return moves
 
     def theta(self, point: CurvePoint | None = None) -> Matrix:

@@ -70,7 +70,7 @@ def _seen(
         s, eta = function.progress(theta, inputs)[0], function.eta(theta, inputs)
         _, score, information = working.terms(rows, eta)
         change = eta - function.eta(theta, [point.input_ranges[0, 2:]])
-        changes = information * change ** np.arange(3)[:, None]
+        changes = np.array([information, information * change, information * change**2])
         squares = float(score @ (score / or_one(information)))
     cells = {}
     for name, (level, indicators) in plateaus.items():

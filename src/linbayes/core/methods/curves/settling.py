@@ -33,7 +33,7 @@ from linbayes.core.summaries.blocks import Block
 _MOST_HALVINGS = 30
 _BEND = 0.25  # of a step's squared length, by which the curve may leave its tangent over the step
 _RELAXATIONS = 0.1, 1.0
-_FALL_TO_SEARCH = 1e-3  # in the squared step, after which the scales are sought again
+_FALL_TO_SEARCH = 0.03  # in the squared step, after which the scales are sought again
 _MOST_HELD = 8  # rounds for which they stay as they are
 
 Estimate = Callable[[CurvePoint, float], tuple[CurvePoint, bool]]
@@ -93,8 +93,12 @@ def settled(
     If that is over the tolerance, the point is the last at which the curve was finite.
     """
     before, relaxation, distance = _difference(point, point), 1.0, math.inf
+    was_whole = True
     for _ in range(most_rounds):
         target, is_whole = estimate(point, distance)
+        if is_whole and not was_whole:  # new scales move the goal, so the last step is no guide
+            before, relaxation = _difference(point, point), 1.0
+        was_whole = is_whole
         work = partial(_step_sums, rows.working, rows.curve, point)
         squares, rounding, miss, products = rows.source.total(partial(work, target, before))
         dispersion = rows.known_dispersion or max(squares / rows.n, 1e-300)
@@ -119,12 +123,13 @@ def settled(
 
 def _working_rows(working: Working, curve: Curve, point: CurvePoint, block: Block) -> Block:
     """Return the tangent's rows as a Gaussian model's, as reweighted least squares does."""
-    rows = cast(CurveBlock, block).tangent(point, curve)
-    assert rows.offset is not None
-    eta = curve.function.eta(rows.theta(), list(rows.inputs.T))
+    rows = cast(CurveBlock, block)
+    moves = rows.moves(point)
+    eta, slopes = curve.function.tangent(moves + point.origin[:, None], list(rows.inputs.T))
     _, score, information = working.terms(rows, eta)
-    y = eta - rows.offset + score / or_one(information)
-    return Block(rows.x, y[:, None], information, groups=rows.groups)
+    y = np.einsum("kr,kr->r", slopes, moves) + score / or_one(information)
+    tangent = rows.with_slopes(slopes, point)
+    return Block(tangent.x, y[:, None], information, groups=tangent.groups)
 
 
 @dataclass
