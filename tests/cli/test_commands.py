@@ -149,10 +149,15 @@ def test_output_never_overwrites_an_input(target, tmp_path):
     ],
 )
 def test_commands_import_only_what_they_need(command, unwanted):
-    arguments = [sys.executable, "-X", "importtime", "-m", "linbayes", *command]
+    # The command silences the interpreter's own standard error, so -X importtime would miss most.
+    script = (
+        "import atexit, sys; from linbayes.cli import main; "
+        "atexit.register(lambda: print('\\n', *sys.modules)); main()"
+    )
+    arguments = [sys.executable, "-c", script, *command]
     done = subprocess.run(
         arguments, input=DATA.write_csv(), text=True, capture_output=True, check=True
     )
-    imported = {line.split("|")[-1].strip() for line in done.stderr.splitlines()}
-    assert "click" in imported
+    imported = set(done.stdout.splitlines()[-1].split())
+    assert ("click" if "--help" in command else "polars") in imported
     assert not imported & set(unwanted.split())

@@ -135,6 +135,7 @@ def test_a_posterior_with_groups_agrees_with_mcmc(name, n_steps, tolerance):
     rows = pl.read_csv(shared(f"designs/{name}.csv"))
     if name == "orange":
         model, varying = orange("auto"), [0]
+        n_steps *= 3  # its chains mix slowly
         age, y = (rows[column].to_numpy().reshape(5, -1) for column in ("age", "girth"))
 
         def curve(capacity, midpoint, rate):
