@@ -261,8 +261,9 @@ def contiguous(value: Any) -> Any:
     if isinstance(value, tuple):
         items = tuple(map(contiguous, value))
         return value if all(a is b for a, b in zip(items, value, strict=True)) else items
+    kind: type = type(value)
     changed = {}
-    for name in _fields_with_arrays(type(value)):
+    for name in _fields_with_arrays(kind):
         part = getattr(value, name)
         if part is not None and (ordered := contiguous(part)) is not part:
             changed[name] = ordered

@@ -150,7 +150,8 @@ class Expression(CurveFunction):
         slopes: list[_Slopes] = [{number: 1.0} for number in range(len(theta))]
         slopes += [{} for _ in inputs]
         for node, children in steps:
-            slopes.append(derivatives := {})
+            derivatives: _Slopes = {}
+            slopes.append(derivatives)
             if not children:
                 values.append(np.float64(as_days(node.value) if node.is_text else node.value))
                 continue
