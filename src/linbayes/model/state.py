@@ -27,7 +27,6 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import Moments
 from linbayes.core.summaries.scatter import TrainingRange
 from linbayes.errors import InputError, listing, quoted
-from linbayes.formula.competing import CompetingDesign
 from linbayes.formula.design import Design
 from linbayes.formula.evaluate import is_boolean
 from linbayes.io.open import open_table
@@ -241,6 +240,8 @@ class State:
 
 def competing(causes: Sequence[State], coupling: Matrix | None = None) -> State:
     """Return the model of competing risks that has these hazards, which are fits to one table."""
+    from linbayes.formula.competing import CompetingDesign
+
     causes = contiguous(tuple(causes))
     names = [str(state.cause) for state in causes]
     fits, layouts = [linear(state.fit) for state in causes], [state.layout for state in causes]

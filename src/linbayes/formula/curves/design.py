@@ -100,6 +100,17 @@ class CurveDesign(Design):
         """Return a plain design as a curve's, with these further fields."""
         return CurveDesign(**_plain_fields(design) | more)  # type: ignore[arg-type]
 
+    def at(self, point: CurvePoint) -> CurveDesign:
+        """Return a design that had no point at this one, without parsing its formulas again."""
+        design = replace(self, point=point)
+        vars(design).update(
+            formula=self.formula,
+            of_parameters=self.of_parameters,
+            of_further=self.of_further,
+            layout=self.layout.at(point),
+        )
+        return design
+
     @cached_property
     def _right_sides(self) -> dict[str, str]:
         """The formula of each parameter that has one."""

@@ -127,7 +127,7 @@ def fitted_curve(
     except UndefinedStart as error:
         where = rows.parts.fold(partial(_undefined_row, design, error.point), _first)
         raise _undefined_start(design, error.point, where or ["some row"]) from None
-    return replace(design, point=point), fit, tangent
+    return design.at(point), fit, tangent
 
 
 def _first(left: list[str], right: list[str]) -> list[str]:

@@ -5,7 +5,6 @@ from typing import Any, Self
 
 from linbayes.common.columns import Kind
 from linbayes.common.row_design import RowDesign
-from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.logistic import raw_coefficients
 from linbayes.core.methods import registry
@@ -102,7 +101,10 @@ class ModelRecord(Record, kw_only=True):
         estimates = [{name: plain(cell) for name, cell in row.items()} for row in state.estimates]
         design, fit = state.design, state.fit
         parts: dict[str, object] = {"curve": None}
-        if isinstance(design, CurveDesign) and isinstance(fit, CurveFit):
+        if isinstance(design, CurveDesign):
+            from linbayes.core.fits.curves import CurveFit
+
+            assert isinstance(fit, CurveFit)
             curve = CurveRecord.copy_of(
                 design,
                 start=list(design.start.items()),
@@ -132,6 +134,8 @@ class ModelRecord(Record, kw_only=True):
             return replace(state, fitted_on_pandas=self.fitted_on_pandas)
         design, fit = self.design.value(), self.fit.value()
         if (curve := self.curve) is not None:
+            from linbayes.core.fits.curves import CurveFit
+
             start, parameters, point = (
                 dict(curve.start),
                 dict(curve.parameters),
