@@ -286,11 +286,15 @@ class Model(Questions, Exports):
         _require_one_way_out(output, batches)
         reading, asked = Reading.split(options)
         keep, by, weights = (asked.pop(name) for name in ("keep", "by", "weights"))
-        total = asked["total"]
+        total, history = asked["total"], asked.pop("history")
         request = Request.checked(self._state, reading=reading, **asked)
         data = as_one_row(data)
         table = self._state.table(data, reading)
         self._protect(output, table, options["loss"])
+        if history is not None:
+            history = self._state.table(as_one_row(history), reading)
+            self._protect(output, history)
+            request = request.given_history(history, table, total=total)
         if not total and by is None and weights is None:
             return self._by_row(Prediction(request), data, table, keep, output, batches)
         from linbayes.model.predicting.totals import totals

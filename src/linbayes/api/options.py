@@ -157,6 +157,14 @@ class Predict(LossOption, Outcomes, GivenThreshold, Explain, total=False):
         str | None,
         Flag("The column of times that the rows have already lasted.", metavar="COLUMN"),
     ]
+    history: Annotated[
+        "Data",
+        Flag(
+            "With us(visit | id): the subjects' visits so far, from which their others are "
+            "predicted.",
+            metavar="FILE",
+        ),
+    ]
     worth: Annotated[
         Sequence[str] | None,
         Flag(

@@ -61,6 +61,11 @@ def test_dropout_and_holes_match_mmrm(options, expected):
     close(table[[1, 2, 8]]["estimate", "std_error", "df"], expected, 1e-4)
 
 
+def test_type_two_tests_match_those_that_car_gives_gls():
+    table = lb.fit(FORMULA, DATA, "reml", errors="classical").anova()
+    close(table["statistic"] * table["df"], [2.9023798, 0.00751337, 2.4291448, 2.6349392], 1e-4)
+
+
 def test_a_site_beside_the_visits_maximises_the_restricted_likelihood():
     sites = trials.dummies(DATA["site"])
     data = DATA.with_columns(pl.col("y") + sites @ [3, -2, 0, 4, -3, 1])
@@ -151,6 +156,7 @@ def test_visits_in_words_are_in_order_of_time(as_pandas, tmp_path):
     model = lb.fit(FORMULA, data, "reml")
     assert list(model.scales()["term"][:4]) == [f"visit[{name}]" for name in names]
     assert list(model.means("visit", data)["visit"]) == names
+    assert list(model.effects("arm", data, by="visit")["visit"]) == names
     assert "visit[T.Week 2]" in list(model.coefficients()["term"])  # as in any other model
     model.report(data, tmp_path / "r.html", of="arm")
     assert "at the last one, visit Week 12" in (tmp_path / "r.html").read_text()
@@ -323,7 +329,8 @@ def test_a_likelihood_with_no_maximum_is_refused():
     [
         (" + (1 | id)", {}, "already holds all that a subject's rows share"),
         (" + ar1(step | site)", {}, "is a series"),
-        ("", {"cluster": "site"}, "no robust, clustered or survey errors"),
+        ("", {"cluster": "step"}, "Some subject has rows in several clusters"),
+        (" + (1 | site)", {"errors": "robust"}, "for a model with no groups"),
         ("", {"weights": "w", "weight_type": "sampling"}, "takes no sampling weights"),
         ("", {"weights": "step", "weight_type": "count"}, "A count makes several rows"),
         ("", {"noise": "~ arm"}, "can't go with noise"),

@@ -26,6 +26,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units, VaryingScorer
+from linbayes.core.inference.visit_scores import VisitInfluence, VisitScorer
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.classical import is_maximum_likelihood
 from linbayes.core.posterior.directions import Directions, dispersion_loadings, symmetric_root
@@ -153,6 +154,9 @@ class Sandwich:
             influence = HazardInfluence(
                 self.predictor, pieces=baseline.pieces, places=baseline.places(fit).ravel()
             )
+        if self.predictor.visits is not None:
+            with_level = np.hstack([directions.root, np.eye(len(directions.root), 1)])
+            return VisitScorer(VisitInfluence(self.predictor), with_level, crowding=self.crowding)
         if self._in_columns:
             return Scorer(influence, None, None, factors, self.crowding)
         whitening = directions.flat()
@@ -212,6 +216,8 @@ class Sandwich:
         """The units less the strata or, for HC3, the rows less the coefficients."""
         if self.n_clusters:
             return self.n_clusters - len(self.clusters_by_stratum)
+        if self.predictor.visits is not None:  # the units are subjects
+            return self.sums.n_units - 1
         return self.sums.n_units - (len(self.sampling.stratum_sizes) or self.n_spent)
 
     @cached_property

@@ -29,6 +29,7 @@ from linbayes.core.integration.series import moved_quantiles
 # Bounds on how far a mixture's third and fourth cumulants are from those of a single component.
 _ALIKE = 1e-7  # below this, the components act as one
 _NEARLY_ALIKE = 0.01  # below this, a series for the quantiles is worth trying
+_MOST_BOUNDING_DOF = 5.0  # past which `Satterthwaite.as_differences` would be no narrower
 
 # The cumulative weights at which `Mixture.pooled` cuts the components, from narrow to wide. The
 # cuts are closest among the widest, which make the tails.
@@ -326,6 +327,7 @@ class Satterthwaite(Mixture):
     changes: Matrix  # (rows, moves): the change in each row's variance
     noise_changes: Vector  # (moves,): the change in the log of the noise variance
     smooth_moves: Matrix | None = None  # (smooths, moves): the change in each smooth's scale
+    is_bounded: bool = False  # by `as_differences`, after which adding noise never narrows a row
 
     @staticmethod
     def of(squares: Vector, changes: Matrix, noise_changes: Vector) -> Satterthwaite:
@@ -338,7 +340,31 @@ class Satterthwaite(Mixture):
     def plus_noise(self, noise: Array) -> Mixture:
         """Add the estimated noise variance, and find the degrees of freedom of the sum."""
         changes = self.changes + noise * self.noise_changes
-        return self.of((self.squares + noise)[:, 0], changes, self.noise_changes)
+        summed = self.of((self.squares + noise)[:, 0], changes, self.noise_changes)
+        if not self.is_bounded:
+            return summed
+        # Two moments can lose the long tail of a small part, which the sum has too.
+        ends = t_quantile(0.975, self.dof) * np.sqrt(self.squares / or_one(summed.squares))[:, 0]
+        is_narrower = ends > (1 + 1e-9) * t_quantile(0.975, summed.dof)
+        summed.dof[is_narrower] = special.stdtridf(0.975, (1 + 1e-6) * ends[is_narrower])
+        return summed
+
+    def as_differences(self, least_dof: float, chosen: Mask) -> Satterthwaite:
+        """Bound the tails of rows whose variance is a difference of mean squares.
+
+        None of those has under `least_dof` degrees of freedom, ν. A variance v with fewer, d, is at
+        most a mean square on ν that has its error, which is v √(ν / d). So the row takes the
+        degrees of freedom of that mean square's 95% interval, which is narrower than a t's on d.
+        """
+        nu = min(least_dof, _MOST_BOUNDING_DOF)
+        if not (self.dof < _MOST_BOUNDING_DOF).any():
+            return self
+        chosen = chosen & (self.dof < nu)
+        ratios = nu * row_squares(self.changes[chosen] / or_one(self.squares[chosen])) / 2
+        ends = np.minimum(t_quantile(0.975, nu) * ratios**0.25, t_quantile(0.975, 1.0))
+        dof = self.dof.copy()
+        dof[chosen] = np.maximum(dof[chosen], special.stdtridf(0.975, ends))
+        return replace(self, dof=dof, is_bounded=True)
 
     def joint_dof(self) -> float:
         """Return the degrees of freedom of the rows' mean variance, which no rotation changes."""

@@ -201,7 +201,8 @@ def _by_expected_information(
         estimate, roots=Roots.joined([estimate.roots, *moved, estimate.roots]), unit=units
     )
     no_limit = np.where(np.isnan(errors.degrees), np.nan, np.inf)
-    return nodes, SatterthwaiteNodes(errors.step, lengths[-1] * axes[-1], no_limit, axes=axes)
+    along = SatterthwaiteNodes(errors.step, lengths[-1] * axes[-1], no_limit, axes=axes)
+    return nodes, replace(along, least_dof=errors.least_dof)
 
 
 def with_kenward_roger(

@@ -100,6 +100,7 @@ class Perturbations:
         # A fit that is too large to keep every node mostly has no need of them.
         keeps_all = problem.most_nodes > 2 * len(self.points) or least < MANY_DEGREES
         of_smooths = self.axes[likelihood.n_noise :][~problem.prior.of_groups]
+        between = [group.n_levels - 1 for group in problem.layout.plain_groups]
         return ClassicalEstimate(
             structure=problem.structure,
             weights=np.ones(1),
@@ -111,6 +112,9 @@ class Perturbations:
                 noise_changes=self.noise_changes,
                 degrees=degrees,
                 smooth_moves=np.pad(of_smooths, ((0, 0), (0, 1))),
+                least_dof=float(min([least, *between]))
+                if between or problem.layout.smooths
+                else None,
             ),
         )
 

@@ -13,13 +13,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Mask, Matrix, Vector
+from linbayes.common.arrays import Array, Mask, Matrix, Vector, row_squares
 from linbayes.core.latent.problem import HyperparameterDensity
 from linbayes.core.posterior.classical import ClassicalEstimate, SatterthwaiteNodes
 from linbayes.core.posterior.conditionals import Conditionals
 from linbayes.core.priors.groups import GroupPrior
 from linbayes.core.priors.learned import LearnedPrior
 from linbayes.core.priors.roots import LevelRoot, Roots
+from linbayes.core.summaries.layout import Layout
 
 MANY_DEGREES = 200  # of freedom, past which allowing for them widens an interval by under 1%
 _STEP = 0.01  # the share by which each change widens V, where it acts
@@ -126,7 +127,7 @@ def with_variance_errors(
     eigenvalues, axes = np.linalg.eigh(information)
     axes = axes / np.sqrt(np.maximum(eigenvalues, _LEAST_INFORMATION))
     roots = widened(estimate.roots, directions, amounts)
-    return ClassicalEstimate(
+    result = ClassicalEstimate(
         structure=problem.structure,
         weights=np.ones(1),
         dispersions=problem.dispersions(point[None]),
@@ -139,3 +140,13 @@ def with_variance_errors(
             axes=axes,
         ),
     )
+    return _with_least_dof(result, problem.layout) if beside_noise else result
+
+
+def _with_least_dof(result: ClassicalEstimate, layout: Layout) -> ClassicalEstimate:
+    """Note the degrees of freedom of the least known mean square, as a REML fit does."""
+    assert result.satterthwaite is not None
+    squares = row_squares(result.plain_roots[:, : layout.n_plain + 1]).T
+    between = (group.n_levels - 1 for group in layout.plain_groups)
+    least = float(min(*between, np.min(result.of_variances(squares).dof)))
+    return replace(result, satterthwaite=replace(result.satterthwaite, least_dof=least))

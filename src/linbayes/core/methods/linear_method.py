@@ -122,8 +122,8 @@ class LinearMethod(Method[RegressionFit]):
             sentences.append(
                 f"The rows of each {visits.subject} have an unstructured covariance (an MMRM). "
                 "Whether a visit is missed may depend on the subject's earlier responses, but not "
-                "on the missed one. A row is predicted from its own columns, and not from its "
-                "subject's other visits."
+                "on the missed one. A row is predicted from its own columns, unless predict is "
+                "given its subject's other visits as history."
             )
         if self.se is not None:
             sentences.append(

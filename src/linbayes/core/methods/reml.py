@@ -98,7 +98,7 @@ class RestrictedLikelihood(LinearMethod):
         return [
             *scale_sentences(layout, "maximise the restricted likelihood"),
             *([f"The log of the noise sd follows {self.noise}."] if self.noise else []),
-            _errors_sentence(fit, self.errors),
+            *([] if self.sandwiched else [_errors_sentence(fit, self.errors)]),
             *super().describe(fit, layout),
         ]
 
@@ -180,7 +180,7 @@ class RestrictedLikelihood(LinearMethod):
 
     def _adjusts(self, layout: Layout, degrees: Vector) -> bool:
         """Say whether its errors are Kenward and Roger's: as asked, or for a small MMRM."""
-        if self.errors != "auto" or layout.visits is None:
+        if self.errors != "auto" or layout.visits is None or self.sandwiched:
             return self.errors == KENWARD_ROGER
         least = np.nanmin(degrees[layout.reported], initial=np.inf)
         return bool(least < _DEGREES_FOR_EACH_VISIT * len(layout.visits.labels))

@@ -50,9 +50,9 @@ def require_beside_visits(method: Method[Any], layout: Layout) -> None:
             f"{name} learns the noise at each visit, so it can't go with {option}. Drop {option}, "
             f"or {instead}."
         )
-    if method.asks_for_sandwich or rows.sampled:
+    if rows.survey_strata or rows.sampled:
         raise InputError(
-            f"{name} has no robust, clustered or survey errors, and takes no sampling weights. For "
+            f"{name} has no survey errors, and takes no sampling weights. For "
             f"those, drop it and give cluster={quoted(visits.subject)}."
         )
     if rows.subject:

@@ -47,6 +47,7 @@ class SatterthwaiteNodes:
     # Columns that Kenward and Roger's adjustment adds to the first node's root. The second node is
     # then the estimate without them, from which the steps start.
     kenward_roger: Matrix | None = None
+    least_dof: float | None = None  # of any mean square, where there is noise beside the groups
 
     @property
     def start(self) -> int:
@@ -180,14 +181,30 @@ class ClassicalEstimate(GaussianMixture):
         changes = errors.squares * np.sqrt(2 / dof)[:, None]
         return replace(Satterthwaite.of(errors.squares[:, 0], changes, np.zeros(1)), dof=dof)
 
+    def _with_effects(self, errors: Mixture, weights: Sequence[Array]) -> Mixture:
+        """Bound the tails of the sums that have any of these weights on the groups' effects.
+
+        A group's variance is a difference of mean squares, so its error can be many times its size.
+        Satterthwaite's one degree of freedom then makes a mean less certain than a new response.
+        A smooth's variance does the same, so with no groups every sum is bounded.
+        """
+        nodes = self.for_errors.satterthwaite
+        least = None if nodes is None else nodes.least_dof
+        if least is None or self.imputations or not isinstance(errors, Satterthwaite):
+            return errors
+        by_grouping = [each.any(axis=tuple(range(1, each.ndim))) for each in weights]
+        chosen = np.any(by_grouping, axis=0) if by_grouping else np.ones(len(errors.dof), bool)
+        return errors.as_differences(least, chosen)
+
     def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:
         errors = GaussianMixture.of_rows(self.for_errors, rows, centre, intercept)
+        errors = self._with_effects(errors, [group.z for group in rows.groups])
         if self.studies is None:
             return errors
         return self._with_new_studies(errors, self._new_rows(0, rows.groups[0])[1].any(axis=1))
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        errors = GaussianMixture.of_sums(self.for_errors, dense, groups)
+        errors = self._with_effects(GaussianMixture.of_sums(self.for_errors, dense, groups), groups)
         if self.studies is None:
             return errors
         of_new_levels = groups[0][:, :, self.structure.n_levels[0] :]

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Matrix, Numbers, Vector
+from linbayes.common.arrays import Array, Mask, Matrix, Numbers, Vector
 from linbayes.core.integration.mixture import Mixture, Satterthwaite
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.visits import VisitRows
@@ -31,6 +31,26 @@ class VisitCovariance:
         if rows.visits is None:
             return float(variances.mean())
         return np.append(variances, np.nan)[rows.visits.visits]
+
+    def precisions(self, seen: Mask) -> Array:
+        """Return the precision of the visits that each row of `seen` marks, padded with zeros."""
+        patterns, places = np.unique(seen, axis=0, return_inverse=True)
+        pairs = patterns[:, :, None] & patterns[:, None]
+        padded = np.where(pairs, self.matrix, np.eye(len(self.matrix)))
+        return np.asarray((np.linalg.inv(padded) * pairs)[places.ravel()])
+
+    def of_contrasts(
+        self, errors: Mixture, weights: Matrix, inflation: Vector
+    ) -> tuple[Mixture, Vector]:
+        """Return what `of_sums` does, for weighted sums of one subject's visits.
+
+        Weights that were themselves estimated leave fewer degrees of freedom, by `inflation`.
+        """
+        variances = np.einsum("ri,ij,rj->r", weights, self.matrix, weights)
+        if self.changes is not None:
+            changes = np.einsum("ri,aij,rj->ra", weights, self.changes, weights, optimize=True)
+            errors = _with_noise_changes(errors, changes * (inflation**0.5 / variances)[:, None])
+        return errors, variances * inflation
 
     def with_noise_of_rows(self, errors: Mixture, rows: Block) -> Mixture:
         """Tell the rows' errors how well the variance at each one's visit is known."""
@@ -80,11 +100,8 @@ class VisitCovariance:
         If the model is right those are independent and standard normal, even after dropout.
         """
         subjects, count = rows.subject_numbers(), len(self.matrix)
-        table, seen = (
-            np.zeros((subjects.max() + 1, count)),
-            np.zeros((subjects.max() + 1, count), bool),
-        )
-        table[subjects, rows.visits], seen[subjects, rows.visits] = residuals, True
+        table = rows.by_subject(residuals, count)
+        seen = rows.by_subject(np.ones(len(residuals)), count) > 0
         padded = np.where(seen[:, :, None] & seen[:, None], self.correlations, np.eye(count))
         whitened = np.linalg.solve(np.linalg.cholesky(padded), table[:, :, None])
         return np.asarray(whitened[subjects, rows.visits, 0])

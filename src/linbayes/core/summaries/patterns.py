@@ -34,7 +34,7 @@ class PatternSums:
     @staticmethod
     def of(visits: Visits, parts: Sequence[tuple[VisitRows, Matrix]]) -> PatternSums:
         """Reduce some blocks of [columns, response]. A subject's rows may lie in any of them."""
-        places = _places(visits, [rows for rows, _ in parts])
+        places = places_of_rows(visits, [rows for rows, _ in parts])
         values = np.vstack([values for _, values in parts])
         bits = (places >= 0) @ (1 << np.arange(len(visits.labels)))
         order = np.argsort(bits, kind="stable")
@@ -94,7 +94,7 @@ class PatternSums:
         return np.asarray(by_pattern.sum(axis=1) / 2)
 
 
-def _places(visits: Visits, parts: Sequence[VisitRows]) -> Indices:
+def places_of_rows(visits: Visits, parts: Sequence[VisitRows]) -> Indices:
     """Return each subject's row at each visit, or -1. Subjects are in the order of their labels."""
     present = sorted(set().union(*(rows.subjects.present() for rows in parts)))
     numbers = {label: number for number, label in enumerate(present)}

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Mask
+from linbayes.common.arrays import Array, Indices, Mask
 from linbayes.common.columns import Categories
 from linbayes.errors import InputError
 
@@ -49,3 +49,10 @@ class VisitRows:
         codes = self.subjects.codes
         distinct = np.where(codes < 0, -1 - np.arange(len(codes)), codes)
         return np.unique(distinct, return_inverse=True)[1]
+
+    def by_subject(self, values: Array, n_visits: int) -> Array:
+        """Arrange the rows' values by subject and visit, with zeros at the missed visits."""
+        subjects = self.subject_numbers()
+        table = np.zeros((subjects.max() + 1, n_visits, *values.shape[1:]))
+        table[subjects, self.visits] = values
+        return table

@@ -38,7 +38,7 @@ class Remedy:
 
     def for_model(self, state: State) -> Remedy:
         """Return the remedy, with whatever else of this model's call must change for it to fit."""
-        if (visits := state.layout.visits) and self.options:
+        if (visits := state.layout.visits) and self.options.keys() - {"errors", "cluster"}:
             return Remedy(
                 advice=f"A transform of the response, as {visits.name} can't go with "
                 f"{listing(f'{name}={quoted(value)}' for name, value in self.options.items())}"

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
@@ -27,8 +28,9 @@ from linbayes.core.summaries.moments import check_square_fits
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import UsableRows
+from linbayes.model.data.subsample import all_rows
 from linbayes.model.subjects.adjoining import find_adjoining
-from linbayes.parallel.parts import Parts
+from linbayes.parallel.parts import LocalParts, Parts
 
 _FEW_CLUSTERS = 30
 _OF_LIKELIHOOD = ("log_likelihood", "reml_log_likelihood", "log_evidence", "aic", "bic")
@@ -198,6 +200,8 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         return fit  # it is exact, and its errors are zero by any rule
     reader = _UnitReader(design, row_design)
     pieces = rows.pieces(design, method.response_family)
+    if design.visits:  # a subject's rows may lie in any of them
+        pieces = LocalParts.of([all_rows(pieces, sys.maxsize, "A sandwich")])
     sampling = _sampling(reader, pieces, _outside(reader, rows), predictors[0])
     sandwiches = [Sandwich(fit, at, sampling) for at in range(len(predictors))]
     first = sandwiches[0]
@@ -211,7 +215,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
         _require_two_each(reader, first.n_sampled)
     nested = _nested_terms(first, reader, pieces)
     meats, texts = _meats(sandwiches, reader, nested)
-    from_design = row_design.sets_errors or reader.name or reader.rows_in_strata
+    from_design = row_design.sets_errors or reader.name or reader.rows_in_strata or design.visits
     dof = max(first.design_dof, 1.0) if from_design else None
     for sandwich, meat in zip(sandwiches, meats, strict=True):
         fit = sandwich.applied(fit, sandwich.covariance(meat), dof, design.layout)
@@ -261,17 +265,20 @@ def _meats(
     texts = []
     fit, design, row_design = first.fit, reader.design, reader.row_design
     if count := first.sums.n_alone:
+        unit = "subject" if design.visits else "row"
         texts.append(
-            f"Robust errors are undefined for {counted(count, 'row')} that alone fix a "
+            f"Robust errors are undefined for {counted(count, unit)} that alone fix a "
             "coefficient, so the model's own variance stands in there."
         )
     if not first.n_clusters:
         return meats, texts
     if first.n_clusters < _FEW_CLUSTERS and row_design.cluster:
+        instead = f"A group term, (1 | {reader.name}), suits few clusters better."
+        if design.visits and design.visits.subject_columns == [reader.name]:
+            instead = 'In place of cluster, errors="robust" suits few subjects better.'
         texts.append(
             f"{reader.name} has only {first.n_clusters} clusters. With fewer than {_FEW_CLUSTERS}, "
-            f"clustered errors tend to be too small. A group term, (1 | {reader.name}), suits few "
-            "clusters better."
+            f"clustered errors tend to be too small. {instead}"
         )
     residual_dof = fit.statistics(design.layout)[0].get("df_residual")
     surveyed = row_design.sampled or row_design.survey_strata

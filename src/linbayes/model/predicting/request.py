@@ -36,6 +36,7 @@ from linbayes.model.predicting.denied_means import (
     require_mean,
 )
 from linbayes.model.predicting.empty_groups import with_empty_groups_named
+from linbayes.model.predicting.history import History
 from linbayes.model.predicting.unseen import UnseenLevels
 from linbayes.model.responses.kind import FILLED_WIDTH, AnyKind
 from linbayes.model.responses.numbers import Numbers
@@ -65,6 +66,7 @@ class Request:
     since: str | None = None  # the column of times that the rows have already lasted
     worth: tuple[str, ...] = ()  # the predictors whose measurement is to be valued
     unseen: str | None = None  # what a row gets if a category's level is new: "null" or "average"
+    history: History | None = None  # the visits so far of the rows' subjects
     lift: bool = False  # counts and amounts are scored by deviance, Gini and their totals too
     only_ranks: bool = False  # no score is wanted but those that compare rows
     row_factors: Vector | None = None  # by class: they bring the rows being scored to the priors
@@ -95,6 +97,19 @@ class Request:
                 raise InputError('worth needs known levels. Give unseen="null" with it.')
             request = replace(request, unseen=unseen)
         return request if worth is None else replace(request, worth=_measurable(request, worth))
+
+    def given_history(self, history: Table, new: Table, *, total: bool) -> Request:
+        """Return the request for the `new` rows' visits, given their subjects' other ones."""
+        known = History.of(self.state, history, new)
+        if total or self.unseen == "average":
+            option = "total" if total else 'unseen="average"'
+            raise InputError(f"history can't go with {option}. Drop one or the other.")
+        if self.smearing is not None:
+            raise InputError(
+                "The noise of these logs is not Gaussian, so nothing says what history implies in "
+                "the original units. Leave units out, or fit the response itself."
+            )
+        return replace(self, history=known)
 
     @cached_property
     def response(self) -> AnyKind:
@@ -218,6 +233,8 @@ class Request:
     def predictives(self, rows: Block) -> list[Predictive]:
         """Return each response's distribution, in the answers' units, mixed over missing values."""
         fit = of_numbers(self.state.fit)
+        if self.history is not None and len(rows):
+            return self.in_units([self.history.predictive(rows)])
         if rows.incomplete is None:
             return self.in_units(fit.predictives(rows))
         versions, shares = self._imputed(rows)

@@ -220,6 +220,8 @@ class Averaging:
             raise self.rows.none_left()
         orders = self.table.schema.orders
         declared = design.levels.get(name, orders.get(name, ()))
+        if design.visits and name == design.visits.column:
+            declared = design.visits.levels
         if name in self.calendar:
             declared = self.calendar[name].levels
         in_order = dict.fromkeys([*map(label_of, declared), *sorted_labels(labels)])

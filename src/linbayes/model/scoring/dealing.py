@@ -83,10 +83,10 @@ class Clusters:
         """
         row_design, new_rows = rows.row_design, state.fit.new_rows
         labels_of: Callable[[Chunk], Categories] = row_design.clusters_of
-        if visits := state.design.visits:
+        if not (row_design.cluster and new_rows and new_rows.new_clusters):
+            if (visits := state.design.visits) is None:
+                return None
             labels_of = visits.subjects_of
-        elif not (row_design.cluster and new_rows and new_rows.new_clusters):
-            return None
         labels = rows.parts.fold(lambda chunk: labels_of(chunk).present(), operator.or_)
         return Clusters(labels_of, {label: k for k, label in enumerate(sorted(labels or ()))})
 

@@ -184,6 +184,7 @@ class SatterthwaiteRecord(Record):
     and `smooth_changes` are those of the noise's log variance and each smooth's sd along them.
     With `tests_by_axis`, an F test has lmerTest's degrees of freedom. With `kenward_roger`, the
     first component's root has those further columns, and the differences are from the second.
+    `least_dof` is that of the least known mean square, which bounds the tails of groups' effects.
     """
 
     holds = "linbayes.core.posterior.classical:SatterthwaiteNodes"
@@ -200,6 +201,7 @@ class SatterthwaiteRecord(Record):
     tests_by_axis: bool
     axes: Floats | None = None
     kenward_roger: Floats | None = None
+    least_dof: float | None = None
 
 
 class KnappHartungRecord(Record):
