@@ -136,6 +136,9 @@ def test_a_number_outside_us_is_a_slope(name):
     between = data[:2].with_columns(week=2.5)
     found, names = model.predict(between), ("mean", "mean_lower", "mean_upper")
     same_tables(found[names], expected.predict(between)[names], 1e-5)
+    close(model.scorer()(between.row(0, named=True)), found["mean"][0])
+    drawn = [lb.plot.curve(m, data, "week", ax=Figure().subplots()) for m in (model, expected)]
+    assert all(ax.get_xlabel() == "week" and ax.lines for ax in drawn)
     assert found["lower"].is_null().all() and found["std"].is_null().all()
     with pytest.raises(lb.InputError, match="its noise is not"):
         model.predict(between, total=True)

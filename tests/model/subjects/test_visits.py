@@ -60,6 +60,7 @@ def test_any_other_changing_column_is_borrowed_from_like_subjects_and_named():
     with pytest.warns(lb.DataWarning, match="Nothing says what dose would have been"):
         found = model.means(None, data, by="arm")
     close(found["estimate"], model.means(None, whole, by="arm")["estimate"], 0, 0.02)
+    same_tables(model.effects("dose", data, at=[1, 2]), model.effects("dose", whole, at=[1, 2]))
 
 
 def test_a_repeated_row_is_named_where_it_keeps_missed_visits_out():

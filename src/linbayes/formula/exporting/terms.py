@@ -134,6 +134,8 @@ def is_usable(row: Row) -> Expression:
     """Return the condition that `predict` has an answer for the row, by its cells alone."""
     design = row.design
     terms = [term for node, term in design.factors.items() if not node.is_grouping]
+    if design.visits and design.visits.in_formula:  # a slope has a mean between the visits too
+        terms = [term for term in terms if not term.node.is_visits]
     categories = [term for term in terms if isinstance(term, Category)]
     # A known level is a cell that is present.
     labelled = [term.node.labelled_part for term in categories]

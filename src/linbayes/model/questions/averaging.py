@@ -152,7 +152,7 @@ class Averaging:
             elif name in self.by:
                 raise InputError(f"by={quoted(name)} needs a table that has its dates.")
         optional = [name for name in state.fillable if name not in self.by]
-        self.rows = one_row_for_each_subject(state, table, read, optional, needed=self.by)
+        self.rows = one_row_for_each_subject(state, table, read, optional, self.by, set_columns)
         if optional:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)

@@ -90,16 +90,18 @@ def one_row_for_each_subject(
     kinds: Mapping[str, Kind],
     optional: Sequence[str],
     needed: Sequence[str] = (),
+    set_columns: Sequence[str] = (),
 ) -> UsableRows:
     """Return the usable rows to average over, which are each subject's first, or all its visits.
 
     They may lack the `optional` columns and those that the formula fills, but never `needed`.
+    The caller is to give the `set_columns` values of its own.
     """
     design, kinds = state.design, _first_span_kinds(state, table) | dict(kinds)
     row_design, nullable = state.row_design.within(kinds), design.nullable.without(needed)
     rows = UsableRows(table, kinds, row_design, optional=optional, nullable=nullable)
     if design.visits:
-        return at_every_visit(design.visits, rows)
+        return at_every_visit(design.visits, rows, set_columns)
     if not (subject := row_design.subject):
         return rows
     rows.keep()

@@ -24,7 +24,7 @@ from linbayes.parallel.parts import LocalParts
 _FEWEST_ALIKE = 2  # subjects for each value of a column, on average, if it is to say who is alike
 
 
-def at_every_visit(term: VisitTerm, rows: UsableRows) -> UsableRows:
+def at_every_visit(term: VisitTerm, rows: UsableRows, set_columns: Sequence[str]) -> UsableRows:
     """Give each subject a row at each visit that any of these rows has.
 
     Rows that name no subject, or that repeat a subject's visit, are a grid and stand as they are.
@@ -44,7 +44,7 @@ def at_every_visit(term: VisitTerm, rows: UsableRows) -> UsableRows:
     n_visits = visits.max() + 1
     counts = np.bincount(subjects * n_visits + visits, minlength=(subjects.max() + 1) * n_visits)
     if counts.max() == 1:
-        table = _completed(table, subjects, visits, term.column)
+        table = _completed(table, subjects, visits, term.column, set_columns)
     elif counts.min() == 0:
         repeat = int(counts[subjects * n_visits + visits].argmax())
         text = (
@@ -89,7 +89,9 @@ def _turns(table: Chunk, subjects: Indices) -> Indices:
     return turns[order.argsort()]
 
 
-def _completed(table: Chunk, subjects: Indices, visits: Indices, of_visits: str) -> Chunk:
+def _completed(
+    table: Chunk, subjects: Indices, visits: Indices, of_visits: str, set_columns: Sequence[str]
+) -> Chunk:
     """Add a row for each visit that a subject missed.
 
     It has the subject's own value in a column that never changes within a subject. In any other,
@@ -118,7 +120,8 @@ def _completed(table: Chunk, subjects: Indices, visits: Indices, of_visits: str)
     every, columns, guessed = np.arange(len(table)), {}, []
     like = gaps.nearest_lenders(traits)
     for name, column in changing.items():
-        if (lenders := gaps.certain_lenders(_numbered(column), traits)) is None:
+        lenders = gaps.certain_lenders(_numbered(column), traits)
+        if lenders is None and name not in set_columns:
             guessed.append(name)
         columns[name] = column[np.append(every, like if lenders is None else lenders)]
     if guessed:

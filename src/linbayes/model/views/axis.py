@@ -122,7 +122,8 @@ def _column_to_draw(state: State, sample: Sample, x: str | None) -> str:
 def continuous_columns(state: State, sample: Sample) -> list[str]:
     """Return the predictors that can be an axis, those that move the prediction most first."""
     design = state.design
-    unusable = {name for node in design.factors if node.makes_category for name in node.columns()}
+    labelled = (node for node in design.factors if node.makes_category and not node.is_visits)
+    unusable = {name for node in labelled for name in node.columns()}
     unusable |= design.predictors.keys() - design.moving
     numeric = (name for name, kind in design.predictors.items() if kind in ("number", "date"))
     names = [name for name in numeric if name not in unusable and np.ptp(sample[name]) > 0]
