@@ -100,8 +100,13 @@ class Residuals:
     def _weighted(self, columns: Matrix) -> Matrix:
         return columns * (self.sharpness * np.sqrt(self.counts))[:, None]
 
-    def span(self, columns: Matrix) -> Matrix:
-        """Return an orthonormal basis of a constant and these columns, weighted for `pattern`."""
+    def span(self, columns: Matrix, *, has_level: bool = True) -> Matrix:
+        """Return an orthonormal basis of a constant and these columns, weighted for `pattern`.
+
+        Without `has_level`, the constant is left out.
+        """
+        if not has_level:
+            return orth(self._weighted(columns / or_one(column_norms(columns))), 1e-9)
         centred = columns - columns.mean(axis=0)
         constant = np.full(len(self.z), len(self.z) ** -0.5)
         standardised = np.column_stack([constant, centred / or_one(column_norms(centred))])

@@ -9,6 +9,7 @@ import numpy as np
 from linbayes.common.arrays import Matrix
 from linbayes.common.columns import Categories
 from linbayes.errors import listing
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.expressions import column_node
 from linbayes.formula.terms.group import GroupTerm
 from linbayes.model.diagnostics.examination import SHARE, Examination
@@ -25,12 +26,17 @@ def curve(exam: Examination) -> Finding | None:
     names = [name for name in exam.numbers if name not in exam.design.smoothed]
     if not names:
         return None
-    given = exam.residuals.span(exam.plain_columns)
+    # A curve may have no level of its own, as one that starts from 0, and can then miss that too.
+    layout = exam.state.layout
+    is_whole = not layout.has_scales and exam.plain_columns.shape[1] == layout.n_plain
+    may_miss_level = isinstance(exam.design, CurveDesign) and is_whole
+    given = exam.residuals.span(exam.plain_columns, has_level=not may_miss_level)
+    level = np.ones((len(exam.counts), int(may_miss_level)))
     evidence = [
         exam.evidence(
             name,
             f"{exam.subject} bends with {name} in a way that the model misses",
-            exam.residuals.pattern(exam.bends(name, 4), given, robust=True),
+            exam.residuals.pattern(np.hstack([level, exam.bends(name, 4)]), given, robust=True),
         )
         for name in names
     ]

@@ -134,7 +134,10 @@ def _position(low: float, high: float, unit: float, least_sd: float = 0.0) -> Pl
 
 def _half_dose(low: float, high: float) -> Plausible:
     """Describe the log of the dose at which a curve is halfway."""
-    return _position(low - 0.5, high + 0.5, 1.0, least_sd=math.log(10.0))
+    plausible = _position(low - 0.5, high + 0.5, 1.0, least_sd=math.log(10.0))
+    if high - low < 1:  # that grid would step over so narrow a range of doses
+        return plausible._replace(grid=np.append(plausible.grid, _position(low, high, 1.0).grid))
+    return plausible
 
 
 def _steepness(usual: float) -> Plausible:

@@ -17,18 +17,19 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Array, Indices, Matrix, Vector, dense, row_squares
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, dense, row_squares
 from linbayes.core.factors.structure import indicator
+from linbayes.core.families.curves.named import NamedCurve
 from linbayes.core.families.curves.tangent import CurveBlock, CurvePoint
 from linbayes.core.families.family import Family, Responses
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.families.normal import Normal
+from linbayes.core.families.student import StudentT
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.latent.criterion import Bayes
 from linbayes.core.methods.aliased import further_rows
-from linbayes.core.methods.curves.priors import CurvePrior, log_density
+from linbayes.core.methods.curves.priors import CurvePrior
 from linbayes.core.methods.curves.rows import CurveRows
-from linbayes.core.methods.curves.search import Penalty
 from linbayes.core.methods.default_rules import FLAT_NOISE
 from linbayes.core.methods.latent_prior import summarise_columns, with_smooths_and_shift
 from linbayes.core.priors.learned import DensePrior, LearnedPrior, weak_prior
@@ -99,6 +100,11 @@ class CurveDensity:
         return np.concatenate([curve.owners, *(np.repeat(o, b.shape[1]) for o, b in pairs)])
 
     @cached_property
+    def _mode(self) -> Vector:
+        """The coefficients and the effects at the tangent's point."""
+        return np.concatenate([self.point.coefficients, *(b.ravel() for b in self.point.effects)])
+
+    @cached_property
     def bent(self) -> Indices:
         """The places of the plain coefficients that are outer."""
         curve = self.rows.curve
@@ -120,10 +126,6 @@ class CurveDensity:
         """Whether the inner coefficients are exactly Gaussian, given the outer ones."""
         is_linear = np.isin(self._owners[self.inner], self.rows.curve.function.linear).all()
         return bool(is_linear) and type(self.family) is Normal
-
-    @cached_property
-    def _penalty(self) -> Penalty:
-        return self.prior.penalty
 
     @cached_property
     def learned(self) -> LearnedPrior | None:
@@ -268,7 +270,7 @@ class CurveDensity:
         if roots is not None:
             precision = roots.swapaxes(1, 2) @ precision @ roots
             natural = np.einsum("ni,nij->nj", natural, roots)
-        prior, n_linear = self._penalty, self.rows.curve.n_plain - len(self.bent)
+        prior, n_linear = self.prior.envelope, self.rows.curve.n_plain - len(self.bent)
         of_linear = prior.rows[:, self.inner[:n_linear]]
         precision[:, :n_linear, :n_linear] += of_linear.T @ of_linear
         targets = prior.target - coefficients[:, self.bent] @ prior.rows[:, self.bent].T
@@ -283,8 +285,7 @@ class CurveDensity:
 
     def at(self, outer: Matrix, normals: Matrix) -> Points:
         """Return the points that have these outer coordinates, and these inner standard ones."""
-        table, point, curve = self._table, self.point, self.rows.curve
-        start = np.concatenate([point.coefficients, *(b.ravel() for b in point.effects)])
+        table, start, curve = self._table, self._mode, self.rows.curve
         coefficients = np.tile(start, (len(outer), 1))
         coefficients[:, self.bent] = outer[:, : len(self.bent)]
         with np.errstate(all="ignore"):  # a far point may overflow, and then has no weight
@@ -299,18 +300,43 @@ class CurveDensity:
             theta = self._theta(coefficients)
             eta = curve.function.eta(theta, list(table.inputs.T))
             logs = logs + family.log_likelihood(table.y, eta[None]) @ table.counts
-            logs += log_density(self._penalty, coefficients[:, : curve.n_plain])
+            logs += self.prior.log_density(coefficients[:, : curve.n_plain])
         if (mirrored := curve.function.mirrored) is not None:  # each curve is to count only once
             side = self._theta(start[None])[mirrored].mean()
             logs[theta[mirrored].mean(axis=1) * side < 0] = -np.inf
+        elif not isinstance(curve.function, NamedCurve) and curve.function.linear:
+            logs[self._is_turned(theta, self._theta(start[None]))] = -np.inf
         return Points(coefficients, np.where(np.isfinite(logs), logs, -np.inf))
+
+    def _is_turned(self, theta: Array, at_mode: Array) -> Mask:
+        """Mark the points at which a written curve's linear terms have swapped, or changed sign.
+
+        Those belong to a mirror image of the mode, as when two exponentials trade their rates.
+        """
+        function, inputs = self.rows.curve.function, list(self._table.inputs.T)
+        own, first = (function.tangent(t, inputs)[1][[*function.linear]] for t in (theta, at_mode))
+        with np.errstate(all="ignore"):
+            return np.asarray(np.linalg.slogdet(own.swapaxes(0, 1) @ first[:, 0].T)[0] < 0)
+
+    def _first_family(self, family: Family) -> Family:
+        """Return the likelihood of the first step, which for Student noise has the mode's weights.
+
+        Until the inner coefficients have followed the outer ones, any row may look like an outlier.
+        """
+        if not isinstance(family, StudentT):
+            return family
+        table = self._table
+        eta = self.rows.curve.function.eta(self._theta(self._mode[None]), list(table.inputs.T))
+        return Normal().at(1 / family.irls(table.y, eta)[1], "irls")
 
     def _place_inner(
         self, coefficients: Matrix, family: Family, roots: Array | None, normals: Matrix
     ) -> Vector:
         """Set the inner coefficients, and return the log of u's prior times the map's Jacobian."""
-        for is_last in (True,) if self.is_exact else (False, False, True):
-            lower, whitened = self._conditional(coefficients, family, roots)
+        families = [family] if self.is_exact else [self._first_family(family), family, family]
+        for number, of_step in enumerate(families, start=1):
+            is_last = number == len(families)
+            lower, whitened = self._conditional(coefficients, of_step, roots)
             u = _solved(
                 lower.swapaxes(1, 2)[:, ::-1, ::-1], (whitened + is_last * normals)[:, ::-1]
             )[:, ::-1]

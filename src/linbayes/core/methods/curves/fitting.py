@@ -1,7 +1,8 @@
 """Fitting a curve by any family's own method.
 
 1. A named curve finds its start in the rows, and a written one has the user's.
-2. A safe search finds the plain coefficients. A Bayesian one has their prior.
+2. A safe search finds the plain coefficients. A Bayesian one has their prior. Under Student noise,
+   these two steps see the rows without their outliers.
 3. With groups or smooths, quick Gaussian fits on the tangent design find those too.
 4. The method fits the tangent design, and again from its own estimate until that stays put.
 5. A small posterior that the curve bends is replaced by an importance sample.
@@ -21,14 +22,25 @@ from linbayes.common.arrays import Vector, or_one, row_squares
 from linbayes.core.families.curves.named import NamedCurve
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.families.gaussian import Gaussian
+from linbayes.core.families.student import StudentT
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import linear
+from linbayes.core.methods.curves.origins import (
+    carried_back,
+    first_time,
+    from_first_time,
+    require_known_lapse,
+    require_near_origin,
+    require_possible_origin,
+)
+from linbayes.core.methods.curves.outliers import student_mode, without_outliers
 from linbayes.core.methods.curves.plateaus import with_plateau_notices
 from linbayes.core.methods.curves.priors import CurvePrior, Stated
+from linbayes.core.methods.curves.refusals import require_agreement, require_inside, require_sound
 from linbayes.core.methods.curves.rows import CurveRows
-from linbayes.core.methods.curves.search import TIGHT, Result, Search
+from linbayes.core.methods.curves.search import TIGHT, Result, Search, Trial
 from linbayes.core.methods.curves.settling import QuickEstimate, point_of, settled
-from linbayes.core.methods.curves.starts import SelfStart
+from linbayes.core.methods.curves.starts import SelfStart, written_start
 from linbayes.core.methods.method import Method
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.stated import Prior
@@ -42,6 +54,9 @@ _ROUGH = 1e-6  # of a search that only starts another
 _NAMED = 1e-12  # a named curve is well conditioned, so a millionth of an error is near enough
 _MOST_QUICK_ROUNDS, _MOST_ROUNDS = 100, 40
 _MOST_WIDENINGS = 5
+# A mode is poor if it leaves this share of the response's squares, or lies this many squared errors
+# from the rows' own best. A few steps then seek a fit that is better by a χ² beyond chance.
+_CLOSE, _HELD, _FEW_STEPS, _FAR_BETTER = 0.1, 4.0, 40, 20.0
 _STANDARD_ERRORS = 10.0  # the least sd of a written curve's default prior
 # The statistics that compare a tangent design with one that has no columns, and so mean nothing.
 _OF_TANGENT = ("r_squared", "adj_r_squared", "pseudo_r_squared", "f_", "lr_", "null_")
@@ -71,8 +86,16 @@ def fit_curve(
     with source.blas_threads():
         _require_enough_rows(rows)
         is_named = isinstance(rows.curve.function, NamedCurve)
-        found = _named(rows, start) if is_named else _written(rows, start)
-        fit, point = _Fitter(rows, found.prior).fitted(found.point)
+        has_outliers = isinstance(method.response_family, StudentT)
+        require_near_origin(rows)
+        usual = without_outliers(rows, start) if has_outliers else rows
+        point, prior = _named(usual, start) if is_named else _written(usual, start)
+        if has_outliers and prior is not None:
+            rows, point = student_mode(rows, usual, point, prior)
+        fit, point = _Fitter(rows, prior).fitted(point)
+        if rows.layout.has_scales:  # whose effects the search has not seen
+            require_agreement(usual, point)
+            require_known_lapse(rows, fit, point, prior)
         fit = with_plateau_notices(rows, fit, point) if is_named else fit
     return fit, point, rows.tangent(point)
 
@@ -91,16 +114,18 @@ def _stated(rows: CurveRows, point: CurvePoint) -> Stated | None:
     return Stated.of(prior, rows, point) if isinstance(prior, Prior) else None
 
 
-def _searched(search: Search, starts: list[CurvePoint], remedy: str) -> Result:
+def _searched(search: Search, starts: list[CurvePoint]) -> Result:
     """Search from some points. If it only starts another fit, it need not find a finite best."""
-    result = search.best(starts)
+    rows, result = search.rows, search.best(starts)
     if result is None:
         raise UndefinedStart(starts[-1])
-    is_named = isinstance(search.rows.curve.function, NamedCurve)
-    only_starts = search.rows.layout.has_scales or (is_named and search.penalty is not None)
+    if search.penalty is None and not (rows.layout.has_scales and result.is_sound):
+        require_agreement(rows, result.last.point)
+    is_named = isinstance(rows.curve.function, NamedCurve)
+    only_starts = rows.layout.has_scales or (is_named and search.penalty is not None)
     if only_starts and not (result.is_sound or result.first.confounded.any()):
         return replace(result, last=result.first)
-    search.require_sound(result, remedy)
+    require_sound(result)
     return result
 
 
@@ -108,33 +133,43 @@ def _named(rows: CurveRows, start: Mapping[str, float]) -> _Found:
     """Start a named curve from the rows, whose ranges give its default prior too."""
     self_start = SelfStart.of(rows)
     starts = self_start.points(start)
-    if rows.method.bayesian:
-        centres, sds = self_start.each("centre"), self_start.each("sd")
-        prior = CurvePrior.of(rows, starts[0], centres, sds, _stated(rows, starts[0]))
+    if not rows.method.bayesian:
+        tolerance = _ROUGH if rows.layout.has_scales else _NAMED
+        return _Found(_searched(Search(rows, None, tolerance), starts).last.point)
+    centres, sds = self_start.each("centre"), self_start.each("sd")
+    prior = CurvePrior.of(rows, starts[0], centres, sds, _stated(rows, starts[0]))
+    found = _late_decay(rows, starts, prior) if first_time(rows) else _mode(rows, starts, prior)
+    if not rows.layout.has_scales:
+        require_agreement(rows, found.point)
+    return found
+
+
+def _late_decay(rows: CurveRows, starts: list[CurvePoint], prior: CurvePrior) -> _Found:
+    """Find the mode of a decay whose rows don't begin at 0."""
+    own = rows.curve.parameters[0].plain
+    if prior.stated is not None and prior.stated.is_named[own].any():
         return _mode(rows, starts, prior)
-    function = self_start.function
-    example = f"{function.name}(x, {next(iter(function.levels))}=0)"
-    remedy = (
-        f"Fix a parameter that the rows don't show, as in {example}, add rows where the curve is "
-        "unseen, or use a Bayesian model."
-    )
-    tolerance = _ROUGH if rows.layout.has_scales else _NAMED
-    return _Found(_searched(Search(rows, None, tolerance), starts, remedy).last.point)
+    if rows.link != "identity":  # in logs, a prior at 0 is as weak as one at the first time
+        found = _mode(rows, starts, prior)
+        require_possible_origin(rows, found.point, _named(from_first_time(rows), {}).point)
+        return found
+    point, free = _mode(rows, starts, prior.without_initial(rows.curve))
+    assert free is not None
+    root = free.default_root.copy()  # with any widening of the other parameters
+    root[own] = prior.default_root[own]
+    best = Search(rows, free.penalty).trial(point)
+    carried = carried_back(rows, best, replace(prior, default_root=root))
+    return _Found(*carried) if carried else _mode(rows, starts, prior)
 
 
 def _written(rows: CurveRows, start: Mapping[str, float]) -> _Found:
     """Search from the user's start. The best fit gives each parameter its unit and its prior."""
     curve, bayesian = rows.curve, rows.method.bayesian
-    values = np.array([start[name] for name in curve.function.names], float)
-    # From an origin of 0, a parameter keeps its digits however far it shrinks.
-    first = rows.point(0 * values, np.ones(len(values)))
-    first.coefficients[: curve.n_plain] = values @ curve.constants
+    first = written_start(rows, start)
     stated = _stated(rows, first)
     tolerance = _ROUGH if bayesian or rows.layout.has_scales else TIGHT
     search = Search(rows, stated.penalty if stated else None, tolerance)
-    remedy = "Try another start, drop a parameter that the rows don't show"
-    remedy += ", or state a prior for it." if bayesian else ", or add rows where it matters."
-    result = _searched(search, [first], remedy)
+    result = _searched(search, [first])
     point = _rebased(curve, result.last.point)
     if not (bayesian or rows.layout.has_scales):
         return _Found(point)
@@ -166,13 +201,36 @@ def _parameter_sums(
 
 def _mode(rows: CurveRows, starts: list[CurvePoint], prior: CurvePrior) -> _Found:
     """Find the posterior mode, under a prior that is widened wherever the rows overrule it."""
+    last, prior = _widening(rows, starts, prior)
+    if (better := _far_better(last, starts)) is not None:
+        last, prior = _widening(rows, [better, last.point], prior.widened(better) or prior)
+    return _Found(last.point, prior)
+
+
+def _widening(
+    rows: CurveRows, starts: list[CurvePoint], prior: CurvePrior
+) -> tuple[Trial, CurvePrior]:
     for _ in range(_MOST_WIDENINGS):
-        search = Search(rows, prior.penalty, _ROUGH**2)
-        point = _searched(search, starts, "Try another start, or state a prior.").last.point
-        if (wider := prior.widened(point)) is None:
+        last = _searched(Search(rows, prior.penalty, _ROUGH**2), starts).last
+        if (wider := prior.widened(last.point)) is None:
             break
-        prior, starts = wider, [point]
-    return _Found(point, prior)
+        prior, starts = wider, [last.point]
+    return last, prior
+
+
+def _far_better(mode: Trial, starts: list[CurvePoint]) -> CurvePoint | None:
+    """Return a fit that the rows far prefer to a poor mode, if the prior has hidden one.
+
+    A prior can hold a search where the noise takes up all that the curve misses.
+    """
+    rows = mode.search.rows
+    search = Search(rows, None, _ROUGH, _FEW_STEPS)
+    held = replace(mode, search=search)
+    is_close = rows.link == "identity" and held.sums.loss < _CLOSE * rows.ranges.squares[0] / 2
+    if (is_close and held.distance < _HELD) or (result := search.best(starts)) is None:
+        return None
+    gain = 2 * (held.sums.loss - result.last.sums.loss) / result.last.dispersion
+    return result.last.point if gain > _FAR_BETTER + 2 * rows.curve.n_plain else None
 
 
 def _rebased(curve: Curve, point: CurvePoint) -> CurvePoint:
@@ -234,6 +292,8 @@ class _Fitter:
             if (fit := with_sample(rows, self._finished(point), estimate, self.prior)) is not None:
                 return fit, estimate
         point, distance = settled(rows, point, self._estimate, tolerance, _MOST_ROUNDS)
+        if self.prior is None:
+            require_inside(rows, point)
         if not distance <= 100 * tolerance:
             raise InputError(
                 "The fit didn't settle: its estimates keep moving, as the rows say too little of "

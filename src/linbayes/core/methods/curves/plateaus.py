@@ -9,9 +9,9 @@ from typing import NamedTuple, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Indices, Vector, or_one
+from linbayes.common.arrays import Array, Indices, Vector, or_one
 from linbayes.common.notices import Notice
-from linbayes.core.families.curves.named import Level, NamedCurve
+from linbayes.core.families.curves.named import Decay, Level, NamedCurve
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.methods.curves.rows import CurveRows, Working, cells_of
@@ -57,6 +57,12 @@ class _Seen(NamedTuple):
         return _Seen(self.cells | other.cells | both, self.squares + other.squares)
 
 
+def _progress(function: NamedCurve, point: CurvePoint, theta: Array, x: Vector) -> Array:
+    """Return the curve's shape at x. A decay with a fitted start counts from the first time."""
+    is_free = isinstance(function, Decay) and "initial" in function.names
+    return function.progress(theta, [x - point.input_ranges[0, 0] if is_free else x])[0]
+
+
 def _seen(
     working: Working,
     curve: Curve,
@@ -67,7 +73,7 @@ def _seen(
     rows, function = cast(CurveBlock, block), cast(NamedCurve, curve.function)
     theta, inputs = rows.theta(point), list(rows.inputs.T)
     with np.errstate(all="ignore"):
-        s, eta = function.progress(theta, inputs)[0], function.eta(theta, inputs)
+        s, eta = _progress(function, point, theta, inputs[0]), function.eta(theta, inputs)
         _, score, information = working.terms(rows, eta)
         change = eta - function.eta(theta, [point.input_ranges[0, 2:]])
         changes = np.array([information, information * change, information * change**2])
@@ -125,7 +131,7 @@ def _if_short(fit: CurveFit, row: CurveBlock, name: str) -> Iterator[float]:
     (predictor,) = fit.predictors()
     offsets = predictor.draws(_DRAWS, np.random.default_rng(0))[0]
     with np.errstate(all="ignore"):
-        s = function.progress(predictor.theta_at(row, offsets), list(row.inputs.T))[0]
+        s = _progress(function, row.fitted_point, predictor.theta_at(row, offsets), row.inputs[0])
     shares = function.levels[name].at_start + function.levels[name].rise * s
     low, median, high = np.quantile(shares, [_CHANCE, 0.5, 1 - _CHANCE])
     if low < _SHORT and high > _VAGUE * low:

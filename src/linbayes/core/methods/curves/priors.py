@@ -8,14 +8,14 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cached_property, partial
 from typing import cast
 
 import numpy as np
 from scipy.linalg import block_diag, solve_triangular
 
 from linbayes.common.arrays import Mask, Matrix, Vector, row_squares
-from linbayes.core.families.curves.tangent import CurveBlock, CurveParameter, CurvePoint
+from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurveParameter, CurvePoint
 from linbayes.core.methods.curves.rows import CurveRows
 from linbayes.core.methods.curves.search import Penalty
 from linbayes.core.priors.learned import weak_prior
@@ -25,6 +25,7 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.moments import summarise
 from linbayes.errors import InputError
 
+_FREE = 1e60  # times a prior's sd, which then holds nothing back
 _FAR = 2.0  # prior sds, past which the rows have overruled a default
 
 
@@ -106,11 +107,28 @@ class CurvePrior:
         unmixed = np.asarray(np.linalg.solve(mixing, np.column_stack([mean, root])))
         return unmixed[:, 0], _lower_root(unmixed[:, 1:])
 
-    @property
+    @cached_property
     def penalty(self) -> Penalty:
         mean, root = self.moments()
         inverse = solve_triangular(root, np.eye(len(mean)), lower=True, check_finite=False)
         return Penalty(inverse, inverse @ mean)
+
+    @property
+    def envelope(self) -> Penalty:
+        """A Gaussian that covers the prior, by which a sampler may be guided."""
+        return self.penalty
+
+    def log_density(self, coefficients: Matrix) -> Vector:
+        """Return the log density at rows of coefficients."""
+        rows, target = self.penalty
+        constant = np.log(rows.diagonal()).sum() - len(rows) * math.log(math.tau) / 2
+        return np.asarray(constant - row_squares(target - coefficients @ rows.T) / 2)
+
+    def without_initial(self, curve: Curve) -> CurvePrior:
+        """Return the prior with a decay's mean at 0 left free, however far from the rows it is."""
+        root = self.default_root.copy()
+        root[curve.parameters[0].plain] *= _FREE
+        return replace(self, default_root=root)
 
     def as_stated(self, layout: Layout) -> Prior:
         """Return it as a prior on the tangent design's terms, which any Bayesian method takes."""
@@ -150,10 +168,3 @@ def _root_of_terms(rows: CurveRows, parameter: CurveParameter, unit: float) -> M
 def _own_rows(columns: slice, block: Block) -> Block:
     x = cast(CurveBlock, block).own_x[:, columns]
     return Block(x, np.zeros((len(block), 1)), block.weight)
-
-
-def log_density(penalty: Penalty, coefficients: Matrix) -> Vector:
-    """Return the log density of a whole prior, which is triangular, at rows of coefficients."""
-    misses = penalty.target - coefficients @ penalty.rows.T
-    constant = np.log(penalty.rows.diagonal()).sum() - len(penalty.rows) * math.log(math.tau) / 2
-    return np.asarray(constant - row_squares(misses) / 2)

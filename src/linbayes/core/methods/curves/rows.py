@@ -9,7 +9,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from linbayes.common.arrays import Matrix, Vector
+from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.core.families.curves.function import LINKS
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurveLayout, CurvePoint
 from linbayes.core.families.family import Family
@@ -121,6 +121,9 @@ class CurveRows:
 
     source: Source
     method: Method[Any]
+    # Under Student noise: its likelihood, and the ranges that the rows have without their outliers.
+    own_working: Working | None = None
+    own_ranges: Ranges | None = None
 
     @property
     def layout(self) -> CurveLayout:
@@ -136,11 +139,17 @@ class CurveRows:
 
     @cached_property
     def working(self) -> Working:
-        return Working.of(self.method.response_family)
+        return self.own_working or Working.of(self.method.response_family)
 
     @cached_property
     def ranges(self) -> Ranges:
-        return self.source.fold(Ranges.of, Ranges.merge)
+        return self.own_ranges or self.source.fold(Ranges.of, Ranges.merge)
+
+    @property
+    def indicators(self) -> Indices:
+        """The places of the parameters' columns that mark categories."""
+        ranges = self.ranges
+        return np.flatnonzero(ranges.is_indicator * ranges.sds[1 : 1 + len(self.curve.owners)])
 
     @property
     def n(self) -> float:

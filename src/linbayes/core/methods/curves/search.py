@@ -21,7 +21,6 @@ from linbayes.common.arrays import EPS, Mask, Matrix, Vector, column_norms, or_o
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.methods.curves.rows import CurveRows, Working
 from linbayes.core.summaries.blocks import Block
-from linbayes.errors import InputError, listing
 
 _MOST_STEPS = 600
 _QUICK = 15  # steps, within which a search is not tried again in another way
@@ -183,6 +182,7 @@ class Search:
     rows: CurveRows
     penalty: Penalty | None = None
     tolerance: float = TIGHT
+    most_steps: int = _MOST_STEPS
 
     def trial(self, point: CurvePoint) -> Trial:
         work = partial(_sums, self.rows.working, self.rows.curve, point)
@@ -233,7 +233,7 @@ class Search:
         scale, n_rejected = here.lengths, 0
         radius = 10 * float(np.linalg.norm(here.factor[:, -1]))
         near = max(_NEAR, _LOSS_ROUNDING * self.rows.n)
-        for n_steps in range(_MOST_STEPS):
+        for n_steps in range(self.most_steps):
             if here.distance <= self.tolerance or n_rejected >= _MOST_REJECTED:
                 return Result(first, here, True, n_steps)
             is_near, dispersion = here.distance < near, here.dispersion
@@ -258,36 +258,7 @@ class Search:
             elif share > 0.75:
                 radius = max(radius, 2 * length)
             here = there if share > 1e-4 else here
-        return Result(first, here, here.distance < near, _MOST_STEPS)
-
-    def require_sound(self, result: Result, remedy: str) -> None:
-        """Refuse a search that found no unique and finite best, and name the parameters."""
-        if result.is_sound:
-            return
-        first, last, curve = result.first, result.last, self.rows.curve
-        names = np.array(self.rows.layout.names[: curve.n_plain])
-        if (first.confounded & last.confounded).any():
-            confounded = names[last.confounded].tolist()
-            if len(confounded) == 1:
-                raise InputError(
-                    f"The curve doesn't change with {confounded[0]} in these rows, so it can't be "
-                    "estimated. Drop it, or give it a start at which it has some effect."
-                )
-            raise InputError(
-                f"{listing(confounded)} can't be told apart: a change in one can be undone by the "
-                "others, in every row. Drop or fix one of them, or add rows at other values of "
-                "the curve's columns. Two like terms need different starts."
-            )
-        moves = (last.point.coefficients - first.point.coefficients)[: curve.n_plain]
-        travel = np.abs(moves) * first.lengths
-        chosen = np.flatnonzero(travel >= 0.2 * travel.max())
-        matrix, constant = curve.to_raw(last.point)
-        raw = matrix @ last.point.coefficients[: curve.n_plain] + constant
-        ends = [f"{names[at]} = {curve.reported_scales[at].inverse(raw[at]):.3g}" for at in chosen]
-        raise InputError(
-            f"The search ended at a bound, with {listing(ends)}: the fit keeps improving on the "
-            f"way there, so these rows have no best curve. {remedy}"
-        )
+        return Result(first, here, here.distance < near, self.most_steps)
 
 
 def _damped_step(factor: Matrix, scale: Vector, is_free: Mask, radius: float) -> Vector:

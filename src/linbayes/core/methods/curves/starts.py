@@ -23,6 +23,7 @@ from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
 _BINS = 64
+_CROWDED = 0.505  # the share of the rows in one bin, from which that is looked into
 _INSIDE = 0.02  # the share of its range by which a bounded level starts clear of its bound
 _LOGIT_SD = 3.0
 
@@ -75,17 +76,16 @@ class SelfStart:
         Values that the user has `given` are in the parameters' own units.
         """
         rows, function, curve = self.rows, self.function, self.rows.curve
-        indicators = np.flatnonzero(
-            rows.ranges.is_indicator * rows.ranges.sds[1:][: len(curve.owners)]
-        )
+        indicators = rows.indicators
         work = partial(_cells, function.of_doses, self.low, self.high, indicators, curve.n_plain)
         cells = list(rows.source.fold(work, _merged).values())
-        origin = self._best(np.sum([cell.by_bin for cell in cells], axis=0))
+        origin = self._best(by_bin := np.sum([cell.by_bin for cell in cells], axis=0))
         for name, value in given.items():
             origin[function.names.index(name)] = _on_scale(function, name, value)
         pooled = rows.point(origin, self.each("unit"))
+        closer = [] if given else self._closer(by_bin[0], pooled)
         if len(cells) == 1:
-            return [pooled]
+            return [pooled, *closer]
         sign = 0.0 if function.mirrored is None else float(np.sign(origin[function.mirrored]))
         enough = len(function.names) - 1
         by_cell = np.array(
@@ -104,7 +104,23 @@ class SelfStart:
             places = np.arange(curve.n_plain)[parameter.plain][is_category[parameter.plain]]
             roots = np.sqrt(weights)
             coefficients[places] = np.linalg.lstsq(roots * x[:, places], roots[:, 0] * gaps)[0]
-        return [replace(pooled, coefficients=coefficients), pooled]
+        return [replace(pooled, coefficients=coefficients), pooled, *closer]
+
+    def _closer(self, weights: Vector, pooled: CurvePoint) -> list[CurvePoint]:
+        """Return starts from the range of one bin, if a few far inputs have put most rows in it."""
+        if weights.max() < _CROWDED * weights.sum():
+            return []
+        function, curve = self.function, self.rows.curve
+        work = partial(_ends_of_bin, function.of_doses, self.low, self.high, int(weights.argmax()))
+        low, high = self.rows.source.fold(work, np.minimum) * [1, -1]
+        if not high - low > 1e-9 * max(abs(low), abs(high)):
+            return []
+        shapes = dict(zip(function.shapes, function.plausible(low, high), strict=True))
+        within = replace(self, low=low, high=high, plausible={**self.plausible, **shapes})
+        points = within.points({})
+        for point in points:  # all the starts share one origin, from which the prior is measured
+            point.coefficients[: curve.n_plain] += (point.origin - pooled.origin) @ curve.constants
+        return [replace(pooled, coefficients=point.coefficients) for point in points]
 
     def _best(self, by_bin: Matrix, sign: float = 0.0) -> Vector:
         """Return the parameters that fit some bins best. A `sign` is that of a mirrored slope."""
@@ -136,6 +152,16 @@ class SelfStart:
         if function.mirrored is not None and not sign and values["top"] < values["bottom"]:
             values |= {"top": values["bottom"], "bottom": values["top"], "slope": -values["slope"]}
         return _within_range(function, values, float(np.abs(y).max()))
+
+
+def written_start(rows: CurveRows, start: Mapping[str, float]) -> CurvePoint:
+    """Return the point that the user has given for a written curve."""
+    curve = rows.curve
+    values = np.array([start[name] for name in curve.function.names], float)
+    # From an origin of 0, a parameter keeps its digits however far it shrinks.
+    point = rows.point(0 * values, np.ones(len(values)))
+    point.coefficients[: curve.n_plain] = values @ curve.constants
+    return point
 
 
 def _plausible_level(rows: CurveRows, function: NamedCurve, name: str) -> Plausible:
@@ -201,16 +227,29 @@ def _within_range(function: NamedCurve, values: dict[str, float], largest: float
     return np.array([values[name] for name in function.names])
 
 
+def _binned(in_logs: bool, low: float, high: float, x: Vector) -> tuple[Vector, Indices]:
+    """Return some inputs on the scale of the bins, and the bin of each."""
+    with np.errstate(divide="ignore"):
+        x = np.log(x) if in_logs else x
+    # The ends and the usual fractions of the range lie within bins, and not at their edges.
+    places = (x - low) / (high - low) * (_BINS - 3) + 1.618
+    return x, np.clip(places, 0, _BINS - 1).astype(np.intp)
+
+
+def _ends_of_bin(in_logs: bool, low: float, high: float, number: int, block: Block) -> Vector:
+    """Return the least input in one bin, and minus the greatest."""
+    x, bins = _binned(in_logs, low, high, cast(CurveBlock, block).inputs[:, 0])
+    x = x[(bins == number) & (low <= x) & (x <= high)]
+    return np.array([x.min(initial=np.inf), (-x).min(initial=np.inf)])
+
+
 def _cells(
     in_logs: bool, low: float, high: float, indicators: Indices, n_plain: int, block: Block
 ) -> _Cells:
     """Sum a block's rows by cell and bin. Doses of 0 have a bin of their own."""
     rows = cast(CurveBlock, block)
     x = rows.inputs[:, 0]
-    with np.errstate(divide="ignore"):
-        shares = ((np.log(x) if in_logs else x) - low) / (high - low)
-    # The ends and the usual fractions of the range lie within bins, and not at their edges.
-    bins = np.clip(shares * (_BINS - 3) + 1.618, 0, _BINS - 1).astype(np.intp)
+    bins = _binned(in_logs, low, high, x)[1]
     keys, places = cells_of(rows.own_x[:, indicators])
     weight = np.ones(len(rows)) if rows.weight is None else rows.weight
     sums = [
