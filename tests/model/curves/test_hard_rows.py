@@ -113,13 +113,14 @@ def test_a_decay_has_one_half_life_from_any_origin(first, model):
         ("bayes-poisson", "poisson", None),
     ],
 )
-def test_a_late_decay_agrees_with_its_classical_twin(model, twin, parameters):
+def test_a_late_decay_agrees_with_its_classical_twin_from_0(model, twin, parameters):
     rng, x, g = np.random.default_rng(0), np.tile(TIMES, 5), np.repeat(range(5), 21)
     mean = 10 + (90 + 20 * g * bool(parameters)) * 2 ** (-x / 3)
     y = rng.normal(mean, 1) if parameters else rng.poisson(mean)
-    rows = {"x": x + 30, "g": g.astype(str), "y": y}
+    rows = {"g": np.array(list("abcde"))[g], "y": y}
     ours, theirs = (
-        lb.fit("y ~ decay(x)", rows, name, parameters=parameters) for name in (model, twin)
+        lb.fit("y ~ decay(x)", rows | {"x": x + first}, name, parameters=parameters)
+        for name, first in ((model, 30), (twin, 0))
     )
     part = {"part": "half_life"} if "half_life" in (parameters or {}) else {}
     assert_agree(ours.coefficients(**part)[-1:], theirs.coefficients(**part)[-1:], 0.3)
@@ -238,3 +239,8 @@ def test_an_inactive_drug_is_blamed_alone():
     with pytest.raises(lb.InputError, match=r"bound, with \w+: drug\[T.b\].*Leave its") as caught:
         lb.fit("y ~ hill(dose)", rows, "ols", parameters={"top": "~ drug", "ed50": "~ drug"})
     assert "Intercept" not in str(caught.value)
+
+
+def test_the_name_bayes_points_to_the_default_model():
+    with pytest.raises(lb.InputError, match=r'no model "bayes".*"auto".*bayes-linear'):
+        lb.fit("y ~ hill(dose)", DATA, "bayes")

@@ -255,6 +255,11 @@ def check_name(name: object) -> None:
         raise InputError(
             f'{name} is a link, and not a model. Give link="{name}" to logistic or bayes-logistic.'
         )
+    if isinstance(name, str) and name.casefold() in ("bayes", "bayesian"):
+        raise InputError(
+            f'There is no model {quoted(name)}. The default, "auto", is Bayesian: it is '
+            "bayes-linear for a number, and bayes-logistic for classes."
+        )
     if not isinstance(name, str) or name not in (*MODELS, "auto"):
         known = [*MODELS, "auto"]
         raise InputError(f"There is no model {quoted(name)}. {suggestion(str(name), known)}")

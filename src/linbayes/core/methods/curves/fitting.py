@@ -27,6 +27,7 @@ from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import linear
 from linbayes.core.methods.curves.origins import (
     carried_back,
+    count_from,
     first_time,
     from_first_time,
     require_known_lapse,
@@ -298,6 +299,7 @@ class _Fitter:
             raise InputError(
                 "The fit didn't settle: its estimates keep moving, as the rows say too little of "
                 "some parameter. Let fewer parameters vary, fix one, or try another start."
+                + (f" {count_from(first_time(rows))}" if first_time(rows) else "")
             )
         return self._finished(point), point_of(self.last, point)
 

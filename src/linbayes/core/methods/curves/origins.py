@@ -19,7 +19,7 @@ from linbayes.core.families.curves.named import Decay
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurvePoint
 from linbayes.core.fits.curves import CurveFit
 from linbayes.core.methods.curves.priors import CurvePrior
-from linbayes.core.methods.curves.rows import CurveRows
+from linbayes.core.methods.curves.rows import CurveRows, greater
 from linbayes.core.methods.curves.search import Penalty, Search, Trial
 from linbayes.core.methods.curves.starts import SelfStart
 from linbayes.core.summaries.blocks import Block
@@ -162,7 +162,7 @@ def carried_back(
     curve, point, time = rows.curve, best.point, first_time(rows)
     with np.errstate(all="ignore"):
         work = partial(_lapses, curve, point, time, best.root)
-        lapse, size, doubt = rows.source.fold(work, np.maximum)
+        lapse, size, doubt = rows.source.fold(work, greater)
     has_several = rows.layout.has_scales or any(
         parameter.name == "half_life" and parameter.layout for parameter in curve.parameters
     )
@@ -194,5 +194,5 @@ def require_known_lapse(
         offsets = fit.predictors()[0].draws(_DRAWS, np.random.default_rng(0))[0]
         root = offsets[1 : 1 + rows.curve.n_plain] / math.sqrt(_DRAWS)
         work = partial(_lapses, rows.curve, point, first_time(rows), root)
-        if not rows.source.fold(work, np.maximum)[2] <= _DOUBT_OF_SEVERAL:
+        if not rows.source.fold(work, greater)[2] <= _DOUBT_OF_SEVERAL:
             raise _too_far(first_time(rows))

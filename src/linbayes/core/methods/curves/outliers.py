@@ -138,7 +138,7 @@ def _pilot_starts(
         return [(point, None) for point in (first, *(r.last.point for r in results if r))]
     self_starts = [SelfStart.of(each) for each in versions]
     centres, sds = self_starts[0].each("centre"), self_starts[0].each("sd")
-    starts = []
+    starts: list[tuple[CurvePoint, Penalty | None]] = []
     for point in (point for self_start in self_starts for point in self_start.points(start)):
         point = replace(point, units=self_starts[0].each("unit"))
         prior = CurvePrior.of(rows, point, centres, sds, None)

@@ -215,3 +215,8 @@ def cells_of(x: Matrix) -> tuple[list[bytes], Any]:
         return [b""], np.zeros(len(x), np.intp)
     distinct, places = np.unique(np.packbits(x != 0, axis=1), axis=0, return_inverse=True)
     return [row.tobytes() for row in distinct], places.ravel()
+
+
+def greater(left: Vector, right: Vector) -> Vector:
+    """Merge two blocks' maxima."""
+    return np.maximum(left, right)

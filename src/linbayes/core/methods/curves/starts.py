@@ -17,7 +17,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Indices, Matrix, Vector
 from linbayes.core.families.curves.named import NamedCurve, Plausible
 from linbayes.core.families.curves.tangent import CurveBlock, CurvePoint
-from linbayes.core.methods.curves.rows import CurveRows, cells_of
+from linbayes.core.methods.curves.rows import CurveRows, cells_of, greater
 from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
@@ -112,7 +112,7 @@ class SelfStart:
             return []
         function, curve = self.function, self.rows.curve
         work = partial(_ends_of_bin, function.of_doses, self.low, self.high, int(weights.argmax()))
-        low, high = self.rows.source.fold(work, np.minimum) * [1, -1]
+        low, high = self.rows.source.fold(work, greater) * [-1, 1]
         if not high - low > 1e-9 * max(abs(low), abs(high)):
             return []
         shapes = dict(zip(function.shapes, function.plausible(low, high), strict=True))
@@ -237,10 +237,10 @@ def _binned(in_logs: bool, low: float, high: float, x: Vector) -> tuple[Vector, 
 
 
 def _ends_of_bin(in_logs: bool, low: float, high: float, number: int, block: Block) -> Vector:
-    """Return the least input in one bin, and minus the greatest."""
+    """Return minus the least input in one bin, and the greatest."""
     x, bins = _binned(in_logs, low, high, cast(CurveBlock, block).inputs[:, 0])
     x = x[(bins == number) & (low <= x) & (x <= high)]
-    return np.array([x.min(initial=np.inf), (-x).min(initial=np.inf)])
+    return np.array([(-x).max(initial=-np.inf), x.max(initial=-np.inf)])
 
 
 def _cells(
