@@ -12,7 +12,7 @@ from linbayes.display.rounding import number
 from linbayes.model.diagnostics import diagnosis
 from linbayes.model.scoring import held_out
 from linbayes.report import page
-from tests import trials
+from tests import cohorts, trials
 from tests.core.methods.test_varying_ratios import lives
 from tests.support import (
     CENSORED,
@@ -138,6 +138,40 @@ def test_a_fault_stands_beside_the_effect_and_a_default_time_is_said(pages):
     text, _ = pages(lb.fit("Surv(years, d) ~ arm + s(w)", COHORT, "cox"), COHORT, of="arm")
     assert "No time was asked for, so this is at" in text and "Try: tv(arm)" in text
     assert text.index("a check found a fault") < text.index("What it is adjusted for")
+
+
+def test_an_arm_of_0_and_1_has_its_ratios_and_no_slope(pages):
+    data = COHORT.with_columns(arm=1 * (pl.col("arm") == "b"), high=pl.col("w") > 0)
+    model = lb.fit("Surv(years, d) ~ arm * high", data, "cox")
+    text, _ = pages(model, data, of="arm", time=1)
+    assert "for one unit of arm" not in text and "usual ones" not in text
+    low, high = model.means("arm", data, time=1)["estimate"]
+    ratio = model.effects("arm", data, time=1, ratio=True)["estimate"].item()
+    assert ratio == pytest.approx(high / low) and re.search(rf"1 / 0\s*{ratio:.5g}", text)
+    of_arm, _, further = model.coefficients()["estimate"]
+    least, most = map(number, np.sort(np.exp([of_arm, of_arm + further])))
+    assert f"The hazard ratio differs between the rows, from {least} to {most}." in text
+
+
+@pytest.mark.parametrize("name", ["cox", "bayes-hazard"])
+def test_chances_after_late_entry_say_where_they_start(name, pages):
+    data = COHORT.with_columns(entry=50 + pl.col("w").abs().round(), many=3.0 + pl.col("d"))
+    data = data.with_columns(age=pl.col("entry") + pl.col("years"))
+    options = {"censored": "alive", "subject": False, "weights": "many", "weight_type": "sampling"}
+    model = lb.fit("Surv(entry, age, fate) ~ arm", data, name, **options)
+    text, _ = pages(model, data, of="arm", time=51)
+    said = text.index("given survival to the first entry, at 50.")
+    assert said < text.index("What it is adjusted for")
+    ax = lb.plot.survival(model, data)
+    assert ax.get_ylabel() == "Cumulative incidence from 50"
+    assert {line.get_xdata()[0] for line in ax.lines} == {50} and ax.get_xlim()[0] > 49
+    assert ax.texts[0].get_text() == str((data["entry"] == 50).sum())  # rows, and not weights
+
+
+def test_a_check_is_named_once_for_all_the_causes(pages):
+    data = cohorts.cohort()
+    text, _ = pages(cohorts.fit("x + arm", data), data, of="arm", time=1)
+    assert re.search(r"no fault: (.*?)\.", text)[1].count("proportional hazards") == 1
 
 
 @pytest.mark.parametrize("terms", ["arm + w", "tv(arm) + s(w)"])

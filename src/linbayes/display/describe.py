@@ -201,15 +201,6 @@ def _coefficient_table(fit: Fit, layout: Layout, level: float) -> Table:
         left_out = {"t_value", "z_value"}
     if np.isfinite(fit.statistics(layout)[0].get("df_residual", np.nan)):  # all rows have those
         left_out.add("df")
-    # One column of a basis can't move while the others stay, so its ratio means nothing.
-    in_bases = {layout.names[at] for owner in layout.owners if owner.basis for at in owner.columns}
-    in_bases |= layout.lines
-    moves_alone = np.array([term not in in_bases for term in columns["term"]], dtype=bool)
-    columns |= {
-        name: np.where(moves_alone, values, np.nan)
-        for name, values in columns.items()
-        if "ratio" in name
-    }
     order = sorted(columns, key=lambda name: name not in ("response", "class"))
     shown = [name for name in order if name not in left_out]
     return Table(title, {_SHORT_HEADERS.get(name, name): columns[name] for name in shown})

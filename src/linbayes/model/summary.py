@@ -7,6 +7,8 @@ from collections import Counter
 from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+
 from linbayes.core.fits.causes import about, said_once
 from linbayes.core.fits.fit import linear
 from linbayes.core.inference.studies import pooled_and_new
@@ -118,10 +120,18 @@ def _over_time(state: State, level: float) -> list[Table]:
     """Tabulate the hazard ratios that vary with time, early, midway and late among the events."""
     if (varying := state.layout.varying) is None:
         return []
-    table = log_ratios(state, varying.sources, usual_times(state), level)
-    shown = {"term": table["term"], "time": table["time"], "hazard ratio": table["hazard_ratio"]}
-    shown |= {end: table[f"hazard_ratio_{end}"] for end in ("lower", "upper")}
-    return [Table(f"Hazard ratios over time, with {100 * level:.6g}% intervals", shown)]
+    layout, tables = state.layout, []
+    are_curved = np.isin(np.array(layout.names)[varying.sources], list(layout.in_bases))
+    for of_change in np.unique(are_curved).tolist():
+        columns = varying.sources[are_curved == of_change]
+        table = log_ratios(state, columns, usual_times(state), level, of_change=of_change)
+        title, heading = "Hazard ratios over time", "hazard ratio"
+        if of_change:
+            title, heading = "Factors on a curved effect's hazard ratio for one unit", "factor"
+        shown = {"term": table["term"], "time": table["time"], heading: table["hazard_ratio"]}
+        shown |= {end: table[f"hazard_ratio_{end}"] for end in ("lower", "upper")}
+        tables.append(Table(f"{title}, with {100 * level:.6g}% intervals", shown))
+    return tables
 
 
 def _imputed(state: State) -> list[Table]:

@@ -20,7 +20,9 @@ def hazard_ratio(
     """Draw the hazard ratio of a ``tv(x)`` term over time, with its band, on a log scale.
 
     `term` is that term or its column, and by default the first. A category has a curve for each
-    level against its baseline. The marks along the bottom show when the events came.
+    level against its baseline. The marks along the bottom show when the events came. Where
+    x also has a smooth, it has no one ratio, and the curve is the factor by which time changes its
+    ratio for one unit.
 
     Examples
     --------
@@ -46,7 +48,8 @@ def hazard_ratio(
     n_drawn = len(view.curves)
     title = f"{n_drawn} of {view.n_curves:,} levels" if n_drawn < view.n_curves else ""
     name = view.curves[0].name if view.n_curves == 1 else view.term
-    return finish(ax, label(view.time_name, 50), f"Hazard ratio of {label(name, 22)}", title)
+    what = "Factor on the hazard ratio" if view.of_change else "Hazard ratio"
+    return finish(ax, label(view.time_name, 50), f"{what} of {label(name, 22)}", title)
 
 
 def _scale(ax: Axes, view: RatioCurves) -> None:

@@ -34,8 +34,9 @@ def survival(
 
     With several causes it draws each one's cumulative incidence, over the Aalen-Johansen steps.
     `by` gives a curve for the rows at each level of a column, or for three ranges of a number.
-    The rows still at risk are counted under the curves. A subject with several spans counts once,
-    with the columns of its first, until its first event.
+    The rows still at risk are counted under the curves, without any sampling weights. A subject
+    with several spans counts once, with the columns of its first, until its first event. Where all
+    the rows of a hazard model entered late, the curves start at the first entry.
 
     Examples
     --------
@@ -44,7 +45,7 @@ def survival(
     >>> survival(lb.fit("Surv(days, died) ~ 1", data, "cox"), data).get_xlabel()
     'days'
     """
-    view = survival_curves(state_of(model), opened(model, data, reading), by, level, _ticks_up_to)
+    view = survival_curves(state_of(model), opened(model, data, reading), by, level, _ticks)
     ax = axes(ax, 4.8)
     band_name = None if by or view.are_incidences else f"{percent(level)} interval"
     steps_name = "Aalen-Johansen" if view.are_incidences else "Kaplan-Meier"
@@ -80,15 +81,18 @@ def survival(
                 fontsize="small",
             )
     ax.set_xticks(view.ticks)
-    ax.set_xlim(-0.06 * view.last_time, 1.04 * view.last_time)
+    length = view.last_time - view.first_time
+    ax.set_xlim(view.first_time - 0.06 * length, view.last_time + 0.04 * length)
     ax.set_yticks(np.linspace(0, 1, 6))
     ax.set_ylim(-0.04 - _COUNTS_HEIGHT * n_count_lines, 1.04)
     title = "The numbers at risk stand under the curves" if n_count_lines else ""
     chance = "Cumulative incidence" if view.are_incidences else "Chance of lasting"
+    if view.first_time:
+        chance += f" from {view.first_time:.4g}"
     return finish(ax, label(view.time_name, 50), chance, title)
 
 
-def _ticks_up_to(end: float) -> Vector:
-    """Return a few round times from 0 to `end`."""
-    ticks = np.asarray(MaxNLocator(6).tick_values(0, end))
-    return np.asarray(ticks[(ticks >= 0) & (ticks <= end)])
+def _ticks(start: float, end: float) -> Vector:
+    """Return a few round times from `start` to `end`."""
+    ticks = np.asarray(MaxNLocator(6).tick_values(start, end))
+    return np.asarray(ticks[(ticks >= start) & (ticks <= end)])

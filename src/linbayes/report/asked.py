@@ -8,6 +8,7 @@ from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 from linbayes.common import checks
@@ -143,6 +144,14 @@ class Asked:
         return self.question.given or {}
 
     @cached_property
+    def is_of_usual_values(self) -> bool:
+        """Whether two values were picked for the user, from a number that has more."""
+        if self.wanted.at is not None or self.variable.is_category:
+            return False
+        rows, name = self.sample.rows, self.variable.name
+        return len(np.unique(np.asarray(rows.columns[name])[rows.complete([name])])) > 2
+
+    @cached_property
     def means(self) -> pl.DataFrame:
         return as_frame(effects.means(self.state, self.data, self.question))
 
@@ -154,11 +163,10 @@ class Asked:
     def ratios(self) -> pl.DataFrame | None:
         """The ratios of means that can't be negative, such as risks and counts."""
         family = self.state.method.response_family
-        is_survival = family.of_times and not self.state.causes
         is_signed = family.link.linear and self.request.shift is None
         if self.wanted.part is not None:
             is_signed = not (self.means["lower"] > 0).all()
-        if is_survival or is_signed:
+        if is_signed:
             return None
         with suppress(InputError):
             return as_frame(effects.effects(self.state, self.data, self.question, ratio=True))
@@ -166,8 +174,8 @@ class Asked:
 
     @cached_property
     def slopes(self) -> pl.DataFrame | None:
-        """A number's average slope, unless the user chose its values or it has no slope."""
-        if self.wanted.at is not None or self.variable.is_category:
+        """A number's average slope, unless the user chose its values or it has only those."""
+        if not self.is_of_usual_values:
             return None
         with suppress(InputError):
             question = replace(self.question, at=None)

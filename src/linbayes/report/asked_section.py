@@ -8,9 +8,11 @@ from functools import partial
 import polars as pl
 
 from linbayes import plot
+from linbayes.core.methods.hazards import first_entry_sentences
 from linbayes.display.summary import Table
 from linbayes.errors import InputError, listing
 from linbayes.formula.describing import time_with_unit
+from linbayes.model.views.survival import baseline_of
 from linbayes.report.asked import Asked
 from linbayes.report.effect_words import effect_sentences
 from linbayes.report.figures import Drawing, Picture, if_it_suits
@@ -65,7 +67,7 @@ def _when(asked: Asked) -> str:
 def _notes(asked: Asked) -> list[str]:
     """Say what was chosen for the user, and what the average is over."""
     wanted, visits, name = asked.wanted, asked.state.design.visits, asked.variable.name
-    notes = []
+    notes = first_entry_sentences(baseline_of(asked.state))
     if (time := asked.question.time) is not None and not asked.has_own_time:
         notes.append(
             f"No time was asked for, so this is at {time_with_unit(asked.state.design, time)}, "
@@ -83,7 +85,7 @@ def _notes(asked: Asked) -> list[str]:
             "Subjects who had left by then count too. They are taken to have gone on as others "
             "did who had the same columns and the same results so far (missing at random)."
         )
-    if wanted.at is None and not asked.variable.is_category:
+    if asked.is_of_usual_values:
         notes.append(f"No values of {name} were asked for, so these are usual ones in the rows.")
     if asked.state.causes and asked.state.method.has_baseline:
         notes.append("A hazard ratio is of one cause, among those who have had no event yet.")

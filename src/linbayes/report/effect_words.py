@@ -87,6 +87,17 @@ class _Teller:
             + (f" at {time_with_unit(self.design, ratio['time'])}" if "time" in ratio else "")
             for ratio in ratios
         ]
+        if "least" in ratios[0] and len(told) == 1:
+            return (
+                f"{text} The hazard ratio differs between the rows, from "
+                f"{number(ratios[0]['least'])} to {number(ratios[0]['most'])}. Its geometric mean "
+                f"over them is {told[0]}."
+            )
+        if "least" in ratios[0]:
+            return (
+                f"{text} The hazard ratio differs between the rows, and may change over time. Its "
+                f"geometric mean over them is {listing(told)}."
+            )
         opening = "may change over time in this model. It is" if len(told) > 1 else "is"
         return f"{text} The hazard ratio {opening} {listing(told)}."
 

@@ -11,6 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Matrix, Vector
 from linbayes.common.columns import Chunk
 from linbayes.core.decision.scores import Report
+from linbayes.core.methods.hazards import first_entry_sentences
 from linbayes.errors import counted, listing
 from linbayes.formula.describing import acting_together, curved_columns, joint_smooths
 from linbayes.model.data.subsample import SampledTable, concatenated
@@ -21,6 +22,7 @@ from linbayes.model.responses.registry import response_of
 from linbayes.model.scoring.evaluation import labelled_rows
 from linbayes.model.state import State
 from linbayes.model.summary import holes_sentence, statistics_of
+from linbayes.model.views.survival import baseline_of
 from linbayes.report.scores import Harder
 
 _OF_ANY_SERIES = "It allows for rows near in {} being alike."
@@ -63,7 +65,7 @@ def _about_rows(state: State, stats: Mapping[str, Any]) -> list[str]:
             f"They hold {counted(stats['n_events'], 'event')}. The other rows count for as long as "
             "they were watched."
         )
-    return sentences
+    return [*sentences, *first_entry_sentences(baseline_of(state))]
 
 
 def _about_terms(state: State, stats: Mapping[str, Any]) -> list[str]:

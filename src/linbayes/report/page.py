@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+from collections.abc import Sequence
 
 from linbayes.common.notices import kept_notices
 from linbayes.core.decision.loss import Loss
@@ -68,6 +69,13 @@ def _fault(finding: Finding, formula: str, as_flags: bool) -> dict[str, str]:
         "remedy": finding.remedy.written(as_flags=as_flags),
         "formula": "" if changed == formula else changed,
     }
+
+
+def _clear_checks(checked: Sequence[Finding]) -> list[str]:
+    """Name once each check that found nothing, in any of the causes' hazards."""
+    doubted = {finding.check for finding in checked if finding.verdict in ("doubt", "fault")}
+    clear = dict.fromkeys(finding.check for finding in checked if finding.verdict == "clear")
+    return [check for check in clear if check not in doubted]
 
 
 def _sample_sentence(table: SampledTable) -> str:
@@ -162,9 +170,7 @@ def write_report(
         faults=faults,
         doubts=[finding.text for finding in checked if finding.verdict == "doubt"],
         passed=[finding.text for finding in checked if finding.verdict in ("clear", "note")],
-        tested=listing(
-            [finding.check for finding in checked if finding.verdict == "clear"], most=20
-        ),
+        tested=listing(_clear_checks(checked), most=20),
         decision=decided,
         pictures=drawn,
         sections=[

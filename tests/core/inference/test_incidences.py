@@ -243,7 +243,10 @@ def _sampled(seed, model):
 
 
 def _smooth(seed, model):
-    return fit("s(x) + arm", cohort(300, seed), model), true_chances(log_risks(NEW))
+    """The hazards bend with x as it is recorded. About a line, a smooth's band is too wide."""
+    data = cohort(300, seed).with_columns(x=2 * (pl.col("x") / 2).exp() - 2)
+    truth = true_chances(log_risks(NEW.with_columns(x=2 * (pl.col("x") / 2).log1p())))
+    return fit("s(x) + arm", data, model), truth
 
 
 def _drifting(seed, model):

@@ -276,7 +276,7 @@ def even_quantiles(tally, most):
     return np.unique(np.quantile(times, np.arange(1, n_pieces) / n_pieces))
 
 
-def even_walk(prior, pieces, totals):
+def even_walk(prior, pieces, totals, seen):
     steps = np.tri(len(pieces), len(pieces) - 1, -1) / np.sqrt(len(pieces))
     before = (prior.layout.constants.start + 1, 0), (0, 0)
     return prior.dense.after(np.pad(steps - steps.mean(axis=0), before), 1.0, "baseline")

@@ -211,6 +211,16 @@ def test_logged_bounds_give_a_right_mean_or_none(noise):
     close(means["estimate"], TRUTH * np.array([1, 1.5]), 0.08)
 
 
+def test_the_remedy_for_logged_bounds_fits_with_a_formula_for_the_noise():
+    data = amounts(noise=lognormal(0.4, 1.5)).with_columns(lo=2 ** pl.col("y").log(2).floor())
+    data = data.with_columns(hi=2 * pl.col("lo"))
+    fit = lb.fit("between(log(lo), log(hi)) ~ x + arm", data, "tobit")
+    with pytest.raises(lb.InputError, match=r'"bayes-gamma", noise=') as error:
+        fit.effects("arm", NEW, **ORIGINAL)
+    means = remedy(error, data).means("arm", data)["estimate"]
+    close(means, data.group_by("arm").agg(pl.mean("y")).sort("arm")["y"], 0.15)
+
+
 def test_a_hurdle_is_judged_by_its_rows_above_zero():
     for noise, stands in (lognormal(1.0), True), (None, False):
         data = amounts(noise=noise).with_columns(pl.col("y") * (pl.int_range(2000) % 3 > 0))

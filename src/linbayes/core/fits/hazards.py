@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from abc import abstractmethod
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -24,6 +25,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.shared_basis import SharedBasis
 from linbayes.core.predictive.protocol import Predictive
+from linbayes.core.predictive.span_errors import SpanErrors
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.core.summaries.clock import Clock, Pieces
@@ -64,6 +66,11 @@ class Baseline(Outcome):
     @abstractmethod
     def last_times(self) -> Vector:
         """The longest time for which a row was watched, by stratum."""
+
+    @property
+    @abstractmethod
+    def first_times(self) -> Vector:
+        """The earliest entry in each stratum. All chances are given survival until then."""
 
     @abstractmethod
     def _proportional_log_likelihood(
@@ -148,14 +155,24 @@ class CoxBaseline(Baseline):
     # Where smooths are penalised, the sandwich needs the rows' own information about the slopes.
     information: Matrix | None = field(default=None, compare=False)
     varying: VaryingRatios | None = None
+    design_errors: SpanErrors | None = None  # with robust errors, clusters or sampling weights
 
     @property
     def steps(self) -> Self:
         return self
 
+    @cached_property
+    def spans(self) -> SpanErrors:
+        """The `design_errors`, which have no spans where the errors are the model's own."""
+        return self.design_errors or SpanErrors.none(len(self.baselines))
+
     @property
     def last_times(self) -> Vector:
         return np.array([baseline.last for baseline in self.baselines])
+
+    @property
+    def first_times(self) -> Vector:
+        return np.array([baseline.first for baseline in self.baselines])
 
     def over_watched_time(self, rows: Block, change: Vector) -> Vector:
         """Return the cumulative baseline from each row's entry to its end.
@@ -216,7 +233,7 @@ class CoxBaseline(Baseline):
         x = dense(rows.x) - fit.centre
         root = posterior.root(classical=True)[1:, : posterior.basis.shape[1]]
         last = self.last_times[rows.stratum]
-        shared = eta, last, self.baselines, rows.stratum, x, root, posterior.dof
+        shared = eta, last, self.baselines, self.spans, rows.stratum, x, root, posterior.dof
         if (varying := self.varying) is None:
             return [CoxPredictive(*shared)]
         ratios = capped_exp(varying.shifts(rows.x, fit.responses[0].centred))
@@ -249,6 +266,11 @@ class PiecewiseBaseline(Baseline):
     @property
     def last_times(self) -> Vector:
         return self.longest
+
+    @property
+    def first_times(self) -> Vector:
+        strata, _, stops = self.clock.unwatched[self.clock.unwatched[:, 1] < 0].T
+        return np.asarray(np.bincount(strata.astype(np.intp), stops, len(self.longest)), float)
 
     @property
     def pieces(self) -> Pieces:

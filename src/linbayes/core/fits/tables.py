@@ -56,6 +56,14 @@ def estimates(
     return table
 
 
+def without_idle_ratios(table: Columns, layout: Layout) -> Columns:
+    """Empty the ratios of the columns that can't move alone, as those mean nothing."""
+    in_bases = layout.in_bases
+    is_idle = np.array([term in in_bases for term in table["term"]], dtype=bool)
+    ratios = (name for name in table if "ratio" in name)
+    return table | {name: np.where(is_idle, np.nan, table[name]) for name in ratios}
+
+
 def predictor_table(
     fit: RegressionFit, layout: Layout, level: float, number: int, ratio: str
 ) -> Columns:
@@ -65,7 +73,8 @@ def predictor_table(
     place = fit.stacking.places[number]
     reported = np.arange(place.start, place.stop)[formula.reported]
     table = estimates(fit, whole, fit.responses[0], level, ratio)
-    return {"term": list(formula.terms)} | {name: table[name][reported] for name in table}
+    table = {"term": list(formula.terms)} | {name: table[name][reported] for name in table}
+    return without_idle_ratios(table, whole.further[number - 1][0] if number else layout)
 
 
 def fit_statistics(fit: RegressionFit, layout: Layout) -> dict[str, Any]:

@@ -34,6 +34,7 @@ from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.integration.rules import hermite
 from linbayes.core.predictive.cox import CoxPredictive
 from linbayes.core.predictive.incidence import BEFORE_START, Cells
+from linbayes.core.predictive.span_errors import SpanErrors
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING
 
@@ -139,7 +140,9 @@ class CauseHazard:
     covariance: Matrix  # of those coefficients
     with_eta: Matrix  # (rows, those coefficients): their covariances with η
     noise: Vector  # the variance of log bₖ, given the coefficients
+    on_spans: Matrix  # (cells, spans): the loadings of log bₖ on any `spans`
     scatter: Scatter | None = None  # what a Bayesian fit's chances are averaged over
+    spans: SpanErrors | None = None  # how a sampling design ties the cells' noise together
 
     @staticmethod
     def of(fit: RegressionFit, rows: Block, cells: Cells, cause: int) -> CauseHazard:
@@ -215,6 +218,8 @@ class CauseHazard:
         variances = on_eta**2 * self.eta_variances + (mixed * on_others).sum(axis=1)
         if self.noise.any():
             variances += weights**2 / or_one(window) @ self.noise
+        if self.spans is not None:
+            variances += self.spans.excess(self.rows.stratum[0], weights @ self.on_spans)
         return np.maximum(variances, 0.0)
 
 
@@ -259,6 +264,7 @@ def _of_steps(fit: RegressionFit, rows: Block, times: Vector, increments: Vector
     predictive = cast(CoxPredictive, fit.predictives(rows)[0])
     _, variances, slopes = predictive.baselines[rows.stratum[0]].at(times)
     loadings, divisors = predictive.x @ predictive.root, or_one(increments)
+    on_spans = predictive.spans.loadings(rows.stratum[0], variances)
     return CauseHazard(
         rows=rows,
         eta=predictive.eta,
@@ -269,6 +275,8 @@ def _of_steps(fit: RegressionFit, rows: Block, times: Vector, increments: Vector
         covariance=predictive.root @ predictive.root.T,
         with_eta=loadings @ predictive.root.T,
         noise=np.diff(variances) / divisors / divisors,
+        spans=predictive.spans if predictive.spans.n_spans else None,
+        on_spans=np.diff(on_spans, axis=0) / divisors[:, None],
     )
 
 
@@ -302,5 +310,6 @@ def _of_pieces(fit: RegressionFit, rows: Block, times: Vector, increments: Vecto
         covariance=np.tensordot(weights, roots @ roots.swapaxes(1, 2), 1) + gaps.T @ between,
         with_eta=np.tensordot(weights, loadings @ roots.swapaxes(1, 2), 1) + offsets.T @ between,
         noise=np.zeros(len(increments)),
+        on_spans=np.zeros((len(increments), 0)),
         scatter=Scatter(weights, variances),
     )

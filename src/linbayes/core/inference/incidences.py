@@ -18,7 +18,7 @@ from scipy.special import expit, logit
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.fits.causes import CompetingFit
-from linbayes.core.inference.cause_coupling import covariances, features
+from linbayes.core.inference.cause_coupling import Features, covariances
 from linbayes.core.inference.cause_hazards import CauseHazard, cells_of
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.predictive.hazards import by_stratum
@@ -65,7 +65,7 @@ class CompetingHazards:
                     CauseHazard.of(own, replace(block, groups=tile.groups), cells, cause)
                     for cause, (own, block) in enumerate(zip(fit.fits, tile.further, strict=True))
                 )
-                of_rows = None if fit.coupling is None else features(fit, tile)
+                of_rows = None if fit.coupling is None else Features.of(fit, tile).in_cells(cells)
                 yield chosen, Incidences(cells, hazards, dof, of_rows, fit.coupling)
 
 
@@ -80,7 +80,7 @@ class Incidences:
     cells: Cells
     hazards: tuple[CauseHazard, ...]
     dof: float
-    features: Matrix | None
+    features: Features | None
     coupling: Matrix | None
 
     @cached_property
@@ -114,7 +114,7 @@ class Incidences:
         sums = weights.sum(axis=2)
         parts = zip(self.hazards, weights, window, strict=True)
         variances = np.array([hazard.variances(*of_cause) for hazard, *of_cause in parts])
-        on_features = None if self.features is None else sums[:, :, None] * self.features
+        on_features = None if self.features is None else self.features.gradients(weights)
         with_whole = covariances(variances, on_features, self.coupling).sum(axis=2).T
         sd = np.sqrt(np.maximum(with_whole.sum(axis=0), 0.0))
         shifts = with_whole / np.where(sums * sd == 0, np.inf, sums * sd)

@@ -10,7 +10,7 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property, partial, reduce
+from functools import partial, reduce
 from typing import Self
 
 import numpy as np
@@ -37,6 +37,7 @@ from linbayes.core.integration.rules import hermite
 from linbayes.core.linalg.stacks import by_level
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
+from linbayes.core.predictive.span_errors import SpanErrors
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.core.summaries.clock import Clock
@@ -46,6 +47,7 @@ _NODES = 32  # of the integral over time of a smooth survival curve
 _MOST_STEPS = 256  # of the same for Cox's step function
 _WORK = 3e7  # the budget of rows × times × draws, which sets the number of draws
 _STEP = 1e-5  # of central differences
+_NO_SPANS = SpanErrors.none(1)
 
 
 @dataclass(frozen=True)
@@ -86,18 +88,31 @@ class Curves:
     slopes: Array | None = None  # of the values, in the dense coefficients
     errors: Array | None = None  # in a classical fit, a root of their covariance given those
     draws: Array | None = None  # in a Bayesian one, their draws, on a last axis
+    # A design ties Cox's errors together. Each column of `errors` is a run of steps, with an sd.
+    spans: SpanErrors = _NO_SPANS
+    sds: Matrix | None = None
 
-    @cached_property
-    def main_errors(self) -> Matrix:
-        """The move of the values, by stratum and time, that one standard normal stands for.
+    def main_errors(self, stratum: int) -> Matrix:
+        """Return the moves of a stratum's values, by time, that a few standard normals stand for.
 
-        It is the combination of `errors` that changes a sum over the times most.
+        The first is the combination of `errors` that changes a sum over the times most.
         """
         assert self.errors is not None
-        hazards = capped_exp(self.values)
-        along = np.einsum("st,ste->se", self.weights * hazards / (1 + hazards), self.errors)
-        along /= or_one(np.linalg.norm(along, axis=1, keepdims=True))
-        return np.einsum("ste,se->st", self.errors, along)
+        hazards, errors = capped_exp(self.values[stratum]), self.errors[stratum]
+        along = self.weights[stratum] * hazards / (1 + hazards) @ errors
+        along /= np.linalg.norm(along) or 1.0
+        if self.sds is None:
+            return errors @ along[:, None]
+        return errors @ self.spans.moves(stratum, self.sds[stratum], along)
+
+    def on_errors(self, stratum: int, in_values: Vector) -> Vector:
+        """Return a sum's loadings on the spans and on all the `errors`, given its slopes in v."""
+        assert self.errors is not None
+        changes = np.zeros((len(self.errors), self.errors.shape[2]))
+        changes[stratum] = in_values @ self.errors[stratum]
+        if self.sds is None:
+            return changes.ravel()
+        return np.append(self.spans.of_sum(stratum, self.sds[stratum], changes[stratum]), changes)
 
 
 def require_watched(last_times: Vector, strata: Indices, time: float) -> None:
@@ -149,11 +164,12 @@ def _cox_curves(fit: RegressionFit, cox: CoxBaseline, horizon: Horizon) -> Curve
         means = by_level(run_of_step, size, np.vstack([hazard, variance, step_slopes.T]) * shares)
         hazards[stratum], variances[stratum] = means[:2]
         slopes[stratum, :, 1:] = -means[2:].T
-    # The cumulative hazard's errors have independent increments.
+    # Apart from the design's spans, the cumulative hazard's errors have independent increments.
     increment_sds = np.sqrt(np.maximum(np.diff(variances, axis=1, prepend=0.0), 0.0))
     errors = np.tri(size) * increment_sds[:, None]
     divisor = or_one(hazards)[:, :, None]  # which makes derivatives those of the log
-    return Curves(_proportional, weights, _log(hazards), slopes / divisor, errors / divisor)
+    curves = Curves(_proportional, weights, _log(hazards), slopes / divisor, errors / divisor)
+    return replace(curves, spans=cox.spans, sds=increment_sds)
 
 
 def _piecewise_curves(
@@ -297,10 +313,20 @@ class MeanLifetime(DrawnMeans):
 
     @property
     def n_further(self) -> int:
-        """The number of normals for the curves' errors: one for each stratum of a classical fit."""
+        """The number of normals for a classical fit's curves: one for each stratum and span."""
         if self.curves.errors is None:
             return 0
-        return len(self.curves.errors if self.strata is None else self.strata)
+        n_strata = len(self.curves.errors if self.strata is None else self.strata)
+        return n_strata + self.curves.spans.root.shape[1]
+
+    def _normals_of(self, stratum: int, offsets: Matrix) -> Matrix:
+        """Pick a stratum's own normal from some columns of offsets, and then those of the spans."""
+        place = stratum if self.strata is None else np.searchsorted(self.strata, stratum)
+        shared = offsets[len(offsets) - self.curves.spans.root.shape[1] :]
+        return np.vstack([offsets[len(self.predictor.mean) + place], shared])
+
+    def changes(self, remainder: Matrix) -> Matrix:
+        return self.curves.spans.changes(remainder)
 
     def for_rows(self, rows: Block) -> Self:
         return replace(self, strata=np.unique(rows.stratum))
@@ -320,7 +346,7 @@ class MeanLifetime(DrawnMeans):
         """
         self._require_watched(part)
         predictor, curves = self.predictor, self.curves
-        coefficients, further = np.split(offsets, [len(predictor.mean)])
+        coefficients = offsets[: len(predictor.mean)]
         drawn = None
         if curves.slopes is None or curves.errors is None:
             drawn = self.curves_at(coefficients, components.dispersions).draws
@@ -330,8 +356,7 @@ class MeanLifetime(DrawnMeans):
             if drawn is not None:
                 return np.asarray(drawn[stratum])
             assert curves.slopes is not None
-            place = stratum if self.strata is None else np.searchsorted(self.strata, stratum)
-            errors = np.outer(curves.main_errors[stratum], further[place])
+            errors = curves.main_errors(stratum) @ self._normals_of(stratum, offsets)
             errors += curves.slopes[stratum] @ coefficients[: predictor.centred.size]
             return np.asarray(curves.values[stratum, :, None] + errors)
 
@@ -393,10 +418,7 @@ class MeanLifetime(DrawnMeans):
             by_row = self._averaged(drawn_eta, variances, drawn_values)
             at_draws = time_weights @ np.tensordot(weight, by_row, 1)
             return Totals.of_draws(total, gradient, self.draws, at_draws)
-        assert curves.errors is not None
-        changes = np.zeros((len(curves.errors), curves.errors.shape[2]))
-        changes[stratum] = in_values @ curves.errors[stratum]
-        remainder = changes.ravel()
+        remainder = curves.on_errors(stratum, in_values)
         if self.moves is not None:
             near = self.averaged_variances(part, self.estimate.towards(self.moves, _STEP))
             moved = time_weights @ np.tensordot(weight, self._averaged(eta, near, values), 1)

@@ -18,6 +18,7 @@ import numpy as np
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, or_one, row_squares
 from linbayes.core.families.links import LOG, LOGIT
 from linbayes.core.fits.causes import CompetingFit
+from linbayes.core.fits.hazards import cox_baseline
 from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows, shared_draws
 from linbayes.core.inference.cause_coupling import covariances
 from linbayes.core.inference.cause_hazards import Averaged, CauseHazard, Scatter, increments_of
@@ -26,6 +27,7 @@ from linbayes.core.inference.lifetimes import Horizon, require_watched
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.incidence import BEFORE_START, Endings
+from linbayes.core.predictive.span_errors import SpanErrors
 
 _DRAWS = 4096  # which give a standard error to about 1%
 
@@ -133,26 +135,33 @@ class MeanIncidence(MeanResponse):
                 of_fit += _of_components(self.errors[cause], population, in_variance)
             changes += [of_fit, self._of_noise(hazard, weights, window[cause, 0])]
             if incidences.features is not None:
-                on_features.append(weights.sum(axis=2) @ incidences.features)
+                on_features.append(incidences.features.gradients(weights).sum(axis=1))
         value = (payoffs * endings.by_cell).sum(axis=2) @ part.weight
         no_gradient = np.zeros((len(value), len(self.predictor.mean)))
         return Totals(value, no_gradient, np.hstack([*changes, *on_features]))
 
     def _of_noise(self, hazard: CauseHazard, weights: Array, window: Vector) -> Matrix:
-        """Return the change in Σ weight × log increment with each cell's noise, in all strata."""
+        """Return the change in Σ weight × log increment with all strata's spans and cells."""
         starts, stratum = self._noise_starts, hazard.rows.stratum[0]
         changes = np.zeros((len(weights), starts[-1]))
         if starts[-1]:
             sds = np.sqrt(np.maximum(hazard.noise, 0.0) / or_one(window))
             changes[:, starts[stratum] : starts[stratum + 1]] = weights.sum(axis=1) * sds
-        return changes
+        if hazard.spans is None:
+            return changes
+        on_spans = hazard.spans.placed(stratum, weights.sum(axis=1) @ hazard.on_spans)
+        return np.hstack([on_spans, changes])
 
     def changes(self, remainder: Matrix) -> Matrix:
-        """Scale the changes to the variance that they have where clusters couple the causes."""
-        if (coupling := self.competing.fit.coupling) is None:
-            return remainder
-        sizes = [errors.root.shape[1] + self._noise_starts[-1] for errors in self.errors]
-        *by_cause, on_features = np.split(remainder, np.cumsum(sizes), axis=1)
+        """Give the changes the variance that they have under a design, which couples the causes."""
+        fit, by_cause, on_features = self.competing.fit, [], remainder
+        for errors, cox in zip(self.errors, map(cox_baseline, fit.fits), strict=True):
+            spans = SpanErrors.none(1) if cox is None else cox.spans
+            ends = np.cumsum([errors.root.shape[1], len(spans.root) + self._noise_starts[-1]])
+            of_fit, of_noise, on_features = np.split(on_features, ends, axis=1)
+            by_cause.append(np.hstack([of_fit, spans.changes(of_noise)]))
+        if (coupling := fit.coupling) is None:
+            return np.hstack(by_cause)
         variances = np.array(list(map(row_squares, by_cause)))
         gradients = np.array(np.split(on_features, len(by_cause), axis=1))
         coupled = np.maximum(covariances(variances, gradients, coupling).sum(axis=(1, 2)), 0.0)

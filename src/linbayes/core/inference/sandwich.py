@@ -21,11 +21,12 @@ from linbayes.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.classes import Classes
 from linbayes.core.fits.fit import Fit, NewRows, linear
-from linbayes.core.fits.hazards import CoxBaseline, cox_baseline, piecewise_baseline, varying_of
+from linbayes.core.fits.hazards import cox_baseline, piecewise_baseline, varying_of
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.inference.cox_scores import CoxScorer
 from linbayes.core.inference.influence import HazardInfluence, Influence
 from linbayes.core.inference.score_sums import Scorer, ScoreSums, Units, VaryingScorer
+from linbayes.core.inference.stretched_pieces import shift_of_pieces
 from linbayes.core.inference.visit_scores import VisitInfluence, VisitScorer
 from linbayes.core.integration.widening import widening
 from linbayes.core.posterior.classical import is_maximum_likelihood
@@ -262,7 +263,7 @@ class Sandwich:
         """
         values, vectors = np.linalg.eigh(self.meat - self.stand_in)
         return vectors[
-            :, values <= (1e-11 * max(values.max(), 1.0) if self.fit.classical else 1e-2)
+            :, values <= (1e-11 * values.max(initial=1.0) if self.fit.classical else 1e-2)
         ]
 
     def with_own_variance(self, meat: Matrix) -> Matrix:
@@ -358,9 +359,10 @@ class Sandwich:
         if fit.classical and self._dispersion is not None:
             fit = replace(fit, dispersion_root=self._dispersion_root(fit, root))
         if isinstance(scorer := self._scorer, CoxScorer):
-            variances = self._variance_of_scores.diagonal()[directions.size : -1]
-            baselines = scorer.baselines(variances)
-            fit = replace(fit, outcome=CoxBaseline(baselines, varying=scorer.cox.varying))
+            size, variance = directions.size, self._variance_of_scores
+            between = np.asarray(np.linalg.solve(self._information[0], variance[:size, size:-1]))
+            outcome = scorer.under_design(covariance, between, variance[size:-1, size:-1])
+            fit = replace(fit, outcome=outcome)
         return fit
 
     def _dispersion_root(self, fit: RegressionFit, root: Matrix) -> Vector:
@@ -384,7 +386,11 @@ class Sandwich:
         """Give a latent model the covariance change @ change.T, and any `shift` of its mean."""
         (response,) = fit.responses
         stretched = self.directions.stretched(posterior, change, dof)
-        if (shift := self.shift) is not None:
+        shift = self.shift
+        if (baseline := piecewise_baseline(fit)) is not None:
+            of_pieces = shift_of_pieces(baseline.places(fit), self.directions.root[:-1], change)
+            shift = of_pieces if shift is None else shift + of_pieces
+        if shift is not None:
             stretched = self.directions.moved(stretched, shift[None])
             whole = fit.stacking.whole(layout)
             centred = response.centred + self.directions.root[:-1] @ shift

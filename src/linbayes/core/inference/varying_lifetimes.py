@@ -37,7 +37,7 @@ class _Cells:
     periods: Indices  # by cell, as are the rest
     hazards: Vector  # of the baseline
     slopes: Matrix  # of those, in the dense coefficients
-    sds: Vector  # of Cox's, given the coefficients. They are independent.
+    sds: Vector  # of Cox's, given the coefficients. Only `spans` tie them together.
 
 
 def _cox_cells(baseline: StepBaseline, varying: VaryingRatios, horizon: Horizon) -> _Cells:
@@ -172,10 +172,10 @@ class VaryingLifetime(MeanLifetime):
             of_curves, of_hazards = self._moves(cells, offsets)
             if self.n_further:
                 # One normal stands for the errors that change a sum over the times most.
-                place = stratum if self.strata is None else np.searchsorted(self.strata, stratum)
                 along = cells.weights / (1 + cells.passed @ cells.hazards) @ cells.passed
                 along = along * cells.sds / (np.linalg.norm(along * cells.sds) or 1.0)
-                of_hazards += np.outer(cells.sds * along, offsets[len(self.predictor.mean) + place])
+                moves = cells.sds[:, None] * self.curves.spans.moves(stratum, cells.sds, along)
+                of_hazards += moves @ self._normals_of(stratum, offsets)
             rows = np.flatnonzero(part.rows.stratum == stratum)
             for run in runs(rows, _CELLS_AT_ONCE // (eta.shape[1] * len(cells.weights))):
                 values = self._log_hazards(cells, z[run], of_curves, of_hazards)
@@ -203,8 +203,9 @@ class VaryingLifetime(MeanLifetime):
         gradient[0, varying.places] += varying.summed(z, in_shifts).sum(axis=0)
         if self.draws is None:
             changes = np.zeros((len(self._baseline.last_times), _MOST_RUNS + 2 * varying.n_periods))
-            changes[stratum, : len(cells.sds)] = in_hazards.sum(axis=0) * cells.sds
-            return Totals(total, gradient, changes.reshape(1, -1))
+            changes[stratum, : len(cells.sds)] = on_cells = in_hazards.sum(axis=0) * cells.sds
+            on_spans = self.curves.spans.of_sum(stratum, cells.sds, on_cells)
+            return Totals(total, gradient, np.append(on_spans, changes)[None])
         if (moves := self._known_moves.get(stratum)) is None:
             self._known_moves.clear()
             moves = self._known_moves[stratum] = self._moves(cells, self.draws)

@@ -176,7 +176,9 @@ def require_one_stretch(pieces: Pieces, totals: PieceTotals, last_times: Vector)
             )
 
 
-def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals) -> DensePrior:
+def with_random_walk(
+    prior: PredictorPrior, pieces: Pieces, totals: PieceTotals, seen: PieceTotals
+) -> DensePrior:
     """Add the pieces' constants to the prior of the other coefficients.
 
     What walks is the log hazard of the average row at risk. So the prior has no origin in the
@@ -184,6 +186,8 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
     variance τ² times its width, unless the rates on its two sides clearly differ, or the columns
     do. It is then a jump, with a wide prior that does not depend on τ. The walk is about a trend
     in log time, as a Weibull's hazard has, so that the tails are not pulled level.
+
+    `seen` are the totals without any sampling weights, which would make chance look like a jump.
     """
     n_strata, n_pieces = totals.events.shape
     others = prior.dense
@@ -199,7 +203,7 @@ def with_random_walk(prior: PredictorPrior, pieces: Pieces, totals: PieceTotals)
 
     # Each matrix below has a row for each constant, and a column for each independent coordinate
     # of the prior. Walks and trends have a mean of 0 over their stratum's events.
-    sds, jumps = _step_sds(totals)
+    sds, jumps = _step_sds(seen)
     steps = np.tri(n_pieces, n_pieces - 1, -1)
     event_shares = totals.events / totals.events.sum(axis=1, keepdims=True)
     walks = block_diag(

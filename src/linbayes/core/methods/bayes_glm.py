@@ -18,7 +18,7 @@ from linbayes.core.inference.excess_variance import has_variance_function
 from linbayes.core.latent.gaussian_evidence import require_replicates
 from linbayes.core.linalg.span import varies
 from linbayes.core.methods.default_rules import n_basis_columns
-from linbayes.core.methods.event_counts import count_events
+from linbayes.core.methods.event_counts import as_seen, count_events
 from linbayes.core.methods.family_method import FamilyMethod
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_fit import with_level_columns
@@ -177,7 +177,7 @@ class BayesFamily(FamilyMethod):
         counts = count_events(source)
         if not self.family.of_times:
             return self._first_fit(source, weight).with_statistics([counts])
-        if (periods := whole_periods(source)) is None:
+        if (periods := whole_periods(as_seen(source, self.row_design))) is None:
             fit = self._first_fit(source, weight)
         else:
             fit = self._first_fit(source.map(partial(in_periods, periods)), weight)

@@ -27,8 +27,8 @@ from linbayes.core.methods.baseline import (
     with_random_walk,
 )
 from linbayes.core.methods.default_rules import WIDENING
-from linbayes.core.methods.event_counts import count_events
-from linbayes.core.methods.hazards import HazardMethod, last_times
+from linbayes.core.methods.event_counts import as_seen, count_events
+from linbayes.core.methods.hazards import HazardMethod, first_entry_sentences, last_times
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import prior_for_rows
 from linbayes.core.methods.method import refuse_update, scale_sentences
@@ -67,7 +67,8 @@ class BayesHazard(HazardMethod):
         return [
             *super().describe(fit, layout),
             f"The baseline is level in each of {n_pieces} spans, and a random walk across them.",
-            *_clock_sentences(cast(PiecewiseBaseline, fit.outcome).clock, layout),
+            *_clock_sentences(cast(PiecewiseBaseline, fit.outcome).clock),
+            *first_entry_sentences(fit.outcome.baseline),
             prior_sentence(self.prior, fit=fit),
             *scale_sentences(layout),
             *strategy_sentences(fit.strategy),
@@ -95,7 +96,10 @@ class BayesHazard(HazardMethod):
         prior = prior_for_rows(Hazard(), source, self.prior)
         totals = PieceTotals.of(source, pieces, prior.shift)
         _require_finite_hazards(totals, layout)
-        require_one_stretch(pieces, totals, last_times(source))
+        seen = totals
+        if self.row_design.sampled:
+            seen = PieceTotals.of(as_seen(source, self.row_design), pieces, prior.shift)
+        require_one_stretch(pieces, seen, last_times(source))
         family = totals.likelihood(pieces)
         if pilot is not None:
             by_risk = source.map(partial(_weighted_by_risk, pilot))
@@ -104,7 +108,7 @@ class BayesHazard(HazardMethod):
             for_walk = totals.with_one_average()
         else:
             for_walk = totals
-        dense_prior = with_random_walk(prior, pieces, for_walk)
+        dense_prior = with_random_walk(prior, pieces, for_walk, seen)
         # A `PieceDesign` makes each pass's sums itself, so it needs only a part of `Designs`.
         piece_design: Callable[[OneDesign], PieceDesign]
         piece_design = partial(PieceDesign, family=family, columns=layout.constants)
@@ -125,7 +129,9 @@ class BayesHazard(HazardMethod):
             raise refuse_update(self.name, "the baseline's scale is")
         source = source.kept()
         counts = count_events(source)
-        pieces = Pieces(np.array(source.layout.breaks), baseline_clock(source))
+        pieces = Pieces(
+            np.array(source.layout.breaks), baseline_clock(as_seen(source, self.row_design))
+        )
         fit, drift = self._fitted(source, pieces)
         if drift >= _STRONG_DRIFT:
             fit, _ = self._fitted(source, pieces, fit)
@@ -189,8 +195,8 @@ def _weighted_by_risk(fit: RegressionFit, block: Block) -> Block:
     return replace(block, weight=block.weighted(np.exp(np.clip(eta, -_WIDEST, _WIDEST))))
 
 
-def _clock_sentences(clock: Clock, layout: Layout) -> list[str]:
-    """Return the summary's sentences on tied times, late entry and spans with nobody at risk."""
+def _clock_sentences(clock: Clock) -> list[str]:
+    """Return the summary's sentences on tied times, and on spans with nobody at risk."""
     sentences = []
     if not clock.continuous:
         sentences.append(
@@ -200,10 +206,7 @@ def _clock_sentences(clock: Clock, layout: Layout) -> list[str]:
     elif len(clock.steps):
         times = listing([f"{time:g}" for time in clock.steps])
         sentences.append(f"Many events are tied at {times}, where the curves drop at once.")
-    starts, stops = clock.unwatched[:, 1:].T
-    if (starts < 0).any():
-        where = " in each stratum" if layout.strata else f", at {stops[0]:g}"
-        sentences.append(f"Chances and times are given survival to the first entry{where}.")
+    starts = clock.unwatched[:, 1]
     if gaps := [f"{start:g} to {stop:g}" for _, start, stop in clock.unwatched[starts >= 0]]:
         sentences.append(
             f"No row was at risk from {listing(gaps)}, so chances are given survival through that."

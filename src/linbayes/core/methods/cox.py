@@ -21,7 +21,7 @@ from linbayes.core.latent.integral import by_smooth
 from linbayes.core.methods.cox_maximum import Maximum, maximise
 from linbayes.core.methods.event_counts import count_events
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
-from linbayes.core.methods.hazards import HazardMethod, last_times
+from linbayes.core.methods.hazards import HazardMethod, first_entry_sentences, last_times
 from linbayes.core.methods.laplace import likelihood_statistics
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.method import refuse_update, scale_sentences
@@ -60,6 +60,7 @@ class Cox(HazardMethod):
         return [
             *super().describe(fit, layout),
             "The likelihood is the partial one, with Efron's rule for ties.",
+            *first_entry_sentences(fit.outcome.baseline),
             *scale_sentences(layout, "are learned from the rows, and the intervals allow for that"),
         ]
 
@@ -111,9 +112,9 @@ class Cox(HazardMethod):
             centre = centre + shift @ to_columns
         else:
             sums = sets.moved(shift).with_slopes(offset, maximum.slopes)
-        outcome = CoxBaseline(
-            _baselines(sums, to_columns, last_times(source)), varying=layout.varying
-        )
+        are_sampled = self.sandwiched and self.row_design.sampled
+        baselines = _baselines(sums, to_columns, _watched(source, rows), are_sampled=are_sampled)
+        outcome = CoxBaseline(baselines, varying=layout.varying)
         if self.sandwiched:
             outcome = replace(outcome, row_gradients=sums.row_gradients().in_columns(to_columns))
         if self.sandwiched and maximum.smooths is not None:
@@ -245,14 +246,30 @@ def _statistics(maximum: Maximum, rows: Block, n_events: float) -> dict[str, flo
     }
 
 
-def _baselines(sums: RiskSums, to_columns: Matrix, longest: Vector) -> tuple[StepBaseline, ...]:
+def _watched(source: Source, rows: Block) -> Matrix:
+    """Return a row for each stratum, with its earliest entry and the longest time watched."""
+    assert rows.bounds is not None
+    last = last_times(source)
+    first = last.copy()
+    np.minimum.at(first, rows.stratum, rows.bounds["entry"])
+    return np.column_stack([np.maximum(first, 0.0), last])
+
+
+def _baselines(
+    sums: RiskSums, to_columns: Matrix, watched: Matrix, *, are_sampled: bool
+) -> tuple[StepBaseline, ...]:
     """Return each stratum's cumulative baseline hazard, as Breslow's with Efron's rule for ties.
 
     In the notation of `risk_sets`, an event time adds Σ c / S to the hazard, Σ c / S² to its
-    variance, and Σ c m / S to minus its gradient in the slopes.
+    variance, and Σ c m / S to minus its gradient in the slopes. A variance has the square of a
+    sampling weight, where c has the weight itself.
     """
     events = sums.sets.times
     steps = np.vstack([sums.efron(0, 1), sums.efron(0, 2), to_columns.T @ sums.means(0, 1)])
+    if are_sampled:
+        spans = sums.sets.spans
+        squares = np.bincount(spans.last[spans.events] - 1, sums.sets.weight[spans.events] ** 2)
+        steps[1] *= squares / sums.efron(0, 0)
     by_stratum = np.split(events.running(steps), events.edges[1:-1], axis=1)
     return tuple(
         StepBaseline(
@@ -262,6 +279,9 @@ def _baselines(sums: RiskSums, to_columns: Matrix, longest: Vector) -> tuple[Ste
             slopes=totals[2:].T,
             last=last,
             rounding=ROUNDING,
+            first=first,
         )
-        for times, totals, last in zip(events.times, by_stratum, longest.tolist(), strict=True)
+        for times, totals, (first, last) in zip(
+            events.times, by_stratum, watched.tolist(), strict=True
+        )
     )

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
+from linbayes.common.row_design import RowDesign
 from linbayes.core.summaries.blocks import Block, Source
 from linbayes.core.summaries.bounds import is_exact
 from linbayes.errors import InputError
@@ -29,6 +32,18 @@ def count_events(source: Source) -> dict[str, float]:
         )
     count = exact if is_time else weight - exact
     return {"n_events" if is_time else "n_censored": int(count) if count.is_integer() else count}
+
+
+def as_seen(source: Source, row_design: RowDesign) -> Source:
+    """Return the rows without any sampling weights, to judge how their times were recorded.
+
+    A large sampling weight is one row, and not many events at one time.
+    """
+    return source.map(_unweighted) if row_design.sampled else source
+
+
+def _unweighted(block: Block) -> Block:
+    return replace(block, weight=None)
 
 
 def _closed_sides(block: Block) -> tuple[float, ...]:

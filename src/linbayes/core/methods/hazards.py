@@ -11,6 +11,7 @@ import numpy as np
 from linbayes.common.arrays import Vector
 from linbayes.core.families.family import Family
 from linbayes.core.families.piecewise import Hazard
+from linbayes.core.fits.hazards import Baseline
 from linbayes.core.fits.regression import RegressionFit
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.blocks import Block, Source
@@ -59,6 +60,17 @@ class HazardMethod(Method[RegressionFit]):
         if not layout.strata:
             return [ratios]
         return [ratios, f"Each of {len(layout.strata):,} strata has a baseline hazard of its own."]
+
+
+def first_entry_sentences(baseline: Baseline | None) -> list[str]:
+    """Say what the chances are conditional on, if no row was watched from time 0."""
+    if baseline is None or not baseline.first_times.any():
+        return []
+    first = baseline.first_times[baseline.last_times >= 0]
+    when = f", at {first[0]:g}"
+    if np.ptp(first):
+        when = f" in each stratum, which is between {first.min():g} and {first.max():g}"
+    return [f"Chances and times are given survival to the first entry{when}."]
 
 
 def last_times(source: Source) -> Vector:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from linbayes.core.predictive.hazards import (
     RisingFunction,
     by_stratum,
 )
+from linbayes.core.predictive.span_errors import SpanErrors
 
 _MOST_PEAKS = 64  # in a stratum, since each costs an interval for every row
 _STEPS_BEFORE_BISECTION = 6
@@ -45,9 +47,12 @@ class StepBaseline:
     times: Vector
     hazards: Vector  # H₀, which is the cumulative hazard of a row at the fit's centre
     variances: Vector  # of H₀, given the coefficients
-    slopes: Matrix  # (times, coefficients): minus the derivatives of H₀ in the coefficients
+    # (times, coefficients): minus the regression of H₀'s error on those of the coefficients. Under
+    # the model's own errors, that is its derivative in them.
+    slopes: Matrix
     last: float  # the longest time that was watched
     rounding: float = 0.0  # the share by which a time may fall short of an event, and be tied to it
+    first: float = 0.0  # the earliest entry, until which a row is taken to have lasted
 
     def passed(self, times: Vector) -> Indices:
         """Return how many times of events come at or before each of these."""
@@ -98,6 +103,15 @@ class StepBaseline:
         return np.append(0.0, self.hazards), np.append(0.0, self.variances), slopes
 
 
+class Cumulative(NamedTuple):
+    """A cumulative hazard by row, with what `StepBaseline` and `SpanErrors` say of its error."""
+
+    hazard: Vector
+    variance: Vector
+    slopes: Matrix
+    on_spans: Matrix
+
+
 @dataclass(frozen=True)
 class CoxPredictive(HazardPredictive):
     """A Cox model's prediction: probabilities at the estimates, intervals by the delta method."""
@@ -105,6 +119,7 @@ class CoxPredictive(HazardPredictive):
     eta: Vector
     last: Vector
     baselines: tuple[StepBaseline, ...]  # by stratum
+    spans: SpanErrors
     strata: Indices  # by row
     x: Matrix  # the rows' columns, less the fit's centre
     root: Matrix  # root @ root.T is the covariance of the coefficients
@@ -113,11 +128,10 @@ class CoxPredictive(HazardPredictive):
     def _stepped(self, stratum: int) -> SteppedHazard:
         return self.baselines[stratum].stepped
 
-    def _cumulative(
-        self, stratum: int, rows: Indices, times: Vector
-    ) -> tuple[Vector, Vector, Matrix]:
-        """Return what `StepBaseline.at` does, for the hazard that some rows' exp(η) multiplies."""
-        return self.baselines[stratum].at(times)
+    def _cumulative(self, stratum: int, rows: Indices, times: Vector) -> Cumulative:
+        """Return the hazard that some rows' exp(η) multiplies, with its errors."""
+        hazard, variance, slopes = self.baselines[stratum].at(times)
+        return Cumulative(hazard, variance, slopes, self.spans.loadings(stratum, variance))
 
     def _in_baseline(self, stratum: int, rows: Indices, hazards: Vector) -> Vector:
         """Return the values of H₀ at which that hazard reaches these values."""
@@ -131,7 +145,7 @@ class CoxPredictive(HazardPredictive):
     def _tails(self, time: Vector) -> tuple[Vector, Vector]:
         hazard = capped_exp(self.eta)
         for stratum, rows in by_stratum(self.strata):
-            hazard[rows] *= self._cumulative(stratum, rows, time[rows])[0]
+            hazard[rows] *= self._cumulative(stratum, rows, time[rows]).hazard
         return -np.expm1(-hazard), np.exp(-hazard)
 
     @cached_property
@@ -173,16 +187,15 @@ class CoxPredictive(HazardPredictive):
         ends = np.empty((2, len(rows)))
         z = t_quantile((1 + level) / 2, self.dof)
         for stratum, chosen in by_stratum(self.strata[rows]):
-            hazard, variance, slopes = self._cumulative(stratum, rows[chosen], time[chosen])
+            gained = self._cumulative(stratum, rows[chosen], time[chosen])
             if since[chosen].any():
                 # A `since` of 0 sets no condition, so it comes before any event at time 0.
                 starts = np.where(since[chosen] > 0, since[chosen], -1.0)
                 before = self._cumulative(stratum, rows[chosen], starts)
-                hazard, variance, slopes = (
-                    hazard - before[0],
-                    variance - before[1],
-                    slopes - before[2],
-                )
+                gained = Cumulative(*map(np.subtract, gained, before))
+            hazard, variance, slopes, on_spans = gained
+            if self.spans.n_spans:
+                variance = np.maximum(variance + self.spans.excess(stratum, on_spans), 0.0)
             has_events = hazard > 0
             hazard = np.maximum(hazard, 1e-150)
             gradients = (self.x[rows[chosen]] - slopes / hazard[:, None]) * has_events[:, None]

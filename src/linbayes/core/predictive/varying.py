@@ -8,7 +8,7 @@ from functools import cached_property
 import numpy as np
 
 from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp
-from linbayes.core.predictive.cox import CoxPredictive
+from linbayes.core.predictive.cox import CoxPredictive, Cumulative
 from linbayes.core.predictive.hazards import by_stratum
 from linbayes.core.summaries.varying import VaryingRatios, in_baseline
 
@@ -26,12 +26,10 @@ class VaryingCoxPredictive(CoxPredictive):
         """A time before any event, and those at which the periods end."""
         return np.concatenate([[-1.0], self.varying.breaks, [np.inf]])
 
-    def _cumulative(
-        self, stratum: int, rows: Indices, times: Vector
-    ) -> tuple[Vector, Vector, Matrix]:
-        baseline, varying = self.baselines[stratum], self.varying
-        hazards, variances, slopes = baseline.at(self._edges)
-        hazard, variance, slope = baseline.at(times)
+    def _cumulative(self, stratum: int, rows: Indices, times: Vector) -> Cumulative:
+        varying = self.varying
+        hazards, variances, slopes, on_spans = super()._cumulative(stratum, rows, self._edges)
+        hazard, variance, slope, on_span = super()._cumulative(stratum, rows, times)
         periods, each = varying.period_of(times), np.arange(len(rows))
         of_whole = self.ratios[rows] * (np.arange(varying.n_periods) < periods[:, None])
         of_last = self.ratios[rows, periods]
@@ -39,9 +37,12 @@ class VaryingCoxPredictive(CoxPredictive):
         by_period = of_whole * np.diff(hazards)
         by_period[each, periods] = of_last * (hazard - hazards[periods])
         variance = of_whole**2 @ np.diff(variances) + of_last**2 * (variance - variances[periods])
-        slope = of_whole @ np.diff(slopes, axis=0) + of_last[:, None] * (slope - slopes[periods])
+        slope, on_span = (
+            of_whole @ np.diff(at_edges, axis=0) + of_last[:, None] * (own - at_edges[periods])
+            for at_edges, own in ((slopes, slope), (on_spans, on_span))
+        )
         slope[:, varying.columns] -= varying.summed(self.z[rows], by_period)
-        return by_period.sum(axis=1), variance, slope
+        return Cumulative(by_period.sum(axis=1), variance, slope, on_span)
 
     def _in_baseline(self, stratum: int, rows: Indices, hazards: Vector) -> Vector:
         return in_baseline(hazards, self.ratios[rows], self.baselines[stratum].at(self._edges)[0])

@@ -248,6 +248,12 @@ class Layout:
         return {self.names[column] for owner in owners for column in owner.columns}
 
     @property
+    def in_bases(self) -> set[str]:
+        """The columns of a basis or a smooth, none of which can move while the others stay."""
+        owners = (owner for owner in self.owners if owner.basis)
+        return self.lines | {self.names[column] for owner in owners for column in owner.columns}
+
+    @property
     def paths(self) -> tuple[Grouping, ...]:
         """The groupings whose levels are times."""
         return tuple(group for group in self.groups if group.timeline)

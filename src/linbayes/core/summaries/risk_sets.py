@@ -280,8 +280,10 @@ class RiskSums:
         times = self.sets.times
         steps = np.vstack([self.efron(0, 1), self.means(0, 1)])
         spared = np.vstack([self.efron(1, 1), self.means(1, 1)])
+        counts = self.efron(0, 0)
+        of_baseline = [times.running(self.efron(0, 2)), self.efron(1, 2), steps[0] / counts]
         return RowGradients(
-            times, times.running(steps), spared, self.means(0, 0) / self.efron(0, 0)
+            times, times.running(steps), spared, self.means(0, 0) / counts, np.array(of_baseline)
         )
 
 
@@ -293,13 +295,15 @@ class RowGradients:
     running: Matrix  # (1 + slopes, event times): cumulative sums of the hazard's steps × [1, m]
     spared: Matrix  # the part of one such step that a row is spared at the time of its own event
     means: Matrix  # (slopes, event times): m, averaged over each time's terms
+    # By event time: the cumulative sum of c / S², what is spared of it, and the mean of 1 / S.
+    of_baseline: Matrix
 
     def in_columns(self, change: Matrix) -> RowGradients:
         """Return the same sums for the columns `x @ change`."""
         running, spared = (
             np.vstack([sums[:1], change.T @ sums[1:]]) for sums in (self.running, self.spared)
         )
-        return RowGradients(self.times, running, spared, change.T @ self.means)
+        return replace(self, running=running, spared=spared, means=change.T @ self.means)
 
     def of(self, x: Matrix, eta: Vector, bounds: Bounds, strata: Indices) -> Matrix:
         """Return the score residuals of some fitted rows, for a weight of 1: (rows, slopes).
@@ -314,3 +318,22 @@ class RowGradients:
         residuals = (sums[1:] - x.T * sums[0]) * capped_exp(eta)
         residuals[:, spans.events] += x.T[:, spans.events] - self.means[:, event_places]
         return residuals.T
+
+    def on_baseline(self, ends: Indices, eta: Vector, bounds: Bounds, strata: Indices) -> Matrix:
+        """Return the derivative, in each row's weight, of its baseline's gain in runs of steps.
+
+        `ends` is (strata, runs + 1), and counts the stratum's event times up to each run's ends.
+        The derivative is the integral of dM / S, for the row's martingale M.
+        """
+        spans, origins = RiskSpans.of(self.times, bounds, strata), self.times.edges[strata]
+        start = np.maximum(spans.before, origins) if len(spans.before) else origins
+        ends = ends[strata] + origins[:, None]
+        reached = np.clip(ends, start[:, None], np.maximum(spans.last, start)[:, None])
+        running, spared, of_event = np.pad(self.of_baseline, ((0, 0), (1, 0)))
+        risks, last = capped_exp(eta), spans.last[spans.events]
+        derivatives = -risks[:, None] * np.diff(running[reached * (reached > origins[:, None])])
+        run_of_event = (ends[spans.events, 1:] < last[:, None]).sum(axis=1)
+        derivatives[spans.events, run_of_event] += (
+            of_event[last] + risks[spans.events] * spared[last]
+        )
+        return derivatives

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import math
+from dataclasses import replace
+
 import numpy as np
 
 from linbayes.common.arrays import Vector
@@ -20,6 +23,7 @@ from linbayes.model.state import State
 
 _CHECK = "proportional hazards"
 _MOST_LEVELS = 10  # of a category, past which strata are the remedy
+_MOST_NAMED = 3  # terms that drift, in a finding and in its remedy
 _MATTERS = 0.1  # a drift in the log hazard, as its sd over the rows and the events
 
 
@@ -63,7 +67,9 @@ def drifts(state: State, block: Block, sums: RiskSums) -> list[Evidence]:
         claim = f"the hazard ratio of {term.name} changes over time"
         is_large = (statistic - dof) / counts.sum() > _MATTERS**2
         test = chi_square_test(statistic, dof)
-        evidence.append(Evidence(term.name, claim, test, statistic, is_large))
+        # A statistic is the larger for having more levels, so terms are ranked by their p-values.
+        surprise = -math.log(test.p_value) if test.p_value else statistic
+        evidence.append(Evidence(term.name, claim, test, surprise, is_large))
     return evidence
 
 
@@ -73,10 +79,15 @@ def proportional_hazards(state: State, rows: Chunk, block: Block, sums: RiskSums
     def explain(faults: list[Evidence]) -> tuple[str, Remedy]:
         names = [fault.about for fault in faults]
         text = (
-            f"The hazard ratio of {listing(names, most=3)} changes over time, so one number is "
-            "only its average, and the curves are wrong early or late."
+            f"The hazard ratio of {listing(names, most=_MOST_NAMED)} changes over time, so one "
+            "number is only its average, and the curves are wrong early or late."
         )
-        return text, _remedy(state, rows, names[0])
+        first, *others = (_remedy(state, rows, name) for name in names[:_MOST_NAMED])
+        # Strata may take the place of other terms, so they are tried one at a time.
+        if first.has_scales:
+            further = (term for other in others if other.has_scales for term in other.add)
+            first = replace(first, add=(*first.add, *further))
+        return text, first
 
     clear, evidence = "No hazard ratio is seen to drift over time.", drifts(state, block, sums)
     if free := [term.node.children[0].name for term in state.design.over_time]:

@@ -16,7 +16,8 @@ from linbayes.common.notices import Notice
 from linbayes.core.fits.causes import CompetingFit, about
 from linbayes.core.fits.fit import linear
 from linbayes.core.fits.hazards import cox_baseline
-from linbayes.core.inference.cause_coupling import ClusterResiduals
+from linbayes.core.inference.cause_coupling import UnitResiduals
+from linbayes.core.inference.score_sums import Units
 from linbayes.errors import InputError, counted, listing, quoted
 from linbayes.formula.design import Design
 from linbayes.formula.responses import censoring
@@ -58,11 +59,11 @@ def fit_causes(
     ]
     notices = [Notice("data", text) for text in (*texts, *_strata_without_events(causes))]
     state = competing([replace(cause, notices=(*cause.notices, *notices)) for cause in causes])
-    if not rows.row_design.cluster:
+    if not (rows.row_design.sets_errors and state.method.sandwiched) or design.groups:
         return state
     pieces = rows.pieces(state.design, state.method.response_family)
     residuals = pieces.fold(partial(_residuals, state, rows.weights), operator.add)
-    return competing(state.causes, cast(ClusterResiduals, residuals).coupling())
+    return competing(state.causes, cast(UnitResiduals, residuals).coupling())
 
 
 def refit_causes(whole: State, rows: UsableRows, refit_one: Callable[[State], State]) -> State:
@@ -122,11 +123,13 @@ def _strata_without_events(causes: Sequence[State]) -> list[str]:
     return texts
 
 
-def _residuals(state: State, weights: str | None, chunk: Chunk) -> ClusterResiduals:
-    fit = cast(CompetingFit, state.fit)
+def _residuals(state: State, weights: str | None, chunk: Chunk) -> UnitResiduals:
+    fit, row_design = cast(CompetingFit, state.fit), state.row_design
     block = state.design.encode(chunk, weights, labelled=True)
-    by_span = (
-        ClusterResiduals.of(fit, block.piece(span), state.row_design.clusters_of(chunk.take(span)))
-        for span in block.spans(2**22, width=fit.width)
-    )
+    by_span = []
+    for span in block.spans(2**22, width=fit.width):
+        units, rows = Units.of(row_design, block.piece(span)), chunk.take(span)
+        clusters = row_design.clusters_of(rows) if row_design.unit else None
+        units = replace(units, clusters=clusters, strata=row_design.strata_of(rows))
+        by_span.append(UnitResiduals.of(fit, units))
     return reduce(operator.add, by_span)

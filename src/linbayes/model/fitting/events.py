@@ -83,7 +83,9 @@ def _risk_tallies(fit: RegressionFit, n_strata: int, block: Block) -> list[Matri
 def _tallies(design: Design, method: Method[Any], rows: UsableRows) -> tuple[Matrix, list[Matrix]]:
     """Tally the times of all the rows together, and of each stratum."""
     pieces = rows.pieces(design, method.response_family)
-    tallies = pieces.fold(partial(_comings_and_goings, design, rows.weights), merged_by_stratum)
+    # A large sampling weight is one row, and no heap of events or change in their rate.
+    counts = None if rows.row_design.sampled else rows.weights
+    tallies = pieces.fold(partial(_comings_and_goings, design, counts), merged_by_stratum)
     if tallies is None:
         raise rows.none_left()
     return pooled_and_apart(tallies)

@@ -196,7 +196,7 @@ def _with_sandwich(fit: Fit, method: Method[Any], design: Design, rows: UsableRo
     check_square_fits(predictors[0].centred.size, "A sandwich covariance")
     if not all(np.isfinite(predictor.root).all() for predictor in predictors):
         raise InputError("There are too few rows for robust, clustered or survey errors.")
-    if not all(predictor.root.any() for predictor in predictors):
+    if not (method.has_baseline or all(predictor.root.any() for predictor in predictors)):
         return fit  # it is exact, and its errors are zero by any rule
     reader = _UnitReader(design, row_design)
     pieces = rows.pieces(design, method.response_family)
@@ -302,13 +302,16 @@ def _nested_terms(sandwich: Sandwich, reader: _UnitReader, pieces: Parts[Chunk])
     if design.groups or not (sandwich.n_clusters and sandwich.unmeasured.size):
         return []
     ranges = pieces.fold(partial(_cluster_ranges, reader), add_each) or ()
-    columns, baselines = (cluster_range.confined for cluster_range in ranges)
+    columns, baselines, strata = (cluster_range.confined for cluster_range in ranges)
     owners = zip(design.layout.owners, baselines, strict=True)
-    return [owner.name for owner, alone in owners if alone or columns[owner.columns].any()]
+    names = [owner.name for owner, alone in owners if alone or columns[owner.columns].any()]
+    if strata.any():
+        names.append(f"strata({', '.join(node.name for node in design.formula.strata)})")
+    return names
 
 
 def _cluster_ranges(reader: _UnitReader, chunk: Chunk) -> tuple[ClusterRange, ...]:
-    """Find the range of clusters in which each column, and each term's baseline level, occurs."""
+    """Find the range of clusters in which each column, term's baseline level and stratum occurs."""
     units, owners = reader(chunk), reader.design.layout.owners
     assert units.clusters is not None
     x = units.rows.x
@@ -317,7 +320,10 @@ def _cluster_ranges(reader: _UnitReader, chunk: Chunk) -> tuple[ClusterRange, ..
         columns = x[:, owner.columns.start : owner.columns.stop]
         if (columns != 0).sum() == (columns == 1).sum():  # dummies, and not a measurement
             baselines[:, at] = np.ravel((columns != 0).sum(axis=1)) == 0
-    return ClusterRange.of(x, units.clusters), ClusterRange.of(baselines, units.clusters)
+    # Only a baseline in pieces has coefficients for its strata.
+    n_strata = 0 if reader.design.breaks is None else len(reader.design.strata)
+    strata = units.rows.stratum[:, None] == np.arange(n_strata)
+    return tuple(ClusterRange.of(columns, units.clusters) for columns in (x, baselines, strata))
 
 
 def _overall_test(

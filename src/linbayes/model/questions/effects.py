@@ -385,9 +385,11 @@ def effects(
     asked = _Asked(state, table, question, ratio)
     asked.require_mean(of_effects=True)
     variable, *others = asked.variables
-    if question.at is None and not (variable.is_category or others):
-        if ratio or pairs:
-            raise InputError(f"{variable.name} is a number, so ratio and pairs need values in at.")
+    is_of_number = question.at is None and not (variable.is_category or others)
+    if is_of_number and (ratio or pairs):
+        text = f"{variable.name} is a number, so ratio and pairs need values in at."
+        asked.averaging.present(variable.name, _FEW_VALUES, text)
+    elif is_of_number:
         if (parameter := asked.averaging.parameter) and not parameter[1].linear:
             raise InputError(
                 f"{question.part} is fitted on the {parameter[1].scale} scale, so it has no one "

@@ -12,6 +12,8 @@ from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.responses.over_time import usual_times
 from linbayes.model.state import State
 
+_ALIKE = 1e-6  # a difference between log ratios that is only rounding
+
 
 def hazard_ratios(
     state: State, rows: Chunk, variable: FocalVariable, values: tuple[object, object], level: float
@@ -20,8 +22,8 @@ def hazard_ratios(
 
     If it varies with time, there is one for each of a few usual times, which has that `time` too.
 
-    Where it differs between rows, as in an interaction, this is its geometric mean over them. A
-    column that sets the stratum or the group has no ratio.
+    Where it differs between rows, as in an interaction, this is its geometric mean over them, with
+    the `least` and the `most` of them. A column that sets the stratum or the group has no ratio.
     """
     design = state.design
     apart = [*design.formula.strata, *(group.levels.node for group in design.groups)]
@@ -38,7 +40,9 @@ def hazard_ratios(
     predictor = predictor.for_rows(first)
     shares = np.full((1, 1, len(rows)), 1 / len(rows))
     weights = predictor.gradient_of(second, shares) - predictor.gradient_of(first, shares)
-    log_ratio = (predictor.eta(second) - predictor.eta(first)).mean(axis=1)
+    by_row = predictor.eta(second) - predictor.eta(first)
+    log_ratio = by_row.mean(axis=1)
+    gaps = by_row - log_ratio
     times: dict[str, Vector] = {}
     moves = [
         (term, slice(start + 1, start + 1 + term.n_functions), weights[0, column + 1])
@@ -53,4 +57,6 @@ def hazard_ratios(
         weights, log_ratio = weights + changes, log_ratio + changes @ predictor.mean
     lower, upper = predictor.error_distribution(weights).interval(level, log_ratio)
     table = {"estimate": np.exp(log_ratio), "lower": np.exp(lower), "upper": np.exp(upper)} | times
+    if np.ptp(gaps) > _ALIKE:
+        table |= {"least": np.exp(log_ratio + gaps.min()), "most": np.exp(log_ratio + gaps.max())}
     return [{name: float(table[name][row]) for name in table} for row in range(len(weights))]

@@ -7,6 +7,7 @@ import numpy as np
 from linbayes.common import checks
 from linbayes.common.arrays import Indices, Vector
 from linbayes.core.fits.fit import Columns, linear
+from linbayes.core.fits.tables import without_idle_ratios
 from linbayes.core.posterior.posterior import estimate_table
 from linbayes.core.summaries.bounds import ROUNDING
 from linbayes.errors import InputError
@@ -52,14 +53,20 @@ def coefficients_at(state: State, times: object, level: float) -> Columns:
             f"No row was watched for longer than {last.max():g}, so nothing is known at "
             f"{wanted.max():g}."
         )
-    return log_ratios(state, np.arange(layout.n_plain), wanted, level)
+    return without_idle_ratios(log_ratios(state, np.arange(layout.n_plain), wanted, level), layout)
 
 
-def log_ratios(state: State, columns: Indices, times: Vector, level: float) -> Columns:
-    """Tabulate the coefficients of some plain columns, with the time changing fastest."""
+def log_ratios(
+    state: State, columns: Indices, times: Vector, level: float, *, of_change: bool = False
+) -> Columns:
+    """Tabulate the coefficients of some plain columns, with the time changing fastest.
+
+    With `of_change` each is less its average over the events. That alone has a meaning where the
+    column is the straight part of a smooth.
+    """
     layout, fit = state.layout, linear(state.fit)
     raw = np.zeros((len(columns), len(times), layout.n_slopes + 1))
-    raw[np.arange(len(columns)), :, columns + 1] = 1.0
+    raw[np.arange(len(columns)), :, columns + 1] = not of_change
     for term, column, start in curves_of(state.design.coding.pieces):
         raw[columns == column, :, start + 1 : start + 1 + term.n_functions] = term.functions(times)
     (predictor,) = fit.predictors()

@@ -193,12 +193,13 @@ class PiecewiseHazardRecord(OutcomeRecord, tag="piecewise_hazard"):
 class StepBaselineRecord(Record):
     """One stratum's cumulative baseline hazard, at the centre and at each time of an event.
 
-    `variances` are given the coefficients, and `slopes` are minus its derivatives in them. A time
-    that is short of an event's by less than the share `rounding` is tied to it.
+    `variances` are given the coefficients, and `slopes` are minus its regression on them. A time
+    that is short of an event's by less than the share `rounding` is tied to it. The rows were
+    watched from `first_time` to `last_time`.
     """
 
     holds = "linbayes.core.predictive.cox:StepBaseline"
-    attributes = {"last_time": "last"}
+    attributes = {"last_time": "last", "first_time": "first"}
 
     times: Floats
     hazards: Floats
@@ -206,6 +207,21 @@ class StepBaselineRecord(Record):
     slopes: Floats
     last_time: float
     rounding: float = 0.0
+    first_time: float = 0.0
+
+
+class SpanErrorsRecord(Record):
+    """The errors of Cox's baselines under a sampling design, given the coefficients.
+
+    Each row of `edges` has one stratum's `variances` at the ends of some spans of its steps. `root`
+    is a root of the covariance of the spans' total errors, each divided by the sd that those give
+    it. It has a row for each span of the first strata, and further strata take those in turn.
+    """
+
+    holds = "linbayes.core.predictive.span_errors:SpanErrors"
+
+    edges: Floats
+    root: Floats
 
 
 class CoxRecord(OutcomeRecord, tag="cox"):
@@ -215,3 +231,4 @@ class CoxRecord(OutcomeRecord, tag="cox"):
 
     baselines: tuple[StepBaselineRecord, ...]
     varying: VaryingRatiosRecord | None = None
+    design_errors: SpanErrorsRecord | None = None

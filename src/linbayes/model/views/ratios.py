@@ -40,6 +40,7 @@ class RatioCurves:
     n_curves: int
     event_times: Vector  # or their quantiles, if they are many
     bulk: Vector  # the two times between which most of the events came
+    of_change: bool  # the column has a smooth, so the curves are factors on the smooth's own ratios
 
 
 def ratio_curves(state: State, name: str | None, level: float) -> RatioCurves:
@@ -59,9 +60,9 @@ def ratio_curves(state: State, name: str | None, level: float) -> RatioCurves:
     assert events is not None
     even = np.linspace(events.times[0], events.times[-1], _STEPS)
     times = np.union1d(even, events.quantiles(np.linspace(0, 1, _STEPS)))
-    curves = []
+    curves, of_change = [], state.layout.names[columns[0]] in state.layout.in_bases
     for column in columns[:MOST_CURVES]:
-        table = log_ratios(state, np.array([column]), times, level)
+        table = log_ratios(state, np.array([column]), times, level, of_change=of_change)
         ratios = (table[f"hazard_ratio{end}"] for end in ("", "_lower", "_upper"))
         curves.append(RatioCurve(state.layout.names[column], *ratios))
     return RatioCurves(
@@ -72,4 +73,5 @@ def ratio_curves(state: State, name: str | None, level: float) -> RatioCurves:
         len(columns),
         np.array(events.times),
         events.quantiles(_SHARES_OF_BULK),
+        of_change,
     )

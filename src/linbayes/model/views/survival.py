@@ -17,6 +17,7 @@ from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.factors.kept_levels import levels_in
 from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import linear
+from linbayes.core.fits.hazards import Baseline
 from linbayes.core.inference.averages import MeanResponse, WeightedRows
 from linbayes.core.inference.lifetimes import Horizon
 from linbayes.core.inference.mean_incidence import MeanIncidence
@@ -64,9 +65,10 @@ class SurvivalCurve:
 
 @dataclass(frozen=True)
 class SurvivalCurves:
-    """A curve for each value of `by`, from time 0 to the last that was seen."""
+    """A curve for each value of `by`, between the first and the last time that were seen."""
 
     time_name: str
+    first_time: float  # 0, unless a hazard model's rows all entered late
     last_time: float
     ticks: Vector
     curves: list[SurvivalCurve]
@@ -79,10 +81,20 @@ def time_name(state: State) -> str:
     return response.children[-2].name if response.is_survival else response.name
 
 
+def baseline_of(state: State) -> Baseline | None:
+    """Return a hazard model's baseline, or its first cause's, which has the others' rows."""
+    regression = (state.causes[0] if state.causes else state).fit.regression
+    return None if regression is None else regression.outcome.baseline
+
+
 def survival_curves(
-    state: State, data: Data, by: str | None, level: float, ticks_up_to: Callable[[float], Vector]
+    state: State,
+    data: Data,
+    by: str | None,
+    level: float,
+    ticks_between: Callable[[float, float], Vector],
 ) -> SurvivalCurves:
-    """Return the curves. `ticks_up_to` chooses the times at which rows at risk are counted."""
+    """Return the curves. `ticks_between` chooses the times at which the rows are counted."""
     level = checks.interval_level(level)
     require_times(state, "plot.survival")
     table = state.table(data)
@@ -100,7 +112,10 @@ def survival_curves(
     counts = None if state.precisions else usable.weights
     weight = np.asarray(chunk.columns[counts]) if counts else np.ones(len(chunk))
     last_time = float(np.max(np.where(np.isinf(bounds["high"]), bounds["low"], bounds["high"])))
-    ticks = ticks_up_to(last_time)
+    first_time = min(_first_time(state, chunk), last_time)
+    ticks = ticks_between(first_time, last_time)
+    # Those at risk are the rows that were seen, and not the population that they stand for.
+    copies = np.ones(len(chunk)) if state.row_design.sampled else weight
     # Such rows have no steps, and no one knows which of them are at risk.
     interval_censored = (~is_exact(bounds) & np.isfinite(bounds["high"])).any()
 
@@ -111,8 +126,8 @@ def survival_curves(
         else:
             start, steps = 1.0, product_limit(bounds[rows], weight[rows])
         entries, exits = bounds["entry"][rows], bounds["low"][rows]
-        at_risk = np.array([weight[rows] @ ((entries <= t) & (t <= exits)) for t in ticks])
-        steps = np.hstack([[[0.0], [start]], steps])
+        at_risk = np.array([copies[rows] @ ((entries <= t) & (t <= exits)) for t in ticks])
+        steps = np.hstack([[[_first_time(state, chunk.take(rows))], [start]], steps])
         return Observed(steps, None if cause else at_risk * n_read / len(chunk))
 
     curves = []
@@ -123,7 +138,17 @@ def survival_curves(
         for cause, (mean, lower, upper) in enumerate(by_cause):
             observed = None if interval_censored else observed_in(rows, cause)
             curves.append(SurvivalCurve(names[cause], times, mean, lower, upper, observed))
-    return SurvivalCurves(time_name(state), last_time, ticks, curves, bool(state.causes))
+    return SurvivalCurves(
+        time_name(state), first_time, last_time, ticks, curves, bool(state.causes)
+    )
+
+
+def _first_time(state: State, rows: Chunk) -> float:
+    """Return the earliest time from which the model knows the hazard of any of these rows."""
+    if (baseline := baseline_of(state)) is None:
+        return 0.0
+    strata = state.design.strata_of(rows)
+    return float(baseline.first_times[0 if strata is None else strata].min())
 
 
 def _bounds(state: State, chunk: Chunk) -> Bounds:
@@ -170,7 +195,8 @@ def _mean_survival(
     mean_at = _mean_by_time(state, rows)
     if fit.last_times is not None:
         last_time = min(last_time, float(fit.last_times[rows.stratum].min()))
-    times = last_time * np.linspace(0, 1, _STEPS + 1) ** 1.5  # closer early, where curves are steep
+    shares = np.linspace(0, 1, _STEPS + 1) ** 1.5  # closer early, where curves are steep
+    times = np.interp(shares, [0, 1], [min(_first_time(state, sample), last_time), last_time])
     part = WeightedRows(rows, weight[chosen] / weight[chosen].sum())
     by_time = [np.zeros((3, len(state.causes))) if state.causes else np.ones((3, 1))]
     for time in times[1:]:
