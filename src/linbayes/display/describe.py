@@ -159,6 +159,8 @@ def _error_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]
         sentences.append(f"Errors are clustered by {unit}, in {clusters}{within}.")
     elif within or layout.censored == "Surv":
         sentences.append(f"Errors are the sandwich over rows{within}.")
+    elif layout.visits:
+        sentences.append("Errors are the sandwich over subjects, with a jackknife's correction.")
     else:
         sentences.append("Errors are robust to uneven noise (HC3).")
     return sentences
