@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from linbayes.core.families.curves.tangent import CurveLayout
-from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import Fit
+from linbayes.core.fits.tables import without_idle_ratios
 from linbayes.core.methods.curves.sentences import curve_sentences
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.strategy_sentences import factor_sentences
@@ -123,8 +123,8 @@ def describe(
 
 
 def _method_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
-    if isinstance(fit, CurveFit) and isinstance(layout, CurveLayout):
-        return curve_sentences(method, fit, layout)
+    if fit.curve is not None and isinstance(layout, CurveLayout):
+        return curve_sentences(method, fit.curve, layout)
     return method.describe(fit, layout)
 
 
@@ -193,7 +193,7 @@ def fact_table(
 
 def _coefficient_table(fit: Fit, layout: Layout, level: float) -> Table:
     """Tabulate the coefficients, without the columns that would tell a reader nothing."""
-    columns = fit.coefficients(layout, level)
+    columns = without_idle_ratios(fit.coefficients(layout, level), layout)
     if fit.no_intervals or not (fit.n_rows or np.isfinite(columns["lower"]).any()):
         title = fit.estimates
         left_out = set(columns) - _SHOWN_WITHOUT_INTERVALS

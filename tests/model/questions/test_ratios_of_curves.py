@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 
 import linbayes as lb
+from linbayes.display.describe import _coefficient_table
 from tests.core.methods.test_varying_ratios import lives
 from tests.support import HAZARDS, close
 
@@ -16,10 +17,12 @@ pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
     [("Surv(t, d)", "cox", "hazard_ratio"), ("d", "logistic", "odds_ratio")],
 )
 @pytest.mark.parametrize("curve", ["s(w)", "poly(w, 2)"])
-def test_a_part_of_a_curve_has_no_ratio(response, model, ratio, curve):
-    table = lb.fit(f"{response} ~ arm + {curve}", lives(300), model).coefficients()
+def test_a_summary_gives_a_part_of_a_curve_no_ratio(response, model, ratio, curve):
+    fit = lb.fit(f"{response} ~ arm + {curve}", lives(300), model)
+    shown = _coefficient_table(fit._state.fit, fit._state.layout, 0.95).columns
+    table = pl.DataFrame(shown, nan_to_null=True)
     of_curve, of_arm = table.filter(pl.col("term").str.contains("w")), table.filter(term="arm[T.b]")
-    assert of_curve.select(f"^{ratio}.*$").null_count().row(0) == (len(of_curve),) * 3
+    assert of_curve[ratio].null_count() == len(of_curve)
     assert len(of_curve) and not of_curve["estimate"].null_count()
     close(of_arm[ratio], np.exp(of_arm["estimate"]))
 

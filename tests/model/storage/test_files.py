@@ -137,12 +137,7 @@ def test_files_of_later_formats_still_open_whole(path, tmp_path):
     model = lb.load(tmp_path / "m.json")
     for found, key in (model.predict(golden["rows"]), "predicted"), (model.coefficients(), "terms"):
         then = found.select(list(golden[key]))  # a table may since have gained columns
-        expected = pl.DataFrame(golden[key], schema=then.schema)
-        if key == "terms" and (in_bases := model._state.layout.in_bases):
-            # A column of a basis had a ratio then, and now has none.
-            moves_alone = ~pl.col("term").is_in(list(in_bases))
-            expected = expected.with_columns(pl.when(moves_alone).then(pl.col("^.*ratio.*$")))
-        same_tables(then, expected, 1e-7)
+        same_tables(then, pl.DataFrame(golden[key], schema=then.schema), 1e-7)
     assert model.stats.keys() >= set(golden["statistics"])
     if golden["updates"]:
         assert model.update(golden["rows"]).stats["n_rows"] > model.stats["n_rows"]

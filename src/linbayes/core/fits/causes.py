@@ -90,6 +90,10 @@ class CompetingFit(Fit):
         )
 
     @property
+    def competing(self) -> CompetingFit:
+        return self
+
+    @property
     def why_not_linear(self) -> str:
         return (
             f"This model has a hazard for each of {listing(map(quoted, self.names))}, and that "

@@ -59,6 +59,10 @@ class CurveFit(RegressionFit):
         """Return a tangent design's fit as a curve's, with these further or changed fields."""
         return CurveFit(**{f.name: getattr(fit, f.name) for f in fields(RegressionFit)} | more)
 
+    @property
+    def curve(self) -> CurveFit:
+        return self
+
     def _predictor(self, response: ResponseFit) -> CurvePredictor:
         return as_curved(super()._predictor(response), self.drawn)
 

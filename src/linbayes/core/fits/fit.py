@@ -19,6 +19,8 @@ from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
 
 if TYPE_CHECKING:
+    from linbayes.core.fits.causes import CompetingFit
+    from linbayes.core.fits.curves import CurveFit
     from linbayes.core.fits.densities import GaussianFit
     from linbayes.core.fits.regression import RegressionFit
 
@@ -120,6 +122,16 @@ class Fit(ABC):
     @property
     def densities(self) -> GaussianFit | None:
         """The model of the columns within each class, if there is one."""
+        return None
+
+    @property
+    def curve(self) -> CurveFit | None:
+        """The model of a mean that is not linear in its parameters, if there is one."""
+        return None
+
+    @property
+    def competing(self) -> CompetingFit | None:
+        """The hazards of several causes, if there are any."""
         return None
 
     @property

@@ -353,7 +353,7 @@ class RegressionFit(Fit):
         ]
 
     def coefficients(self, layout: Layout, level: float) -> Columns:
-        return tables.without_idle_ratios(self.outcome.coefficients(self, layout, level), layout)
+        return self.outcome.coefficients(self, layout, level)
 
     def coefficient_priors(self, layout: Layout) -> Columns | None:
         """Return the marginal prior `mean` and `sd` for each row of `coefficients`.

@@ -73,8 +73,7 @@ def predictor_table(
     place = fit.stacking.places[number]
     reported = np.arange(place.start, place.stop)[formula.reported]
     table = estimates(fit, whole, fit.responses[0], level, ratio)
-    table = {"term": list(formula.terms)} | {name: table[name][reported] for name in table}
-    return without_idle_ratios(table, whole.further[number - 1][0] if number else layout)
+    return {"term": list(formula.terms)} | {name: table[name][reported] for name in table}
 
 
 def fit_statistics(fit: RegressionFit, layout: Layout) -> dict[str, Any]:

@@ -19,7 +19,6 @@ import numpy as np
 from linbayes.common.arrays import Indices, Matrix, Vector
 from linbayes.common.row_design import APART
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.fits.classes import Classes
 from linbayes.core.fits.fit import Fit, NewRows, linear
 from linbayes.core.fits.hazards import cox_baseline, piecewise_baseline, varying_of
 from linbayes.core.fits.regression import RegressionFit
@@ -111,7 +110,7 @@ class Sandwich:
     def _is_shrunk(self) -> bool:
         """Whether a prior or a penalty holds the coefficients, so that they may outnumber rows."""
         fit = linear(self.fit)
-        penalised = isinstance(fit.outcome, Classes) and not fit.outcome.has_tests(fit)
+        penalised = fit.classifies and not fit.classes.has_tests(fit)
         return not fit.classical or penalised
 
     @cached_property

@@ -17,7 +17,6 @@ from linbayes.common.labels import label_of, sorted_labels
 from linbayes.common.notices import Notice, announce
 from linbayes.core.factors.kept_levels import MOST_DRAWN_CELLS, USUAL_DRAWS
 from linbayes.core.families.links import Link
-from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import Columns, linear
 from linbayes.core.inference.averages import MeanResponse, Totals
 from linbayes.core.inference.group_errors import GroupErrors
@@ -336,7 +335,7 @@ class Averaging:
             )
             for predictor in self.predictors
         ]
-        if isinstance(fit := request.state.fit, CompetingFit):
+        if (fit := request.state.fit.competing) is not None:
             means = [MeanIncidence.asked(fit, self.horizon, new, seen.levels(design))]
         means = list(map(request.smeared, means))
         if self.parameter is not None:

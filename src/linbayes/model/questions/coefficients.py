@@ -12,7 +12,6 @@ import polars as pl
 from linbayes.common import checks
 from linbayes.common.arrays import row_squares
 from linbayes.core.families.gaussian import Gaussian
-from linbayes.core.fits.curves import CurveFit
 from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
 from linbayes.core.inference.strata import between_group_dofs
@@ -62,7 +61,7 @@ def contrast(
             name += f" - {multiple}" if weight < 0 else f" + {multiple}"
         else:
             name = f"-{multiple}" if weight < 0 else multiple
-    if isinstance(state.fit, CurveFit):
+    if state.fit.curve is not None:
         return {"contrast": [name], **curves.contrast(state, row[0, 1:], level)}
     tables = []
     for predictor in linear(state.fit).predictors():
@@ -87,7 +86,7 @@ def covariance(state: State) -> Columns:
         root = rows[:, : predictor.centred.size] @ predictor.root
         root[predictor.undetermined(rows)] = np.nan
         blocks.append(root @ root.T)
-    matrix = curves.covariance(state) if isinstance(state.fit, CurveFit) else np.vstack(blocks)
+    matrix = np.vstack(blocks) if state.fit.curve is None else curves.covariance(state)
     terms = list(layout.terms)
     names = layout.outcomes[-(len(matrix) // len(terms)) :]
     headers = (
@@ -190,7 +189,7 @@ def as_prior(state: State) -> Prior:
     fit, layout = state.fit, state.layout
     if not state.bayesian or fit.no_intervals:
         raise AbsentError(f"posterior needs a Bayesian model, and this {state.name} fit has none.")
-    if isinstance(fit, CurveFit):
+    if fit.curve is not None:
         raise AbsentError(
             "A curve's posterior is no Gaussian, so it is no Prior. Refit on all the rows."
         )

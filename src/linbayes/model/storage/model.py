@@ -102,19 +102,17 @@ class ModelRecord(Record, kw_only=True):
         design, fit = state.design, state.fit
         parts: dict[str, object] = {"curve": None}
         if isinstance(design, CurveDesign):
-            from linbayes.core.fits.curves import CurveFit
-
-            assert isinstance(fit, CurveFit)
+            assert fit.curve is not None
             curve = CurveRecord.copy_of(
                 design,
                 start=list(design.start.items()),
                 parameters=list(design.parameters.items()),
-                prior_moments=fit.prior_moments,
-                sample=fit.drawn,
+                prior_moments=fit.curve.prior_moments,
+                sample=fit.curve.drawn,
             )
             parts = {
                 "design": DesignRecord.of(design),
-                "fit": RegressionRecord.of(fit),
+                "fit": RegressionRecord.of(fit.curve),
                 "curve": curve,
             }
         if state.causes:

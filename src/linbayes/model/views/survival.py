@@ -15,7 +15,6 @@ from linbayes.common.labels import sorted_labels
 from linbayes.core.decision.cause_scores import aalen_johansen
 from linbayes.core.decision.survival_scores import product_limit
 from linbayes.core.factors.kept_levels import levels_in
-from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.fits.fit import linear
 from linbayes.core.fits.hazards import Baseline
 from linbayes.core.inference.averages import MeanResponse, WeightedRows
@@ -208,9 +207,10 @@ def _mean_survival(
 
 def _mean_by_time(state: State, rows: Block) -> Callable[[Horizon], MeanResponse]:
     """Return what gives these rows' mean response at any time."""
-    if isinstance(fit := state.fit, CompetingFit):
+    fit = state.fit
+    if fit.competing is not None:
         new = [group.new for group in rows.groups]
-        incidence = MeanIncidence.asked(fit, Horizon(1.0), new, levels_in(rows))
+        incidence = MeanIncidence.asked(fit.competing, Horizon(1.0), new, levels_in(rows))
         return lambda horizon: replace(incidence, horizon=horizon)
     (predictor,) = linear(fit).predictors()
     return partial(mean_response, fit, predictor.for_rows(rows), lambda: 10**6)
