@@ -11,7 +11,8 @@ KNOW_ITS_CODE = {"core/priors/ar1.py", "core/priors/registry.py"}
 MIGRATE_IT = {"model/storage/migrations/format_3.py"}
 # Their messages advise users to add it to a formula.
 ADVISE_IT = {"model/diagnostics/serial.py", "model/fitting/growth.py"}
-ADVISE_IT |= {"model/diagnostics/remedies.py", "model/fitting/levels.py"}
+ADVISE_IT |= {"formula/factor_parser.py", "model/diagnostics/remedies.py"}
+ADVISE_IT |= {"model/fitting/levels.py"}
 # It writes the formula that a forecast's series has.
 ADVISE_IT |= {"model/forecasting/as_model.py"}
 
