@@ -143,7 +143,8 @@ def test_output_never_overwrites_an_input(target, tmp_path):
         (["fit", "--help"], "numpy scipy polars"),
         (
             ["fit", "-", "k ~ a + g"],
-            "sklearn scipy.stats scipy.optimize pandas matplotlib rich dask",
+            "sklearn scipy.stats scipy.optimize pandas matplotlib rich dask "
+            "linbayes.core.fits.curves linbayes.formula.curves.design linbayes.formula.competing",
         ),
         (["predict", "m.json", "-", "--loss", "loss.csv"], "sklearn scipy.stats pandas matplotlib"),
     ],

@@ -29,7 +29,7 @@ from linbayes.core.priors.stated import NormalInverseGamma, Prior
 from linbayes.display.evaluation import Scores
 from linbayes.display.summary import Summary
 from linbayes.errors import InputError, quoted
-from linbayes.formula.curves.design import CurveDesign
+from linbayes.formula.curves.parser import CurveFormula
 from linbayes.io.declared_options import ReadingOptions
 from linbayes.io.interop import Data, Frame, as_one_row, is_pandas
 from linbayes.io.options import Reading
@@ -236,7 +236,7 @@ class Model(Questions, Exports):
         _require_one_way_out(output, batches)
         if not self._state.causes:
             linear(self._state.fit)  # a model that has no score is refused before any rows are read
-        if isinstance(self._state.design, CurveDesign):
+        if isinstance(self._state.design.formula, CurveFormula):
             raise InputError(
                 "A curve is no sum of terms, so it has no parts to explain. Use effects for what a "
                 "column does to it, or with part= to one of its parameters."
@@ -507,7 +507,7 @@ class Model(Questions, Exports):
     ) -> PosteriorCheck:
         """Test an approximate posterior by importance sampling, given the rows it was fitted on."""
         state, rows = self._state, self._rows(data, reading)
-        if isinstance(state.design, CurveDesign):
+        if isinstance(state.design.formula, CurveFormula):
             from linbayes.model.fitting.curves import NO_CHECK
 
             raise InputError(NO_CHECK)
@@ -580,7 +580,7 @@ class Model(Questions, Exports):
         state = self._state
         if not state.design.classes:
             raise InputError("A boundary needs a logistic or Gaussian classifier.")
-        if isinstance(state.design, CurveDesign):
+        if isinstance(state.design.formula, CurveFormula):
             raise InputError("A curve has no flat boundary. For where it crosses, use inverse.")
         costs = Request.checked(state, loss=loss).loss
         return boundary_of(state.fit, state.layout, state.classes, (a, b), costs)

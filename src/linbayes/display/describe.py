@@ -10,7 +10,6 @@ import numpy as np
 from linbayes.core.families.curves.tangent import CurveLayout
 from linbayes.core.fits.fit import Fit
 from linbayes.core.fits.tables import without_idle_ratios
-from linbayes.core.methods.curves.sentences import curve_sentences
 from linbayes.core.methods.method import Method
 from linbayes.core.methods.strategy_sentences import factor_sentences
 from linbayes.core.summaries.layout import Layout
@@ -124,6 +123,8 @@ def describe(
 
 def _method_sentences(method: Method[Any], fit: Fit, layout: Layout) -> list[str]:
     if fit.curve is not None and isinstance(layout, CurveLayout):
+        from linbayes.core.methods.curves.sentences import curve_sentences
+
         return curve_sentences(method, fit.curve, layout)
     return method.describe(fit, layout)
 

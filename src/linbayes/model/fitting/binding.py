@@ -11,7 +11,6 @@ from linbayes.common.labels import as_number
 from linbayes.common.notices import Notice
 from linbayes.common.row_design import RowDesign
 from linbayes.errors import InputError, listing
-from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.curves.parser import CurveFormula, missing_start, names_a_curve, parse_curve
 from linbayes.formula.dates import check_dates, local_clocks, require_dates
 from linbayes.formula.design import Design
@@ -78,6 +77,8 @@ class BoundFormula:
         )
         if not isinstance(self.formula, CurveFormula):
             return design
+        from linbayes.formula.curves.design import CurveDesign
+
         texts = _parameter_texts(self.spec)
         return CurveDesign.of(design, start=dict(self.spec.start), parameters=texts)
 

@@ -15,7 +15,7 @@ from linbayes.core.summaries.average import Average
 from linbayes.core.summaries.blocks import Source
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
-from linbayes.formula.curves.design import CurveDesign
+from linbayes.formula.curves.parser import CurveFormula
 from linbayes.formula.design import Design
 from linbayes.model.data.complete_rows import Census, TrialCounts, UsableRows, no_trials
 from linbayes.model.fitting.events import with_finer_baseline
@@ -64,7 +64,7 @@ def solve(spec: Spec, problem: Problem, rows: UsableRows, imputer: Imputer | Non
     """Fit the rows or, with an imputer, pool the fits to many completed tables."""
     design, method = problem.design, problem.method
     require_shapes_hold(design, method, spec)
-    if isinstance(design, CurveDesign) and not problem.has_rows:
+    if isinstance(design.formula, CurveFormula) and not problem.has_rows:
         raise InputError("A curve needs rows, from which its default priors take their units.")
     if not problem.has_rows:
         from linbayes.core.methods.prior_alone import prior_alone
@@ -102,7 +102,7 @@ class _Solver:
     def complete(self, rows: UsableRows) -> SolvedDesign:
         """Fit rows that have no holes, and again wherever the fit calls for a finer design."""
         design, run = self.problem.design, partial(self._run, rows=rows)
-        if isinstance(design, CurveDesign):
+        if isinstance(design.formula, CurveFormula):
             return self._curve(design, rows)
         notices: list[Notice] = []
         if self.problem.is_first_fit:
@@ -117,10 +117,12 @@ class _Solver:
             design, shapes.imposed(flat), average, notices=tuple(notices), unshaped=fit
         )
 
-    def _curve(self, design: CurveDesign, rows: UsableRows) -> SolvedDesign:
+    def _curve(self, design: Design, rows: UsableRows) -> SolvedDesign:
         """Fit a curve, whose design then touches it at the estimates."""
+        from linbayes.formula.curves.design import CurveDesign
         from linbayes.model.fitting.curves import fitted_curve
 
+        assert isinstance(design, CurveDesign)
         rows.keep()
         design, fit, tangent = fitted_curve(design, self.problem.method, rows)
         average = None if self.problem.only_predicts else rows.average_of(tangent)

@@ -11,7 +11,6 @@ from linbayes.core.methods import registry
 from linbayes.core.methods.method import Method
 from linbayes.core.summaries.layout import Layout
 from linbayes.display.results import plain
-from linbayes.formula.curves.design import CurveDesign
 from linbayes.formula.design import Design
 from linbayes.model.state import Findings, State, competing
 from linbayes.model.storage.curves import CurveRecord
@@ -101,8 +100,10 @@ class ModelRecord(Record, kw_only=True):
         estimates = [{name: plain(cell) for name, cell in row.items()} for row in state.estimates]
         design, fit = state.design, state.fit
         parts: dict[str, object] = {"curve": None}
-        if isinstance(design, CurveDesign):
-            assert fit.curve is not None
+        if fit.curve is not None:
+            from linbayes.formula.curves.design import CurveDesign
+
+            assert isinstance(design, CurveDesign)
             curve = CurveRecord.copy_of(
                 design,
                 start=list(design.start.items()),
@@ -133,6 +134,7 @@ class ModelRecord(Record, kw_only=True):
         design, fit = self.design.value(), self.fit.value()
         if (curve := self.curve) is not None:
             from linbayes.core.fits.curves import CurveFit
+            from linbayes.formula.curves.design import CurveDesign
 
             start, parameters, point = (
                 dict(curve.start),
