@@ -219,6 +219,9 @@ def _moves(
         return Coefficients.joined(parts).combined(differences)
 
     moves = np.ascontiguousarray(changes(means).flat.T)
+    # About an sd of 0 the two sides are equal but for rounding, and its effects must stay exact.
+    up, down = np.hsplit(Coefficients.joined(means).flat.T, 2)
+    moves[np.isclose(up, down, rtol=1e-12, atol=0)] = 0.0
     if not is_at_modes:
         return moves, None
     return moves, Coefficients.joined([problem.skew_shift(solution), changes(shifts)])
