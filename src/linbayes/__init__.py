@@ -6,7 +6,7 @@ on first use, so importing the package is instant. `__init__.pyi` lists them.
 
 import lazy_loader
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 __getattr__, __dir__, __all__ = lazy_loader.attach_stub(__name__, __file__)
 __all__.remove("plot")
