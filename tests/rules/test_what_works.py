@@ -1,6 +1,7 @@
 """The table in the manual of what works with what."""
 
 import re
+from itertools import compress
 
 import numpy as np
 import polars as pl
@@ -21,7 +22,7 @@ HEADER, _, *ROWS = (
 CELLS = {name: row[1:] for row in ROWS for name in re.findall("`(.+?)`", row[0])}
 # By column: what a refusal must say. Any other error is a fault.
 REFUSALS = {
-    "Groups, `s`, `te`, `ar1`": "takes no (offset, )?(groups or smooths|series)",
+    "Groups, `s`, `te`, `ar1`": r"takes no (offset, )?(groups or smooths|groups\.|series)",
     "`noise`": 'has no option "noise"',
     "`hurdle`": 'has no option "hurdle"',
     "`impute`": "impute is for a fit that has intervals",
@@ -31,9 +32,17 @@ REFUSALS = {
     "`best`": "has no linear predictor to ask|needs intervals|no one mean or probability",
     "`update`": "can't be updated.*Refit on all the rows",
 }
+TERMS = {
+    "Groups": "(1 | h)",
+    "`s`": "s(b, k=4)",
+    "`te`": "te(a, b, k=4)",
+    "`ar1`": "ar1(w)",
+    "`season`": "season(w, 2)",
+}
 
 
 def works(model, column):
+    """Return the cell: "yes", nothing, or the kinds of term that work if only some do."""
     family = model.removeprefix("bayes-")
     response = {"ordinal": "r", "tweedie": "paid"}.get(family, response_for(model))
     asked = {"time": 3} if "Surv" in response else {}
@@ -46,10 +55,7 @@ def works(model, column):
     )
     holes = DATA.with_columns(a=pl.when(pl.int_range(80) > 1).then("a"))
     calls = {
-        "Groups, `s`, `te`, `ar1`": [
-            lambda t=t: fit(f" + {t}")
-            for t in ("(1 | h)", "s(b, k=4)", "te(a, b, k=4)", "ar1(w)", "season(w, 2)")
-        ],
+        "Groups, `s`, `te`, `ar1`": [lambda t=t: fit(f" + {t}") for t in TERMS.values()],
         "`noise`": [lambda: fit(noise="~ w")],
         "`hurdle`": [lambda: fit(y=with_zeros, hurdle="~ 1")],
         "`impute`": [lambda: fit(data=holes, impute=True)],
@@ -59,15 +65,17 @@ def works(model, column):
         "`best`": [lambda: fit().best({"a": (0, 1)}, **asked)],
         "`update`": [lambda: fit().update(DATA[::2].with_columns(pl.col("a") + 1e-3))],
     }[column]
-    found = set()
+    worked = []
     for call in calls:
         try:
             call()
-            found.add("yes")
+            worked.append(True)
         except lb.InputError as error:
             assert re.search(REFUSALS[column], str(error)), column
-            found.add("")
-    return found
+            worked.append(False)
+    if all(worked):
+        return "yes"
+    return ", ".join(compress(TERMS, worked))
 
 
 def test_every_model_is_in_the_table():
@@ -81,4 +89,4 @@ def test_every_model_is_in_the_table():
 @pytest.mark.parametrize("model", MODELS)
 def test_each_cell(model, few_imputations):
     for column, cell in zip(HEADER[1:], CELLS[model], strict=True):
-        assert works(model, column) == {cell}, column
+        assert works(model, column) == cell, column

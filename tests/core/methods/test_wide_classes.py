@@ -41,9 +41,10 @@ def test_short_roots_give_the_answer_of_square_ones(covariance, options, monkeyp
 @pytest.mark.slow
 @pytest.mark.parametrize("model", ["gaussian", "lda", "qda"])
 def test_no_square_of_the_columns_is_made_or_saved(model, tmp_path):
-    width = 1600
+    width = 2400  # at which one square outweighs the model and the copies that saving makes
     x, y = rows(width)
     data = pl.DataFrame(x).with_columns(y=pl.Series(y).cast(pl.String))
+    lb.fit("y ~ column_0", data, model)  # so that importing isn't counted
     tracemalloc.start()
     found = lb.fit("y ~ .", data, model)
     found.save(tmp_path / "m.json")
