@@ -1,7 +1,8 @@
 """The prior of a curve's plain coefficients: a default from the rows, or what the user states.
 
 Each parameter has a Gaussian prior at the centre of its own columns, on the scale that it is fitted
-on. The terms of its formula have the weak prior of any regression, in that parameter's unit.
+on. The terms of its formula have the weak prior of any regression, scaled so that a difference
+between two categories is at least as uncertain as the parameter itself.
 """
 
 from __future__ import annotations
@@ -18,6 +19,7 @@ from linbayes.common.arrays import Mask, Matrix, Vector, row_squares
 from linbayes.core.families.curves.tangent import Curve, CurveBlock, CurveParameter, CurvePoint
 from linbayes.core.methods.curves.rows import CurveRows
 from linbayes.core.methods.curves.search import Penalty
+from linbayes.core.priors.default import SLOPE_SD
 from linbayes.core.priors.learned import weak_prior
 from linbayes.core.priors.stated import Prior, by_coefficient
 from linbayes.core.summaries.blocks import Block
@@ -85,12 +87,13 @@ class CurvePrior:
     def of(
         rows: CurveRows, point: CurvePoint, centres: Vector, sds: Vector, stated: Stated | None
     ) -> CurvePrior:
-        """Return the prior that gives each parameter this centre and sd, and its unit's slopes."""
+        """Return the prior that gives each parameter this centre and sd, and its terms theirs."""
         curve, roots = rows.curve, []
         for parameter, sd, unit in zip(curve.parameters, sds, point.units, strict=True):
             roots.append(sd * parameter.constant[:, None])
             if len(parameter.constant) > 1:
-                roots[-1] = np.hstack([roots[-1], _root_of_terms(rows, parameter, unit)])
+                of_terms = _root_of_terms(rows, parameter, max(unit, sd / SLOPE_SD))
+                roots[-1] = np.hstack([roots[-1], of_terms])
         root = block_diag(*roots) if curve.n_plain > len(sds) else np.diag(sds)
         return CurvePrior((centres - point.origin) @ curve.constants, root, stated)
 
