@@ -303,3 +303,12 @@ def test_a_model_that_imputes_says_that_its_export_does_not():
         close(
             scores(model, NEW), model.predict(NEW)["mean"].to_numpy() + 0 * NEW["holed"].to_numpy()
         )
+
+
+def test_a_ratio_that_varies_is_refused_with_a_remedy_that_works():
+    data = rows_of(200, 0)
+    model = lb.fit("Surv(amount, seen) ~ tv(x)", data, "cox")
+    for link in (False, True):
+        with pytest.raises(lb.InputError, match=r"With tv\(x\).*fit with x in place of that"):
+            model.to_sql("sqlite", link=link)
+    assert lb.fit("Surv(amount, seen) ~ x", data, "cox").to_sql("sqlite", link=True)

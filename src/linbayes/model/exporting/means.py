@@ -64,6 +64,12 @@ def exported(state: State, outcome: object, units: str | None, link: bool) -> Ex
             f"{group.name} makes a row's mean depend on the rows around it, so this model can't be "
             "exported. Use predict, or write the time as a smooth or as calendar terms."
         )
+    for term in design.over_time:
+        raise InputError(
+            f"With {term.node.name}, a row's hazard ratio changes over time, so this model can't "
+            "be exported. Use predict with times. To export one risk score, fit with "
+            f"{term.node.children[0].name} in place of that term, and give link=True (--link)."
+        )
     if link and units is not None:
         raise InputError("link gives the linear predictor, which takes no units.")
     request, row = request_of(state, units, ratio=False), Row(design)
@@ -201,6 +207,7 @@ class _Mean:
         return cast(UnivariateFamily, family.base if isinstance(family, CompoundFamily) else family)
 
     def _refuse(self, reason: str) -> NoReturn:
+        _linear_predictor(self.predictors, 0)  # if that is refused too, it is no remedy
         raise InputError(
             f"The mean of this {self.request.state.name} model can't be exported, as {reason}. Use "
             "predict, or export its linear predictor with link=True (--link)."
