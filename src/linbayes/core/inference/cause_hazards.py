@@ -45,6 +45,8 @@ _MOST_SINGLE_STEPS = 256  # of Cox's baselines, up to which each step is a cell
 _RISE_OF_STEPS, _RISE_OF_PIECES, _RISE_FOR_AREAS = 0.03, 0.15, 0.04
 _LEAST_DIVIDED = 2e-3  # the share of a piecewise baseline below which only its breaks divide it
 _SMOOTH_GRID = np.union1d(np.geomspace(1e-6, 1, 300), np.linspace(0, 1, 300))  # of the last time
+_SHORT_PERIOD = 0.02  # of the last time, up to which a first step stands for the time before it
+_MOST_LOG, _MOST_VARIANCE = 299.0, 1e3  # of a row's log hazard, past which they are capped
 _LOOSE = 0.1  # the variance of a row's η, above which its average takes the larger rule
 _FEW_NODES, _MANY_NODES = 5, 16
 
@@ -71,6 +73,11 @@ def cells_of(fits: Sequence[RegressionFit], stratum: int, *, for_areas: bool = F
     baselines = np.array([_piecewise_baseline(fit, stratum, times) for fit in fits])
     rise = _RISE_FOR_AREAS if for_areas else _RISE_OF_PIECES
     is_edge = _rises(baselines, _LEAST_DIVIDED * baselines[:, -1], rise) | np.isin(times, breaks)
+    # A short period's events came within it, so a cause that has a finer clock gets no head start.
+    begun = (baselines > 0).argmax(axis=1)
+    if times[begun.max()] <= _SHORT_PERIOD * last and begun.min() < begun.max():
+        is_edge[max(begun.min(), 1) : begun.max()] = False
+        is_edge[begun.max()] = True
     return Cells(times, baselines, np.flatnonzero(is_edge), continuous)
 
 
@@ -183,6 +190,21 @@ class CauseHazard:
             return capped_exp(self.eta)[:, None] * self.baseline
         return increments_of(self._log_moments[0])
 
+    @property
+    def is_capped(self) -> Mask:
+        """Mark the rows that are so far out that their hazard is beyond floating point."""
+        largest = np.maximum(self.baseline.max(axis=1), self.typical.sum(axis=1))
+        is_wide = (self.eta_variances > _MOST_VARIANCE) & (self.scatter is not None)
+        return np.asarray((np.abs(self.eta) > _MOST_LOG) | (largest > np.exp(_MOST_LOG)) | is_wide)
+
+    def log_moments_by(self, cell: int, population: Scatter | None) -> tuple[Vector, Vector]:
+        """Return the mean and the variance of each row's log H at the end of a cell."""
+        medians, further = self._log_moments
+        variances = self.eta_variances + further[:, cell]
+        if population is not None:
+            variances = variances + population.variances @ population.weights
+        return np.log(np.maximum(medians[:, cell], 1e-300)), np.maximum(variances, 1e-12)
+
     def expected(self) -> Matrix:
         """Return the increments that give the predicted chances."""
         return self.typical if self.scatter is None else increments_of(self.averaged().hazards)
@@ -241,7 +263,7 @@ def _over_gaussians(
     `variances` and `shares` are (components, rows), and `further` adds to each variance.
     """
     nodes, node_weights = hermite(n_nodes)
-    sds = np.sqrt(np.clip(variances[:, :, None] + further, 0.0, 1e3))
+    sds = np.sqrt(np.clip(variances[:, :, None] + further, 0.0, _MOST_VARIANCE))
     medians = np.minimum(medians, 1e30)  # which keeps every node's square finite
     least = medians * np.exp(nodes.min() * sds.max(axis=0))  # taken out, so that no sum is 0
     ended, first, second = np.zeros((3, *medians.shape))

@@ -16,10 +16,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import expit, logit
 
-from linbayes.common.arrays import Array, Indices, Matrix, Vector, capped_exp, or_one, runs
+from linbayes.common.arrays import Array, Indices, Mask, Matrix, Vector, capped_exp, or_one, runs
 from linbayes.core.fits.causes import CompetingFit
 from linbayes.core.inference.cause_coupling import Features, covariances
 from linbayes.core.inference.cause_hazards import CauseHazard, cells_of
+from linbayes.core.inference.first_cell import FirstCell
 from linbayes.core.integration.mixture import t_quantile
 from linbayes.core.predictive.hazards import by_stratum
 from linbayes.core.predictive.incidence import BEFORE_START, Cells, Endings
@@ -83,9 +84,18 @@ class Incidences:
     features: Features | None
     coupling: Matrix | None
 
+    @property
+    def is_capped(self) -> Mask:
+        """Mark the rows that are too far out for the causes' hazards to be compared."""
+        return np.asarray(np.any([hazard.is_capped for hazard in self.hazards], axis=0))
+
+    @cached_property
+    def _averaged(self) -> Array:
+        return np.array([hazard.expected() for hazard in self.hazards])
+
     @cached_property
     def _expected(self) -> Array:
-        return self.cells.with_ties(np.array([hazard.expected() for hazard in self.hazards]))
+        return self.cells.with_ties(self._averaged)
 
     @cached_property
     def _typical(self) -> Array:
@@ -100,7 +110,12 @@ class Incidences:
 
     def chances(self, since: Vector, time: Vector) -> Matrix:
         """Return the chance of each cause by a time, and last of none: (causes + 1, rows)."""
-        endings = Endings(self._expected * self._window(since, time))
+        window, increments = self._window(since, time), self._expected
+        no_populations = [None] * len(self.hazards)
+        first = FirstCell.of(self.cells, self.hazards, self._averaged, window, no_populations)
+        if len(first.rows):
+            increments = self.cells.with_ties(self._averaged, first.raced(self._averaged))
+        endings = Endings(increments * window)
         chances = np.array([*map(endings.incidence, range(len(self.hazards))), endings.survival])
         return self._if_watched(chances, since, time)
 
@@ -180,7 +195,8 @@ class Incidences:
             time = self.cells.first_times(self._typical, start, math.log(2))
             for _ in range(_ROUNDS):
                 (factors,) = self._factors_on_total(self._window(since, np.fmin(time, last)), move)
-                time = self.cells.first_times(self._typical, start, math.log(2) / factors)
+                wanted = math.log(2) / np.maximum(factors, 1e-300)
+                time = self.cells.first_times(self._typical, start, wanted)
             ends.append(time)
         return ends[0], ends[1]
 

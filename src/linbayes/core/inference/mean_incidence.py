@@ -22,12 +22,14 @@ from linbayes.core.fits.hazards import cox_baseline
 from linbayes.core.inference.averages import MeanResponse, Totals, WeightedRows, shared_draws
 from linbayes.core.inference.cause_coupling import covariances
 from linbayes.core.inference.cause_hazards import Averaged, CauseHazard, Scatter, increments_of
+from linbayes.core.inference.first_cell import FirstCell
 from linbayes.core.inference.incidences import CompetingHazards, Incidences
 from linbayes.core.inference.lifetimes import Horizon, require_watched
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.predictor import Predictor
 from linbayes.core.predictive.incidence import BEFORE_START, Endings
 from linbayes.core.predictive.span_errors import SpanErrors
+from linbayes.errors import InputError
 
 _DRAWS = 4096  # which give a standard error to about 1%
 
@@ -115,20 +117,31 @@ class MeanIncidence(MeanResponse):
     def _sum_tile_of(self, part: WeightedRows, incidences: Incidences) -> Totals:
         """Sum a few rows of one stratum."""
         cells, hazards = incidences.cells, incidences.hazards
+        if incidences.is_capped.any():
+            raise InputError(
+                "Some rows are so far outside the training rows that their causes' hazards can't "
+                "be compared. Correct those rows, or ask at values nearer to the training rows."
+            )
         populations = [self._population(part, errors) for errors in self.errors]
         averaged = list(map(CauseHazard.averaged, hazards, populations))
         increments = np.array([increments_of(own.hazards) for own in averaged])
         window = cells.window(np.array([BEFORE_START]), np.array([self._end]))
         payoffs = np.ones_like(window) if self.horizon.time else cells.time_left(self._end)
-        endings = Endings(cells.with_ties(increments) * window)
+        first = FirstCell.of(cells, hazards, increments, window, populations)
+        endings = Endings(cells.with_ties(increments, first.raced(increments)) * window)
+        raced, counts = (slice(None), first.rows, first.cell), part.weight[first.rows]
+        later = (payoffs * endings.by_cell[:, first.rows])[:, :, first.cell + 1 :].sum(axis=2)
         displaced = endings.displaced(payoffs)
         changes, on_features = [], []
         for cause, hazard in enumerate(hazards):
             slopes = -displaced  # of every cause's sum, in this cause's increments
             slopes[cause] += payoffs[cause] * endings.at_risk
             slopes *= part.weight[:, None] * endings.increments[cause] / or_one(increments[cause])
+            slopes[raced] = -later * counts  # and what changes within that cell is added below
             at_ends = -np.diff(slopes, append=0.0)  # in its cumulative hazard at each cell's end
             weights = _on_log_increments(at_ends, hazard, averaged[cause])
+            if len(first.rows):
+                weights[raced] += payoffs[:, :, first.cell] * first.slopes(cause) * counts
             of_fit = _of_coefficients(self.errors[cause], hazard, weights)
             if (population := populations[cause]) is not None:
                 in_variance = (at_ends * averaged[cause].in_variance).sum(axis=2)

@@ -38,6 +38,11 @@ class Cells:
         return np.diff(self.baselines[:, self.edges])
 
     @cached_property
+    def first(self) -> int:
+        """The number of the first cell that has any hazard."""
+        return int(self.increments.any(axis=0).argmax())
+
+    @cached_property
     def _is_jump(self) -> Mask:
         """Whether the baselines rise at once at each time after the first."""
         is_instant = np.diff(self.times) <= 8 * ROUNDING * self.times[1:]
@@ -77,20 +82,37 @@ class Cells:
         n_causes = (self.increments > 0).sum(axis=0)
         return np.add.reduceat(pairs, self.edges[:-1]) / np.maximum(n_causes * (n_causes - 1), 1)
 
-    def with_ties(self, increments: Array) -> Array:
+    @property
+    def is_one_period(self) -> Mask:
+        """Mark the cells in which nearly all of the causes' events come at one time."""
+        return self._tied_shares > 0.9
+
+    def with_ties(self, increments: Array, raced: Array | None = None) -> Array:
         """Return the increments that keep each cause's chance at a time that causes share.
 
         A cause's fit takes the others' events at such a time to be at risk through it. So its
         1 - exp(-h) is the chance of that cause, and the chances add, as in Aalen and Johansen's
         estimate. Adding the hazards would give too few events.
+
+        Chances that add to more than 1 are moved towards those of a race within the period, just
+        far enough. `raced` has the same totals, divided as the causes share such a race.
         """
+        raced = increments if raced is None else raced
         if not len(tied := np.flatnonzero(self._tied_shares)):
-            return increments
-        hazards, shares = increments[:, :, tied], self._tied_shares[tied]
+            return raced
+        shares = self._tied_shares[tied]
+        hazards = np.where(self.is_one_period[tied], increments[:, :, tied], raced[:, :, tied])
         chances = -np.expm1(-hazards * shares)
         of_any = chances.sum(axis=0)
         total = -np.log1p(-np.minimum(of_any, _MOST_ENDING)) / shares
-        adjusted = increments.copy()
+        if (is_over := of_any > 1).any():
+            sums = hazards.sum(axis=0)
+            lasting = np.exp(-sums * shares)
+            in_race = raced[:, :, tied] / or_one(sums) * (1 - lasting)
+            kept = lasting / np.where(is_over, of_any - 1 + lasting, 1.0)
+            chances = np.where(is_over, in_race + kept * (chances - in_race), chances)
+            of_any = chances.sum(axis=0)
+        adjusted = raced.copy()
         adjusted[:, :, tied] = chances * (np.maximum(total, hazards.sum(axis=0)) / or_one(of_any))
         return adjusted
 

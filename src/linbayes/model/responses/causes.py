@@ -259,6 +259,7 @@ def _summaries(request: Request, incidences: Incidences, since: Vector) -> Matri
     values += incidences.median_interval(since, level)
     for time in np.reshape(request.times, (-1, 1)):
         chances, ends = incidences.chances(since, time), incidences.intervals(since, time, level)
+        chances[:-1, incidences.is_capped] = ends[:, :-1, incidences.is_capped] = np.nan
         for outcome in range(-1, len(chances) - 1):  # no event comes first
             values += [chances[outcome], *ends[:, outcome]]
     return np.array([*values, *(incidences.quantile(since, p) for p in request.quantiles)])
