@@ -222,7 +222,30 @@ def test_a_curve_is_told_by_its_response_or_by_one_parameter(name, pages):
     assert text.startswith("The effect of drug on ed50") and "differ with" not in text
     assert f"ed50 {told(model.effects('drug', data, part='ed50').row(0, named=True))}" in text
     assert f"{model.effects('drug', data, part='ed50', ratio=True)['estimate'].item():.5g}" in text
+    ratio = model.effects("drug", data, part="ed50", ratio=True)["estimate"].item()
+    assert f"rather than known, ed50 is {number(ratio)} times as large" in text
+    assert "adjusted for no other column" in text and "y ~ hill(dose); ed50 ~ drug" in text
+    assert f"Always guessing the mean would miss by {number(y.std())}." in text
     assert "Where dose is" in pages(model, data, of="dose")[0]
+    with pytest.raises(lb.InputError, match=r'no effect on top.*"top": "~ drug"'):
+        pages(model, data, of="drug", part="top")
+    with pytest.raises(lb.InputError, match=r'no effect on ed50.*"~ drug \+ dose"'):
+        model.effects("dose", data, part="ed50", at=[1, 2])
+
+
+def test_a_column_of_the_noise_alone_has_no_effect_to_tell(pages):
+    model = lb.fit("y ~ a", DATA, "reml", noise="~ a + g")
+    with pytest.raises(lb.InputError, match="g is only in the formula of the noise"):
+        pages(model, DATA, of="g")
+    assert "Where a is" in pages(model, DATA, of="a")[0]
+
+
+def test_part_tells_of_one_cause(pages):
+    data = cohorts.cohort(300)
+    model = cohorts.fit("x + arm", data, "cox")
+    text, _ = pages(model, data, of="arm", time=1, part="relapse")
+    row = model.effects("arm", data, time=1).filter(cause="relapse").row(0, named=True)
+    assert told(row, chance=True) in text and 'the chance of "death"' not in text
 
 
 def test_the_command_line_takes_the_same_options(tmp_path, pages):

@@ -251,7 +251,8 @@ class Report(Level, LossOption, Outcomes, Diagnose, total=False):
         Flag("Values at which to set other columns for that effect.", metavar="COLUMN=VALUE"),
     ]
     part: Annotated[
-        str | None, Flag("Tell its effect on this parameter of a curve.", metavar="PARAMETER")
+        str | None,
+        Flag("Tell its effect on this parameter of a curve, or on this cause.", metavar="NAME"),
     ]
     by: Annotated[str | None, Flag("Also score for a new level of this column.", metavar="COLUMN")]
     after: Annotated[str | None, Flag("Also score for later rows, by this time.", metavar="COLUMN")]
@@ -299,11 +300,11 @@ class Average(Level, Units, Horizon, ReadingOptions, total=False):
 
 
 class Part(TypedDict, total=False):
-    """The option that asks about one parameter of a curve."""
+    """The option that asks about one parameter of a curve, or one of several causes."""
 
     part: Annotated[
         str | None,
-        Flag("Ask about this parameter of a curve, such as its ed50.", metavar="PARAMETER"),
+        Flag("Ask about this parameter of a curve, such as ed50, or this cause.", metavar="NAME"),
     ]
 
 
@@ -342,6 +343,7 @@ class Effects(Means, total=False):
 class Inverse(Average, total=False):
     """The options of `inverse`."""
 
+    part: Annotated[str | None, Flag("Of several causes, solve for this one.", metavar="CAUSE")]
     readings: Annotated[
         int | None,
         Flag(

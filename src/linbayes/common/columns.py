@@ -125,9 +125,13 @@ def resolve_name(name: str, known: Collection[str], role: str = "") -> str:
             f"{quoted(name)} could be {listing(map(quoted, matches), last='or')}. Type one exactly."
         )
     if not matches:
-        raise UnknownColumnError(
-            f"The data has no column {quoted(name)}{role}. {suggestion(name, known)}"
-        )
+        hint = suggestion(name, known)
+        if "," in name and all(match_name(part.strip(), known) for part in name.split(",")):
+            hint = (
+                "A name is not split at its commas. Where several columns are allowed, give a "
+                "list, or repeat the flag for each."
+            )
+        raise UnknownColumnError(f"The data has no column {quoted(name)}{role}. {hint}")
     return matches[0]
 
 

@@ -116,7 +116,8 @@ def describe(
         _coefficient_table(fit, layout, level),
         fact_table("Fit", stats, layout.outcomes, labels),
     ]
-    title = f"{method.title}: {formula}" if formula else method.title
+    kind = method.title if fit.curve is None else method.entry.title_of_curve
+    title = f"{kind}: {formula}" if formula else kind
     with_rows = [table for table in tables if any(map(len, table.columns.values()))]
     return Summary(title, sentences, with_rows, warnings)
 

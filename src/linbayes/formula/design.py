@@ -187,6 +187,11 @@ class Design:
         }
         return self.predictors.keys() - needed
 
+    @property
+    def heading(self) -> str:
+        """The formula as a summary or a report shows it."""
+        return self.text
+
     @cached_property
     def moving(self) -> set[str]:
         """The predictors that are more than an exposure or the name of a group."""

@@ -78,7 +78,7 @@ def _of_causes(state: State, level: float) -> Summary:
 
 
 def _of_one_fit(state: State, level: float, notes: list[str]) -> Summary:
-    of_fit = describe(state.method, state.fit, state.layout, level, state.design.text, notes)
+    of_fit = describe(state.method, state.fit, state.layout, level, state.design.heading, notes)
     sentences = list(of_fit.sentences)
     if state.check:
         sentences.append(str(state.check))

@@ -15,17 +15,19 @@ from linbayes.common import checks
 from linbayes.common.labels import as_number, find_label
 from linbayes.display.results import as_frame
 from linbayes.errors import InputError, listing, quoted
+from linbayes.formula.curves.design import CurveDesign
 from linbayes.io.tables import Table
 from linbayes.model.data.subsample import SampledTable
 from linbayes.model.fitting.levels import has_order_of_visits
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions import effects
+from linbayes.model.questions.curves import parameter_of
 from linbayes.model.questions.effects import Question
 from linbayes.model.questions.hazard_ratios import hazard_ratios
 from linbayes.model.questions.settings import FocalVariable, Setting
 from linbayes.model.state import State
 from linbayes.model.subjects.asking import first_spans_of
-from linbayes.report.effects import Contrast, Effect, curves_of, question_for, usual_values
+from linbayes.report.effects import Contrast, Effect, Row, curves_of, question_for, usual_values
 
 
 @dataclass(frozen=True)
@@ -36,7 +38,7 @@ class Wanted:
     time: float | str | None
     at: object
     given: Mapping[str, object] | None
-    part: str | None  # a curve's parameter, in place of the response
+    part: str | None  # a curve's parameter, in place of the response, or one of several causes
 
     @staticmethod
     def checked(options: Mapping[str, Any]) -> Wanted | None:
@@ -98,6 +100,21 @@ class Wanted:
         return labels | {visits.column: visits.levels[place]}
 
 
+def _require_in_mean(state: State, variable: FocalVariable) -> None:
+    """Refuse a column that is only in the formula of the noise, where that can't move the mean."""
+    design, family = state.design, state.method.response_family
+    if design.further.keys() != {"noise"} or design.logged or family.of_times:
+        return
+    parameters = design.of_parameters.values() if isinstance(design, CurveDesign) else ()
+    nodes = [node for own in (design, *parameters) for node in own.formula.factors()]
+    of_mean = {name for node in nodes for name in node.columns()}
+    if variable.name in design.of_further["noise"].moving - of_mean:
+        raise InputError(
+            f"{variable.name} is only in the formula of the noise, so this model assumes that it "
+            "has no effect on the mean. To estimate one, add it to the mean's formula too."
+        )
+
+
 @dataclass(frozen=True)
 class Asked:
     """One column's effect, with the answers that `means` and `effects` give on the whole table."""
@@ -126,6 +143,7 @@ class Asked:
         at = usual_values(request, sample, variable) if wanted.at is None else wanted.at
         question = question_for(request, variable, variable.checked(at), level)
         question = replace(question, given=wanted.settings(state, variable, data))
+        _require_in_mean(state, variable)
         if wanted.part is not None:
             question = replace(question, part=wanted.part, units=None)
         return Asked(wanted, request, data, sample, variable, question, has_own_time)
@@ -133,6 +151,11 @@ class Asked:
     @property
     def state(self) -> State:
         return self.request.state
+
+    @property
+    def parameter(self) -> str | None:
+        """The parameter of a curve that the effect is on, if it is not on the response."""
+        return None if self.state.causes else self.wanted.part
 
     @property
     def values(self) -> list[str]:
@@ -164,7 +187,7 @@ class Asked:
         """The ratios of means that can't be negative, such as risks and counts."""
         family = self.state.method.response_family
         is_signed = family.link.linear and self.request.shift is None
-        if self.wanted.part is not None:
+        if self.parameter is not None:
             is_signed = not (self.means["lower"] > 0).all()
         if is_signed:
             return None
@@ -208,6 +231,14 @@ class Asked:
             replace(effect, hazard_ratios=self._hazard_ratios(effect), was_asked=True)
             for effect in told
         ]
+
+    def leading_ratios(self) -> dict[str, Row]:
+        """Return the ratio for each value, if the parameter is one that is compared by ratios."""
+        if self.parameter is None or self.ratios is None:
+            return {}
+        if parameter_of(self.state, self.parameter)[1].name != "log":
+            return {}
+        return dict(zip(self.values[1:], self.ratios.rows(named=True), strict=True))
 
     def _hazard_ratios(self, effect: Effect) -> Sequence[dict[str, float]]:
         state, contrast = self.state, effect.contrast

@@ -12,6 +12,7 @@ from linbayes.core.methods.hazards import first_entry_sentences
 from linbayes.display.summary import Table
 from linbayes.errors import InputError, listing
 from linbayes.formula.describing import time_with_unit
+from linbayes.model.questions.curves import design_of
 from linbayes.model.views.survival import baseline_of
 from linbayes.report.asked import Asked
 from linbayes.report.effect_words import effect_sentences
@@ -37,13 +38,18 @@ class Opening:
 def opening(asked: Asked) -> Opening:
     """Answer the question, and put the answers into words, tables and plots."""
     contrasts, name, level = asked.contrasts(), asked.variable.name, asked.question.level
-    part = asked.wanted.part
+    part, ratios = asked.wanted.part, asked.leading_ratios()
     if not contrasts:
         raise InputError(
             f"These rows don't determine the effect of {name}, as it can't be told apart from "
             "other terms. Drop the terms that repeat it."
         )
-    told = [effect_sentences(asked.request, effect, level, part) for effect in contrasts]
+    told = [
+        effect_sentences(
+            asked.request, effect, level, asked.parameter, ratios.get(str(effect.contrast.end))
+        )
+        for effect in contrasts
+    ]
     if len(told) > _MOST_TOLD:
         told = [f"The table compares each value of {name} with {asked.values[0]}."]
     return Opening(
@@ -100,7 +106,7 @@ def _notes(asked: Asked) -> list[str]:
 
 def _tables(asked: Asked) -> list[Table]:
     request = asked.request
-    is_chance = asked.wanted.part is None and request.response.has_effects_on_chances(request)
+    is_chance = asked.parameter is None and request.response.has_effects_on_chances(request)
     frames = {
         "Chances" if is_chance else "Means": asked.means,
         "Differences": asked.differences,
@@ -145,6 +151,8 @@ def _adjustments(asked: Asked) -> list[str]:
     design, column = asked.state.design, asked.variable.name
     own = set(asked.variable.calendar.node.columns()) if asked.variable.calendar else set()
     own |= {column}
+    if asked.parameter is not None:  # only the columns of its own formula adjust it
+        design = design_of(asked.state, asked.parameter) or design
     others = [
         name for name in design.predictors if name in design.moving - own - set(asked.settings)
     ]

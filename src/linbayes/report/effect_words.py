@@ -101,6 +101,20 @@ class _Teller:
         opening = "may change over time in this model. It is" if len(told) > 1 else "is"
         return f"{text} The hazard ratio {opening} {listing(told)}."
 
+    def by_ratio(self, ratio: Row) -> str:
+        """Tell a ratio, such as a relative potency, with its test, and then the difference."""
+        contrast = self.effect.contrast
+        text = (
+            f"Where {self.effect.variable.name} is {self.value(contrast.end)} rather than "
+            f"{self.value(contrast.start)}, {self.subject} is {number(ratio['estimate'])} times as "
+            f"large ({100 * self.level:g}% interval: {number(ratio['lower'])} to "
+            f"{number(ratio['upper'])})."
+        )
+        text += _doubt({**ratio, **{key: ratio[key] - 1 for key in ("estimate", "lower", "upper")}})
+        if (p_value := ratio.get("p_value")) is not None:
+            text += f" The test of no difference gives {p_value_phrase(p_value)}."
+        return f"{text} As a difference, {self.subject} is {self.difference(contrast)}."
+
     def _leg(self, leg: Contrast) -> str:
         start, end = self.value(leg.start), self.value(leg.end)
         return f"At {end} rather than {start}, it is {self.difference(leg)}."
@@ -131,12 +145,18 @@ class _Teller:
 
 
 def effect_sentences(
-    request: Request, effect: Effect, level: float, part: str | None = None
+    request: Request,
+    effect: Effect,
+    level: float,
+    part: str | None = None,
+    ratio: Row | None = None,
 ) -> str:
     """Return the few sentences that tell one effect: on the response, or on a curve's `part`."""
     subject = part or request.response.effect_subject(request, effect.contrast.row)
     is_chance = part is None and request.response.has_effects_on_chances(request)
     teller = _Teller(effect, subject, is_chance, level, request.state.design)
+    if ratio is not None and has_interval(ratio):
+        return teller.by_ratio(ratio)
     shape = effect.shape
     if shape is None:
         return teller.main_contrast()

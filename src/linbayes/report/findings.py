@@ -155,7 +155,8 @@ def _simplest_guesses(
 ) -> Array:
     """Return the mean response or, with an offset, what one common rate would give each row."""
     state = request.state
-    offset = state.encode(rows).offset
+    # A curve's rows have an offset too, which is the fitted curve itself.
+    offset = state.encode(rows).offset if state.design.formula.offsets else None
     if offset is None:
         return np.average(values, axis=0, weights=weights)
     if state.method.response_family.link.linear and request.shift is None:

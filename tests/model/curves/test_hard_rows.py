@@ -244,3 +244,34 @@ def test_an_inactive_drug_is_blamed_alone():
 def test_the_name_bayes_points_to_the_default_model():
     with pytest.raises(lb.InputError, match=r'no model "bayes".*"auto".*bayes-linear'):
         lb.fit("y ~ hill(dose)", DATA, "bayes")
+
+
+def test_the_prior_lets_curves_be_far_from_parallel():
+    x, is_b = np.tile(np.repeat([0, 4, 8, 11, 16, 22, 32, 128.0], 3), 2), np.arange(48) >= 24
+    slope = np.where(is_b, 5, 1.5)
+    y = 100 * x**slope / (x**slope + 16**slope) + np.random.default_rng(0).normal(0, 8, 48)
+    data = {"x": x, "g": np.where(is_b, "b", "a"), "y": y}
+    bayesian, classical = (
+        lb.fit("y ~ hill(x)", data, name, parameters={"slope": "~ g"}).effects(
+            "g", data, part="slope"
+        )
+        for name in ("auto", "ols")
+    )
+    assert 0 < (bayesian["estimate"] - classical["estimate"]).item() < classical["std_error"].item()
+
+
+@pytest.mark.parametrize(
+    ("response", "name", "title"),
+    [
+        ("y", "ols", "Nonlinear least squares"),
+        ("y", "auto", "Bayesian nonlinear regression"),
+        ("y", "reml", "Nonlinear regression by restricted maximum likelihood"),
+        ("count", "poisson", "Nonlinear Poisson regression"),
+        ("amount", "gamma", "Nonlinear gamma regression"),
+        ("between(lo, hi)", "tobit", "Nonlinear censored regression"),
+        ("cbind(dead, alive)", "bayes-logistic", "Bayesian nonlinear binomial regression"),
+    ],
+)
+def test_a_curves_title_says_what_it_is(response, name, title):
+    model = lb.fit(f"{response} ~ hill(dose)", DATA, name, parameters=BY_DRUG)
+    assert model.summary().heading == f"{title}: {response} ~ hill(dose); ed50 ~ drug"

@@ -11,6 +11,7 @@ from scipy import stats
 
 import linbayes as lb
 from linbayes.core.integration.roots import narrowed_brackets
+from linbayes.model.questions import effects
 from tests.rates import assert_covers, holds
 from tests.support import (
     CENSORED,
@@ -299,3 +300,37 @@ def test_by_several_categories_needs_no_rows():
         alone = model.inverse("a", 1.0, given={"g": row["g"], "c": row["c"]})
         close(alone["estimate"], [row["estimate"]], 1e-6)
     assert len(table) == data["g"].n_unique() * data["c"].n_unique()
+
+
+def subjects(count):
+    rng, x, k = np.random.default_rng(0), np.tile(np.arange(8.0), count), np.arange(8 * count) // 8
+    y = rng.normal(size=count)[k] + rng.normal(1, 0.7, count)[k] * x + rng.normal(0, 0.3, len(x))
+    return pl.DataFrame({"x": x, "k": k, "y": y, "w": (k != 2) * 1.0})
+
+
+def test_each_value_of_by_is_asked_only_at_its_own_points(monkeypatch):
+    data, sizes, along = subjects(12), [], effects._along
+    model = lb.fit("y ~ x + (1 | k)", data, "reml")
+
+    def counting(asked, points):
+        table = along(asked, points)
+        sizes.append(len(table["estimate"]))
+        return table
+
+    monkeypatch.setattr(effects, "_along", counting)
+    alone = model.inverse("x", [3, 4], given={"k": 5})
+    of_one = sum(sizes)
+    table = model.inverse("x", [3, 4], data, by="k", weights="w")
+    assert sum(sizes) < 2 * 12 * of_one  # as some look past the range
+    assert table["k"].unique().to_list() == [0, 1, *range(3, 12)]
+    close(table.filter(k=5)[ENDS], alone[ENDS], 1e-6)
+    with pytest.raises(lb.InputError, match="not split at its commas"):
+        model.inverse("x", 3, data, by="k,w")
+
+
+def test_a_reading_of_a_new_group_is_unbounded_by_the_groups_own_slopes():
+    model = lb.fit("y ~ x + (x | k)", subjects(20), "reml")
+    with pytest.warns(lb.DataWarning) as caught:
+        model.inverse("x", 3, readings=1)
+    assert any("of a new k, whose own curve" in str(warning.message) for warning in caught)
+    assert np.isfinite(model.inverse("x", 3)[ENDS].to_numpy()).all()

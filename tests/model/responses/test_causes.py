@@ -344,3 +344,63 @@ ONE = r'asked only of one.*model.cause\("death"\)'
 def test_what_it_cannot_answer_is_refused_with_a_remedy(ask, message):
     with pytest.raises(lb.InputError, match=message):
         ask(fitted("bayes-hazard", "s(x) + arm + (1 | site)"))
+
+
+@pytest.mark.parametrize("model", HAZARDS)
+def test_part_keeps_the_rows_of_one_cause(model):
+    questions = [
+        lambda **part: fitted(model).means("arm", DATA, time=1, **part),
+        lambda **part: fitted(model).means(None, DATA, by="arm", time=1, **part),
+        lambda **part: fitted(model).effects("arm", DATA, time=1, ratio=True, **part),
+    ]
+    for ask in questions:
+        same_tables(ask(part="relapse"), ask().filter(cause="relapse"))
+    given = {"arm": DATA["arm"][0]}
+    chance = fitted(model).predict({"x": [0.5], "arm": DATA["arm"][:1]}, times=[1])["p_death_by_1"]
+    found = fitted(model).inverse("x", chance, given=given, time=1, part="death", between=(0, 1))
+    close(found["estimate"], [0.5], 1e-4)
+    with pytest.raises(lb.InputError, match='no cause "other"'):
+        questions[0](part="other")
+
+
+def racing(periods):
+    """Two causes whose hazards both rise with x, with times exact or in whole periods."""
+    rng = np.random.default_rng(1)
+    x = rng.lognormal(0, 0.8, 600)
+    ends = rng.exponential([np.exp(-0.9 * x) * 40, np.exp(-0.5 * x) * 60, np.full(600, 30)])
+    t = ends.min(axis=0) if periods is None else np.ceil(ends.min(axis=0) * periods) / periods
+    return pl.DataFrame({"t": t, "end": np.array(["p", "q", "c"])[ends.argmin(axis=0)], "x": x})
+
+
+@pytest.mark.filterwarnings("ignore:Far outside")
+def test_far_out_an_incidence_is_the_posterior_chance_of_being_first():
+    model = lb.fit("Surv(t, end) ~ x", racing(None), censored="c")
+    x, rng, logs = np.array([20.0, 30.0, 100.0]), np.random.default_rng(0), []
+    for cause in "pq":  # each hazard's own interval, early on, gives its log's mean and sd
+        own = model.cause(cause).predict({"x": [-1.0, 0.0, 1.0]}, times=[1e-4])
+        ends = np.log(-np.log(own.select("^(lower|upper)_after.*$").to_numpy()))
+        variances = (np.diff(ends)[:, 0] / 3.92) ** 2
+        slope, error = model.coefficients(part=cause).select("estimate", "std_error").row(0)
+        variance = variances[1] + x * (variances[2] - variances[0]) / 2 + (x * error) ** 2
+        logs.append(ends[1].mean() + slope * x + np.sqrt(variance) * rng.normal(size=(400_000, 1)))
+    chance = np.exp(logs[1] - np.logaddexp(*logs))
+    table = model.predict({"x": x}, times=[10])
+    close(table["p_q_by_10"], chance.mean(axis=0), 0.3)
+    means = model.means("x", racing(None)[:1], at=x.tolist(), time=10, part="q")
+    close(means["estimate"], table["p_q_by_10"], 1e-6)
+    # The delta method's error: the mean slope in the gap between the log hazards, times its sd.
+    errors = (chance * (1 - chance)).mean(axis=0) * (logs[1] - logs[0]).std(axis=0)
+    close(means["std_error"], errors, 0.3)
+
+
+@pytest.mark.filterwarnings("ignore:Far outside")
+@pytest.mark.parametrize(("model", "periods"), [("cox", 1), ("bayes-hazard", 1), ("auto", 2)])
+def test_far_out_in_whole_periods_the_faster_cause_takes_all(model, periods):
+    data = racing(periods)
+    model = lb.fit("Surv(t, end) ~ x", data, model, censored="c")
+    table = model.predict({"x": [60.0, 200.0, 1e5]}, times=[10])
+    assert (table["p_p_by_10"][:2] > 0.95).all() and table["p_p_by_10"][2] is None
+    with pytest.raises(lb.InputError, match="can't be compared"):
+        model.means("x", data[:1], at=[1e5], time=10)
+    with pytest.raises(lb.InputError, match="No crossing"):
+        model.inverse("x", 0.49, time=10, part="q")

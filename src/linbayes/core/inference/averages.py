@@ -139,6 +139,10 @@ class Totals:
     def __sub__(self, other: Totals) -> Totals:
         return self + other * -1.0
 
+    def only(self, index: int) -> Totals:
+        """Return the one function with this index."""
+        return Totals(self.value[[index]], self.gradient[[index]], self.remainder[[index]])
+
     def added_from(self, first: int) -> Totals:
         """Return one function: the sum of the one with this index and all those after it."""
         return Totals(

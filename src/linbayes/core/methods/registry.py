@@ -34,6 +34,19 @@ class Entry:
     special_case_of: tuple[str, ...] = ()  # other models, given the same terms
     dispersion_can_vanish: bool = False  # and that limit is another model
 
+    @property
+    def title_of_curve(self) -> str:
+        """The model's title when its mean is a nonlinear curve, which has no link."""
+        if self.likelihood == "gaussian" and not (self.bayesian or self.family):
+            how = "regression by restricted maximum likelihood"
+            return f"Nonlinear {how if self.restricted else 'least squares'}"
+        words = self.title.removeprefix("Bayesian ").removeprefix("linear ")
+        if self.logistic:
+            words = "binomial regression"
+        elif not words.startswith(("Poisson", "Student")):  # which are people's names
+            words = words.lower()
+        return f"{'Bayesian nonlinear' if self.bayesian else 'Nonlinear'} {words}"
+
     def takes(self, name: str, value: object) -> bool:
         """Say whether the model has an option of this name, and accepts this value for it."""
         try:

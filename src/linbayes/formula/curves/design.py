@@ -111,6 +111,10 @@ class CurveDesign(Design):
         )
         return design
 
+    @property
+    def heading(self) -> str:
+        return "; ".join([self.text, *map(" ".join, self.parameters.items())])
+
     @cached_property
     def _right_sides(self) -> dict[str, str]:
         """The formula of each parameter that has one."""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import compress, product
@@ -156,6 +157,7 @@ class Averaging:
             self.rows.parts = self.rows.parts.split(partial(_filled, state))
             self.counts = partial(_with_shares, self.counts)
         self.n_passes = 1  # that the caller will make, which share the budget of posterior draws
+        self._only: dict[CellName, Columns] = {}  # the one value of `by` that is left, if so
         self.asked = {*set_columns, *self.by}
         if self.by or state.design.groups or not state.fit.classical:
             self.rows.keep()
@@ -175,6 +177,8 @@ class Averaging:
 
     def _cell_labels(self, most: int) -> dict[CellName, Columns]:
         """Return each combination of `by` that the rows have, in order, with its typed values."""
+        if self._only:
+            return self._only
         too_many = f"by takes at most {most:,} values here."
         orders = [self.present(name, most, too_many) for name in self.by]
         if len(orders) < 2:
@@ -194,6 +198,21 @@ class Averaging:
             name: {column: values[row] for column, values in typed.items()}
             for row, name in enumerate(names)
         }
+
+    def each_cell(self) -> Iterator[Averaging]:
+        """Yield the averaging of each value of `by` alone, if any of its rows count."""
+        if not self.by:
+            yield self
+            return
+        values = self._cell_labels(MOST_CELLS)
+        for names, batch in self._divided(list(values), self.rows.parts, _AREAS_AT_ONCE):
+            for (name,), parts in self._divided(names, batch, 1):
+                if parts.fold(partial(_any_counts, self.counts), operator.or_):
+                    own = copy(self)
+                    own.rows, own._only = copy(self.rows), {name: values[name]}
+                    own.rows.parts = parts
+                    own.n_passes *= len(values)  # all the values share one budget of draws
+                    yield own
 
     def hold_calendar(self) -> None:
         """Let each row keep its own calendar terms, whatever date a setting gives it."""
@@ -249,7 +268,8 @@ class Averaging:
         n_rows = cache(lambda: self.n_passes * (self.rows.parts.fold(len, operator.add) or 0))
         outside, all_seen, n_empty, any_sums = Outside(), GroupsSeen(), 0, False
         is_divided = areas and len(names) > _AREAS_AT_ONCE
-        for some_names, parts in self._divided(names) if is_divided else [(names, self.rows.parts)]:
+        divided = self._divided(names, self.rows.parts, _AREAS_AT_ONCE)
+        for some_names, parts in divided if is_divided else [(names, self.rows.parts)]:
             seen = GroupsSeen()
             if state.design.groups:
                 seen = parts.fold(rule.seen, GroupsSeen.merge) or seen
@@ -299,12 +319,14 @@ class Averaging:
             ]
         )
 
-    def _divided(self, names: list[CellName]) -> Iterator[tuple[Sequence[CellName], Parts[Chunk]]]:
+    def _divided(
+        self, names: Sequence[CellName], rows: Parts[Chunk], size: int
+    ) -> Iterator[tuple[Sequence[CellName], Parts[Chunk]]]:
         """Yield some values of `by` at a time with their rows, so that few levels are in play."""
-        batches = {name: place // _AREAS_AT_ONCE for place, name in enumerate(names)}
+        batches = {name: place // size for place, name in enumerate(names)}
         design = self.request.state.design
-        marked = self.rows.parts.map(partial(_with_batches, design, self._by_kinds, batches)).kept()
-        for number, batch in enumerate(runs(names, _AREAS_AT_ONCE)):
+        marked = rows.map(partial(_with_batches, design, self._by_kinds, batches)).kept()
+        for number, batch in enumerate(runs(names, size)):
             yield batch, marked.map(partial(_in_batch, number)).kept()
 
     def _work(
@@ -372,6 +394,11 @@ def _shared_errors(
         if sums := pieces.fold(partial(work.level_sums, frozenset(batch)), merge_cells):
             shared |= zip(sums, work.errors.shared(list(sums.values())), strict=True)
     return shared if any((shares < 1).any() for shares in shared.values()) else {}
+
+
+def _any_counts(counts: Counts, chunk: Chunk) -> bool:
+    row_counts = counts(chunk)
+    return row_counts is None or bool((row_counts > 0).any())
 
 
 def _with_batches(

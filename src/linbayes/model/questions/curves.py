@@ -17,9 +17,11 @@ from linbayes.core.inference.quantities import Drawn, Quantity
 from linbayes.core.inference.wald import WaldTest, smooth_test, wald
 from linbayes.core.summaries.layout import labelled
 from linbayes.errors import InputError, quoted, suggestion
-from linbayes.formula.curves.design import CurveDesign
+from linbayes.formula.curves.design import CurveDesign, names_in
+from linbayes.formula.design import Design
 from linbayes.formula.terms.atoms import type_two
 from linbayes.formula.terms.interaction import name_of
+from linbayes.model.questions.settings import FocalVariable
 from linbayes.model.state import State
 
 
@@ -34,6 +36,26 @@ def parameter_of(state: State, part: object) -> tuple[int, Link]:
         )
     number = function.names.index(part)
     return number, function.scales[number]
+
+
+def design_of(state: State, part: str) -> Design | None:
+    """Return the design of a parameter's formula, if it has one."""
+    return cast(CurveDesign, state.design).of_parameters.get(part)
+
+
+def require_dependence(state: State, part: str, variable: FocalVariable) -> None:
+    """Refuse the effect of a column on a parameter whose formula lacks it, as that is assumed 0."""
+    design, own = cast(CurveDesign, state.design), design_of(state, part)
+    columns = set(variable.calendar.node.columns()) if variable.calendar else {variable.name}
+    if own is not None and columns & own.predictors.keys():
+        return
+    so_far = [text for key, text in design.parameters.items() if part in names_in(key)]
+    formula = f"{so_far[0]} + {variable.name}" if so_far else f"~ {variable.name}"
+    raise InputError(
+        f"This model assumes that {variable.name} has no effect on {part}, so the rows were not "
+        f"asked. To estimate one, fit with {quoted(part)}: {quoted(formula)} in parameters "
+        "(--parameters)."
+    )
 
 
 def _reported(fit: CurveFit, layout: CurveLayout) -> tuple[Vector, Matrix, Matrix | None]:

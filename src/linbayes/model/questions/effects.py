@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from copy import copy
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from itertools import combinations, groupby, product
@@ -41,6 +42,9 @@ _MOST_TABULATED = (
 )  # numbers, in the gradients and draws of the areas that are tabulated at once
 _PASSES_OF_A_SEARCH = 128  # about how many points it tries
 
+MeansAlong = Callable[[Vector], Columns]
+"""It takes values of one number to the table of `means`, less those values."""
+
 
 @dataclass(frozen=True)
 class Question:
@@ -60,7 +64,7 @@ class Question:
     at_least: int | None = None  # of ordered classes: ask of this one and those above it together
     holds_calendar: bool = False  # each row keeps its own month and the like, as its date is set
     names_no_groups: bool = False  # the rows are made up, and stand for the groups' population
-    part: str | None = None  # the parameter of a curve that is asked about, in place of the mean
+    part: str | None = None  # a curve's parameter, in place of its mean, or the one cause to tell
 
 
 @dataclass(frozen=True)
@@ -97,15 +101,19 @@ class _Asked:
         every = [variable.name for variable in (*self.variables, *fixed)]
         if (column is not None and not names) or len(set(every)) < len(every):
             raise InputError("Name at least one column to set, and each of them only once.")
+        self.parameter = None if state.causes else question.part
+        self.cause = None
+        if state.causes and question.part is not None:
+            self.cause = str(state.of_cause(question.part).cause)
         self.averaging = Averaging(
-            request_of(state, question.units, ratio and question.part is None),
+            request_of(state, question.units, ratio and self.parameter is None),
             table,
             every,
             question.by,
             horizon_of(state, question.time, question.within),
             question.weights,
         )
-        if question.part is not None:
+        if self.parameter is not None:
             from linbayes.model.questions.curves import parameter_of
 
             self.averaging.parameter = parameter_of(state, question.part)
@@ -122,6 +130,21 @@ class _Asked:
         if averaging.horizon == Horizon() and averaging.parameter is None:
             columns = [*names, *sorted(averaging.asked.difference(names))]
             averaging.request.require_mean(columns, effects_of=names if of_effects else ())
+
+    def require_dependence(self) -> None:
+        """Refuse an effect on a curve's parameter that the model assumes to be none."""
+        if self.parameter is not None:
+            from linbayes.model.questions.curves import require_dependence
+
+            for variable in self.variables:
+                require_dependence(self.state, self.parameter, variable)
+
+    def each_cell(self) -> Iterator[_Asked]:
+        """Yield the same question of the rows of each value of `by` in turn."""
+        for averaging in self.averaging.each_cell():
+            asked = copy(self)
+            asked.averaging = averaging
+            yield asked
 
     def combinations(self) -> list[tuple[str, ...]]:
         """Return every combination of the focal variables' values, the first changing fastest."""
@@ -169,6 +192,9 @@ class _Asked:
         )
         if self.averaging.parameter is not None:
             return map(_in_own_units, cells)
+        if self.cause is not None:
+            place = self.state.cause_names.index(self.cause)
+            return (replace(cell, totals=[t.only(place) for t in cell.totals]) for cell in cells)
         if (first := self.question.at_least) is None:
             return cells
         return (
@@ -195,7 +221,7 @@ class _Asked:
             if answer.estimates is not None:
                 for row, estimate in zip(rows, answer.estimates, strict=True):
                     row["estimate"] = np.where(np.isnan(row["estimate"]), np.nan, estimate)
-            tables.append(_rows(self.state, keys, rows, answer.cell.labels))
+            tables.append(_rows(self.state, keys, rows, answer.cell.labels, self.cause))
             if n_paired and largest is None and "p_value" in tables[-1]:
                 by_class = tables[-1]["p_value"].reshape(-1, len(rows))
                 tables[-1]["p_value"] = np.concatenate(list(map(multiplicity.holm, by_class)))
@@ -288,11 +314,15 @@ def _largest(state: State, answers: list[_Answer], n_paired: int) -> multiplicit
     return multiplicity.Correlated.of(block_diag(*blocks))
 
 
-def _rows(state: State, keys: Columns, tables: list[Columns], more: Columns) -> Columns:
+def _rows(
+    state: State, keys: Columns, tables: list[Columns], more: Columns, cause: str | None
+) -> Columns:
     """Return a row for each of the tables, and for each class where there are more than two."""
     table = {name: np.stack([t[name] for t in tables], axis=1).ravel() for name in tables[0]}
     n_classes = len(tables[0]["estimate"])
     labels = outcomes(state, state.cause_names or state.design.classes[:n_classes], len(tables))
+    if cause is not None:
+        labels = {"cause": [cause] * len(tables)}
     labels |= {name: [value] * (n_classes * len(tables)) for name, value in more.items()}
     if "df" in table and "df" in (*keys, *labels):  # a column of the data keeps its name
         table["df_"] = table.pop("df")
@@ -347,16 +377,22 @@ def _tabulated(cells: Sequence[Cell], level: float) -> Iterator[_Answer]:
         yield _Answer(cell, [], cell.predicted, [{k: rows[place] for k, rows in by_cell.items()}])
 
 
-def means_along(state: State, table: Table, question: Question) -> Callable[[Vector], Columns]:
-    """Return a function that gives the table of `means` at any values of one number, less those.
+def means_along(
+    state: State, table: Table, question: Question
+) -> tuple[MeansAlong, Iterable[MeansAlong]]:
+    """Return the means along one number: for all the rows, and for each value of `by` alone.
 
-    It is for a search, which calls it many times, so each call takes fewer posterior draws.
+    They are for a search, which asks many times, so each call takes fewer posterior draws.
     """
     asked = _Asked(state, table, question)
     asked.require_mean(of_effects=False)
     asked.averaging.rows.keep()
     asked.averaging.n_passes = _PASSES_OF_A_SEARCH
-    return lambda points: _means_at(asked, [(repr(point),) for point in points.tolist()], {})
+    return partial(_along, asked), (partial(_along, own) for own in asked.each_cell())
+
+
+def _along(asked: _Asked, points: Vector) -> Columns:
+    return _means_at(asked, [(repr(point),) for point in points.tolist()], {})
 
 
 def _means_at(asked: _Asked, values: Sequence[tuple[str, ...]], keys: Columns) -> Columns:
@@ -384,6 +420,7 @@ def effects(
         raise InputError("An effect is of some column, so name one. For plain averages, use means.")
     asked = _Asked(state, table, question, ratio)
     asked.require_mean(of_effects=True)
+    asked.require_dependence()
     variable, *others = asked.variables
     is_of_number = question.at is None and not (variable.is_category or others)
     if is_of_number and (ratio or pairs):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from itertools import product
@@ -23,40 +23,42 @@ from linbayes.io.tables import Table
 from linbayes.model.predicting.outside import Outside
 from linbayes.model.predicting.request import Request
 from linbayes.model.questions.coefficients import outcomes
-from linbayes.model.questions.effects import Question, horizon_of, means_along, request_of
+from linbayes.model.questions.effects import (
+    MeansAlong,
+    Question,
+    horizon_of,
+    means_along,
+    request_of,
+)
 from linbayes.model.questions.settings import FocalVariable, Setting
 from linbayes.model.state import State
 
 MOST_VALUES = 10_000
-_POINTS_AT_ONCE, _POINTS_WITH_BY = 200, 20
+_POINTS_AT_ONCE = 200
 _ENDS = ("estimate", "lower", "upper")
 _LEAST_MEAN, _LEAST_COMPLEMENT = 1e-290, 1e-12  # nearer to its bound, a mean has lost its digits
 _MICROSECONDS_IN_A_DAY = 86_400e6
 
-_Means = Callable[[Vector], Columns]
-"""It takes points to a table of estimates with intervals: each curve's rows are together."""
-
 
 @dataclass(frozen=True)
 class _Curves:
-    """The model's means along one column: a curve for each class, response or value of `by`."""
+    """The model's means along one column: a curve for each class, cause or response."""
 
-    means: _Means
+    means: MeansAlong
     labels: Columns  # a row for each curve
     n_curves: int
-    at_once: int
     bounds: tuple[float, float]  # of any mean
 
     @staticmethod
-    def of(means: _Means, point: float, at_once: int, bounds: tuple[float, float]) -> _Curves:
+    def of(means: MeansAlong, point: float, bounds: tuple[float, float]) -> _Curves:
         """Ask at one point, so that a fault in the question is raised as itself."""
         table = means(np.array([point]))
         labels = {k: column for k, column in table.items() if k not in (*_ENDS, "std_error", "df")}
-        return _Curves(means, labels, len(table["estimate"]), at_once, bounds)
+        return _Curves(means, labels, len(table["estimate"]), bounds)
 
     def bands(self, points: Vector) -> Array:
         """Return each curve's estimates and ends, as `crossings` takes them."""
-        bands = np.concatenate([self._at(run) for run in runs(points, self.at_once)], axis=2)
+        bands = np.concatenate([self._at(run) for run in runs(points, _POINTS_AT_ONCE)], axis=2)
         bands[:, ~np.isfinite(bands[0])] = np.nan
         low, high = self.bounds
         bands[1:, (bands[0] - low < _LEAST_MEAN) | (high - bands[0] < _LEAST_COMPLEMENT)] = np.nan
@@ -85,31 +87,42 @@ def inverse(
 ) -> Columns:
     """Return where the mean is each of `values`, with the interval from inverting its band."""
     variable = _focal_number(state, question.column)
+    if question.part is not None and not state.causes:
+        raise InputError("Here part names one of several causes, and this model has none. Drop it.")
     low, high = _searched_range(state, variable, between)
     is_chance = bool(state.design.classes) or question.time is not None
     targets = _checked_values(values, is_chance=is_chance)
     support = state.method.response_family.response
     bounds = (0.0, 1.0) if is_chance else (support.low, support.high)
-    at_once = _POINTS_AT_ONCE if question.by is None else _POINTS_WITH_BY
     with kept_notices() as of_table:
-        means = _means_of(state, table, variable, question, readings)
+        means, by_cell = _means_of(state, table, variable, question, readings)
     announce(of_table)
     with kept_notices():  # the points that are only tried on the way are no news
-        curves = _Curves.of(means, (low + high) / 2, at_once, bounds)
-        is_smooth = variable.name in state.design.smoothed
-        by_curve = crossings(
-            curves.bands, targets, low, high, extends=between is None, is_smooth=is_smooth
-        )
+        # Each value of `by` has a search of its own, as it needs no other's points.
+        cells = [_Curves.of(own, (low + high) / 2, bounds) for own in by_cell]
+        cells = cells or [_Curves.of(means, (low + high) / 2, bounds)]  # which says why
+        how = {"extends": between is None, "is_smooth": variable.name in state.design.smoothed}
+        by_curve = [c for cell in cells for c in crossings(cell.bands, targets, low, high, **how)]
     found = [crossing for of_curve in by_curve for crossing in of_curve]
-    labels = {name: _repeated(column, len(targets)) for name, column in curves.labels.items()}
+    labels: Columns = {
+        name: _repeated([cell.labels[name] for cell in cells], len(targets))
+        for name in cells[0].labels
+    }
     if "value" in labels:
         raise InputError("Two columns of the answer would have one name. Rename one in the data.")
-    answer: Columns = {"value": np.tile(targets, curves.n_curves)}
-    words = _Words(variable, "probability" if is_chance else "mean", (low, high), between is None)
+    answer: Columns = {"value": np.tile(targets, len(by_curve))}
+    noun, why_open = (
+        "probability" if is_chance else "mean",
+        _why_open(state, variable, question, readings),
+    )
+    words = _Words(variable, noun, (low, high), between is None, why_open)
     words.tell(found, answer["value"], labels)
     estimates = np.array([crossing.estimate for crossing in found])
+    points, at_once = estimates[np.isfinite(estimates)], _POINTS_AT_ONCE
+    if len(cells) > 1 and len(points):  # only the ends can add a warning
+        points, at_once = np.unique([points.min(), points.max()]), 1
     with kept_notices() as of_estimates:
-        for run in runs(estimates[np.isfinite(estimates)], at_once):
+        for run in runs(points, at_once):
             means(run)
     announce(dict.fromkeys(of_estimates))
     for name in _ENDS:
@@ -117,10 +130,31 @@ def inverse(
     return answer | labels
 
 
-def _repeated(column: Sequence[object], times: int) -> Sequence[object]:
-    """Repeat each label, in a list of the same type, since that marks labels as classes."""
-    labels = [label for label in column for _ in range(times)]
-    return type(column)(labels) if isinstance(column, list) else labels
+def _repeated(columns: Sequence[Sequence[object]], times: int) -> Sequence[object]:
+    """Join columns and repeat each label, in a list of their type, since that marks classes."""
+    labels = [label for column in columns for label in column for _ in range(times)]
+    return type(columns[0])(labels) if isinstance(columns[0], list) else labels
+
+
+def _why_open(
+    state: State, variable: FocalVariable, question: Question, readings: int | None
+) -> str:
+    """Say why an interval may have no end, and what would give it one."""
+    if readings is None:
+        return "as the curve may be flat there. More rows, over a wider range, would."
+    given = {name for key in question.given or {} for name in match_name(key, state.design.kinds)}
+    for effect in state.design.formula.varying:
+        sloped = {name for term in effect.terms for factor in term for name in factor.columns()}
+        unset = [name for name in effect.grouping.columns() if name not in given]
+        if unset and (variable.name in sloped or state.fit.curve is not None):
+            return (
+                f"as a reading is of a new {listing(unset)}, whose own curve may be flat there. "
+                "Name a known one in given or, for the mean curve, leave readings out."
+            )
+    return (
+        "as the curve may be flat there, or change by less than a reading's noise. More readings, "
+        "or more rows over a wider range, may."
+    )
 
 
 def _focal_number(state: State, column: object) -> FocalVariable:
@@ -180,8 +214,8 @@ def _means_of(
     variable: FocalVariable,
     question: Question,
     readings: int | None,
-) -> _Means:
-    """Return the means over the table's rows, or else of the one row that `given` describes."""
+) -> tuple[MeansAlong, Iterable[MeansAlong]]:
+    """Return what `means_along` does: of the table, or else of the row that `given` describes."""
     given = {} if question.given is None else question.given
     if not isinstance(given, Mapping):
         raise InputError('given takes a value by column, as in given={"week": 19}.')
@@ -200,7 +234,8 @@ def _means_of(
         _require_one_row(unset, question)
         setting = Setting(tuple((other, other.label(value, "given")) for other, value in fixed))
         request = _request_of_row(state, question, readings)
-        return partial(_of_one_row, request, variable, setting, weight, readings)
+        of_row = partial(_of_one_row, request, variable, setting, weight, readings)
+        return of_row, [of_row]
     if table is None:
         rows: Columns = {"one row, whose columns are all set": [0]}
         by = [FocalVariable.of(state, name) for name in checks.column_names("by", question.by)]
@@ -336,6 +371,7 @@ class _Words:
     noun: str  # "mean" or "probability"
     searched: tuple[float, float]
     extends: bool
+    why_open: str
 
     def tell(self, found: list[Crossing], values: Vector, labels: Columns) -> None:
         """Warn of each kind of trouble once. If no value has an answer, that is an error."""
@@ -383,5 +419,5 @@ class _Words:
         where = "" if self.extends else f" between {low} and {high}"
         return "Unbounded", (
             f"the rows don't bound the {name} at which the {self.noun} is {value} {side}{where}, "
-            "as the curve may be flat there. More rows, over a wider range, would."
+            f"{self.why_open}"
         )
