@@ -275,3 +275,10 @@ def test_the_prior_lets_curves_be_far_from_parallel():
 def test_a_curves_title_says_what_it_is(response, name, title):
     model = lb.fit(f"{response} ~ hill(dose)", DATA, name, parameters=BY_DRUG)
     assert model.summary().heading == f"{title}: {response} ~ hill(dose); ed50 ~ drug"
+
+
+def test_a_group_has_an_effect_only_on_the_parameter_that_varies_by_it():
+    model = lb.fit("y ~ hill(dose)", DATA, "reml", parameters=BY_PLATE)
+    assert (model.effects("plate", DATA, part="ed50")["std_error"] > 0).all()
+    with pytest.raises(lb.InputError, match="plate has no effect on top"):
+        model.effects("plate", DATA, part="top")

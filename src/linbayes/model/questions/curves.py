@@ -47,7 +47,11 @@ def require_dependence(state: State, part: str, variable: FocalVariable) -> None
     """Refuse the effect of a column on a parameter whose formula lacks it, as that is assumed 0."""
     design, own = cast(CurveDesign, state.design), design_of(state, part)
     columns = set(variable.calendar.node.columns()) if variable.calendar else {variable.name}
-    if own is not None and columns & own.predictors.keys():
+    used = set(own.predictors if own else ())
+    for effect in (effect for effect in design.formula.varying if effect.label == part):
+        for node in (effect.grouping, *(factor for term in effect.terms for factor in term)):
+            used.update(node.columns())
+    if columns & used:
         return
     so_far = [text for key, text in design.parameters.items() if part in names_in(key)]
     formula = f"{so_far[0]} + {variable.name}" if so_far else f"~ {variable.name}"
