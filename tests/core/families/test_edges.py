@@ -604,3 +604,12 @@ def test_a_bayesian_risk_difference_covers_over_every_outcome_of_two_arms_of_30(
         gap = risks[1] - risks[0]
         coverage = chances[(ends[..., 0] <= gap) & (gap <= ends[..., 1])].sum()
         assert 0.93 < coverage < 0.97
+
+
+def test_a_row_near_the_edge_has_the_same_sd_alone_as_in_company():
+    rng = np.random.default_rng(0)
+    x = rng.uniform(0, 1, 200)
+    rows = {"x": x, "y": (0.05 + 3 * x) * rng.gamma(4, 1 / 4, 200)}
+    model = lb.fit("y ~ x", rows, "tweedie", link="identity", power=1.7)
+    alone, in_company = (model.predict({"x": at})["std"][0] for at in ([-0.01], [-0.01, 20.0]))
+    close(alone, in_company, 1e-10)

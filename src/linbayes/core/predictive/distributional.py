@@ -51,6 +51,7 @@ _CELLS_AT_ONCE = 2**13  # nodes times components times rows, which then stay in 
 _STEP = 1e-5  # of the delta method's differences, as a share of a standard error
 # Up to each variance of η, so many Gauss-Hermite nodes average exp(2 η) to 1e-11.
 _NODES_FOR_MOMENTS = ((0.01, 5), (0.1, 9))
+_SDS_FROM_EDGE = 8.0  # past which η has no mass at a link's corner
 # Where no further variable has a larger sd than this, two nodes for each give a tail probability
 # of at least `_CENTRAL` well enough to move its quantile by under 0.001 sd.
 _WELL_KNOWN, _CENTRAL = 0.05, 5e-4
@@ -66,6 +67,16 @@ def _grid(sizes: tuple[int, ...]) -> tuple[Matrix, Vector]:
     """Return the points, by row, and the weights of a product of Gauss-Hermite rules."""
     nodes, weights = zip(*map(hermite, sizes), strict=True)
     return np.array(list(product(*nodes))), np.prod(list(product(*weights)), axis=1)
+
+
+def _nodes_for_moments(link: Link, eta: Matrix, variances: Matrix) -> int:
+    """Return how many Gauss-Hermite nodes these Gaussians of η need, for a mean and an sd."""
+    widest = variances.max(initial=0.0)
+    if isinstance(link, Edged):
+        # No rule is exact across a corner, so a row near one gets the same rule in any company.
+        is_near = link.depth(eta) < _SDS_FROM_EDGE * np.sqrt(variances)
+        widest = math.inf if is_near.any() else widest / link.unit**2
+    return next((count for most, count in _NODES_FOR_MOMENTS if widest <= most), 25)
 
 
 @dataclass(frozen=True)
@@ -210,9 +221,7 @@ class JointPredictive:
         centre = self._plug_in_mean(self._small.predictors if is_own else predictors)
         first, second = np.zeros((2, len(centre)))
         family, sds = self._family_at(variables), np.sqrt(variances)
-        link = self.family.link  # only one with an edge has a unit that may be far from a logit
-        widest = variances.max(initial=0.0) / (link.unit**2 if isinstance(link, Edged) else 1.0)
-        n_nodes = next((count for most, count in _NODES_FOR_MOMENTS if widest <= most), 25)
+        n_nodes = _nodes_for_moments(self.family.link, variables[0], variances)
         nodes, node_weights = hermite(n_nodes)
         for run in runs(np.arange(n_nodes), _CELLS_AT_ONCE // max(variances.size, 1)):
             eta = variables[:-1, None].repeat(len(run), axis=1)
