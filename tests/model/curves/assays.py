@@ -39,8 +39,9 @@ DATA = plates()
 
 
 # For the tests of the rules: the formula, the parameters' formulas, the model, and any start.
-_WRITTEN = "reading ~ base + rise * dose / (dose + exp(half))"
-_START = {"base": 0, "rise": 1, "half": 2}
+# The 10 keeps `half` near 0, since a p-value of 1e-200 magnifies rounding in its df 350 times.
+_WRITTEN = "reading ~ base + rise * dose / (dose + 10 * exp(half))"
+_START = {"base": 0, "rise": 1, "half": 0}
 CURVES = {
     "named": ("reading ~ hill(dose)", {"top": "~ {}"}, "ols", {}),
     "bayes-named": ("reading ~ hill(dose)", {"top": "~ {}"}, "bayes-linear", {}),

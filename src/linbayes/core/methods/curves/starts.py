@@ -103,7 +103,9 @@ class SelfStart:
         for parameter, gaps in zip(curve.parameters, (by_cell - origin).T, strict=True):
             places = np.arange(curve.n_plain)[parameter.plain][is_category[parameter.plain]]
             roots = np.sqrt(weights)
-            coefficients[places] = np.linalg.lstsq(roots * x[:, places], roots[:, 0] * gaps)[0]
+            coefficients[places] = np.linalg.lstsq(roots * x[:, places], roots[:, 0] * gaps, None)[
+                0
+            ]
         return [replace(pooled, coefficients=coefficients), pooled, *closer]
 
     def _closer(self, weights: Vector, pooled: CurvePoint) -> list[CurvePoint]:
