@@ -40,7 +40,9 @@ from linbayes.core.posterior.hyperparameters import Hyperparameters, scale_value
 from linbayes.core.summaries.blocks import Block
 from linbayes.errors import InputError
 
-N_DRAWS = 4096  # that a fit keeps
+_N_DRAWS = 4096  # that a fit keeps
+# With groups the points are spread over many more dimensions, and so less evenly.
+_MORE_WITH_GROUPS = 2  # the factor on those draws, and on the effective points
 _FEW_POINTS, _MANY_POINTS = 1024, 4096  # of a round that only adapts, and of one that counts
 _MOST_ADAPTING, _MOST_COUNTING = 5, 8  # rounds
 _GOOD_SHARE = 0.3  # of a round's points that are effective, at which adapting is over
@@ -181,10 +183,12 @@ def _evaluated(density: CurveDensity, outer: Matrix, inner: Matrix) -> Points:
     return Points(*map(np.concatenate, zip(*by_run, strict=True)))
 
 
-def _round(density: CurveDensity, proposal: _Proposal, n: int) -> _Round:
+def _round(density: CurveDensity, proposal: _Proposal, n: int, number: int = 0) -> _Round:
     size = density.n_normals
     dof = math.inf if density.is_exact or not size else 8.0 + 2 * size
-    standard, inner = _standard_points(n, proposal.means.shape[1], size, dof)
+    # Rounds that shared their points would share their errors, so each turns the axes by one.
+    fixed = _standard_points(n, proposal.means.shape[1], size, dof)
+    standard, inner = (np.roll(points, number, axis=1) for points in fixed)
     outer, logs = proposal.placed(standard)
     points = _evaluated(density, outer, inner)
     logs += t_log_density(row_squares(inner), dof, size) if size else 0.0
@@ -236,7 +240,7 @@ def _first_proposal(density: CurveDensity) -> _Proposal:
     return _Proposal(np.array([0.6, 0.2, 0.2]), means, roots)
 
 
-def _counting_rounds(density: CurveDensity) -> list[_Round]:
+def _counting_rounds(density: CurveDensity, ample: int) -> list[_Round]:
     """Adapt a proposal, and then draw from it, still adapting, until enough points count."""
     proposal = _first_proposal(density)
     for _ in range(_MOST_ADAPTING):
@@ -247,9 +251,9 @@ def _counting_rounds(density: CurveDensity) -> list[_Round]:
         if last.n_effective > _GOOD_SHARE * _FEW_POINTS:
             break
     rounds = [_round(density, proposal, _MANY_POINTS)]
-    while len(rounds) < _MOST_COUNTING and 0 < sum(r.n_effective for r in rounds) < _AMPLE:
+    while len(rounds) < _MOST_COUNTING and 0 < sum(r.n_effective for r in rounds) < ample:
         proposal = _Proposal.fitted(rounds[-1].outer, rounds[-1].logs)
-        rounds.append(_round(density, proposal, _MANY_POINTS))
+        rounds.append(_round(density, proposal, _MANY_POINTS, len(rounds)))
     return rounds
 
 
@@ -265,8 +269,9 @@ def with_sample(
     density = CurveDensity(rows, fit, point, prior)
     if not 0 < density.places[2].stop <= _MOST_OUTER:
         return None
+    effort = _MORE_WITH_GROUPS if rows.layout.groups else 1
     try:
-        rounds = _counting_rounds(density)
+        rounds = _counting_rounds(density, effort * _AMPLE)
     except np.linalg.LinAlgError:  # the points that count lie in too few dimensions
         rounds = []
     sizes = np.array([of_round.n_effective for of_round in rounds])
@@ -286,7 +291,8 @@ def with_sample(
     # Points are drawn in the order of the first coordinate, which then has no sampling error, and
     # are kept in an order in which any first few are spread evenly.
     order = np.argsort(outer[:, 0], kind="stable")
-    ranks = (np.argsort(np.argsort(golden_points(N_DRAWS, 0.5))) + 0.5) / N_DRAWS
+    n_draws = effort * _N_DRAWS
+    ranks = (np.argsort(np.argsort(golden_points(n_draws, 0.5))) + 0.5) / n_draws
     chosen = order[weights[order].cumsum()[:-1].searchsorted(ranks)]
     return _with_draws(
         density, outer[chosen], coefficients[chosen], float(log_sum_exp(evidences + np.log(shares)))
