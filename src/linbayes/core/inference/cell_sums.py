@@ -61,6 +61,4 @@ def _summed_together(mean: MeanResponse, part: WeightedRows, edges: Indices) -> 
         drawn = predictor.times(part.rows, mean.draws)[0]
         drawn += eta[:, None]
         totals = Totals.of_draws(value, gradient, mean.draws, weights @ link.inverse(drawn))
-    for run in range(len(value)):
-        one = slice(run, run + 1)
-        yield Totals(totals.value[one], totals.gradient[one], totals.remainder[one])
+    yield from map(totals.only, range(len(value)))

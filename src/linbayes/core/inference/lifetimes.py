@@ -61,6 +61,13 @@ class Horizon:
     time: float | None = None
     within: float | None = None
 
+    def rule_for_steps(self, times: Vector) -> tuple[Vector, Vector]:
+        """Return the exact `rule` for a curve that is level between these times."""
+        if self.within is None:
+            return np.array([self.time or 0.0]), np.ones(1)
+        starts = np.append(0.0, times[(times > 0) & (times < self.within)])
+        return starts, np.diff(starts, append=self.within)
+
     def rule(self) -> tuple[Vector, Vector]:
         """Return times and weights such that the function is Σ weight × S(time).
 
@@ -151,12 +158,7 @@ def _cox_curves(fit: RegressionFit, cox: CoxBaseline, horizon: Horizon) -> Curve
     weights, hazards, variances = np.zeros((3, *shape))
     slopes = np.zeros((*shape, len(fit.centre) + 1))
     for stratum, baseline in enumerate(cox.baselines):
-        if horizon.within is None:
-            starts, lengths = np.array([horizon.time or 0.0]), np.ones(1)
-        else:
-            times = baseline.times
-            starts = np.append(0.0, times[(times > 0) & (times < horizon.within)])
-            lengths = np.diff(starts, append=horizon.within)
+        starts, lengths = horizon.rule_for_steps(baseline.times)
         run_of_step = np.arange(len(starts)) * min(size, len(starts)) // len(starts)
         weights[stratum] = np.bincount(run_of_step, lengths, size)
         shares = lengths / weights[stratum, run_of_step]

@@ -42,12 +42,7 @@ class _Cells:
 
 def _cox_cells(baseline: StepBaseline, varying: VaryingRatios, horizon: Horizon) -> _Cells:
     """Return cells that end with each period, and at the mean over each run of the steps."""
-    if horizon.within is None:
-        starts, lengths = np.array([horizon.time or 0.0]), np.ones(1)
-    else:
-        times = baseline.times
-        starts = np.append(0.0, times[(times > 0) & (times < horizon.within)])
-        lengths = np.diff(starts, append=horizon.within)
+    starts, lengths = horizon.rule_for_steps(baseline.times)
     of_steps = varying.period_of(starts)
     keys = of_steps + np.arange(len(starts)) * min(_MOST_RUNS, len(starts)) // len(starts)
     _, firsts, run_of_step = np.unique(keys, return_index=True, return_inverse=True)

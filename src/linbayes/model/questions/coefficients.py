@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from linbayes.common import checks
-from linbayes.common.arrays import row_squares
+from linbayes.common.arrays import Matrix, row_squares
 from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import ClassLabels, Columns, linear
 from linbayes.core.inference.quantities import Quantity
@@ -73,20 +73,25 @@ def contrast(
     return {"contrast": [name] * count, **table, **labels}
 
 
+def _reported_covariance(state: State, predictor: Predictor) -> Matrix:
+    layout = state.layout
+    rows = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
+    root = rows[:, : predictor.centred.size] @ predictor.root
+    root[predictor.undetermined(rows)] = np.nan
+    return np.asarray(root @ root.T)
+
+
 def covariance(state: State) -> Columns:
     """Return the coefficients' covariance matrix, as a table with a row for each term."""
     layout = state.layout
     predictors = linear(state.fit).predictors()
-    blocks = []
     if state.fit.no_intervals:
         raise InputError(f"This fit has no covariance. {state.fit.no_intervals}")
     check_square_fits(predictors[0].centred.size, "A covariance matrix")
-    for predictor in predictors:
-        rows = predictor.of_raw(layout, np.eye(layout.n_slopes + 1)[layout.reported])
-        root = rows[:, : predictor.centred.size] @ predictor.root
-        root[predictor.undetermined(rows)] = np.nan
-        blocks.append(root @ root.T)
-    matrix = np.vstack(blocks) if state.fit.curve is None else curves.covariance(state)
+    if state.fit.curve is not None:
+        matrix = curves.covariance(state)
+    else:
+        matrix = np.vstack([_reported_covariance(state, predictor) for predictor in predictors])
     terms = list(layout.terms)
     names = layout.outcomes[-(len(matrix) // len(terms)) :]
     headers = (

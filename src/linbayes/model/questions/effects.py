@@ -37,9 +37,7 @@ if TYPE_CHECKING:
     from linbayes.core.inference.curve_means import ParameterMeans
 
 _FEW_VALUES = 12
-_MOST_TABULATED = (
-    2**21
-)  # numbers, in the gradients and draws of the areas that are tabulated at once
+_MOST_TABULATED = 2**21  # numbers, in the gradients and draws of the areas tabulated at once
 _PASSES_OF_A_SEARCH = 128  # about how many points it tries
 
 MeansAlong = Callable[[Vector], Columns]
