@@ -16,6 +16,7 @@ PYTHON_PACKAGES = [
     "pyfixest",
     "dask-ml",
     "numpyro",
+    "statsforecast",
 ]
 R_PACKAGES = ["base", "lme4", "mgcv", "glmmTMB", "survival", "ordinal", "mice", "mmrm", "nlme"]
 R_SCRIPT = """
