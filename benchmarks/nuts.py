@@ -10,6 +10,7 @@ import numpy as np
 
 import linbayes as lb
 from benchmarks.harness import header, optional, row, seconds
+from linbayes.common.row_design import RowDesign
 from linbayes.core.methods.latent_prior import summarise_columns
 from linbayes.core.methods.response_summary import response_size
 from linbayes.core.priors.learned import PredictorPrior, weak_prior
@@ -47,7 +48,7 @@ def same_model(fitted: lb.Model, data: Any) -> tuple[Callable[[], None], Callabl
     from numpyro import distributions as laws
 
     state, gaussian = fitted._state, fitted._state.name == "bayes-linear"
-    layout, usable = state.layout, UsableRows(state.table(data), state.design.kinds, None)
+    layout, usable = state.layout, UsableRows(state.table(data), state.design.kinds, RowDesign())
     source = usable.source(state.design, state.method.response_family)
     (rows,), column_summary = source.parts, summarise_columns(source)
     centre, level = (

@@ -296,7 +296,7 @@ class RegressionFit(Fit):
     def over_scales(self) -> Self | None:
         """The fit averaged over its hyperparameters, or None if it keeps no such average.
 
-        A classical fit with a series or a surface keeps one, as its estimates are poorly known.
+        A classical fit keeps one where its estimates of them are poorly known.
         """
         response = self.responses[0]
         averaged = for_new_rows(response.posterior)

@@ -12,6 +12,7 @@ from linbayes.core.families.gaussian import Gaussian
 from linbayes.core.fits.fit import Columns
 from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.posterior import estimate_table
+from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.summaries.blocks import Block, LevelRows, blank_row
 from linbayes.core.summaries.layout import Layout
 from linbayes.errors import InputError
@@ -183,10 +184,13 @@ def group_effects(fit: RegressionFit, layout: Layout, level: float) -> Columns:
 
 def _effects(fit: RegressionFit, rows: Block, level: float) -> Columns:
     """Tabulate what the groupings add to these rows, with its errors."""
-    errors = fit.posterior.of_rows(rows, 0 * fit.centre, intercept=0.0)
+    posterior = for_new_rows(fit.posterior)
+    errors = posterior.of_rows(rows, 0 * fit.centre, intercept=0.0)
     table = estimate_table(np.asarray(fit.posterior.group_eta(rows)), errors, level)
     if not fit.classical:
         return table
+    if posterior is not fit.posterior:  # an average over the scales is no t distribution
+        return table | {"df": np.full(len(rows), np.nan)}
     return table | {
         "std_error": np.sqrt(errors.squares[:, 0]),
         "df": np.broadcast_to(errors.dof, len(rows)),

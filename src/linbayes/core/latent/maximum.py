@@ -100,10 +100,12 @@ def highest_maximum(likelihood: AnyLikelihood) -> Maximum[AnyLikelihood]:
     return maximum
 
 
-def clear_of_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
+def clear_of_zero(
+    likelihood: MarginalLikelihood, point: Vector, least: float = _LEAST_START
+) -> Vector:
     """Return a point near this one to search from. An sd of 0 is always a stationary point."""
-    is_small = likelihood.is_signed_sd & (np.abs(point) < _LEAST_START)
-    return np.where(is_small, _LEAST_START, point)
+    is_small = likelihood.is_signed_sd & (np.abs(point) < least)
+    return np.where(is_small, least, point)
 
 
 def _higher_of_two(likelihood: AnyLikelihood, start: Vector) -> Maximum[AnyLikelihood]:
@@ -162,8 +164,7 @@ def _is_sharp(information: Matrix) -> bool:
 
 def off_exact_zero(likelihood: MarginalLikelihood, point: Vector) -> Vector:
     """Return the nearest point at which the gradient can be found."""
-    is_nearly_zero = likelihood.is_signed_sd & (np.abs(point) < _NEARLY_ZERO)
-    return np.where(is_nearly_zero, _NEARLY_ZERO, point)
+    return clear_of_zero(likelihood, point, _NEARLY_ZERO)
 
 
 @dataclass(frozen=True)

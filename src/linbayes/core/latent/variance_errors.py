@@ -23,6 +23,7 @@ from linbayes.core.priors.roots import LevelRoot, Roots
 from linbayes.core.summaries.layout import Layout
 
 MANY_DEGREES = 200  # of freedom, past which allowing for them widens an interval by under 1%
+_LOOSE = 0.35  # the standard error of a log sd that is about three of them from 0
 _STEP = 0.01  # the share by which each change widens V, where it acts
 # The first difference of log(1 + x) over that step, and minus its second.
 _FIRST, _SECOND = math.log1p(_STEP), -math.log1p(-((_STEP / (1 + _STEP)) ** 2))
@@ -39,6 +40,18 @@ def coordinates_of(prior: LearnedPrior, chosen: Callable[[GroupPrior], bool]) ->
         by_term.append(np.zeros(len(predictor.dense.is_sd), dtype=bool))
         by_term += [np.full(len(group.is_sd), chosen(group)) for group in predictor.groups]
     return np.concatenate(by_term)
+
+
+def has_loose_groups(prior: LearnedPrior, point: Vector, axes: Matrix) -> bool:
+    """Say whether a grouping's covariance is in doubt, and with it how far its levels shrink.
+
+    The estimate `point` ends with θ. The columns of `axes` are each one standard error long.
+    """
+    of_plain_groups = coordinates_of(prior, lambda group: not group.grouping.timeline)
+    start = len(point) - len(of_plain_groups)
+    # θ is asinh of an sd, so an error in it is tanh θ times the error in the log of that sd.
+    most = _LOOSE * np.where(prior.is_sd, np.tanh(point[start:]), 1.0)
+    return bool((row_squares(axes[start:]) > most**2)[of_plain_groups].any())
 
 
 def _directions(problem: HyperparameterDensity, theta: Vector) -> list[Array]:
@@ -140,7 +153,7 @@ def with_variance_errors(
             axes=axes,
         ),
     )
-    return _with_least_dof(result, problem.layout) if beside_noise else result
+    return _with_least_dof(result, problem.layout)
 
 
 def _with_least_dof(result: ClassicalEstimate, layout: Layout) -> ClassicalEstimate:

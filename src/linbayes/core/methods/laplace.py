@@ -31,7 +31,11 @@ from linbayes.core.latent.sd_intervals import (
 )
 from linbayes.core.latent.sites import Solution
 from linbayes.core.latent.thin_profile import closer_maximum
-from linbayes.core.latent.variance_errors import MANY_DEGREES, with_variance_errors
+from linbayes.core.latent.variance_errors import (
+    MANY_DEGREES,
+    has_loose_groups,
+    with_variance_errors,
+)
 from linbayes.core.methods.finite import UNBOUNDED, FlatDesign
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.methods.latent_prior import (
@@ -141,7 +145,7 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
     # Where a further formula has no finite estimate, its information is only rounding.
     has_unbounded_rest = _has_unbounded_rest(design, root, first.unit)
     for_errors = maximum
-    if _has_few_groups(problem):
+    if _has_few_groups(problem) or has_loose_groups(problem.prior, mode.point, axes):
         n_adjusted = _n_flat(design) if has_unbounded_rest else problem.prior.n_flat
         for_errors = _restricted_maximum(maxima, n_adjusted)
         posterior = replace(posterior, restricted=_with_variance_errors(for_errors))

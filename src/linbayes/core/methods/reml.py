@@ -129,7 +129,9 @@ class RestrictedLikelihood(LinearMethod):
             posterior = of_studies(problem, theta, sample, nodes.conditionals(1), unknown)
         else:
             posterior = nodes.posterior(degrees)
-        posterior = with_reml_scale_errors(posterior, nodes)
+        # Studies and visits have corrections of their own.
+        for_groups = self.errors == "auto" and self.se is None and not layout.visits
+        posterior = with_reml_scale_errors(posterior, nodes, for_groups=for_groups)
         theta = joint.theta(joint_mode.point[None])[0]
         scales = confidence_scales(joint, sample, Restricted(joint), theta)
         notices = _dependent(design) + (_dependent(noise_design) if noise_design else [])

@@ -1,4 +1,4 @@
-"""The Bayesian twin of a classical fit with a series or a surface, which gives predictions' errors.
+"""The Bayesian twin of a classical fit whose scales are in doubt, which gives predictions' errors.
 
 `posterior.scale_errors` says why they need it.
 """
@@ -19,6 +19,7 @@ from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import integrate_scales
 from linbayes.core.latent.problem import HyperparameterDensity
 from linbayes.core.latent.reml_estimate import Perturbations
+from linbayes.core.latent.variance_errors import has_loose_groups
 from linbayes.core.latent.walks import may_wander
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
@@ -38,10 +39,14 @@ def _needs_integral(problem: HyperparameterDensity, mode: Mode) -> bool:
     return is_loose or may_wander(problem, mode.point)
 
 
-def with_reml_scale_errors(posterior: F, nodes: Perturbations) -> F:
-    """Attach the posterior of the same rows under the hyperparameters' priors, if it is needed."""
+def with_reml_scale_errors(posterior: F, nodes: Perturbations, *, for_groups: bool) -> F:
+    """Attach the posterior of the same rows under the hyperparameters' priors, if it is needed.
+
+    Without `for_groups`, only a series or a surface can call for it.
+    """
     problem = nodes.maximum.likelihood.problem
-    if not _needs_integral(problem, nodes.maximum.mode):
+    groups_need_it = for_groups and has_loose_groups(problem.prior, nodes.points[0], nodes.axes)
+    if not (groups_need_it or _needs_integral(problem, nodes.maximum.mode)):
         return posterior
     problem = replace(problem, criterion=Bayes(), rows=nodes.rows[0])
     integrated = integrate_scales(problem, problem.mode()).posterior

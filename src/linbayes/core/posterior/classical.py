@@ -47,7 +47,7 @@ class SatterthwaiteNodes:
     # Columns that Kenward and Roger's adjustment adds to the first node's root. The second node is
     # then the estimate without them, from which the steps start.
     kenward_roger: Matrix | None = None
-    least_dof: float | None = None  # of any mean square, where there is noise beside the groups
+    least_dof: float | None = None  # of any mean square that a group's variance is found from
 
     @property
     def start(self) -> int:
@@ -67,7 +67,7 @@ class SatterthwaiteNodes:
             return Mixture.single(squares[:, 0], most)
         changes = self.changes(squares.T).T
         if self.start:  # the degrees of freedom are those of the variance before it is adjusted
-            changes = changes * (squares[:, 0] / or_one(squares[:, 1]))[:, None]
+            changes = changes * (or_one(squares[:, 0]) / or_one(squares[:, 1]))[:, None]
         errors = Satterthwaite.of(squares[:, 0], changes, self.noise_changes)
         dof = errors.dof if self.axes is None else np.minimum(errors.dof, most)
         return replace(errors, dof=dof, smooth_moves=self.smooth_moves)

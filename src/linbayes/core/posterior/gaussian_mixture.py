@@ -65,7 +65,7 @@ class GaussianMixture:
     imputations: Imputations | None = field(default=None, kw_only=True)
     # By the number of a series: the new times that its levels past the known ones stand for.
     ahead: Mapping[int, NewPoints] = field(default_factory=dict, kw_only=True)
-    # For a classical fit with a series or a surface: the same over all hyperparameters.
+    # For a classical fit whose scales are in doubt: the same over all hyperparameters.
     integrated: GaussianMixture | None = field(default=None, kw_only=True)
     # Where this is the marginal of some levels: the posterior of them all, and which are kept.
     marginal_of: tuple[GaussianMixture, KeptLevels] | None = field(default=None, kw_only=True)

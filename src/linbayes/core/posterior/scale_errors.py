@@ -1,6 +1,6 @@
-"""The errors of a classical fit's predictions along a series or over a surface.
+"""The errors of a classical fit's predictions along a series, over a surface or in few groups.
 
-Their hyperparameters are often poorly known, and an estimate may lie at a limit: σ at 0, or a
+Their hyperparameters are often poorly known, and an estimate may lie at a limit: an sd at 0, or a
 slight curve taken for none. Errors taken at those estimates are then far too small, and derivatives
 there say nothing. So the predictions stay, and their errors are averaged over the hyperparameters:
 each squared error is the posterior variance, plus the squared distance from the posterior mean.
@@ -109,7 +109,7 @@ def for_new_rows(posterior: P) -> P:
 def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
     """Return the posterior that says how far weighted sums err.
 
-    Sums that involve no smooth or series keep the classical errors.
+    Sums that involve no smooth, series or group keep the classical errors.
     """
     if not isinstance(posterior, GaussianMixture) or posterior.integrated is None:
         return posterior
@@ -118,6 +118,6 @@ def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
     columns = nodes.roots.columns
     assert columns.basis is not None
     in_smooths = dense[:, 1:] @ columns.basis[1:, columns.precision > 0]
-    if in_smooths.any() or any(groups[at].any() for at in nodes.series):
+    if in_smooths.any() or any(weights.any() for weights in groups):
         return cast(P, for_new_rows(posterior))
     return cast(P, posterior)

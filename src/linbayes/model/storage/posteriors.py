@@ -227,7 +227,7 @@ class AtEstimateRecord(MixtureRecord, tag="at_estimate", kw_only=True):
     """A `mixture` at the ML or REML estimate of the hyperparameters.
 
     Only ML has `variance_components`, and with few groups it takes its errors from `restricted`,
-    the result by REML. With a series or a surface, predictions may take theirs from `integrated`,
+    the result by REML. Where the scales are in doubt, predictions take theirs from `integrated`,
     the mixture over all hyperparameters. `undetermined` lists raw coefficients. The `integral`
     over the effects is "laplace", or "quadrature" or "ep" for thin groups. Under the first,
     `skew_shifts` are the effects' means less their modes, and how that changes along each axis.

@@ -1,0 +1,95 @@
+"""A classical fit's intervals for its groups, where their sd is in doubt or is estimated as 0."""
+
+import numpy as np
+import polars as pl
+import pytest
+
+import linbayes as lb
+from tests.rates import assert_covers, holds
+from tests.support import close, same_tables
+
+pytestmark = pytest.mark.filterwarnings("ignore::linbayes.DataWarning")
+
+
+def world(seed, n_groups, size, sd, slope_sd=0.0):
+    """Return some rows, and each group's true intercept and slope."""
+    rng = np.random.default_rng(seed)
+    g, x = np.repeat(np.arange(n_groups), size), rng.normal(size=n_groups * size)
+    intercepts, slopes = rng.normal(size=(2, n_groups)) * [[sd], [slope_sd]]
+    eta = intercepts[g] + (0.3 + slopes[g]) * x
+    columns = {"y": eta + rng.normal(size=len(g)), "count": rng.poisson(np.exp(1 + eta))}
+    return pl.DataFrame({"g": g, "x": x, **columns}), intercepts, slopes
+
+
+def alike(n_groups=12):
+    """Return groups whose rows are the same, so that their sd is estimated as 0."""
+    rows = {"y": [-1.0, 0.5, 0.0, 2.0], "count": [1, 4, 2, 6]}
+    return pl.concat(pl.DataFrame(rows).with_columns(g=g) for g in range(n_groups))
+
+
+@pytest.mark.parametrize(
+    "n_fits", [50, pytest.param(400, marks=pytest.mark.calibration)], ids=["quick", "long"]
+)
+@pytest.mark.parametrize(
+    ("n_groups", "size", "terms"), [(30, 3, "1"), (10, 5, "1"), (8, 6, "1 + x")]
+)
+def test_reml_covers_each_groups_mean_and_effect(n_groups, size, terms, n_fits):
+    """The true sds span a range, since no interval covers exactly at every one of them."""
+    means, effects = [], []
+    for seed, sd in enumerate(np.linspace(0.05, 0.9, n_fits)):
+        rows, intercepts, slopes = world(seed, n_groups, size, sd, 0.7 * sd * ("x" in terms))
+        model = lb.fit(f"y ~ x + ({terms} | g)", rows, "reml")
+        at_one = model.predict({"g": range(n_groups), "x": np.ones(n_groups)})
+        means.append(holds(at_one, intercepts + 0.3 + slopes, "mean_"))
+        of_intercepts = model.groups().filter(pl.col("term") != "x")
+        effects.append(holds(of_intercepts, intercepts[of_intercepts["level"].cast(int)]))
+    assert_covers(means)
+    assert_covers(effects)
+
+
+@pytest.mark.parametrize("design", [(8, 8, 0.4), (300, 2, 0.3)], ids=str)
+def test_poisson_covers_each_groups_effect(design):
+    effects = []
+    for seed in range(40):
+        rows, intercepts, _ = world(seed, *design)
+        table = lb.fit("count ~ x + (1 | g)", rows, "poisson").groups(level=0.8)
+        effects.append(holds(table, intercepts[table["level"].cast(int)]))
+    assert_covers(effects, 0.8)
+
+
+@pytest.mark.parametrize("n_groups", [12, 300])
+@pytest.mark.parametrize(
+    ("response", "kind", "errors"),
+    [("y", "reml", "auto"), ("y", "reml", "kenward-roger"), ("count", "poisson", "auto")],
+)
+def test_an_sd_of_zero_does_not_make_the_groups_surely_equal(response, kind, errors, n_groups):
+    formula, rows = f"{response} ~ (1 | g)", alike(n_groups)
+    model = lb.fit(formula, rows, kind, errors=errors)
+    table = model.groups()
+    close(model.scales()["estimate"][0], 0, 0, 1e-4)
+    close(table["estimate"], 0, 0, 1e-6)
+    # An effect's interval is of the order of the largest sd that the rows allow.
+    largest = model.scales()["upper"][0]
+    assert table["upper"].is_between(largest / 2, 5 * largest).all()
+
+
+def test_classical_errors_take_the_sd_as_known():
+    table = lb.fit("y ~ (1 | g)", alike(), "reml", errors="classical").predict({"g": [0]})
+    y = alike()["y"]
+    close(table["mean_upper"] - table["mean"], 2.01174 * y.std() / np.sqrt(len(y)), 1e-3)
+
+
+def test_the_coefficients_keep_their_errors_and_each_question_agrees(tmp_path):
+    rows = world(0, 8, 4, 0.3)[0]
+    model, textbook = (
+        lb.fit("y ~ x + (1 | g)", rows, "reml", errors=errors) for errors in ("auto", "classical")
+    )
+    same_tables(model.coefficients(), textbook.coefficients())
+    slope, effect = model.coefficients().filter(term="x"), model.effects("x", rows)
+    close(effect["lower", "upper"], slope["lower", "upper"], 1e-6)
+    new = {"g": range(8), "x": np.zeros(8)}
+    predicted = model.predict(new)
+    assert not np.allclose(predicted["mean_upper"], textbook.predict(new)["mean_upper"], 0.01)
+    close(model.means(None, new, by="g")["lower", "upper"], predicted["mean_lower", "mean_upper"])
+    model.save(tmp_path / "m.json")
+    same_tables(lb.load(tmp_path / "m.json").groups(), model.groups())
