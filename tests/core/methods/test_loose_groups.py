@@ -3,6 +3,7 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy import stats
 
 import linbayes as lb
 from tests.rates import assert_covers, holds
@@ -21,10 +22,14 @@ def world(seed, n_groups, size, sd, slope_sd=0.0):
     return pl.DataFrame({"g": g, "x": x, **columns}), intercepts, slopes
 
 
-def alike(n_groups=12):
-    """Return groups whose rows are the same, so that their sd is estimated as 0."""
-    rows = {"y": [-1.0, 0.5, 0.0, 2.0], "count": [1, 4, 2, 6]}
-    return pl.concat(pl.DataFrame(rows).with_columns(g=g) for g in range(n_groups))
+def fitted_at_zero(formula, kind, n_groups, errors):
+    """Return a model whose groups' sd is estimated as 0, as half are if it is 0, and its rows."""
+    for seed in range(20):
+        rows = world(seed, n_groups, 4, 0.0)[0]
+        model = lb.fit(formula, rows, kind, errors=errors)
+        if model.scales()["estimate"][0] < 1e-4:
+            return model, rows
+    raise AssertionError("No estimate was 0.")
 
 
 @pytest.mark.parametrize(
@@ -63,10 +68,8 @@ def test_poisson_covers_each_groups_effect(design):
     [("y", "reml", "auto"), ("y", "reml", "kenward-roger"), ("count", "poisson", "auto")],
 )
 def test_an_sd_of_zero_does_not_make_the_groups_surely_equal(response, kind, errors, n_groups):
-    formula, rows = f"{response} ~ (1 | g)", alike(n_groups)
-    model = lb.fit(formula, rows, kind, errors=errors)
+    model, _ = fitted_at_zero(f"{response} ~ x + (1 | g)", kind, n_groups, errors)
     table = model.groups()
-    close(model.scales()["estimate"][0], 0, 0, 1e-4)
     close(table["estimate"], 0, 0, 1e-6)
     # An effect's interval is of the order of the largest sd that the rows allow.
     largest = model.scales()["upper"][0]
@@ -74,9 +77,9 @@ def test_an_sd_of_zero_does_not_make_the_groups_surely_equal(response, kind, err
 
 
 def test_classical_errors_take_the_sd_as_known():
-    table = lb.fit("y ~ (1 | g)", alike(), "reml", errors="classical").predict({"g": [0]})
-    y = alike()["y"]
-    close(table["mean_upper"] - table["mean"], 2.01174 * y.std() / np.sqrt(len(y)), 1e-3)
+    model, rows = fitted_at_zero("y ~ (1 | g)", "reml", 12, "classical")
+    table, y = model.predict({"g": [0]}), rows["y"]
+    close(table["mean_upper"] - table["mean"], stats.t.ppf(0.975, 47) * stats.sem(y), 1e-3)
 
 
 def test_the_coefficients_keep_their_errors_and_each_question_agrees(tmp_path):
