@@ -34,7 +34,8 @@ def test_output_that_does_not_fit_is_a_failure(arguments, unbuffered):
         resource.setrlimit(resource.RLIMIT_FSIZE, (200, 200))
 
     with open("out", "wb") as out:
-        environment = os.environ | {"PYTHONUNBUFFERED": unbuffered}
+        # The limit would cut short any bytecode that was written, and break later imports.
+        environment = os.environ | {"PYTHONUNBUFFERED": unbuffered, "PYTHONDONTWRITEBYTECODE": "1"}
         done = subprocess.run(
             [*COMMAND, *arguments],
             stdout=out,

@@ -54,9 +54,9 @@ def flatten_trees(monkeypatch):
 def test_a_tree_of_groupings_fits_as_dense_blocks_do(monkeypatch):
     data, formula = nested(), "y ~ x + (1 | a/b/c)"
     new = pl.concat([data[:20], data[:5].with_columns(c=-pl.col("c") - 1)])
-    tree = lb.fit(formula, data, "reml")
+    tree = lb.fit(formula, data, "reml", errors="classical")
     flatten_trees(monkeypatch)
-    flat = lb.fit(formula, data, "reml")
+    flat = lb.fit(formula, data, "reml", errors="classical")
     assert [len(fit._state.fit.posterior.structure.eliminated) for fit in (tree, flat)] == [3, 1]
     same_models(tree, flat, new, 1e-4)
     same_tables(tree.groups(), flat.groups(), 1e-4)

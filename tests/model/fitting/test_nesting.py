@@ -155,13 +155,16 @@ def test_a_contradiction_is_found_past_the_first_rows_and_between_files(tmp_path
         (("school", "town"), ["pupil"]),
     ],
 )
-def test_an_update_is_the_refit_whether_or_not_it_breaks_the_nest(changed, chain):
+@pytest.mark.parametrize(("errors", "tolerance"), [("classical", 1e-5), ("auto", 0.05)])
+def test_an_update_is_the_refit_whether_or_not_it_breaks_the_nest(
+    changed, chain, errors, tolerance
+):
+    """The default's errors here are averaged over a few nodes, which the two place differently."""
     later = table(72, 1, first=12).with_columns(pl.col(*changed).reverse() if changed else [])
-    updated = lb.fit(CHAIN, table(), "reml").update(later)
+    updated = lb.fit(CHAIN, table(), "reml", errors=errors).update(later)
+    refitted = dense_fit(CHAIN, pl.concat([table(), later]), "reml", errors=errors)
     assert chain_of(updated) == chain
-    assert_same(
-        updated.predict(MOVED), dense_fit(CHAIN, pl.concat([table(), later]), "reml").predict(MOVED)
-    )
+    assert_same(updated.predict(MOVED), refitted.predict(MOVED), tolerance)
 
 
 def test_an_update_that_crosses_too_many_levels_says_to_refit(monkeypatch):

@@ -121,6 +121,19 @@ class Mixture:
         """Add a noise variance to each squared scale, which turns a mean into a new observation."""
         return Mixture(self.weights, self.offsets, self.squares + noise, self.dof)
 
+    def as_wide_as(self, other: Mixture) -> Mixture:
+        """Give single t distributions the degrees of freedom at which they are as wide as others.
+
+        The 95% intervals are matched, as far as one degree of freedom allows.
+        """
+        if other is self:
+            return self
+        ratios = or_one(other.squares[:, 0]) / or_one(self.squares[:, 0])
+        ends = np.minimum(t_quantile(0.975, other.dof) * np.sqrt(ratios), t_quantile(0.975, 1.0))
+        dof = np.array(other.dof)
+        dof[ratios > 1] = special.stdtridf(0.975, ends[ratios > 1])
+        return replace(self, dof=dof)
+
     def pooled(
         self, dispersions: Matrix, noise: Numbers, by_row: Matrix | None = None
     ) -> tuple[Mixture, Matrix]:

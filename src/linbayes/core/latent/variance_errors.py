@@ -23,7 +23,7 @@ from linbayes.core.priors.roots import LevelRoot, Roots
 from linbayes.core.summaries.layout import Layout
 
 MANY_DEGREES = 200  # of freedom, past which allowing for them widens an interval by under 1%
-_LOOSE = 0.35  # the standard error of a log sd that is about three of them from 0
+_LOOSE = 0.5  # the standard error of a log sd, where a variance is no larger than its own error
 _STEP = 0.01  # the share by which each change widens V, where it acts
 # The first difference of log(1 + x) over that step, and minus its second.
 _FIRST, _SECOND = math.log1p(_STEP), -math.log1p(-((_STEP / (1 + _STEP)) ** 2))

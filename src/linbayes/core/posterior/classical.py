@@ -181,7 +181,7 @@ class ClassicalEstimate(GaussianMixture):
         changes = errors.squares * np.sqrt(2 / dof)[:, None]
         return replace(Satterthwaite.of(errors.squares[:, 0], changes, np.zeros(1)), dof=dof)
 
-    def _with_effects(self, errors: Mixture, weights: Sequence[Array]) -> Mixture:
+    def with_effects(self, errors: Mixture, weights: Sequence[Array]) -> Mixture:
         """Bound the tails of the sums that have any of these weights on the groups' effects.
 
         A group's variance is a difference of mean squares, so its error can be many times its size.
@@ -198,13 +198,13 @@ class ClassicalEstimate(GaussianMixture):
 
     def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:
         errors = GaussianMixture.of_rows(self.for_errors, rows, centre, intercept)
-        errors = self._with_effects(errors, [group.z for group in rows.groups])
+        errors = self.with_effects(errors, [group.z for group in rows.groups])
         if self.studies is None:
             return errors
         return self._with_new_studies(errors, self._new_rows(0, rows.groups[0])[1].any(axis=1))
 
     def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
-        errors = self._with_effects(GaussianMixture.of_sums(self.for_errors, dense, groups), groups)
+        errors = self.with_effects(GaussianMixture.of_sums(self.for_errors, dense, groups), groups)
         if self.studies is None:
             return errors
         of_new_levels = groups[0][:, :, self.structure.n_levels[0] :]

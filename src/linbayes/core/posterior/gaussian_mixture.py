@@ -136,6 +136,10 @@ class GaussianMixture:
         """The nodes, if they keep the rows' information and the prior, and not only Gaussians."""
         return self.nodes if isinstance(self.nodes, Conditionals) else None
 
+    def with_effects(self, errors: Mixture, weights: Sequence[Array]) -> Mixture:
+        """Return the errors of sums that have these weights on the groups' effects."""
+        return errors
+
     def of_variances(self, squares: Matrix) -> Mixture:
         """Return the distributions of a classical fit's errors, from variances by row and node."""
         return Mixture.single(squares[:, 0], self.design_dof)

@@ -158,4 +158,6 @@ def _errors_of_sums(
     covariances = posterior.gaussians.covariances(joint.arranged(rows), joint.owners)
     covariances += joint.new_covariances(rows, posterior)
     squares = np.einsum("sj,nrjk,sk->rsn", sums, covariances, sums).reshape(-1, len(covariances))
-    return posterior.of_variances(squares)
+    errors = posterior.of_variances(squares)
+    on_effects = [np.repeat(group.z, len(sums), axis=0) for group in joint.stacking.groups(rows)]
+    return errors.as_wide_as(posterior.with_effects(errors, on_effects))

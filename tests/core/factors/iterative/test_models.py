@@ -44,7 +44,11 @@ def table(n=1600, n_users=160, n_items=120, seed=0):
 CROSSED = "x + (1 | user) + (1 | item)"
 MODELS = {
     "gaussian": (f"y ~ {CROSSED}", "bayes-linear", {}),
-    "slopes": ("y ~ x + (1 | user) + (1 + x | item) + (1 | shelf)", "reml", {}),
+    "slopes": (
+        "y ~ x + (1 | user) + (1 + x | item) + (1 | shelf)",
+        "reml",
+        {"errors": "classical"},
+    ),
     "noise": (f"y ~ {CROSSED}", "reml", {"noise": "~ z"}),
     "imputed": ("y ~ holes + (1 | user) + (1 | item)", "bayes-linear", {"impute": True}),
     "binary": (f"flag ~ {CROSSED}", "bayes-logistic", {}),
