@@ -130,13 +130,15 @@ def _once(work: Work) -> float:
     return time.perf_counter() - start
 
 
-def _timed(asked: dict[str, Work]) -> Iterator[tuple[str, float]]:
+def _timed(asked: dict[str, Work], fit_seconds: float) -> Iterator[tuple[str, float]]:
+    """Time each question, and once more if it missed by so little that imports may be the cause."""
     for name, work in asked.items():
         try:
             seconds = _once(work)
         except lb.InputError:
             continue
-        yield name, seconds if seconds > 5 else min(seconds, _once(work))
+        is_in_doubt = 0 < seconds - allowed(name, fit_seconds) < 0.5
+        yield name, min(seconds, _once(work)) if is_in_doubt else seconds
 
 
 def run() -> None:
@@ -150,7 +152,7 @@ def run() -> None:
                 continue
             fit = _once(partial(fitted, kind, terms, rows))
             with tempfile.TemporaryDirectory() as folder:
-                times = dict(_timed(questions(model, rows, folder)))
+                times = dict(_timed(questions(model, rows, folder), fit))
             missed = [
                 f"`{name}` {seconds / fit:.0f} ({duration(seconds)})"
                 for name, seconds in times.items()

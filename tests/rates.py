@@ -38,6 +38,7 @@ def assert_covers(held, level=0.95, *, strictly=None, confidence=0.99):
     `strictly` then says what was held without the ends.
     """
     share, low, high = _share_and_bounds(held, level, confidence)
+    print(f"{share:.1%} of {level:.0%} intervals held, in {len(held)} simulations")
     assert low <= share, f"{share:.1%} were covered, and the least is {low:.1%}"
     if strictly is not None:
         share, _, high = _share_and_bounds(strictly, level, confidence)

@@ -176,7 +176,7 @@ def test_links_lead_somewhere():
 
 def test_no_page_for_users_cites_a_folder_that_a_clone_lacks():
     citing = {page.name for page in PAGES if "../shared" in page.read_text("utf-8")}
-    assert citing <= {"architecture.md", "benchmarks.md"}
+    assert citing <= {"architecture.md"}
 
 
 def test_the_lesson_computes_by_hand_what_linbayes_does_in_both_languages():

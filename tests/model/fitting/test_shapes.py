@@ -225,10 +225,24 @@ def test_like_columns_share_their_effect_without_adding_to_it():
     assert np.std(model.predict(rows)["mean"].to_numpy() - 2 * rows["x"].to_numpy()) < 0.08
 
 
+def test_a_shape_that_never_binds_leaves_the_band_of_a_free_smooth():
+    """On a straight truth both cover about 97%, as they allow for a bend that isn't there."""
+    grid = {"x": np.linspace(0.03, 0.97, 20)}
+    for seed in range(10):
+        rows = scattered(TRUTHS["line"], 200, seed=seed)
+        shaped, free = (
+            lb.fit(f"y ~ {term}", rows).predict(grid)["mean_lower", "mean_upper"].to_numpy()
+            for term in (RISING, "s(x)")
+        )
+        close(np.diff(shaped).mean(), np.diff(free).mean(), 0.05)
+        close((shaped - free) / np.diff(free), 0, 0, 0.1)
+
+
 @pytest.mark.parametrize(
-    "n_fits", [60, pytest.param(400, marks=pytest.mark.calibration)], ids=["quick", "long"]
+    ("name", "n_fits"),
+    [(name, 60) for name in TRUTHS]
+    + [pytest.param(name, 400, marks=pytest.mark.calibration) for name in TRUTHS if name != "line"],
 )
-@pytest.mark.parametrize("name", TRUTHS)
 def test_bands_cover_and_no_rise_is_invented(name, n_fits):
     truth, grid = TRUTHS[name], np.linspace(0.03, 0.97, 20)
     if name == "step":  # no spline can follow the jump itself
