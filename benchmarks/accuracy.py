@@ -1,6 +1,7 @@
 """Errors against certified values, long importance sampling and simulation."""
 
 import json
+import re
 from functools import partial
 
 import numpy as np
@@ -57,8 +58,10 @@ def posteriors() -> None:
         data = pl.read_csv(SHARED / "real" / f"{file}.csv", infer_schema_length=None)
         x, y = data[predictors].to_numpy(), np.unique(data[response], return_inverse=True)[1]
         truth = sampled_posterior(x, y, 1_000_000)
+        # The sample is under the default prior before any widening, which separated classes get.
+        prior = lb.Prior({f"x{at}": (0, 2.5 / sd) for at, sd in enumerate(x.std(axis=0))})
         for method in ["auto", "corrected", "laplace"] if y.max() == 1 else ["auto"]:
-            model = lb.BayesianLogisticRegression(method=method).fit(x, y)
+            model = lb.BayesianLogisticRegression(method=method, prior=prior).fit(x, y)
             mean = np.abs(
                 (model.coefficients()["estimate"].to_numpy() - truth.mean) / truth.sd
             ).max()
@@ -88,7 +91,8 @@ def against_nuts() -> None:
         "In a new group | Median group sd |\n|---|---|---|---|---|---|---|"
     )
     for case in json.loads((SHARED / "structured" / "posterior.json").read_text()):
-        fit = partial(lb.fit, case["formula"], data := reference_rows(case), case["model"])
+        data = reference_rows(case)
+        fit = partial(lb.fit, case["formula"], data, case["model"], errors="classical")
         errors = posterior_errors(case, fit(), data)
         kinds = ("mean", "ends", "row", "new", "sd")
         cells = (f"{errors[kind]:.3f}" if kind in errors else "" for kind in kinds)
@@ -99,7 +103,10 @@ def wider_against_nuts() -> None:
     print("\n| Case | Coefficient mean, in sds | Its ends | Scale | Probability |")
     print("|---|---|---|---|---|")
     for case in json.loads((SHARED / "wider" / "posterior.json").read_text()):
-        errors = wider_errors(case, *wider_fit(case))
+        # These were sampled under other priors than ours, which the tests put in their place.
+        if case["model"] == "bayes-hazard" or re.search("ar1|between", case["formula"]):
+            continue
+        errors = wider_errors(case, *wider_fit(case, errors="classical"))
         kinds = ("mean", "ends", "scale", "p_below")
         cells = (f"{errors[kind]:.4f}" if kind in errors else "" for kind in kinds)
         print(f"| {case['id']} | {' | '.join(cells)} |")

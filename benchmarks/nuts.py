@@ -109,7 +109,9 @@ def run() -> None:
         return
     ratios, gaps = [], []
     for case in json.loads((SHARED / "structured" / "posterior.json").read_text()):
-        fit = partial(lb.fit, case["formula"], data := reference_rows(case), case["model"])
+        data = reference_rows(case)
+        # The default would add to the model where the rows vary more than its family allows.
+        fit = partial(lb.fit, case["formula"], data, case["model"], errors="classical")
         if not (fitted := fit())._state.layout.has_scales:
             continue
         model, coefficients = same_model(fitted, data)

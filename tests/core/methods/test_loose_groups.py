@@ -78,6 +78,7 @@ def test_an_sd_of_zero_does_not_make_the_groups_surely_equal(response, kind, err
 
 def test_classical_errors_take_the_sd_as_known():
     model, rows = fitted_at_zero("y ~ (1 | g)", "reml", 12, "classical")
+    close(model.groups()["upper"], 0, 0, 1e-4)
     table, y = model.predict({"g": [0]}), rows["y"]
     close(table["mean_upper"] - table["mean"], stats.t.ppf(0.975, 47) * stats.sem(y), 1e-3)
 
@@ -96,3 +97,36 @@ def test_the_coefficients_keep_their_errors_and_each_question_agrees(tmp_path):
     close(model.means(None, new, by="g")["lower", "upper"], predicted["mean_lower", "mean_upper"])
     model.save(tmp_path / "m.json")
     same_tables(lb.load(tmp_path / "m.json").groups(), model.groups())
+
+
+@pytest.mark.parametrize(("response", "kind"), [("y", "reml"), ("count", "poisson")])
+def test_every_question_allows_for_an_sd_that_is_estimated_as_zero(response, kind):
+    model, rows = fitted_at_zero(f"{response} ~ (1 | g)", kind, 12, "auto")
+    assert "in doubt" in " ".join(str(model.summary()).split())
+    levels = {"g": list(range(12))}
+    ends = model.predict(levels)["mean_lower", "mean_upper"]
+    best = model.best(levels).sort("g")
+    close(best["lower", "upper"], ends, 1e-3)
+    assert best["p_best"].is_between(1 / 48, 1 / 3).all()
+    assert model.suggest(levels, 2, goal="max")["gain"].min() > 1e-4
+
+    one, two = (model.predict({"g": [99] * n}, total=n > 1) for n in (1, 2))
+    widths = [table["mean_upper"] - table["mean_lower"] for table in (one, two)]
+    close(widths[1], 2 * widths[0], 0.1)
+
+    each, together = (model.effects("g", rows, simultaneous=flag) for flag in (False, True))
+    assert ((together["upper"] - together["lower"]) > 1.3 * (each["upper"] - each["lower"])).all()
+
+    drawn = model.sample(4000, seed=0)["Intercept | g[0]"].to_numpy()
+    close(np.sqrt(np.mean(drawn**2)), model.groups()["std_error"][0], 0.1)
+
+
+def test_a_curve_and_a_line_agree_on_a_new_group():
+    line, rows = fitted_at_zero("y ~ x + (1 | g)", "reml", 12, "auto")
+    options = {"start": {"a": 0.1, "b": 0.3}, "parameters": {"a": "~ (1 | g)"}}
+    curve, new = lb.fit("y ~ a + b * x", rows, "reml", **options), {"g": [0, 99], "x": [0, 0]}
+    widths = [
+        np.diff(model.predict(new)["mean_lower", "mean_upper"].to_numpy())
+        for model in (curve, line)
+    ]
+    close(*widths, 0.1)

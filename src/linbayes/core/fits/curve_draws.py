@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from typing import TYPE_CHECKING, cast
@@ -116,6 +116,8 @@ def _of_new_groups(fit: CurveFit, rows: CurveBlock) -> RowDraws:
     theta, moves = rows.theta()[:, :, None], _new_effects(rows, components, normals[:, :-3])
     eta = defined_eta(rows, theta + moves)
     mean = link.inverse(eta).mean(axis=1)
+    if (averaged := fit.over_scales) is not None:
+        return replace(_of_new_groups(averaged, rows), mean=mean)
     factors = np.ones((len(rows), 1))
     if fit.classical:
         dof = fit.joint.error_dof(rows, np.eye(1, fit.n_predictors))

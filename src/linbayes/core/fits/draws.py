@@ -12,6 +12,7 @@ from linbayes.core.factors.coefficients import Coefficients
 from linbayes.core.factors.kept_levels import KeptLevels, levels_in
 from linbayes.core.fits.fit import Columns, drawn
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
+from linbayes.core.posterior.scale_errors import for_new_rows
 from linbayes.core.summaries.blocks import Block
 from linbayes.core.summaries.layout import Layout
 from linbayes.core.summaries.timeline import NewPoints
@@ -98,7 +99,9 @@ def sample(fit: RegressionFit, layout: Layout, n: int, rng: np.random.Generator)
     if fit.levels:  # among so many rows, the dispersion is all but independent of the rest
         named = named_dispersions(fit, fit.scales.quantiles(-1, rng.random(n)))
         return drawn(layout.terms, coefficient_draws(fit, layout, n, rng)[0], "", (), **named)
-    posterior = _without_series(fit.posterior, layout, n)
+    has_only_groups = layout.plain_groups and not layout.paths
+    posterior = for_new_rows(fit.posterior) if has_only_groups else fit.posterior
+    posterior = _without_series(posterior, layout, n)
     effects, nodes = posterior.draw_all(n, rng)
     estimates = fit.responses[0].coefficients
     offsets = (effects.plain(layout.n_slopes + 1) - posterior.mean.plain(layout.n_slopes + 1)).T

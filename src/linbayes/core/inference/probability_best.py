@@ -53,7 +53,8 @@ def eta_errors(predictor: Predictor, rows: Block) -> Iterator[Mixture]:
         selector = np.zeros((len(run), n_predictors, len(run)))
         selector[:, 0] = np.eye(len(run))
         piece = rows.piece(slice(run[0], run[-1] + 1))
-        yield predictor.error_distribution(predictor.gradient_of(piece, selector))
+        weights = predictor.gradient_of(piece, selector)
+        yield predictor.for_sums(weights).error_distribution(weights)
 
 
 def winsorised(mean: MeanResponse, means: Matrix, *, are_means: bool = True) -> Matrix:

@@ -7,7 +7,7 @@ score is the standard normal quantile of a probability.
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 from scipy.special import ndtr, ndtri
@@ -22,7 +22,6 @@ from linbayes.core.integration.mixture import Mixture
 from linbayes.core.posterior.classical import is_maximum_likelihood, satterthwaite_of
 from linbayes.core.posterior.monotone import MonotoneMixture
 from linbayes.core.posterior.predictor import Predictor
-from linbayes.core.posterior.scale_errors import for_sums
 from linbayes.errors import InputError
 
 _SCORES = np.linspace(-4, 4, 33)  # the normal scores at which exact quantiles are found
@@ -97,7 +96,7 @@ class Quantity:
         correlated with the coefficients', which adds twice their covariance.
         """
         dense, *groups = predictor.split(self.gradient)
-        predictor = replace(predictor, posterior=for_sums(predictor.posterior, dense, groups))
+        predictor = predictor.for_sums(self.gradient)
         errors = predictor.error_distribution(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
             errors.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]

@@ -368,19 +368,23 @@ class Satterthwaite(Mixture):
         None of those has under `least_dof` degrees of freedom, ν. A variance v with fewer, d, is at
         most a mean square on ν that has its error, which is v √(ν / d). So the row takes the
         degrees of freedom of that mean square's 95% interval, which is narrower than a t's on d.
-        A variance that is estimated at or near 0 is first raised to have one degree of freedom.
         """
         nu = min(least_dof, _MOST_BOUNDING_DOF)
-        at_one_dof = np.sqrt(row_squares(self.changes) / 2)
-        is_raised = chosen & (self.squares[:, 0] < at_one_dof)
-        dof = np.where(is_raised, 1.0, self.dof)
-        if not (dof < _MOST_BOUNDING_DOF).any():
+        if not (self.dof < _MOST_BOUNDING_DOF).any():
             return self
-        squares = np.where(is_raised, at_one_dof, self.squares[:, 0])
-        chosen = chosen & (dof < nu)
-        ends = t_quantile(0.975, nu) * nu**0.25 * np.sqrt(at_one_dof / or_one(squares))[chosen]
+        chosen = chosen & (self.dof < nu)
+        ratios = nu * row_squares(self.changes[chosen] / or_one(self.squares[chosen])) / 2
+        ends = np.minimum(t_quantile(0.975, nu) * ratios**0.25, t_quantile(0.975, 1.0))
+        dof = self.dof.copy()
         dof[chosen] = np.maximum(dof[chosen], special.stdtridf(0.975, ends))
-        return replace(self, squares=squares[:, None], dof=dof, is_bounded=True)
+        return replace(self, dof=dof, is_bounded=True)
+
+    def raised_to_one_dof(self, chosen: Mask) -> Satterthwaite:
+        """Raise each chosen variance that is so near 0 that it has under one degree of freedom."""
+        least = np.sqrt(row_squares(self.changes) / 2)
+        is_raised = chosen & (self.squares[:, 0] < least)
+        squares = np.where(is_raised, least, self.squares[:, 0])
+        return replace(self, squares=squares[:, None], dof=np.where(is_raised, 1.0, self.dof))
 
     def joint_dof(self) -> float:
         """Return the degrees of freedom of the rows' mean variance, which no rotation changes."""

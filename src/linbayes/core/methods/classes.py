@@ -158,7 +158,7 @@ class OrdinalLikelihood(ClassRegression):
     def _fitted(self, source: Source) -> tuple[RegressionFit, StackedModel]:
         """Return the latent fit, which has no outcome yet, and its model."""
         model = self._model(source, None, "laplace", flat=True)
-        fit = model.estimated(self.name, model.maximum(errors=self.errors))
+        fit = model.estimated(self.name, model.maximum(errors=self.errors), self.errors)
         return with_errors(fit, self.errors), model
 
     def fit(self, source: Source, previous: RegressionFit | None = None) -> RegressionFit:

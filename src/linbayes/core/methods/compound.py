@@ -235,7 +235,7 @@ class CompoundModel:
             maximum = stacked.maximum(exact=least, errors=errors)
             if maximum.mode.point[0] < least + 1:
                 return self._at_limit(*limit, errors)
-        fit = replace(stacked.estimated(self.name, maximum), family=self.family)
+        fit = replace(stacked.estimated(self.name, maximum, errors), family=self.family)
         if restricted:  # its likelihood is then in units of its own, and compares with no other
             sigma = {"sigma": fit.responses[0].stats["sigma"]}
             fit = replace(fit, responses=(replace(fit.responses[0], stats=sigma),))

@@ -45,7 +45,7 @@ from linbayes.core.methods.latent_prior import (
 )
 from linbayes.core.methods.method import BY_LAPLACE, scale_sentences
 from linbayes.core.methods.response_summary import response_size
-from linbayes.core.methods.scale_errors import with_scale_errors
+from linbayes.core.methods.scale_errors import averaged_sentences, with_scale_errors
 from linbayes.core.posterior.classical import ClassicalEstimate, is_maximum_likelihood
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.hyperparameters import Hyperparameters
@@ -130,7 +130,7 @@ def maximise_likelihood(
     return carried_or_sought(replace(profile, gain=_ROUGH_GAIN) if is_draft() else profile, search)
 
 
-def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionFit:
+def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas, errors: str) -> RegressionFit:
     """Return the fit at the maximum, or refuse one whose estimates are not finite."""
     maximum, (_, design) = maxima.reported, formulas[0]
     problem, mode = maximum.likelihood, maximum.mode
@@ -150,7 +150,11 @@ def likelihood_fit(maxima: Maxima, name: str, formulas: Formulas) -> RegressionF
         for_errors = _restricted_maximum(maxima, n_adjusted)
         posterior = replace(posterior, restricted=_with_variance_errors(for_errors))
     if not has_unbounded_rest:
-        posterior = with_scale_errors(posterior, problem, mode, _n_flat(design))
+        # The twin rests on Laplace's approximation, so it is of no use where that one failed.
+        for_groups = errors != "classical" and maxima.laplace is maximum
+        posterior = with_scale_errors(
+            posterior, problem, mode, _n_flat(design), for_groups=for_groups
+        )
 
     if maxima.laplace is not maximum:
         value = maxima.laplace.height()
@@ -339,7 +343,7 @@ def estimated_scale_sentences(
         sentences.append(
             "Errors are at the scales' restricted estimates, and tests take Satterthwaite's t."
         )
-    return sentences
+    return sentences + averaged_sentences(posterior, layout)
 
 
 def without_scales(fit: RegressionFit) -> RegressionFit:

@@ -149,7 +149,7 @@ class Logistic(NominalRegression):
         if needs_stacking(source.layout):
             model = classes_model(self.link, source, None, "laplace", flat=True)
             maximum = model.maximum(errors=self.errors)
-            fit = with_errors(model.estimated(self.name, maximum), self.errors)
+            fit = with_errors(model.estimated(self.name, maximum, self.errors), self.errors)
             return classes_fit(fit, model.stacking, tally.weights, "quadrature")
         if not self.penalty.standardized:
             return self._fit_columns(source, tally, fold_of)

@@ -37,7 +37,7 @@ from linbayes.core.methods.linear_method import LinearMethod
 from linbayes.core.methods.method import Method, refuse_update, scale_sentences
 from linbayes.core.methods.multilevel import GaussianModel, sums_for, with_repeats_said
 from linbayes.core.methods.options import KENWARD_ROGER
-from linbayes.core.methods.scale_errors import with_reml_scale_errors
+from linbayes.core.methods.scale_errors import averaged_sentences, with_reml_scale_errors
 from linbayes.core.methods.visits import estimated_visits, maximum_of_visits, sums_of_visits
 from linbayes.core.posterior.classical import ClassicalEstimate, satterthwaite_of
 from linbayes.core.posterior.hyperparameters import Hyperparameters
@@ -99,6 +99,7 @@ class RestrictedLikelihood(LinearMethod):
             *scale_sentences(layout, "maximise the restricted likelihood"),
             *([f"The log of the noise sd follows {self.noise}."] if self.noise else []),
             *([] if self.sandwiched else [_errors_sentence(fit, self.errors)]),
+            *averaged_sentences(fit.responses[0].posterior, layout),
             *super().describe(fit, layout),
         ]
 
@@ -130,7 +131,7 @@ class RestrictedLikelihood(LinearMethod):
         else:
             posterior = nodes.posterior(degrees)
         # Studies and visits have corrections of their own.
-        for_groups = self.errors == "auto" and self.se is None and not layout.visits
+        for_groups = self.errors != "classical" and self.se is None and not layout.visits
         posterior = with_reml_scale_errors(posterior, nodes, for_groups=for_groups)
         theta = joint.theta(joint_mode.point[None])[0]
         scales = confidence_scales(joint, sample, Restricted(joint), theta)

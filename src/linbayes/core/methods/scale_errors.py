@@ -10,11 +10,13 @@ from typing import TypeVar
 
 import numpy as np
 
+from linbayes.common.arrays import Matrix, Vector
 from linbayes.core.families.joint import CompoundFamily, JointFamily
 from linbayes.core.fits.strategy import Approximation
 from linbayes.core.integration.lattice import Proposal
 from linbayes.core.integration.mode import Mode
 from linbayes.core.latent.criterion import Bayes
+from linbayes.core.latent.drafts import is_draft
 from linbayes.core.latent.family_evidence import FamilyEvidence
 from linbayes.core.latent.integral import integrate_scales
 from linbayes.core.latent.problem import HyperparameterDensity
@@ -23,6 +25,7 @@ from linbayes.core.latent.variance_errors import has_loose_groups
 from linbayes.core.latent.walks import may_wander
 from linbayes.core.methods.latent import LatentModel
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
+from linbayes.core.summaries.layout import Layout
 
 F = TypeVar("F", bound=GaussianMixture)
 
@@ -39,13 +42,18 @@ def _needs_integral(problem: HyperparameterDensity, mode: Mode) -> bool:
     return is_loose or may_wander(problem, mode.point)
 
 
+def _groups_need_it(problem: HyperparameterDensity, point: Vector, axes: Matrix) -> bool:
+    """Say whether a grouping's variance is in doubt. A draft leaves that to the whole fit."""
+    return not is_draft() and has_loose_groups(problem.prior, point, axes)
+
+
 def with_reml_scale_errors(posterior: F, nodes: Perturbations, *, for_groups: bool) -> F:
     """Attach the posterior of the same rows under the hyperparameters' priors, if it is needed.
 
     Without `for_groups`, only a series or a surface can call for it.
     """
     problem = nodes.maximum.likelihood.problem
-    groups_need_it = for_groups and has_loose_groups(problem.prior, nodes.points[0], nodes.axes)
+    groups_need_it = for_groups and _groups_need_it(problem, nodes.points[0], nodes.axes)
     if not (groups_need_it or _needs_integral(problem, nodes.maximum.mode)):
         return posterior
     problem = replace(problem, criterion=Bayes(), rows=nodes.rows[0])
@@ -56,12 +64,16 @@ def with_reml_scale_errors(posterior: F, nodes: Perturbations, *, for_groups: bo
     return replace(posterior, integrated=integrated)
 
 
-def with_scale_errors(posterior: F, problem: FamilyEvidence, mode: Mode, n_first: int) -> F:
+def with_scale_errors(
+    posterior: F, problem: FamilyEvidence, mode: Mode, n_first: int, *, for_groups: bool
+) -> F:
     """Attach that posterior to a fit by maximum likelihood, if it is needed.
 
     The first `n_first` flat coordinates are those of the first formula.
     """
-    if not _needs_integral(problem, mode):
+    axes = Proposal.around(mode, problem.is_sd).axes
+    groups_need_it = for_groups and _groups_need_it(problem, mode.point, axes)
+    if not (groups_need_it or _needs_integral(problem, mode)):
         return posterior
     bayesian = problem.as_kind(FamilyEvidence, criterion=Bayes()).using(Approximation.CORRECTED)
     if isinstance(problem.family, JointFamily):
@@ -74,3 +86,12 @@ def with_scale_errors(posterior: F, problem: FamilyEvidence, mode: Mode, n_first
     if problem.layout.noise and isinstance(problem.family, CompoundFamily):
         bayesian = replace(bayesian, family=replace(problem.family, noise_unit=problem.unit))
     return replace(posterior, integrated=LatentModel(bayesian).integrated().posterior)
+
+
+def averaged_sentences(posterior: object, layout: Layout) -> list[str]:
+    """Return what a summary says of a twin that serves the groups."""
+    if not (
+        layout.plain_groups and isinstance(posterior, GaussianMixture) and posterior.integrated
+    ):
+        return []
+    return ["The scales are in doubt, so intervals for groups and rows are averaged over them."]

@@ -136,10 +136,10 @@ class StackedModel:
         """Return the likelihood's maximum. The arguments are those of `maximise_likelihood`."""
         return maximise_likelihood(self.model, **changed)
 
-    def estimated(self, name: str, maximum: Maxima) -> RegressionFit:
+    def estimated(self, name: str, maximum: Maxima, errors: str) -> RegressionFit:
         """Return the classical fit at that maximum."""
         predictors = zip(self.stacking.places, ("", *self.stacking.names), self.parts, strict=True)
         designs = {
             place.start: (label, part.design) for place, label, part in predictors if part.design
         }
-        return likelihood_fit(maximum, name, designs)
+        return likelihood_fit(maximum, name, designs, errors)

@@ -194,6 +194,8 @@ class ClassicalEstimate(GaussianMixture):
             return errors
         by_grouping = [each.any(axis=tuple(range(1, each.ndim))) for each in weights]
         chosen = np.any(by_grouping, axis=0) if by_grouping else np.ones(len(errors.dof), bool)
+        if nodes and nodes.axes is not None:  # its steps are in variances, and so are not 0 at 0
+            errors = errors.raised_to_one_dof(chosen)
         return errors.as_differences(least, chosen)
 
     def of_rows(self, rows: Block, centre: Vector, intercept: float = 1.0) -> Mixture:

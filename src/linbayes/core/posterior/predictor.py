@@ -37,7 +37,7 @@ from linbayes.core.linalg.span import OUTSIDE
 from linbayes.core.posterior.components import VarianceComponents
 from linbayes.core.posterior.gaussian_mixture import GaussianMixture
 from linbayes.core.posterior.posterior import Posterior
-from linbayes.core.posterior.scale_errors import for_new_rows
+from linbayes.core.posterior.scale_errors import for_new_rows, for_sums
 from linbayes.core.posterior.several import eta_covariances
 from linbayes.core.posterior.shared_basis import NullSpace
 from linbayes.core.summaries.blocks import Block, LevelRows
@@ -294,6 +294,11 @@ class Predictor:
         errors.squares[self.undetermined(weights)] = np.nan
         return errors
 
+    def for_sums(self, weights: Matrix) -> Self:
+        """Return the predictor whose posterior says how far these weighted sums err."""
+        dense, *groups = self.split(weights)
+        return replace(self, posterior=for_sums(self.posterior, dense, groups))
+
     def undetermined(self, weights: Matrix) -> Mask:
         """Mark the weighted sums that reach into a direction which the rows don't span."""
         if self.null_space is None:
@@ -331,7 +336,7 @@ class Predictor:
         if not any(of_group.any() for of_group in groups):
             return dense @ self.root
         assert self.as_mixture is not None
-        covariance = self.as_mixture.covariance_of_sums(dense, groups)
+        covariance = for_sums(self.as_mixture, dense, groups).covariance_of_sums(dense, groups)
         sds = or_one(np.sqrt(covariance.diagonal()))
         values, vectors = np.linalg.eigh(covariance / np.outer(sds, sds))
         positive = values > 1e-14 * values[-1]

@@ -71,12 +71,20 @@ class AboutEstimate(GaussianMixture):
         )
         return super().of_rows(rows, centre, intercept).plus_noise(gaps[:, None] ** 2)
 
-    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+    def _gaps_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Array:
         of_dense, *of_groups = self._gaps
         gaps = dense @ of_dense
         for weights, gap in zip(groups, of_groups, strict=True):
             gaps += np.tensordot(weights[:, :, : gap.shape[1]], gap)
+        return np.asarray(gaps)
+
+    def of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Mixture:
+        gaps = self._gaps_of_sums(dense, groups)
         return super().of_sums(dense, groups).plus_noise(gaps[:, None] ** 2)
+
+    def covariance_of_sums(self, dense: Matrix, groups: Sequence[Array]) -> Matrix:
+        gaps = self._gaps_of_sums(dense, groups)
+        return super().covariance_of_sums(dense, groups) + np.outer(gaps, gaps)
 
     def draw_with_levels(
         self, n: int, rng: np.random.Generator, n_levels: Sequence[int]
