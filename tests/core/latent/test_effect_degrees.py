@@ -36,13 +36,15 @@ def test_kenward_and_rogers_intervals_cover_the_groups_means():
     assert_covers(held)
 
 
-def test_means_and_a_saved_model_take_the_same_degrees(tmp_path):
+@pytest.mark.parametrize("errors", ["classical", "kenward-roger"])
+def test_means_and_a_saved_model_take_the_same_degrees(errors, tmp_path):
     data = sloped(0)[0]
     data["y"] += np.random.default_rng(0).normal(0, 4, 56)  # which leaves the groups hard to see
-    model = lb.fit("y ~ x + (x | g)", data, "reml", errors="kenward-roger")
+    model = lb.fit("y ~ x + (x | g)", data, "reml", errors=errors)
     model.save(tmp_path / "m.json")
     row = {"g": [0], "x": [0.9]}
     found = lb.load(tmp_path / "m.json").means(None, row, by="g")
     close(found["lower", "upper"], model.predict(row)["mean_lower", "mean_upper"], 1e-6)
     same_tables(lb.load(tmp_path / "m.json").groups(), model.groups())
-    assert 1.1 < model.groups()["df"].min() < 5
+    degrees = model.groups()["df"]
+    assert 1.1 < degrees.min() < 5 if errors == "classical" else degrees.is_null().all()

@@ -113,7 +113,8 @@ def test_several_predictors_have_the_covariances_of_their_coefficients(formula, 
 
 def test_best_ranks_pairs_that_no_row_had():
     data, options = table(), MOVED.head(5)
-    ranked = (fit(CHAIN, data, "reml").best(options) for fit in (lb.fit, dense_fit))
+    fits = (fit(CHAIN, data, "reml", errors="classical") for fit in (lb.fit, dense_fit))
+    ranked = (model.best(options) for model in fits)
     found, dense = (frame.sort("x") for frame in ranked)
     assert_same(found.drop("p_best", "regret"), dense.drop("p_best", "regret"))
     np.testing.assert_allclose(found["p_best"], dense["p_best"], atol=0.03)

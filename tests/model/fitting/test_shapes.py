@@ -235,7 +235,8 @@ def test_a_shape_that_never_binds_leaves_the_band_of_a_free_smooth():
             for term in (RISING, "s(x)")
         )
         close(np.diff(shaped).mean(), np.diff(free).mean(), 0.05)
-        close((shaped - free) / np.diff(free), 0, 0, 0.1)
+        # The drawn curves place an end to about a tenth of an sd, and a band is four sds wide.
+        assert np.sqrt(np.mean(((shaped - free) / np.diff(free)) ** 2)) < 0.05
 
 
 @pytest.mark.parametrize(

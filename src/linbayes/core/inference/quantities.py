@@ -96,7 +96,8 @@ class Quantity:
         correlated with the coefficients', which adds twice their covariance.
         """
         dense, *groups = predictor.split(self.gradient)
-        predictor = predictor.for_sums(self.gradient)
+        curved = self.changes is not None and bool(self.changes.any())
+        predictor = predictor.for_sums(self.gradient, curved=curved)
         errors = predictor.error_distribution(self.gradient / self._slope[:, None])
         if self.changes is not None and self.changes.size:
             errors.squares[:] += row_squares(self.changes / self._slope[:, None])[:, None]

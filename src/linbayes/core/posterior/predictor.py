@@ -294,10 +294,10 @@ class Predictor:
         errors.squares[self.undetermined(weights)] = np.nan
         return errors
 
-    def for_sums(self, weights: Matrix) -> Self:
+    def for_sums(self, weights: Matrix, *, curved: bool = False) -> Self:
         """Return the predictor whose posterior says how far these weighted sums err."""
         dense, *groups = self.split(weights)
-        return replace(self, posterior=for_sums(self.posterior, dense, groups))
+        return replace(self, posterior=for_sums(self.posterior, dense, groups, curved=curved))
 
     def undetermined(self, weights: Matrix) -> Mask:
         """Mark the weighted sums that reach into a direction which the rows don't span."""

@@ -114,13 +114,27 @@ def for_new_rows(posterior: P) -> P:
     return cast(P, about)
 
 
-def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array]) -> P:
+def _average_known_groups(posterior: GaussianMixture, groups: Sequence[Array]) -> bool:
+    """Say whether some sums average over several known groups, and hold no new one or series."""
+    if posterior.nodes.series:
+        return False
+    sized = list(zip(groups, posterior.structure.n_levels, strict=True))
+    if any(weights[:, :, size:].any() for weights, size in sized):
+        return False
+    return any(((weights > 0).sum(axis=2) > 1).any() for weights in groups)
+
+
+def for_sums(posterior: P, dense: Matrix, groups: Sequence[Array], *, curved: bool = False) -> P:
     """Return the posterior that says how far weighted sums err.
 
-    Sums that involve no smooth, series or group keep the classical errors.
+    Sums that involve no smooth, series or group keep the classical errors. So does a `curved`
+    average of known groups, which moves with their variance: the rows fix it at any variance, and
+    only the classical errors know that the effects move the other way.
     """
     if not isinstance(posterior, GaussianMixture) or posterior.integrated is None:
         return posterior
+    if curved and _average_known_groups(posterior, groups):
+        return cast(P, posterior)
     nodes = posterior.nodes
     assert isinstance(nodes, Conditionals)
     columns = nodes.roots.columns
