@@ -21,6 +21,7 @@ from linbayes.model.spec import Spec
 from linbayes.model.state import Findings, State
 from linbayes.parallel.threads import threaded_pass
 
+_ROWS_FOR_A_STAND_IN = 50  # so that, unshrunk, they add at most 2% to a prediction's variance
 _STRICTER = 2.5  # in log evidence, for a column that is to say nothing of the mean
 
 
@@ -82,6 +83,23 @@ def _require_adjustable(number: int, predictors: Iterable[Inputs], examples: Exa
             )
 
 
+def _with_stand_ins(selection: Selection, examples: Examples) -> Selection:
+    """Add the columns that the rows can hardly tell from one that was chosen.
+
+    To shrink such a column is nearly to leave it out, so it is fixed where the rows can afford it.
+    """
+    variables, rows = examples.variables, examples.responses[0]
+    terms = stand_ins(variables, selection.used, rows)
+    is_affordable = rows.n >= _ROWS_FOR_A_STAND_IN * len(terms)
+    fixed = {
+        (number,): size
+        for (number,), size in terms.items()
+        if is_affordable and variables[number].in_products and not variables[number].margin.labels
+    }
+    shrunk = {term: size for term, size in terms.items() if term not in fixed}
+    return selection.with_fixed(fixed, examples).with_shrunk(shrunk)
+
+
 def _selected(examples: Examples) -> Selection:
     """Adjust for whatever predicts a column in focus, and then search for the response's terms."""
     variables, most = examples.variables, examples.most_columns
@@ -96,7 +114,7 @@ def _selected(examples: Examples) -> Selection:
         start = _stepwise(logs, selection, examples).run() if logs else []
         search = _stepwise(response, selection, examples)
         selection = selection.with_shrunk({term.inputs: term.size for term in search.run(start)})
-    selection = selection.with_shrunk(stand_ins(variables, selection.used, examples.responses[0]))
+    selection = _with_stand_ins(selection, examples)
     if not examples.learns_noise:
         return selection
     # A column that only the noise follows must be in the formula, for the intervals to follow it.
