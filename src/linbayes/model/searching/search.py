@@ -91,7 +91,7 @@ def _with_stand_ins(selection: Selection, examples: Examples) -> Selection:
     variables, rows = examples.variables, examples.responses[0]
     terms = stand_ins(variables, selection.used, rows)
     is_affordable = rows.n >= _ROWS_FOR_A_STAND_IN * len(terms)
-    fixed = {
+    fixed: dict[Inputs, int] = {
         (number,): size
         for (number,), size in terms.items()
         if is_affordable and variables[number].in_products and not variables[number].margin.labels
